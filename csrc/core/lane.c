@@ -66,8 +66,6 @@ void mr_lane_complete(struct mr_lane *lane, const struct mr_error *error)
     lane->oldest++;
     lane->bytes_in_flight -= slice->bytes;
     atomic_store_explicit(&lane->busy, --lane->in_flight != 0, memory_order_relaxed);
-    if (!error)
-        mr_count(&lane->bytes_done, slice->bytes);
 
     pthread_mutex_lock(&peer->lock);
     slice->transfer->holds--;

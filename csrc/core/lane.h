@@ -54,9 +54,9 @@ struct mr_lane {
     uint32_t oldest, in_flight, bytes_in_flight;
     uint32_t bytes_this_turn;
 
-    /* Written under the lock, for the monitor and for statistics. */
+    /* Written under the lock, for the monitor. */
     atomic_bool busy; /* it is in the middle of something that needs the other end */
-    _Atomic uint64_t turns_moved, bytes_done;
+    _Atomic uint64_t turns_moved;
     uint64_t turns_seen, stalled_since; /* the monitor's */
 
     pthread_mutex_t lending; /* guards changes of `borrowed`, with the epoll set */

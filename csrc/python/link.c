@@ -131,17 +131,6 @@ static PyObject *link_bind(LinkObject *self, PyObject *arguments)
     Py_RETURN_NONE;
 }
 
-static PyObject *link_lane_bytes(LinkObject *self, PyObject *unused)
-{
-    PyObject *counts = PyList_New(self->link->lane_count);
-    for (unsigned i = 0; counts && i < self->link->lane_count; i++) {
-        PyObject *count = PyLong_FromUnsignedLongLong(self->link->lanes[i]->bytes_done);
-        if (!count || PyList_SetItem(counts, i, count))
-            Py_CLEAR(counts);
-    }
-    return counts;
-}
-
 static PyObject *link_id(LinkObject *self, void *unused)
 {
     return PyLong_FromUnsignedLongLong(self->link->id);
@@ -169,7 +158,6 @@ static PyMethodDef methods[] = {
     {"is_quiet", MR_METHOD(link_is_quiet), METH_NOARGS, NULL},
     {"grant", MR_METHOD(link_grant), METH_VARARGS, NULL},
     {"bind", MR_METHOD(link_bind), METH_VARARGS, NULL},
-    {"lane_bytes", MR_METHOD(link_lane_bytes), METH_NOARGS, NULL},
     {0},
 };
 
