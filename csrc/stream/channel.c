@@ -8,6 +8,9 @@
 
 #include "core/link.h"
 
+#define GATHER_TIME (30 * MR_MICROSECOND)
+enum { LONG_FRAME = MR_MIB };
+
 _Static_assert(MR_CHANNEL_BATCH_BYTES + MR_WIRE_MAX_BYTES <= MR_STAGE_BYTES, "a batch must fit");
 
 struct mr_channel *mr_channel_open(struct mr_pipe *pipe)
@@ -126,13 +129,28 @@ void mr_channel_flush(struct mr_channel *channel)
     }
 }
 
+/* The pause counts as movement: a lane that rested now would not be woken for what has come. */
+static bool is_gathering(struct mr_channel *channel)
+{
+    if (channel->gathers_until && mr_now() < channel->gathers_until)
+        return channel->moved = true;
+    channel->gathers_until = 0;
+    return false;
+}
+
 static size_t receive(struct mr_channel *channel, struct iovec *parts, unsigned count)
 {
-    if (!channel->may_receive || channel->error)
+    if (!channel->may_receive || channel->error || is_gathering(channel))
         return 0;
     channel->may_receive = false;
-    channel->received = account(channel, channel->pipe->ops->receive(channel->pipe, parts, count));
-    return channel->received;
+    size_t got = account(channel, channel->pipe->ops->receive(channel->pipe, parts, count));
+    /* Taking each packet of a long frame as it comes slows the sender. A short frame, or the end
+     * of a long one, only loses by waiting. */
+    size_t worth = channel->pipe->worth_receiving;
+    if (got && got < worth && channel->frame_bytes > LONG_FRAME &&
+        channel->bytes_expected >= got + worth)
+        channel->gathers_until = mr_now() + GATHER_TIME;
+    return got;
 }
 
 static void fill_inbox(struct mr_channel *channel, uint64_t wanted)

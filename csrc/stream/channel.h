@@ -16,7 +16,7 @@ struct mr_channel {
     struct mr_pipe *pipe;
     int error; /* an errno value; the pipe is then left alone */
     bool moved, may_receive;
-    size_t received; /* in this turn */
+    uint64_t gathers_until; /* or 0 */
 
     uint64_t bytes_added, bytes_sent;
     uint64_t batch_start; /* `bytes_added` when the outbox was last empty */
@@ -44,7 +44,6 @@ static inline void mr_channel_begin_turn(struct mr_channel *channel)
 {
     channel->moved = false;
     channel->may_receive = true;
-    channel->received = 0;
 }
 
 /* Fails the lane's link if the pipe broke. Returns whether the turn moved anything. */

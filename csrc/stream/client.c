@@ -4,10 +4,7 @@
 
 #include "core/link.h"
 #include "core/peer.h"
-#include "core/spin.h"
 #include "stream/channel.h"
-
-#define GATHER_TIME (30 * MR_MICROSECOND)
 
 struct client {
     struct mr_lane lane;
@@ -125,19 +122,6 @@ static bool receive_reply(struct client *client, struct mr_slice *slice)
     return !client->is_receiving;
 }
 
-/* A long read runs a tenth faster if its caller does not take each packet as it comes; a read of
- * one slice only loses by waiting. A progress thread has other lanes to serve, and never pauses. */
-static void let_bytes_gather(const struct client *client)
-{
-    const struct mr_lane *lane = &client->lane;
-    if (!client->is_receiving || lane->bytes_in_flight <= lane->slice_bytes ||
-        client->channel->received >= client->channel->pipe->worth_receiving ||
-        !atomic_load(&lane->borrowed))
-        return;
-    for (uint64_t end = mr_now() + GATHER_TIME; mr_now() < end;)
-        mr_spin_pause();
-}
-
 static bool pump(struct mr_lane *lane)
 {
     struct client *client = (struct client *)lane;
@@ -145,7 +129,6 @@ static bool pump(struct mr_lane *lane)
     send_requests(client);
     while (lane->in_flight && receive_reply(client, mr_lane_oldest(lane)))
         client->channel->moved = true;
-    let_bytes_gather(client);
     return mr_channel_end_turn(client->channel, lane);
 }
 

@@ -22,7 +22,7 @@ struct mr_pipe {
     bool fd_writes;
     size_t pack_below; /* smaller pieces are cheaper to copy together than to list one by one */
     size_t read_ahead; /* how far a receive may reach beyond what is known to be coming */
-    size_t worth_receiving; /* of a large reply; after a smaller receive, a caller pauses */
+    size_t worth_receiving; /* of a long frame; after a smaller receive, bytes are left to gather */
 };
 
 /* Each takes over the pipe. A client still needs its queues, its driver and its limits set. */
