@@ -102,18 +102,38 @@ void mr_transfer_abort(struct mr_transfer *transfer, const struct mr_error *erro
     mr_transfer_settle(transfer);
 }
 
+/* The peer's lock stands in for entering the regions: none is retired until a purge has had it. */
+static bool move_at_once(struct mr_transfer *transfer, struct mr_peer *peer)
+{
+    struct mr_link *link = peer->link;
+    const struct mr_plan *plan = &transfer->plan;
+    if (!link || !link->transport->move_at_once || link->is_draining || link->slices_in_flight ||
+        transfer->letter || transfer->marks || plan->involves_gpu || !plan->bytes ||
+        !link->transport->move_at_once(link, plan))
+        return false;
+    mr_tally_success(&peer->tally, plan->op, plan->bytes, transfer->timed_from);
+    transfer->path = "host";
+    atomic_store_explicit(&transfer->state, MR_TRANSFER_DONE, memory_order_relaxed);
+    return true;
+}
+
 bool mr_transfer_start(struct mr_transfer *transfer, struct mr_peer *peer, struct mr_caller *caller,
                        struct mr_error *error)
 {
     struct mr_plan *plan = &transfer->plan;
-    transfer->peer = mr_peer_ref(peer);
-    transfer->uncut = (struct mr_cursor){plan->pieces, 0};
-
     pthread_mutex_lock(&peer->lock);
     if (!mr_peer_check(peer, plan, error)) {
         pthread_mutex_unlock(&peer->lock);
         return false;
     }
+    transfer->timed_from = mr_tally_begin(&peer->tally, plan->bytes);
+    if (move_at_once(transfer, peer)) {
+        pthread_mutex_unlock(&peer->lock);
+        mr_plan_free(plan);
+        return true;
+    }
+    transfer->peer = mr_peer_ref(peer);
+    transfer->uncut = (struct mr_cursor){plan->pieces, 0};
     for (size_t i = 0; i < plan->pair_count; i++) {
         mr_region_enter(plan->pairs[i].local);
         plan->pairs[i].remote->users++;
@@ -123,7 +143,6 @@ bool mr_transfer_start(struct mr_transfer *transfer, struct mr_peer *peer, struc
         transfer->letter->transfer = transfer;
         mr_list_append(&peer->outbox[transfer->letter->envelope.kind], &transfer->letter->node);
     }
-    transfer->timed_from = mr_tally_begin(&peer->tally, plan->bytes);
     if (transfer->marks) {
         struct mr_mark *marks = transfer->marks;
         transfer->marks = NULL;

@@ -10,6 +10,10 @@ struct mr_transport {
     /* Picks the queue for a transfer, and so the lanes. Runs under the peer's lock. */
     int (*route)(struct mr_link *link, const struct mr_plan *plan);
 
+    /* Optional: moves a tiny plan of host memory without a queue or a lane. Runs under the peer's
+     * lock, with no slice in flight on the link. False: nothing has moved, and it is queued. */
+    bool (*move_at_once)(struct mr_link *link, const struct mr_plan *plan);
+
     /* Optional: names the way that device memory takes in that queue. Null: it is staged. */
     const char *(*gpu_path)(struct mr_link *link, const struct mr_plan *plan, int queue);
 

@@ -27,6 +27,24 @@ def test_tensors_do_not_overlap(owner, reader):
     assert [np.unique(tensor).tolist() for tensor in tensors] == [[1], [2], [3], [4], [5]]
 
 
+def test_tiny_transfers_are_done_on_return_and_counted_like_any_other(mesh):
+    owner, reader = mesh.agent(), mesh.agent()
+    tensor = owner.empty("data", (4, 4), np.uint8)
+    tensor[:] = np.arange(16).reshape(4, 4)
+    remote = reader.remote(owner.alias, "data")
+
+    read = remote[:, 1].read()
+    write = remote[3].write(np.full(4, 99, np.uint8))
+    assert [(it.done(), it.cancel(), it.path) for it in (read, write)] == [
+        (True, False, "host")
+    ] * 2
+    assert read.wait(0).tolist() == [1, 5, 9, 13]
+    assert tensor[2:].tolist() == [[8, 9, 10, 11], [99] * 4]
+    counts = reader.stats()["transports"]["local"]
+    assert [counts[key] for key in ("reads", "bytes_read", "writes", "bytes_written")] == [1, 4] * 2
+    assert sum(counts["latency_histogram"].values()) == 2
+
+
 def test_the_bytes_outlive_the_array(owner, reader):
     owner.empty("data", 4, np.uint8)[:] = list(b"kept")
     gc.collect()

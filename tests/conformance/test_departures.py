@@ -3,7 +3,7 @@
 import pytest
 
 from meshrdma import MeshError, PeerUnavailable, StaleRegion
-from tests.conformance.pair import MIB, Pair
+from tests.conformance.pair import KIB, MIB, Pair
 from tests.support.waiting import DEADLINE, eventually
 
 PATIENT = 10 * DEADLINE  # so that only noticing the death, not a timeout, can end a transfer
@@ -64,19 +64,20 @@ def test_after_a_restart_handles_are_stale_and_names_resolve_afresh(mesh):
     assert pair.connection.transport == mesh.transport
 
 
-def test_once_disconnect_returns_a_hammering_peer_is_refused_until_connect_to(mesh, op):
+@pytest.mark.parametrize("size", [KIB, MIB])
+def test_once_disconnect_returns_a_hammering_peer_is_refused_until_connect_to(mesh, op, size):
     pair = mesh.pair()
-    regions, me = pair.regions(MIB), pair.agent.alias
+    regions, me = pair.regions(size), pair.agent.alias
     with regions.hammering(op) as outcome:
         regions.refill_there(after=lambda it: it.agent.disconnect(me))
         assert isinstance(outcome.exception(DEADLINE), PeerUnavailable)
     pair.agent.connect_to(pair.peer)  # only the end that disconnected can lift it
     with pytest.raises(PeerUnavailable, match="connect_to"):
-        regions.move(op, [(0, 0, MIB)])
+        regions.move(op, [(0, 0, size)])
     regions.verify()
 
     pair.target.run(lambda it: it.agent.connect_to(me).wait(DEADLINE).state)
-    regions.move(op, [(0, 0, MIB)])
+    regions.move(op, [(0, 0, size)])
     regions.verify()
 
 

@@ -63,6 +63,16 @@ def test_mapped_memory_does_not_hide_its_owners_death(mesh, verb):
             pair.submit(verb, length=8).wait(DEADLINE)
 
 
+@only_local
+@both_verbs
+def test_the_first_tiny_transfer_after_an_owners_death_fails(mesh, verb):
+    pair, target, _ = connect(mesh, shared=True)
+    pair.submit(verb, length=8).wait(DEADLINE)
+    target.kill()
+    with pytest.raises(meshrdma.PeerUnavailable):
+        pair.submit(verb, length=8).wait(DEADLINE)
+
+
 @local_and_tcp
 def test_a_transfer_to_a_peer_that_is_already_dead_fails_promptly(mesh):
     pair, target, _ = connect(mesh)

@@ -1,14 +1,16 @@
 /* Threads submit, notify, wait, poll and cancel on two engines while regions are revoked and links
  * are torn down under them. It is meant for ThreadSanitizer.
  *
- *   stress tcp|local ROUNDS */
+ *   stress tcp|local|mapped ROUNDS */
 #include <poll.h>
+#include <sys/mman.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
 #include "rig.h"
 #include "transports/local/life.h"
 #include "transports/local/local.h"
+#include "transports/local/shared.h"
 #include "transports/tcp/tcp.h"
 
 enum { WORKERS = 4, SHARE = 3 * MR_MIB, FILL = 0x77, TRANSFERS_PER_ROUND = 150 };
@@ -24,6 +26,7 @@ static struct mr_region *landing;
 static struct mr_remote *remote;
 static atomic_uint successes, notified, collected;
 static atomic_bool is_over;
+static int arena = -1; /* if open, it holds the source, as for `agent.empty` */
 
 static void open_tcp(void)
 {
@@ -50,7 +53,7 @@ static void open_local(struct mr_life *life)
         struct mr_local_link *link;
         CHECK(mr_local_link_new(sides[i].peer, &link, &error));
         int fds[] = {dup(link->own_gate_fd), link->own_bells[0], link->own_bells[1], life->fd,
-                     life->fd};
+                     arena < 0 ? life->fd : arena};
         memcpy(offers[i], fds, sizeof fds);
         sides[i].link = &link->link;
     }
@@ -152,13 +155,26 @@ static void revoke_and_await(struct mr_region *source)
     }
 }
 
+static struct mr_region *add_source(void)
+{
+    struct mr_region *source =
+        add_region(sides[1].engine, WORKERS * SHARE, MR_READ | MR_WRITE, FILL);
+    if (arena >= 0) {
+        struct mr_error error;
+        void *mapping = mr_shared_map(arena, 0, source->length, true, &error);
+        CHECK(mapping);
+        munmap(memset(mapping, FILL, source->length), source->length);
+        source->arena_offset = 0;
+    }
+    return source;
+}
+
 static void play_round(struct mr_life *life, int ending)
 {
     for (int i = 0; i < 2; i++)
         sides[i].peer = mr_peer_new(sides[i].engine, "other");
     life ? open_local(life) : open_tcp();
-    struct mr_region *source =
-        add_region(sides[1].engine, WORKERS * SHARE, MR_READ | MR_WRITE, FILL);
+    struct mr_region *source = add_source();
     start_links(source);
 
     pthread_t workers[WORKERS];
@@ -196,8 +212,11 @@ int main(int count, char **arguments)
 {
     CHECK(count == 3);
     struct mr_error error;
-    struct mr_life *life = strcmp(arguments[1], "local") ? NULL : mr_life_begin(&error);
-    CHECK(life || !strcmp(arguments[1], "tcp"));
+    struct mr_life *life = NULL;
+    if (strcmp(arguments[1], "tcp"))
+        CHECK((life = mr_life_begin(&error)));
+    if (!strcmp(arguments[1], "mapped"))
+        CHECK((arena = mr_shared_create("arena", WORKERS * SHARE, &error)) >= 0);
     sides[0].engine = start_engine(2);
     sides[1].engine = start_engine(1); /* so that no two threads race on the payload itself */
     landing = add_region(sides[0].engine, WORKERS * SHARE, 0, 0);

@@ -8,6 +8,7 @@
 #include "transports/local/local.h"
 
 enum { SLICE_BYTES = MR_INLINE_BYTES, SLICE_PIECES = 512, DEVICE_SLICE_PIECES = 4096 };
+enum { AT_ONCE_BYTES = 4 * MR_KIB, AT_ONCE_PIECES = 16 }; /* other threads wait for these */
 
 struct copy_lane {
     struct mr_lane lane;
@@ -36,6 +37,15 @@ static int copy_across(pid_t pid, enum mr_op op, struct iovec *here, struct iove
     return 0;
 }
 
+static void copy_mapped(enum mr_op op, const struct mr_piece *piece)
+{
+    char *there = mr_local_binding_of(piece->pair)->mapping + piece->remote_offset;
+    if (op == MR_READ)
+        memcpy(mr_piece_local(piece), there, piece->length);
+    else
+        memcpy(there, mr_piece_local(piece), piece->length);
+}
+
 static int copy_slice(struct copy_lane *self, pid_t pid, const struct mr_slice *slice,
                       struct mr_error *error)
 {
@@ -45,19 +55,43 @@ static int copy_slice(struct copy_lane *self, pid_t pid, const struct mr_slice *
     size_t unmapped = 0;
     struct mr_piece piece;
     for (struct mr_walk walk = mr_slice_walk(slice); mr_walk_next(&walk, &piece);) {
-        const struct mr_local_binding *remote = (void *)piece.pair->remote->binding;
-        char *here = mr_piece_local(&piece);
-        if (!remote->mapping) {
-            void *there = (void *)(uintptr_t)(remote->address + piece.remote_offset);
-            self->here[unmapped] = (struct iovec){here, piece.length};
-            self->there[unmapped++] = (struct iovec){there, piece.length};
-        } else if (op == MR_READ) {
-            memcpy(here, remote->mapping + piece.remote_offset, piece.length);
+        const struct mr_local_binding *remote = mr_local_binding_of(piece.pair);
+        if (remote->mapping) {
+            copy_mapped(op, &piece);
         } else {
-            memcpy(remote->mapping + piece.remote_offset, here, piece.length);
+            void *there = (void *)(uintptr_t)(remote->address + piece.remote_offset);
+            self->here[unmapped] = (struct iovec){mr_piece_local(&piece), piece.length};
+            self->there[unmapped++] = (struct iovec){there, piece.length};
         }
     }
     return copy_across(pid, op, self->here, self->there, unmapped);
+}
+
+/* Returns 0, or why nothing may be copied. In either case the slot must be left. */
+static int enter_slot(struct mr_local_link *link, unsigned slot)
+{
+    atomic_store(&link->gate->slots[slot].in_use, 1);
+    return atomic_load(&link->gate->closed) ? ECONNRESET : mr_life_is_over(link->life) ? ESRCH : 0;
+}
+
+static void leave_slot(struct mr_local_link *link, unsigned slot)
+{
+    atomic_store_explicit(&link->gate->slots[slot].in_use, 0, memory_order_release);
+}
+
+bool mr_local_copy_at_once(struct mr_link *base, const struct mr_plan *plan)
+{
+    if (plan->bytes > AT_ONCE_BYTES || plan->fragments > AT_ONCE_PIECES ||
+        !mr_local_is_all_mapped(plan))
+        return false;
+    /* With no slice in flight, no lane is using its slot. A lane will report a shut gate. */
+    struct mr_local_link *link = (struct mr_local_link *)base;
+    bool is_open = !enter_slot(link, 0);
+    struct mr_walk walk = mr_walk_from((struct mr_cursor){plan->pieces, 0}, (uint32_t)plan->bytes);
+    for (struct mr_piece piece; is_open && mr_walk_next(&walk, &piece);)
+        copy_mapped(plan->op, &piece);
+    leave_slot(link, 0);
+    return is_open;
 }
 
 static bool pump(struct mr_lane *lane)
@@ -70,12 +104,10 @@ static bool pump(struct mr_lane *lane)
         return false;
 
     struct mr_error error;
-    _Atomic uint32_t *in_use = &link->gate->slots[self->slot].in_use;
-    atomic_store(in_use, 1);
-    int code = atomic_load(&link->gate->closed) ? ECONNRESET
-               : mr_life_is_over(link->life)    ? ESRCH
-                                                : copy_slice(self, link->pid, slice, &error);
-    atomic_store_explicit(in_use, 0, memory_order_release);
+    int code = enter_slot(link, self->slot);
+    if (!code)
+        code = copy_slice(self, link->pid, slice, &error);
+    leave_slot(link, self->slot);
 
     if (code == EFAULT) {
         mr_fail(&error, MR_ACCESS_DENIED,

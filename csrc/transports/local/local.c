@@ -109,6 +109,7 @@ bool mr_local_link_new(struct mr_peer *peer, struct mr_local_link **made, struct
 {
     static const struct mr_transport local = {
         .route = mr_local_route,
+        .move_at_once = mr_local_copy_at_once,
         .gpu_path = mr_device_path,
         .prepare = mr_device_prepare,
         .is_ready = mr_device_is_ready,

@@ -67,6 +67,19 @@ struct mr_local_binding {
     struct mr_device_binding device;
 };
 
+static inline const struct mr_local_binding *mr_local_binding_of(const struct mr_pair *pair)
+{
+    return (const struct mr_local_binding *)pair->remote->binding;
+}
+
+static inline bool mr_local_is_all_mapped(const struct mr_plan *plan)
+{
+    for (size_t i = 0; i < plan->pair_count; i++)
+        if (!mr_local_binding_of(&plan->pairs[i])->mapping)
+            return false;
+    return true;
+}
+
 /* Returns the link even on failure, for the caller to close. */
 bool mr_local_link_new(struct mr_peer *peer, struct mr_local_link **link, struct mr_error *error);
 
@@ -76,6 +89,7 @@ bool mr_local_link_join(struct mr_local_link *link, int socket, const int fds[MR
                         pid_t pid, int *probe_error, struct mr_error *error);
 
 int mr_local_route(struct mr_link *link, const struct mr_plan *plan);
+bool mr_local_copy_at_once(struct mr_link *link, const struct mr_plan *plan);
 
 /* A lane that copies by itself and uses gate slot `slot`. Only one that `posts` copies during
  * submission. The caller sets its queues and its driver. */

@@ -17,14 +17,6 @@ enum {
 
 #define BURST_PACE (5 * MR_MICROSECOND)
 
-static bool is_all_mapped(const struct mr_plan *plan)
-{
-    for (size_t i = 0; i < plan->pair_count; i++)
-        if (!((const struct mr_local_binding *)plan->pairs[i].remote->binding)->mapping)
-            return false;
-    return true;
-}
-
 /* A target that is polling answers a tiny request sooner than the system call returns, but only
  * while it has a core of its own. So in a burst the two take turns, and the quicker one stays. */
 static bool ring_is_winning(struct mr_local_link *link)
@@ -64,7 +56,7 @@ int mr_local_route(struct mr_link *link, const struct mr_plan *plan)
     if (plan->involves_gpu && mr_device_can_copy(plan))
         return plan->bytes <= MR_INLINE_BYTES ? MR_QUEUE_DEVICE_EXPRESS : MR_QUEUE_DEVICE_BULK;
     if (plan->involves_gpu ||
-        (!is_all_mapped(plan) && !suits_cross_copy((struct mr_local_link *)link, plan)))
+        (!mr_local_is_all_mapped(plan) && !suits_cross_copy((struct mr_local_link *)link, plan)))
         return plan->bytes <= RING_EXPRESS_BYTES ? MR_QUEUE_RING_EXPRESS : MR_QUEUE_RING_BULK;
     bool is_small = plan->bytes <= MR_INLINE_BYTES && plan->fragments <= EXPRESS_PIECES;
     return is_small ? MR_QUEUE_EXPRESS : MR_QUEUE_BULK;
