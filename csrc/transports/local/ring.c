@@ -4,8 +4,11 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "transports/local/uncached.h"
+
 /* Progress is published this often, so that the two ends copy at the same time. */
 enum { STRIDE = 16 * MR_KIB, READ_AHEAD = 64 };
+enum { UNCACHED_PARTS = 160 }; /* at most, in a stride */
 
 struct ring_pipe {
     struct mr_pipe pipe;
@@ -17,48 +20,62 @@ struct ring_pipe {
     int other_bell;
 };
 
-static void wake_other(struct ring_pipe *self)
+static inline void publish(struct ring_pipe *self, _Atomic uint64_t *shared, uint64_t position,
+                           struct mr_uncached *run)
 {
+    if (run)
+        mr_uncached_flush(run);
+    atomic_store(shared, position);
     /* Pairs with `arm`: either the other end sees our progress, or we see its wish. */
     if (atomic_load(self->other_wants_bell) && atomic_exchange(self->other_wants_bell, 0))
         mr_bell_ring(self->other_bell);
 }
+
+enum way { OUT_OF_RING, INTO_RING, INTO_RING_UNCACHED };
 
 /* Copies up to `limit` bytes between `parts` and the ring, and moves `*position` and `*shared`. */
 static inline __attribute__((always_inline)) ssize_t copy(struct ring_pipe *self,
                                                           struct mr_ring *ring, uint64_t *position,
                                                           _Atomic uint64_t *shared, uint64_t limit,
                                                           const struct iovec *parts, unsigned count,
-                                                          bool into_ring)
+                                                          enum way way)
 {
     const uint64_t start = *position, end = start + limit;
-    uint64_t at = start, published = start;
+    uint64_t at = start;
+    struct mr_uncached run = {0};
     for (unsigned i = 0; i < count && at < end; i++) {
         char *memory = parts[i].iov_base;
-        if (into_ring && i + MR_PREFETCH_AHEAD < count)
+        if (way != OUT_OF_RING && i + MR_PREFETCH_AHEAD < count)
             mr_prefetch(parts[i + MR_PREFETCH_AHEAD].iov_base,
                         parts[i + MR_PREFETCH_AHEAD].iov_len);
         for (size_t left = MR_MIN(parts[i].iov_len, end - at); left;) {
             size_t index = at % MR_RING_BYTES, length = MR_MIN(left, STRIDE - index % STRIDE);
-            if (into_ring)
+            if (way == OUT_OF_RING)
+                memcpy(memory, ring->bytes + index, length);
+            else if (way == INTO_RING)
                 memcpy(ring->bytes + index, memory, length);
             else
-                memcpy(memory, ring->bytes + index, length);
+                mr_uncached_write(&run, ring->bytes + index, memory, length);
             memory += length;
             left -= length;
             at += length;
-            if (at - published >= STRIDE) {
-                atomic_store(shared, published = at);
-                wake_other(self);
-            }
+            if (at % STRIDE == 0)
+                publish(self, shared, at, way == INTO_RING_UNCACHED ? &run : NULL);
         }
     }
-    if (at != published) {
-        atomic_store(shared, at);
-        wake_other(self);
-    }
+    if (at != start && at % STRIDE)
+        publish(self, shared, at, way == INTO_RING_UNCACHED ? &run : NULL);
     *position = at;
     return (ssize_t)(at - start);
+}
+
+/* A short message would only be delayed, and tiny pieces seldom fill a line by themselves. */
+static bool suits_uncached(const struct iovec *parts, unsigned count)
+{
+    size_t bytes = 0;
+    for (unsigned i = 0; i < MR_MIN(count, UNCACHED_PARTS) && bytes < STRIDE; i++)
+        bytes += parts[i].iov_len;
+    return bytes >= STRIDE;
 }
 
 static ssize_t send_parts(struct mr_pipe *pipe, struct iovec *parts, unsigned count)
@@ -70,8 +87,11 @@ static ssize_t send_parts(struct mr_pipe *pipe, struct iovec *parts, unsigned co
     uint64_t held = self->produced - self->consumed_by_other;
     if (held > MR_RING_BYTES)
         return -EPROTO;
-    return copy(self, ring, &self->produced, &ring->produced, MR_RING_BYTES - held, parts, count,
-                true);
+    uint64_t room = MR_RING_BYTES - held;
+    if (mr_uncached_pays() && suits_uncached(parts, count))
+        return copy(self, ring, &self->produced, &ring->produced, room, parts, count,
+                    INTO_RING_UNCACHED);
+    return copy(self, ring, &self->produced, &ring->produced, room, parts, count, INTO_RING);
 }
 
 static ssize_t receive_parts(struct mr_pipe *pipe, struct iovec *parts, unsigned count)
@@ -81,7 +101,7 @@ static ssize_t receive_parts(struct mr_pipe *pipe, struct iovec *parts, unsigned
     uint64_t held = atomic_load(&ring->produced) - self->consumed;
     if (held > MR_RING_BYTES)
         return -EPROTO;
-    return copy(self, ring, &self->consumed, &ring->consumed, held, parts, count, false);
+    return copy(self, ring, &self->consumed, &ring->consumed, held, parts, count, OUT_OF_RING);
 }
 
 static void arm(struct mr_pipe *pipe)
