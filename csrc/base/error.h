@@ -4,6 +4,7 @@
 #include <stdarg.h>
 #include <stdbool.h>
 
+/* One for each public error class, since the agent fails transfers with errors of its own too. */
 enum mr_status {
     MR_OK,
     MR_PEER_UNAVAILABLE,
@@ -14,6 +15,11 @@ enum mr_status {
     MR_REGISTRATION_FAILED,
     MR_CANCELLED,
     MR_AUTH_FAILED,
+    MR_CONTROL_PLANE_FAILED,
+    MR_ALIAS_IN_USE,
+    MR_REGION_NOT_FOUND,
+    MR_VERSION_UNAVAILABLE,
+    MR_CHECKSUM_MISMATCH,
     MR_OTHER,
     MR_STATUS_COUNT,
 };

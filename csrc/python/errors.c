@@ -10,6 +10,11 @@ static const char *const class_names[MR_STATUS_COUNT] = {
     [MR_REGISTRATION_FAILED] = "RegistrationError",
     [MR_CANCELLED] = "TransferCancelled",
     [MR_AUTH_FAILED] = "AuthError",
+    [MR_CONTROL_PLANE_FAILED] = "ControlPlaneError",
+    [MR_ALIAS_IN_USE] = "AliasInUse",
+    [MR_REGION_NOT_FOUND] = "RegionNotFound",
+    [MR_VERSION_UNAVAILABLE] = "VersionUnavailable",
+    [MR_CHECKSUM_MISMATCH] = "ChecksumMismatch",
     [MR_OTHER] = "MeshError",
 };
 

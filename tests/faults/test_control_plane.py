@@ -7,7 +7,7 @@ import meshrdma
 from tests.faults.control_plane import ControlPlane
 from tests.faults.pair import PROMPTLY, SIZE, TIMEOUT, Pair, connect, once_healed, only_tcp, within
 from tests.support.mesh import Mesh
-from tests.support.waiting import IN_LAB, eventually
+from tests.support.waiting import DEADLINE, IN_LAB, eventually
 
 _LEASE = 10 if IN_LAB else 1
 _OUTAGES = ["wiped"] if IN_LAB else ["frozen", "restarted", "wiped"]
@@ -74,3 +74,11 @@ def test_discovery_gives_up_on_a_frozen_control_plane_after_the_timeout(control,
     with within(TIMEOUT + PROMPTLY), pytest.raises(meshrdma.ControlPlaneError):
         agent.list_agents()
     control.thaw()
+
+
+@only_tcp
+def test_a_transfer_that_cannot_find_its_peer_blames_the_control_plane(control, mesh):
+    agent = mesh.agent(timeout=TIMEOUT)
+    control.kill()
+    with pytest.raises(meshrdma.ControlPlaneError, match="for want of its address"):
+        agent.imm_recv("stranger").wait(DEADLINE)
