@@ -14,7 +14,7 @@ from ._host import LabError, call, missing, search_path
 _INIT = Path(__file__).with_name("init.sh")
 _MODULES = (
     *("virtio_pci", "9pnet_virtio", "9p", "overlay"),  # the root file system
-    *("veth", "sch_netem"),  # the cables
+    *("veth", "sch_netem", "sch_tbf"),  # the cables
     *("crc32_generic", "rdma_rxe", "rdma_ucm"),  # rxe asks for crc32 at run time, not as a symbol
 )
 

@@ -43,6 +43,15 @@ class Network(contextlib.ExitStack):
         _run(f"tc qdisc add dev {_netdev(device)} root netem delay {seconds}s")
         self.callback(_run, f"tc qdisc delete dev {_netdev(device)} root")
 
+    @contextlib.contextmanager
+    def ration(self, device, size):
+        """That device sends `size` bytes at full speed, and then about a packet a second."""
+        _run(f"tc qdisc add dev {_netdev(device)} root tbf rate 8kbit burst {size} limit {size}")
+        try:
+            yield
+        finally:
+            _run(f"tc qdisc delete dev {_netdev(device)} root")
+
     def set_mtu(self, device, mtu):
         setting = _interface(device) / "mtu"
         self.callback(setting.write_text, setting.read_text())
@@ -97,7 +106,7 @@ def _remove_address(device, address):
 
 
 def _set_flags(device, flags):
-    """Starting `ip` takes so long here that a transfer could finish meanwhile."""
+    """Starting `ip` takes so long here that a stalled transfer could time out meanwhile."""
     with socket.socket(type=socket.SOCK_DGRAM) as handle:
         fcntl.ioctl(handle, _SIOCSIFFLAGS, struct.pack("16sH22x", _netdev(device).encode(), flags))
 

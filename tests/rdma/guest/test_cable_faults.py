@@ -19,8 +19,8 @@ from tests.support.waiting import DEADLINE, eventually
 SLOTS = 12
 
 
-def interrupt_transfers(agent, target, fault):
-    """Call `fault()` amid reads and writes. All must end with no wrong byte. Returns the errors."""
+def unplug_amid_transfers(agent, target, network):
+    """Pull the first cable. Some reads or writes must fail, and all must end with no wrong byte."""
     theirs, ours = target.register("source", MIB, seed=3), random_bytes(MIB, seed=4)
     inbox = np.zeros((SLOTS, MIB), np.uint8)
     agent.register_tensors({"source": ours, "inbox": inbox})
@@ -31,12 +31,14 @@ def interrupt_transfers(agent, target, fault):
 
     target.run(open_inbox)
     reads, writes = [], []
-    for at in range(0, SLOTS * MIB, MIB):
-        reads.append(agent.read(target.alias, [("inbox", "source", at, 0, MIB)]))
-        writes.append(agent.write(target.alias, [("source", "inbox", 0, at, MIB)]))
-    reads[0].wait(DEADLINE)
-    fault()
-    assert not writes[-1].done() or writes[-1].exception(), "the fault came too late"
+    # Less than the cable's share of the writes, so that they cannot finish before it is pulled.
+    with network.ration(FIRST[0], 3 * MIB):
+        before = bytes_carried(FIRST)
+        for at in range(0, SLOTS * MIB, MIB):
+            reads.append(agent.read(target.alias, [("inbox", "source", at, 0, MIB)]))
+            writes.append(agent.write(target.alias, [("source", "inbox", 0, at, MIB)]))
+        eventually(lambda: bytes_carried(FIRST) - before > 2 * MIB, "traffic on the cable")
+        network.unplug(FIRST)
 
     _, pending = meshrdma.wait(reads + writes, DEADLINE)
     assert not pending
@@ -50,7 +52,7 @@ def interrupt_transfers(agent, target, fault):
             else:
                 assert isinstance(transfer.exception(), meshrdma.PeerUnavailable)
                 assert ((slot == source) | (slot == 0)).all()
-    return [error for transfer in reads + writes if (error := transfer.exception())]
+    assert any(transfer.exception() for transfer in reads + writes)
 
 
 def test_lost_packets_cost_no_byte(mesh, network):
@@ -69,7 +71,7 @@ def test_a_link_carries_on_over_its_other_rail_and_takes_the_first_back(mesh, ne
     agent, target = mesh.agent(device=NEAR_ENDS), mesh.target(device=FAR_ENDS)
     connection = agent.connect_to(target.alias).wait(DEADLINE)
 
-    interrupt_transfers(agent, target, lambda: network.unplug(FIRST))
+    unplug_amid_transfers(agent, target, network)
 
     eventually(lambda: connection.rails == [SECOND], "the move to the second rail")
     assert_round_trip(agent, target)
@@ -87,7 +89,7 @@ def test_without_its_last_rail_a_link_moves_to_tcp_says_why_and_returns(mesh, ne
     connection = agent.connect_to(target.alias).wait(DEADLINE)
     assert connection.transport == "rdma"
 
-    interrupt_transfers(agent, target, lambda: network.unplug(FIRST))
+    unplug_amid_transfers(agent, target, network)
 
     eventually(lambda: connection.transport == "tcp", "the move to tcp")
     assert any(device in connection.passed_over["rdma"] for device in FIRST)
@@ -104,7 +106,7 @@ def test_where_tcp_is_not_allowed_transfers_fail_until_the_cable_is_back(mesh, n
     agent, target = mesh.agent(), mesh.target()
     connection = agent.connect_to(target.alias).wait(DEADLINE)
 
-    assert interrupt_transfers(agent, target, lambda: network.unplug(FIRST))
+    unplug_amid_transfers(agent, target, network)
 
     assert not connection.is_connected()
     network.plug_in(FIRST)
