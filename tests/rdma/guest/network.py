@@ -35,22 +35,15 @@ class Network(contextlib.ExitStack):
     def lose(self, cable, percent):
         """Drop that share of the packets in each direction. The ports stay up."""
         for end in cable:
-            _run(f"tc qdisc add dev {_netdev(end)} root netem limit 100000 loss {percent}%")
-            self.callback(_run, f"tc qdisc delete dev {_netdev(end)} root")
+            self.enter_context(_qdisc(end, f"netem limit 100000 loss {percent}%"))
 
     def delay(self, device, seconds):
         """Of what that device sends."""
-        _run(f"tc qdisc add dev {_netdev(device)} root netem delay {seconds}s")
-        self.callback(_run, f"tc qdisc delete dev {_netdev(device)} root")
+        self.enter_context(_qdisc(device, f"netem delay {seconds}s"))
 
-    @contextlib.contextmanager
     def ration(self, device, size):
-        """That device sends `size` bytes at full speed, and then about a packet a second."""
-        _run(f"tc qdisc add dev {_netdev(device)} root tbf rate 8kbit burst {size} limit {size}")
-        try:
-            yield
-        finally:
-            _run(f"tc qdisc delete dev {_netdev(device)} root")
+        """A context in which that device sends `size` bytes, and then about a packet a second."""
+        return _qdisc(device, f"tbf rate 8kbit burst {size} limit {size}")
 
     def set_mtu(self, device, mtu):
         setting = _interface(device) / "mtu"
@@ -103,6 +96,15 @@ def _remove_address(device, address):
     ip = ipaddress.ip_interface(address).ip
     _run(f"ip address delete {address} dev {_netdev(device)}")
     eventually(lambda: ip not in gid_table(device), f"the removal of the GID for {ip}")
+
+
+@contextlib.contextmanager
+def _qdisc(device, discipline):
+    _run(f"tc qdisc add dev {_netdev(device)} root {discipline}")
+    try:
+        yield
+    finally:
+        _run(f"tc qdisc delete dev {_netdev(device)} root")
 
 
 def _set_flags(device, flags):
