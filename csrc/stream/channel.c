@@ -78,7 +78,7 @@ static void add_part(struct mr_channel *channel, char *bytes, size_t length)
         channel->parts[channel->part_count++] = (struct iovec){bytes, length};
 }
 
-char *mr_channel_add_head(struct mr_channel *channel, size_t length)
+static char *add_packed(struct mr_channel *channel, size_t length)
 {
     char *place = channel->outbox + channel->packed;
     channel->packed += length;
@@ -86,10 +86,18 @@ char *mr_channel_add_head(struct mr_channel *channel, size_t length)
     return place;
 }
 
+char *mr_channel_add_head(struct mr_channel *channel, size_t length, uint64_t bytes)
+{
+    size_t padded = mr_wire_padded(length, bytes);
+    char *head = add_packed(channel, padded);
+    memset(head + length, 0, padded - length);
+    return head;
+}
+
 void mr_channel_add_piece(struct mr_channel *channel, char *bytes, size_t length)
 {
     if (length < channel->pipe->pack_below && length <= MR_CHANNEL_BUFFER - channel->packed)
-        memcpy(mr_channel_add_head(channel, length), bytes, length);
+        memcpy(add_packed(channel, length), bytes, length);
     else
         add_part(channel, bytes, length);
 }

@@ -66,8 +66,8 @@ static inline char *mr_channel_next_head(struct mr_channel *channel)
     return channel->outbox + channel->packed;
 }
 
-/* When it has room, one frame may be added: first its head, then its pieces. */
-char *mr_channel_add_head(struct mr_channel *channel, size_t length);
+/* When it has room, one frame may be added: first its head, then `bytes` in pieces. */
+char *mr_channel_add_head(struct mr_channel *channel, size_t length, uint64_t bytes);
 void mr_channel_add_piece(struct mr_channel *channel, char *bytes, size_t length);
 void mr_channel_add_staged(struct mr_channel *channel, unsigned gpu, char *bytes, size_t length);
 void mr_channel_flush(struct mr_channel *channel);

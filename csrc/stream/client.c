@@ -45,7 +45,8 @@ static void add_request(struct mr_channel *channel, struct mr_slice *slice)
     struct mr_wire_request request = {slice->transfer->plan.op, 0};
     request.rows = describe(slice, (struct mr_wire_row *)(head + sizeof request));
     memcpy(head, &request, sizeof request);
-    mr_channel_add_head(channel, sizeof request + request.rows * sizeof(struct mr_wire_row));
+    mr_channel_add_head(channel, sizeof request + request.rows * sizeof(struct mr_wire_row),
+                        request.op == MR_WRITE ? slice->bytes : 0);
     struct mr_piece piece;
     if (request.op == MR_WRITE)
         for (struct mr_walk walk = mr_slice_walk(slice); mr_walk_next(&walk, &piece);)
@@ -108,12 +109,16 @@ static bool receive_reply(struct client *client, struct mr_slice *slice)
             channel->error = EPROTO;
             return false;
         }
-        mr_channel_consume(channel, sizeof reply);
+        bool has_bytes = reply.status == MR_WIRE_OK && slice->transfer->plan.op == MR_READ;
+        size_t head_length = mr_wire_padded(sizeof reply, has_bytes ? slice->bytes : 0);
+        if (!mr_channel_peek(channel, head_length))
+            return false;
+        mr_channel_consume(channel, head_length);
         if (reply.status != MR_WIRE_OK) {
             complete_refused(&client->lane, reply);
             return true;
         }
-        if (slice->transfer->plan.op == MR_READ)
+        if (has_bytes)
             expect_bytes(channel, slice);
     }
     client->is_receiving = !mr_channel_scatter(channel);

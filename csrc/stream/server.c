@@ -67,7 +67,8 @@ static struct mr_wire_reply check(struct server *server, struct mr_wire_request 
     return (struct mr_wire_reply){MR_WIRE_OK, 0};
 }
 
-static bool has_sane_lengths(const struct mr_wire_row *rows, uint32_t count)
+/* Returns false if they break the protocol's limits. */
+static bool sum_lengths(const struct mr_wire_row *rows, uint32_t count, uint64_t *sum)
 {
     uint64_t pieces = 0, bytes = 0;
     for (uint32_t i = 0; i < count; i++) {
@@ -76,6 +77,7 @@ static bool has_sane_lengths(const struct mr_wire_row *rows, uint32_t count)
         pieces += rows[i].count;
         bytes += (uint64_t)rows[i].length * rows[i].count;
     }
+    *sum = bytes;
     return pieces <= MR_WIRE_MAX_PIECES && bytes <= MR_WIRE_MAX_BYTES;
 }
 
@@ -98,9 +100,9 @@ static void expect_row(struct mr_channel *channel, const struct mr_wire_row *row
                                  place.first ? place.first + i * row->stride : NULL, row->length);
 }
 
-static void add_reply(struct mr_channel *channel, struct mr_wire_reply reply)
+static void add_reply(struct mr_channel *channel, struct mr_wire_reply reply, uint64_t bytes)
 {
-    memcpy(mr_channel_add_head(channel, sizeof reply), &reply, sizeof reply);
+    memcpy(mr_channel_add_head(channel, sizeof reply, bytes), &reply, sizeof reply);
 }
 
 static bool malformed(struct mr_channel *channel)
@@ -123,14 +125,18 @@ static bool begin_request(struct server *server)
     size_t head_length = sizeof request + request.rows * sizeof(struct mr_wire_row);
     if (!(head = mr_channel_peek(channel, head_length)))
         return false;
-    const struct mr_wire_row *rows = (const struct mr_wire_row *)(head + sizeof request);
-    if (!has_sane_lengths(rows, request.rows))
+    uint64_t bytes;
+    if (!sum_lengths((const struct mr_wire_row *)(head + sizeof request), request.rows, &bytes))
         return malformed(channel);
+    head_length = mr_wire_padded(head_length, request.op == MR_WRITE ? bytes : 0);
+    if (!(head = mr_channel_peek(channel, head_length)))
+        return false;
+    const struct mr_wire_row *rows = (const struct mr_wire_row *)(head + sizeof request);
 
     struct mr_wire_reply verdict = check(server, request, rows);
     bool allowed = verdict.status == MR_WIRE_OK;
     if (request.op == MR_READ) {
-        add_reply(channel, verdict);
+        add_reply(channel, verdict, allowed ? bytes : 0);
         for (uint32_t i = 0; allowed && i < request.rows; i++)
             send_row(channel, &rows[i], server->places[i]);
     } else {
@@ -149,7 +155,7 @@ static bool finish_write(struct server *server)
         return false;
     server->is_receiving = false;
     release(&server->receiving);
-    add_reply(server->channel, server->verdict);
+    add_reply(server->channel, server->verdict, 0);
     return true;
 }
 

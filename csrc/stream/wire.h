@@ -3,6 +3,7 @@
  *   request:  header, `rows` descriptors, and for a write their bytes
  *   reply:    status, and for a read that succeeded its bytes
  *
+ * Zeros pad a head that many bytes follow; see `mr_wire_padded`.
  * Replies come in the order of the requests. The reply to a write means that it has landed. */
 #pragma once
 
@@ -10,6 +11,19 @@
 
 /* Of one request, over all its rows. */
 enum { MR_WIRE_MAX_PIECES = 1024, MR_WIRE_MAX_BYTES = 2 * MR_MIB };
+
+enum { MR_WIRE_PAD_FROM = 64 * MR_KIB, MR_WIRE_PAD_TO = 64 };
+
+/* The length on the wire of a head that `bytes` follow. The kernel copies with `rep movsb`, which
+ * on AMD Zen 3 is five times slower or worse when, within their pages, the target lies 1 to 31
+ * bytes past the source. A drained socket starts a page anew, so a bare head would put large
+ * tensors, which start near a page's start too, at just that distance. */
+static inline size_t mr_wire_padded(size_t head, uint64_t bytes)
+{
+    if (bytes < MR_WIRE_PAD_FROM)
+        return head;
+    return (head + MR_WIRE_PAD_TO - 1) / MR_WIRE_PAD_TO * MR_WIRE_PAD_TO;
+}
 
 struct mr_wire_request {
     uint32_t op; /* enum mr_op */

@@ -7,7 +7,7 @@ from ctrlplane._models import Region, Wish
 from meshrdma import _errors
 
 MAGIC = b"MESH"
-PROTOCOL_VERSION = 1
+PROTOCOL_VERSION = 2
 MAX_KEYS_PER_LOOKUP = 2048
 
 

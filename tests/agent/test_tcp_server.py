@@ -13,6 +13,7 @@ from tests.support.mesh import random_bytes
 from tests.support.waiting import DEADLINE
 
 SIZE, GUARD = 100, 50
+LONG, PADDED_HEAD = 64 * 1024, 64
 OK, NO_REGION, OUT_OF_BOUNDS, DENIED = range(4)
 
 
@@ -41,7 +42,12 @@ def request(op, rows):
     def pack(region, offset, length, count=1, stride=0):
         return struct.pack("<QQiIH", region, offset, stride, length, count)
 
-    return struct.pack("<II", op, len(rows)) + b"".join(pack(*row) for row in rows)
+    def size(region, offset, length, count=1, stride=0):
+        return length * count
+
+    head = struct.pack("<II", op, len(rows)) + b"".join(pack(*row) for row in rows)
+    is_padded = op == WRITE and sum(size(*row) for row in rows) >= LONG
+    return head + bytes(-len(head) % PADDED_HEAD if is_padded else 0)
 
 
 def reply(lane):
@@ -100,6 +106,25 @@ def test_one_bad_piece_refuses_a_whole_request_and_the_stream_stays_in_step(targ
     lane.sendall(request(READ, [(target.ids["r"], 0, SIZE)]))
     assert reply(lane) == (OK, 0)
     assert read_exactly(lane, SIZE) == target.contents
+
+
+@pytest.mark.parametrize("size", [LONG - 1, LONG])
+@pytest.mark.parametrize("row_count", [1, 3, 12])  # the last fills five lines, and needs no padding
+def test_the_bytes_of_a_long_frame_start_on_a_cache_line(target, lane, size, row_count):
+    memory, sent = random_bytes(size, 3), random_bytes(size, 4).tobytes()
+    target.agent.register_tensor("long", memory)
+    region, last = target.agent._runtime.registry.find("long").id, row_count - 1
+    rows = [*((region, i, 1) for i in range(last)), (region, last, size - last)]
+    lane.sendall(request(WRITE, rows) + sent)
+    assert reply(lane) == (OK, 0)
+    assert memory.tobytes() == sent
+
+    lane.sendall(request(READ, [(target.ids["r"], 0, SIZE)]))  # leaves bytes in the send buffer
+    assert read_exactly(lane, 8 + SIZE)[8:] == target.contents
+    lane.sendall(request(READ, rows))
+    assert reply(lane) == (OK, 0)
+    padding = bytes(PADDED_HEAD - 8 if size >= LONG else 0)
+    assert read_exactly(lane, len(padding) + size) == padding + sent
 
 
 @pytest.mark.parametrize(

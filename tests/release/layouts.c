@@ -23,6 +23,7 @@ int main(void)
     SIZE(mr_ring), FIELD(mr_ring, consumed), FIELD(mr_ring, bytes);
     SIZE(mr_device_grant), FIELD(mr_device_grant, offset), FIELD(mr_device_grant, handle);
     NUMBER(MR_READ), NUMBER(MR_WRITE), NUMBER(MR_WIRE_MAX_PIECES), NUMBER(MR_WIRE_MAX_BYTES);
+    NUMBER(MR_WIRE_PAD_FROM), NUMBER(MR_WIRE_PAD_TO);
     NUMBER(MR_WIRE_DENIED), NUMBER(MR_FRAME_CREDIT), NUMBER(MR_LOCAL_FDS);
     NUMBER(MR_LETTER_KINDS), NUMBER(MR_LETTER_WINDOW), NUMBER(MR_MAX_PAYLOAD);
 }
