@@ -19,6 +19,7 @@ from . import (
     killed,
     many_pieces,
     node,
+    offsets,
     tensors,
     weights,
 )
@@ -30,6 +31,7 @@ _CONDITIONS = {
     "crowded": crowded.measure,
     "delay": delay.measure,
     "many-pieces": many_pieces.measure,
+    "offsets": offsets.measure,
     "huge": huge.measure,
     "killed": killed.measure,
     "paged-kv": tensors.measure_paged,

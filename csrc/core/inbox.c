@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/copy.h"
 #include "core/engine.h"
 #include "core/link.h"
 #include "core/peer.h"
@@ -97,7 +98,7 @@ static void hand_over(struct tray *tray, struct mr_letter *letter, struct mr_tra
     }
     receiver->letter = take(letter);
     if (is_message && letter->length)
-        memcpy(receiver->buffer, letter->payload, letter->length);
+        mr_copy(receiver->buffer, letter->payload, letter->length);
     mr_list_remove(&receiver->node);
     if (tray->kind == MR_LETTER_NOTIFICATION || tray->kind == MR_LETTER_IMMEDIATE)
         mr_list_append(&tray->served, &receiver->node);

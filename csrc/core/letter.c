@@ -1,8 +1,8 @@
 #include "core/letter.h"
 
 #include <stdlib.h>
-#include <string.h>
 
+#include "base/copy.h"
 #include "core/peer.h"
 
 _Static_assert(offsetof(struct mr_letter, payload) ==
@@ -17,7 +17,7 @@ struct mr_letter *mr_letter_new(struct mr_envelope envelope, const void *payload
     *letter = (struct mr_letter){.length = length, .envelope = envelope};
     mr_list_init(&letter->node);
     if (length)
-        memcpy(letter->payload, payload, length);
+        mr_copy(letter->payload, payload, length);
     return letter;
 }
 

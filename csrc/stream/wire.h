@@ -14,10 +14,9 @@ enum { MR_WIRE_MAX_PIECES = 1024, MR_WIRE_MAX_BYTES = 2 * MR_MIB };
 
 enum { MR_WIRE_PAD_FROM = 64 * MR_KIB, MR_WIRE_PAD_TO = 64 };
 
-/* The length on the wire of a head that `bytes` follow. The kernel copies with `rep movsb`, which
- * on AMD Zen 3 is five times slower or worse when, within their pages, the target lies 1 to 31
- * bytes past the source. A drained socket starts a page anew, so a bare head would put large
- * tensors, which start near a page's start too, at just that distance. */
+/* The length on the wire of a head that `bytes` follow. A drained socket starts a page anew, and
+ * large tensors start near a page's start too. A bare head would put the two at a distance that the
+ * kernel copies slowly (see base/copy.h). */
 static inline size_t mr_wire_padded(size_t head, uint64_t bytes)
 {
     if (bytes < MR_WIRE_PAD_FROM)

@@ -1,10 +1,14 @@
 """One piece at a time: sizes, offsets and the three ways to write it down."""
 
+import itertools
+
 import numpy as np
 import pytest
 
 from tests.conformance.pair import KIB, MIB
 from tests.support.waiting import DEADLINE
+
+PAGE = 4 * KIB
 
 
 def move_each_to_its_own_place(pair, op, sizes):
@@ -34,6 +38,20 @@ def test_every_pairing_of_misalignments_moves_exactly(pair, op):
     regions = pair.regions(64 * 256)
     for slot in range(64):
         regions.move(op, [(256 * slot + slot % 8, 256 * slot + slot // 8, 131)])
+    regions.verify()
+
+
+@pytest.mark.parametrize(("size", "count"), [(2 * KIB + 1, 16), (4 * KIB + 1, 130), (300 * KIB, 3)])
+def test_pieces_that_lie_nearly_alike_in_their_pages_move_exactly(pair, op, size, count):
+    """Some processors need those copied another way, alone or among other pieces."""
+    stride = (size // PAGE + 2) * PAGE
+    regions = pair.regions(count * stride + PAGE)
+    name = regions.name
+    address = pair.target.run(lambda it: it.agent._runtime.registry.find(name).span.address)
+    alike = (address - pair.agent._runtime.registry.find(name).span.address) % PAGE
+    distances = itertools.cycle([1, -16, 0, 31, -1, 32, 16, -31])
+    starts = range(64, count * stride, stride)
+    regions.move(op, [(at + alike + next(distances), at, size) for at in starts])
     regions.verify()
 
 

@@ -3,6 +3,7 @@
 
 #include "rig.h"
 #include "stream/stream.h"
+#include "stream/wire.h"
 
 enum { REGION_BYTES = 5000, FILL = 0x5a };
 
@@ -58,6 +59,13 @@ static void pump_dry(struct mr_link *link)
         continue;
 }
 
+static void add_server(struct mr_link *link, struct mr_pipe *pipe)
+{
+    struct mr_lane *lane = mr_stream_server(pipe);
+    lane->caller_only = true;
+    mr_link_add_lane(link, lane);
+}
+
 static void play_initiator(struct mr_link *link, struct mr_pipe *pipe)
 {
     struct mr_engine *engine = link->peer->engine;
@@ -67,9 +75,7 @@ static void play_initiator(struct mr_link *link, struct mr_pipe *pipe)
     struct mr_region *private = add_region(engine, REGION_BYTES, 0, FILL);
     free(private->base); /* so that even a read of it is caught */
 
-    struct mr_lane *lane = mr_stream_server(pipe);
-    lane->caller_only = true;
-    mr_link_add_lane(link, lane);
+    add_server(link, pipe);
     pump_dry(link);
     discard_link(link);
 
@@ -80,18 +86,23 @@ static void play_initiator(struct mr_link *link, struct mr_pipe *pipe)
     remove_region(private);
 }
 
-static void play_target(struct mr_link *link, struct mr_pipe *pipe)
+static void add_client(struct mr_link *link, struct mr_pipe *pipe, uint32_t slice_bytes)
 {
-    enum { PIECE = 10, PIECES = 7, TRANSFERS = 4 };
-    struct mr_error error;
     struct mr_lane *lane = mr_stream_client(pipe, 3);
     lane->queues = 1u << MR_QUEUE_BULK;
     lane->caller_only = true;
     lane->depth = 4;
-    lane->window = 100;
-    lane->slice_bytes = 25;
+    lane->window = 4 * slice_bytes;
+    lane->slice_bytes = slice_bytes;
     mr_link_add_lane(link, lane);
     link->peer->link = link->peer->newest_link = link;
+}
+
+static void play_target(struct mr_link *link, struct mr_pipe *pipe)
+{
+    enum { PIECE = 10, PIECES = 7, TRANSFERS = 4 };
+    struct mr_error error;
+    add_client(link, pipe, 25);
 
     struct mr_region *local = add_region(link->peer->engine, 2 * PIECE * PIECES, 0, FILL);
     struct mr_remote *remote = mr_remote_adopt(link->peer, 1, "far", 1000, MR_READ | MR_WRITE);
@@ -113,6 +124,41 @@ static void play_target(struct mr_link *link, struct mr_pipe *pipe)
     remove_region(local);
 }
 
+/* A fuzzer's inputs are too short for a padded frame, so here it chooses only the portions. */
+static void play_long_frame(struct mr_link *link, struct script *script, bool is_request)
+{
+    enum { LONG = MR_WIRE_PAD_FROM };
+    static uint8_t frame[MR_WIRE_PAD_TO + LONG];
+    memset(frame, 0, MR_WIRE_PAD_TO);
+    memset(frame + MR_WIRE_PAD_TO, FILL, LONG);
+    script->bytes = frame;
+    script->left = sizeof frame;
+
+    struct mr_region *region = add_region(link->peer->engine, LONG, MR_WRITE, ~FILL);
+    if (is_request) {
+        struct mr_wire_request request = {MR_WRITE, 1};
+        struct mr_wire_row row = {.region = region->id, .length = LONG, .count = 1};
+        memcpy(frame, &request, sizeof request);
+        memcpy(frame + sizeof request, &row, sizeof row);
+        add_server(link, &script->pipe);
+        pump_dry(link);
+        discard_link(link);
+    } else {
+        struct mr_error error;
+        add_client(link, &script->pipe, LONG);
+        struct mr_remote *remote = mr_remote_adopt(link->peer, 1, "far", LONG, MR_READ);
+        CHECK(mr_remote_bind(remote, link, NULL, 0, &error));
+        struct mr_transfer *transfer = start_transfer(MR_READ, region, remote, 0, 0, LONG, 1, NULL);
+        pump_dry(link);
+        CHECK(mr_transfer_is_done(transfer));
+        discard_link(link);
+        mr_transfer_unref(transfer);
+        mr_remote_unref(remote);
+    }
+    CHECK(is_filled(region->base, LONG, FILL));
+    remove_region(region);
+}
+
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
     static const struct mr_pipe_ops ops = {swallow, receive, NULL, close_script};
@@ -130,7 +176,10 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     };
     struct mr_peer *peer = mr_peer_new(engine, "fuzzer");
     struct mr_link *link = mr_link_new(sizeof *link, &transport, peer);
-    (data[0] & 1 ? play_initiator : play_target)(link, &script.pipe);
+    if (!script.left)
+        play_long_frame(link, &script, data[0] & 1);
+    else
+        (data[0] & 1 ? play_initiator : play_target)(link, &script.pipe);
     mr_peer_unref(peer);
     return 0;
 }

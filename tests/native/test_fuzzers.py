@@ -22,6 +22,8 @@ SEEDS = {
     "fuzz_stream": [
         b"\x03\x05" + b"".join(_request(op, region) for op in (1, 2) for region in (1, 2, 3, 4)),
         b"\x02\x05" + bytes(400),
+        b"\x04\x06",  # a padded reply, and a padded request, each cut within its padding
+        b"\x05\x06",
     ],
     "fuzz_control": [b"\x02" + struct.pack("<II", 5, 4) + b"body" + struct.pack("<II", 1, 0)],
     "fuzz_letters": [

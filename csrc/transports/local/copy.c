@@ -3,17 +3,22 @@
 #include <limits.h>
 #include <string.h>
 
+#include "base/copy.h"
 #include "core/peer.h"
+#include "transports/local/detour.h"
 #include "transports/local/life.h"
 #include "transports/local/local.h"
 
 enum { SLICE_BYTES = MR_INLINE_BYTES, SLICE_PIECES = 512, DEVICE_SLICE_PIECES = 4096 };
 enum { AT_ONCE_BYTES = 4 * MR_KIB, AT_ONCE_PIECES = 16 }; /* other threads wait for these */
 
+_Static_assert(SLICE_BYTES <= MR_INLINE_BYTES, "a slice must fit in the detour");
+
 struct copy_lane {
     struct mr_lane lane;
     unsigned slot;
     struct iovec here[SLICE_PIECES], there[SLICE_PIECES];
+    struct mr_detour detour;
 };
 
 /* Returns 0 or an errno value. */
@@ -41,9 +46,9 @@ static void copy_mapped(enum mr_op op, const struct mr_piece *piece)
 {
     char *there = mr_local_binding_of(piece->pair)->mapping + piece->remote_offset;
     if (op == MR_READ)
-        memcpy(mr_piece_local(piece), there, piece->length);
+        mr_copy(mr_piece_local(piece), there, piece->length);
     else
-        memcpy(there, mr_piece_local(piece), piece->length);
+        mr_copy(there, mr_piece_local(piece), piece->length);
 }
 
 static int copy_slice(struct copy_lane *self, pid_t pid, const struct mr_slice *slice,
@@ -60,11 +65,15 @@ static int copy_slice(struct copy_lane *self, pid_t pid, const struct mr_slice *
             copy_mapped(op, &piece);
         } else {
             void *there = (void *)(uintptr_t)(remote->address + piece.remote_offset);
-            self->here[unmapped] = (struct iovec){mr_piece_local(&piece), piece.length};
+            char *here =
+                mr_detour_place(&self->detour, op, mr_piece_local(&piece), there, piece.length);
+            self->here[unmapped] = (struct iovec){here, piece.length};
             self->there[unmapped++] = (struct iovec){there, piece.length};
         }
     }
-    return copy_across(pid, op, self->here, self->there, unmapped);
+    int code = copy_across(pid, op, self->here, self->there, unmapped);
+    mr_detour_finish(&self->detour, !code);
+    return code;
 }
 
 /* Returns 0, or why nothing may be copied. In either case the slot must be left. */
@@ -134,10 +143,15 @@ static void post(struct mr_lane *lane)
     pump(lane);
 }
 
+static void close_lane(struct mr_lane *lane)
+{
+    mr_detour_free(&((struct copy_lane *)lane)->detour);
+}
+
 struct mr_lane *mr_local_copy_lane(unsigned slot, bool posts)
 {
-    static const struct mr_lane_ops posting = {.pump = pump, .post = post};
-    static const struct mr_lane_ops plain = {.pump = pump};
+    static const struct mr_lane_ops posting = {.pump = pump, .post = post, .close = close_lane};
+    static const struct mr_lane_ops plain = {.pump = pump, .close = close_lane};
     struct copy_lane *self = mr_alloc_zeroed(sizeof *self);
     self->slot = slot;
     self->lane.ops = posts ? &posting : &plain;

@@ -2,8 +2,8 @@
 
 #include <errno.h>
 #include <stdlib.h>
-#include <string.h>
 
+#include "base/copy.h"
 #include "transports/local/uncached.h"
 
 /* Progress is published this often, so that the two ends copy at the same time. */
@@ -51,9 +51,9 @@ static inline __attribute__((always_inline)) ssize_t copy(struct ring_pipe *self
         for (size_t left = MR_MIN(parts[i].iov_len, end - at); left;) {
             size_t index = at % MR_RING_BYTES, length = MR_MIN(left, STRIDE - index % STRIDE);
             if (way == OUT_OF_RING)
-                memcpy(memory, ring->bytes + index, length);
+                mr_copy(memory, ring->bytes + index, length);
             else if (way == INTO_RING)
-                memcpy(ring->bytes + index, memory, length);
+                mr_copy(ring->bytes + index, memory, length);
             else
                 mr_uncached_write(&run, ring->bytes + index, memory, length);
             memory += length;

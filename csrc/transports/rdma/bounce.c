@@ -1,8 +1,8 @@
 #include "transports/rdma/bounce.h"
 
 #include <stdlib.h>
-#include <string.h>
 
+#include "base/copy.h"
 #include "transports/rdma/memory.h"
 
 static void discard(struct mr_rdma_bounce *bounce)
@@ -35,9 +35,9 @@ void mr_rdma_bounce_copy(struct mr_rdma_bounce *bounce, uint64_t offset,
     struct mr_piece piece;
     for (struct mr_walk walk = mr_slice_walk(slice); mr_walk_next(&walk, &piece);) {
         if (slice->transfer->plan.op == MR_WRITE)
-            memcpy(bounce->bytes + offset, mr_piece_local(&piece), piece.length);
+            mr_copy(bounce->bytes + offset, mr_piece_local(&piece), piece.length);
         else
-            memcpy(mr_piece_local(&piece), bounce->bytes + offset, piece.length);
+            mr_copy(mr_piece_local(&piece), bounce->bytes + offset, piece.length);
         offset += piece.length;
     }
 }

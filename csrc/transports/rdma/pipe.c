@@ -2,7 +2,8 @@
 
 #include <errno.h>
 #include <stdlib.h>
-#include <string.h>
+
+#include "base/copy.h"
 
 enum {
     MESSAGE_BYTES = 128 * MR_KIB,
@@ -97,8 +98,8 @@ static uint32_t copy(struct cursor *at, char *buffer, uint32_t most, bool into_b
     while (copied < most && at->part < at->end) {
         char *memory = (char *)at->part->iov_base + at->offset;
         size_t length = MR_MIN(at->part->iov_len - at->offset, most - copied);
-        memcpy(into_buffer ? buffer + copied : memory, into_buffer ? memory : buffer + copied,
-               length);
+        mr_copy(into_buffer ? buffer + copied : memory, into_buffer ? memory : buffer + copied,
+                length);
         copied += (uint32_t)length;
         if ((at->offset += length) == at->part->iov_len)
             *at = (struct cursor){at->part + 1, at->end, 0};
