@@ -6,10 +6,8 @@ import sys
 import pytest
 
 from benchmarks.compare import children
-from benchmarks.compare.cases import MIB, TINY_READ, Case
+from benchmarks.compare.cases import MIB_READ, TINY_READ
 from benchmarks.compare.contenders import perftest
-
-LONG_READ = Case("long", "read", MIB)
 
 STAND_IN = """\
 #!{python}
@@ -43,7 +41,7 @@ def printing(tmp_path, monkeypatch):
 
 def test_figures_become_seconds(printing):
     printing("0.00 50.00 0.000050")
-    assert perftest.measure(LONG_READ) == pytest.approx({"long": 0.02})
+    assert perftest.measure(MIB_READ) == pytest.approx({MIB_READ.name: 0.02})
     printing("1 9 2 3 0.00 7 8")
     expected = {TINY_READ.name: 2e-6, f"{TINY_READ.name}-p99": 7e-6}
     assert perftest.measure(TINY_READ) == pytest.approx(expected)
@@ -52,7 +50,7 @@ def test_figures_become_seconds(printing):
 @pytest.mark.parametrize("figure", ["0.00", "inf", "-nan"])
 @pytest.mark.parametrize(
     ("case", "row"),
-    [(LONG_READ, "1 {} 1"), (TINY_READ, "1 9 {} 3 1 7 8"), (TINY_READ, "1 9 2 3 1 {} 8")],
+    [(MIB_READ, "1 {} 1"), (TINY_READ, "1 9 {} 3 1 7 8"), (TINY_READ, "1 9 2 3 1 {} 8")],
     ids=["bandwidth", "median", "p99"],
 )
 def test_an_impossible_figure_is_refused_with_the_output(printing, case, row, figure):
