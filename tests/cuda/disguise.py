@@ -1,7 +1,8 @@
 """Runs tests that were written for numpy on device memory.
 
-The arrays of `random_bytes` become host views of device memory: the stand-in's bytes, or a real
-driver's managed memory. Tests look through the view; meshrdma is given the device address.
+The arrays of `random_bytes` become host views of the stand-in's device memory. Tests look through
+the view; meshrdma is given the device address. A real device's memory has no such view, so there
+page-locked host memory is passed off as the device's, and the real driver makes every copy.
 """
 
 import numpy as np
@@ -16,7 +17,7 @@ _DISPLACEMENT = 0 if driver.IS_REAL else driver.DEVICE_BIT
 
 class _Memory:
     def __init__(self, nbytes):
-        address = driver.allocate(self, nbytes, is_managed=driver.IS_REAL) - _DISPLACEMENT
+        address = driver.allocate(self, nbytes, is_page_locked=driver.IS_REAL) - _DISPLACEMENT
         self.__array_interface__ = {"shape": (nbytes,), "typestr": "|u1", "data": (address, False)}
 
 

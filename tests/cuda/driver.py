@@ -17,7 +17,9 @@ assert KIND in (None, "stand-in", "old-stand-in", "real"), f"MESHRDMA_TEST_CUDA 
 IS_REAL = KIND == "real"
 
 DEVICE_BIT = 1 << 52
-_NON_BLOCKING = _ATTACH_GLOBAL = 1
+_NON_BLOCKING = 1
+_DEVICE_CALLS = "cuMemAlloc_v2", "cuMemFree_v2"
+_PAGE_LOCKED_CALLS = "cuMemAllocHost_v2", "cuMemFreeHost"
 # In the order of stand_in.h's structures.
 _SETTINGS = (
     "is_remappable",
@@ -87,11 +89,11 @@ def call(device, name, *arguments):
     assert result == 0, f"{name} failed with {result}"
 
 
-def allocate(owner, nbytes, device=0, *, is_managed=False):
+def allocate(owner, nbytes, device=0, *, is_page_locked=False):
     """The address of memory that lasts as long as `owner`."""
-    how = ("cuMemAllocManaged", _ATTACH_GLOBAL) if is_managed else ("cuMemAlloc_v2",)
-    call(device, how[0], byref(address := c_uint64()), c_size_t(max(nbytes, 1)), *how[1:])
-    weakref.finalize(owner, call, device, "cuMemFree_v2", address).atexit = False
+    how, free = _PAGE_LOCKED_CALLS if is_page_locked else _DEVICE_CALLS
+    call(device, how, byref(address := c_uint64()), c_size_t(max(nbytes, 1)))
+    weakref.finalize(owner, call, device, free, address).atexit = False
     return address.value
 
 

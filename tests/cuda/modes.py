@@ -46,7 +46,7 @@ class CudaMesh(ModeMesh):
         pair = super().pair(**options)
         transfer = pair.regions(8).submit("read", [(0, 0, 8)])
         transfer.wait(DEADLINE)
-        # What a real driver does with managed memory is its own affair.
+        # A real driver exports no page-locked memory to another process.
         assert transfer.path != "host" if driver.IS_REAL else transfer.path == self._expected.path
         pair.unregister_everything()
         return pair
