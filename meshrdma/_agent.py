@@ -10,6 +10,7 @@ from ctrlplane._limits import MAX_CONCURRENCY, MAX_QP_NUM, check_name
 from ctrlplane._models import Access, AgentSummary, Resource, Wish
 from meshrdma import _core, _promises
 from meshrdma._assignments import Assignment
+from meshrdma._callbacks import check_callback
 from meshrdma._connection import Connection
 from meshrdma._core import READ, WRITE, LocalRegion, Notification, RemoteRegion, Transfer
 from meshrdma._errors import TransportUnavailable
@@ -19,7 +20,7 @@ from meshrdma._memory import gpus
 from meshrdma._memory.registry import ACCESS_BITS
 from meshrdma._memory.span import Span, span_of, span_of_pointer
 from meshrdma._runtime import Runtime
-from meshrdma._settings import check_integer, check_seconds
+from meshrdma._settings import check_integer, check_seconds, deadline_of
 from meshrdma._streams import check_stream
 from meshrdma._submitter import Submitter
 from meshrdma._tensors.remote import RemoteTensor, RemoteTensors, remote_view
@@ -38,15 +39,20 @@ class PeerAgent:
     def alias(self) -> str:
         return self._runtime.alias
 
-    def shutdown(self) -> None:
-        """Leave the mesh, fail pending transfers and release all memory. Twice is harmless."""
-        self._runtime.shutdown()
+    def shutdown(self, *, flush: bool = True) -> None:
+        """Leave the mesh and release all memory. Twice is harmless.
+
+        It first finishes the writes, sends and notifications under way, for as long as they make
+        progress, and raises DeliveryError for any that fail unseen. With `flush=False` it cancels
+        them at once, and only logs that. Reads and receives that are left fail.
+        """
+        self._runtime.shutdown(flush=bool(flush))
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exc_info: object) -> None:
-        self.shutdown()
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self.shutdown(flush=error is None or (isinstance(error, SystemExit) and not error.code))
 
     def __repr__(self) -> str:
         return f"<PeerAgent {self.alias!r}>"
@@ -79,7 +85,7 @@ class PeerAgent:
         if peer is not None and peer != self.alias:
             with runtime.asking() as client:
                 return client.get_resource(peer)
-        report = runtime.reporter.report()
+        report = runtime.read_locked(runtime.reporter.report)
         summary = AgentSummary.of(runtime.presence.record, report, report.state)
         resource = Resource.with_regions(summary, runtime.registry.descriptions())
         plain: dict[str, Any] = msgspec.to_builtins(resource)
@@ -89,9 +95,10 @@ class PeerAgent:
         """Call `callback(alias, "joined" | "lost")` on the callback thread, for the agents that
         are in the scope now and for every later change."""
         runtime = self._live()
-        runtime.callbacks.admit(callback)
+        check_callback(callback)
+        runtime.callbacks.start()
         runtime.reactor.post(runtime.mesh.roster.subscribe, callback)
-        runtime.presence.follow_everyone()
+        runtime.reactor.run_soon(runtime.presence.follow_everyone)
 
     # Fleet
 
@@ -106,7 +113,8 @@ class PeerAgent:
         if not callable(handler):
             raise TypeError(f"handler must be callable, not {type(handler).__name__}")
         concurrency = check_integer("concurrency", concurrency, 1, MAX_CONCURRENCY)
-        self._live().commands.offer(check_name("command", name), handler, concurrency)
+        runtime, name = self._live(), check_name("command", name)
+        runtime.reactor.run_soon(lambda: runtime.commands.offer(name, handler, concurrency))
 
     def set_status(self, status: Mapping[str, object]) -> None:
         """Replace the JSON object that this agent's heartbeats carry. Never blocks."""
@@ -119,12 +127,13 @@ class PeerAgent:
         """
         seconds = None if timeout is None else check_seconds("timeout", timeout, allow_zero=True)
         self._runtime.check_not_inherited()
-        return self._runtime.lifecycle.stopped.wait(seconds)
+        return self._runtime.lifecycle.await_end(seconds)
 
     def stats(self) -> dict[str, Any]:
         """Counts of the transfers that this agent has submitted: in all, by transport, by peer."""
-        self._runtime.check_not_inherited()
-        return self._runtime.reporter.stats()
+        runtime = self._runtime
+        runtime.check_not_inherited()
+        return runtime.reporter.stats(runtime.read_locked(runtime.ledger.balance))
 
     # Connections
 
@@ -155,7 +164,7 @@ class PeerAgent:
             1 if ib_port is None else check_integer("ib_port", ib_port, 1, 255),
             1 if qp_num is None else check_integer("qp_num", qp_num, 1, MAX_QP_NUM),
         )
-        runtime.reactor.call(runtime.mesh.declare(alias, wish))
+        runtime.reactor.run_soon(lambda: runtime.mesh.declare(alias, wish))
         return Connection(runtime, alias)
 
     def query_connection(self, peer: str) -> Connection | None:
@@ -171,14 +180,14 @@ class PeerAgent:
     def disconnect(self, peer: str) -> None:
         """End all access between the two. That run of `peer` is refused until `connect_to`."""
         runtime, alias = self._live(), self._other(peer)
-        runtime.reactor.call(runtime.mesh.disconnect(alias))
+        runtime.call_or_postpone(lambda: runtime.reactor.call(runtime.mesh.disconnect(alias)))
 
     # Memory
 
     def register_tensor(self, name: str, tensor: Any, access: Access = "rw") -> LocalRegion:
         """Offer a torch tensor, a numpy array, or a DLPack or buffer object to peers.
 
-        The region is the span of bytes that its elements cover, and stays alive and in place
+        Peers reach its elements and nothing between them. They stay alive and in place
         until it is unregistered. `access` is what peers may do: "rw", "r" or "none". An earlier
         registration of that name ends.
         """
@@ -243,7 +252,8 @@ class PeerAgent:
 
         Returns True, as in DLSlime. If it raises PeerUnavailable the memory is still in use.
         """
-        self._live().registry.unregister(check_name("region name", name))
+        runtime, name = self._live(), check_name("region name", name)
+        runtime.call_or_postpone(lambda: runtime.registry.unregister(name))
         return True
 
     @overload
@@ -272,7 +282,9 @@ class PeerAgent:
         found = self._submitter.resolve(self._other(peer), names)
         return remote_view(self._engine, found, name if isinstance(name, str) else names)
 
-    def remote_async(self, peer: str, name: str | Iterable[str]) -> Transfer:
+    def remote_async(
+        self, peer: str, name: str | Iterable[str], *, timeout: float | None = None
+    ) -> Transfer:
         """As `remote`, but it never blocks: that is the transfer's result."""
         runtime, alias, names = self._live(), self._other(peer), _names(name)
 
@@ -281,68 +293,107 @@ class PeerAgent:
             found |= await runtime.mesh.resolve(alias, missing) if missing else {}
             return remote_view(self._engine, found, name if isinstance(name, str) else names)
 
-        return _promises.promise(self._engine, runtime.reactor, look_up)
+        return _promises.promise(
+            self._engine,
+            runtime.reactor,
+            look_up,
+            f"the lookup at peer {alias!r}",
+            deadline=deadline_of(timeout),
+        )
 
     # Notifications and messages
 
-    def notify(self, peer: str, payload: bytes) -> Transfer:
+    def notify(self, peer: str, payload: bytes, *, timeout: float | None = None) -> Transfer:
         """Send up to 1 MiB, after the notifications submitted before it. Done once it is there."""
-        return self._live().courier.post(self._other(peer), letters.notification(payload))
+        courier, letter = self._live().courier, letters.notification(payload)
+        return courier.post(self._other(peer), letter, deadline_of(timeout))
 
-    def next_notification(self) -> Transfer:
+    def next_notification(self, *, timeout: float | None = None) -> Transfer:
         """The next `Notification` from any peer. Dropping or cancelling the transfer loses none."""
-        return self._live().engine.receive(_core.NOTIFICATION, "")
+        return self._live().engine.receive(_core.NOTIFICATION, "", deadline_of(timeout))
 
     def poll_notifications(self) -> list[Notification]:
         """Those that have arrived, oldest first. Never blocks."""
         return self._live().engine.poll_notifications()
 
     def write_with_imm(
-        self, peer: str, assignments: Sequence[Assignment], imm_data: int = 0, stream: Any = None
+        self,
+        peer: str,
+        assignments: Sequence[Assignment],
+        imm_data: int = 0,
+        stream: Any = None,
+        *,
+        timeout: float | None = None,
     ) -> Transfer:
         """As `write`; once the bytes have landed, the peer's `imm_recv` gets a 32-bit number."""
         letter = letters.immediate(imm_data)
-        return self._submitter.tuples(WRITE, peer, assignments, letter, stream)
+        return self._submitter.tuples(WRITE, peer, assignments, letter, stream, timeout)
 
-    def imm_recv(self, peer: str, stream: Any = None) -> Transfer:
+    def imm_recv(self, peer: str, stream: Any = None, *, timeout: float | None = None) -> Transfer:
         """The number of that peer's next `write_with_imm`, as the result and as `imm_data()`."""
         check_stream(stream)  # no memory of this agent's is involved, so nothing need wait
-        return self._live().courier.receive_immediate(self._other(peer))
+        return self._live().courier.receive_immediate(self._other(peer), deadline_of(timeout))
 
-    def send(self, peer: str, data: Any, stream: Any = None) -> Transfer:
+    def send(
+        self, peer: str, data: Any, stream: Any = None, *, timeout: float | None = None
+    ) -> Transfer:
         """Send the bytes of a tensor, or of `(ptr, offset, length)`, to the peer's `recv`.
 
         Up to 1 MiB it is done once it is there. A larger one is done once it has been received.
         """
-        return self._live().courier.send(self._other(peer), data, stream)
+        return self._live().courier.send(self._other(peer), data, stream, deadline_of(timeout))
 
-    def recv(self, peer: str, data: Any, stream: Any = None) -> Transfer:
+    def recv(
+        self, peer: str, data: Any, stream: Any = None, *, timeout: float | None = None
+    ) -> Transfer:
         """Receive that peer's next message into a tensor, or into `(ptr, offset, length)`.
 
         The result is its size in bytes. If it does not fit, that is OutOfBounds and it is kept.
         """
-        return self._live().courier.receive(self._other(peer), data, stream)
+        return self._live().courier.receive(self._other(peer), data, stream, deadline_of(timeout))
 
-    # Bytes. These are hot paths: the engine gets the first look at the arguments.
+    # Bytes. These are hot paths: the engine gets the first look at the arguments. `read` and
+    # `write` have no keyword-only argument, since CPython calls such functions more slowly.
 
-    def read(self, peer: str, assignments: Sequence[Assignment], stream: Any = None) -> Transfer:
+    def read(
+        self,
+        peer: str,
+        assignments: Sequence[Assignment],
+        stream: Any = None,
+        timeout: float | None = None,
+    ) -> Transfer:
         """Copy ranges of a peer's regions into this agent's. Each assignment is one of
 
         - `(local_handle, remote_handle, remote_offset, local_offset, length)`
         - `(name, local_offset, remote_offset, length)`
         - `(local_name, remote_name, local_offset, remote_offset, length)`
 
-        The whole batch is checked before any byte moves.
+        The whole batch is checked before any byte moves. After `timeout` seconds the transfer is
+        cancelled, and fails with TransferTimeout; so it is for every call that takes one.
         """
-        if stream is None and (transfer := self._engine.submit(READ, peer, assignments)):
+        if (
+            stream is None
+            and timeout is None
+            and (transfer := self._engine.submit(READ, peer, assignments))
+        ):
             return transfer
-        return self._submitter.tuples(READ, peer, assignments, None, stream)
+        return self._submitter.tuples(READ, peer, assignments, None, stream, timeout)
 
-    def write(self, peer: str, assignments: Sequence[Assignment], stream: Any = None) -> Transfer:
+    def write(
+        self,
+        peer: str,
+        assignments: Sequence[Assignment],
+        stream: Any = None,
+        timeout: float | None = None,
+    ) -> Transfer:
         """Copy ranges of this agent's regions into a peer's. Assignments are as for `read`."""
-        if stream is None and (transfer := self._engine.submit(WRITE, peer, assignments)):
+        if (
+            stream is None
+            and timeout is None
+            and (transfer := self._engine.submit(WRITE, peer, assignments))
+        ):
             return transfer
-        return self._submitter.tuples(WRITE, peer, assignments, None, stream)
+        return self._submitter.tuples(WRITE, peer, assignments, None, stream, timeout)
 
     def read_many(
         self,
@@ -354,13 +405,14 @@ class PeerAgent:
         lengths: Any,
         notify: bytes | None = None,
         stream: Any = None,
+        timeout: float | None = None,
     ) -> Transfer:
         """Read many pieces of one region, given as integer arrays; `lengths` may be one number.
 
         The arrays may be reused as soon as this returns. int64 ones need no conversion.
         """
         return self._submitter.arrays(
-            READ, local, remote, (local_offsets, remote_offsets, lengths), notify, stream
+            READ, local, remote, (local_offsets, remote_offsets, lengths), notify, stream, timeout
         )
 
     def write_many(
@@ -373,10 +425,11 @@ class PeerAgent:
         lengths: Any,
         notify: bytes | None = None,
         stream: Any = None,
+        timeout: float | None = None,
     ) -> Transfer:
         """Write many pieces of one region. The arguments are as for `read_many`."""
         return self._submitter.arrays(
-            WRITE, local, remote, (local_offsets, remote_offsets, lengths), notify, stream
+            WRITE, local, remote, (local_offsets, remote_offsets, lengths), notify, stream, timeout
         )
 
     def _live(self) -> Runtime:

@@ -1,90 +1,113 @@
 """Ways to learn of a transfer's end other than blocking on it: callbacks, `await` and `wait`."""
 
 import asyncio
+import contextlib
 import logging
 import queue
-import threading
 import time
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Coroutine, Generator, Iterable
 from typing import Any, Literal
 
-from meshrdma._callbacks import Callbacks, run_callback
+from meshrdma._callbacks import Callbacks, check_callback, run_callback
 from meshrdma._core import Transfer
 from meshrdma._settings import check_seconds
 
 _log = logging.getLogger("meshrdma")
 
-_Listener = Callable[[Transfer], object]
-
 
 class Completions:
-    """One agent's listeners. They run on its event loop, so they must not block."""
+    """The Python half of one agent's transfers. Listeners run on its event loop."""
 
     def __init__(self, callbacks: Callbacks) -> None:
         self._callbacks = callbacks
-        self._lock = threading.Lock()
-        self._listeners: dict[int, tuple[Transfer, list[_Listener]]] = {}
+        self._steps: dict[asyncio.Task[Any], Coroutine[Any, Any, Any]] = {}
 
-    def listen(self, transfer: Transfer, listener: _Listener) -> bool:
-        """False, and the listener is not called, if the transfer is done already."""
-        if transfer.done():  # also raises in a forked child, where the lock may be held
-            return False
-        with self._lock:
-            if not transfer._watch():
-                return False
-            self._listeners.setdefault(transfer._cookie, (transfer, []))[1].append(listener)
-        return True
-
-    def unlisten(self, transfer: Transfer, listener: _Listener) -> None:
-        with self._lock:
-            _, listeners = self._listeners.get(transfer._cookie, (None, []))
-            if listener in listeners:
-                listeners.remove(listener)
-            if not listeners:
-                # Or a receiver that its program has dropped would live on and take a letter.
-                self._listeners.pop(transfer._cookie, None)
-
-    def announce(self, cookie: int) -> None:
-        with self._lock:
-            entry = self._listeners.get(cookie)
-            # Its listeners may have gone, and a later transfer may have the same cookie.
-            if entry is None or not entry[0]._has_ended:
-                return
-            transfer, listeners = self._listeners.pop(cookie)
-        for listener in listeners:
-            listener(transfer)
-
-    def add_callback(self, transfer: Transfer, callback: _Listener) -> None:
-        self._callbacks.admit(callback)
-
+    def add_callback(self, transfer: Transfer, callback: Callable[[Transfer], object]) -> None:
         def schedule(done: Transfer) -> None:
             done.done()  # which marks its result as seen, so that it is never given back
             self._callbacks.schedule(callback, done)
 
-        if not self.listen(transfer, schedule):
+        check_callback(callback)
+        if not transfer.done():
+            self._callbacks.start()
+            if transfer._listen(schedule):
+                return
             transfer.done()
-            run_callback(callback, transfer)
+        run_callback(callback, transfer)
 
     def iterate(self, transfer: Transfer) -> Generator[Any, None, Any]:
         """The body of `await transfer`."""
-        loop = asyncio.get_running_loop()
-        finished = asyncio.Event()
+        return _outcome(transfer).__await__()
 
-        def wake(_: Transfer) -> None:
-            try:
-                loop.call_soon_threadsafe(finished.set)
-            except RuntimeError:
-                _log.debug("a transfer ended after the event loop that awaited it was closed")
+    def step(self, transfer: Transfer, error: BaseException | None = None) -> Any:
+        """`send` and `throw`, for a task whose coroutine is the transfer itself.
 
-        if self.listen(transfer, wake):
+        As a mere awaitable it would never hear that its task was cancelled before it had begun.
+        """
+        if (task := asyncio.current_task()) is None:
+            raise RuntimeError("a transfer can be run only by an asyncio task")
+        if (steps := self._steps.get(task)) is None:
+            steps = self._steps[task] = _outcome(transfer, error)
+            task.add_done_callback(self._steps.pop)
+        elif error is not None:
+            return steps.throw(error)
+        return steps.send(None)
+
+
+async def _outcome(transfer: Transfer, early_error: BaseException | None = None) -> Any:
+    try:
+        if early_error is not None:
+            raise early_error
+        await _until_done(transfer)
+    except asyncio.CancelledError:
+        with contextlib.suppress(asyncio.CancelledError):  # another one is no news
+            await cancel_all([transfer])
+        if not (transfer._takes_a_letter and transfer.done() and not transfer.exception()):
+            raise
+        # It is too late to put the message back, so the task gets it before it is cancelled.
+        asyncio.get_running_loop().call_soon(_cancel_again, asyncio.current_task())
+    return transfer.wait()
+
+
+async def cancel_all(transfers: list[Transfer]) -> None:
+    """Returns or raises only once none uses its memory, however often the task is cancelled."""
+    for transfer in transfers:
+        transfer.cancel()
+    is_cancelled = False
+    for transfer in transfers:
+        while transfer._uses_memory:
             try:
-                yield from finished.wait().__await__()
+                await _until_done(transfer)
             except asyncio.CancelledError:
-                transfer.cancel()
-                raise
-            finally:
-                self.unlisten(transfer, wake)
-        return transfer.wait()
+                is_cancelled = True
+        transfer.done()  # which lets go of its tensors
+    if is_cancelled:
+        raise asyncio.CancelledError
+
+
+async def _until_done(transfer: Transfer) -> None:
+    if transfer.done():
+        return
+    loop, finished = asyncio.get_running_loop(), asyncio.Event()
+
+    def wake(_: Transfer) -> None:
+        try:
+            loop.call_soon_threadsafe(finished.set)
+        except RuntimeError:
+            _log.debug("a transfer ended after the event loop that awaited it was closed")
+
+    if transfer._listen(wake):
+        try:
+            await finished.wait()
+        finally:
+            transfer._unlisten(wake)
+
+
+def _cancel_again(task: asyncio.Task[Any] | None) -> None:
+    """Unless the cancel was that of a timeout, whose block the task has left by now."""
+    if task is not None and not task.done() and task.cancelling():
+        task.uncancel()
+        task.cancel()
 
 
 def wait(
@@ -116,9 +139,10 @@ def wait(
 def _await_some(pending: set[Transfer], count: int, timeout: float | None) -> None:
     deadline = None if timeout is None else time.monotonic() + timeout
     finished: queue.SimpleQueue[Transfer] = queue.SimpleQueue()
+    listener = finished.put
     try:
         for transfer in pending:
-            if not transfer._completions.listen(transfer, finished.put):
+            if not transfer._listen(listener):
                 finished.put(transfer)
         for _ in range(count):
             finished.get(timeout=None if deadline is None else max(deadline - time.monotonic(), 0))
@@ -126,4 +150,4 @@ def _await_some(pending: set[Transfer], count: int, timeout: float | None) -> No
         return  # the caller reports the rest as pending
     finally:
         for transfer in pending:
-            transfer._completions.unlisten(transfer, finished.put)
+            transfer._unlisten(listener)

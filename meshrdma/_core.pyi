@@ -1,3 +1,4 @@
+import weakref
 from collections.abc import Callable, Generator
 from typing import Any, NamedTuple, final
 
@@ -12,6 +13,7 @@ EVENT_LINK_DOWN: int
 EVENT_RELEASED: int
 EVENT_REVOKED: int
 EVENT_PARKED: int
+EVENT_INBOX_FULL: int
 EVENT_DONE: int
 NOTIFICATION: int
 IMMEDIATE: int
@@ -30,6 +32,12 @@ def extremes(indexes: object, /) -> tuple[int, int]:
     """The lowest of them and 0, and the highest of them and -1."""
 
 def view_memory(address: int, length: int, /) -> memoryview: ...
+def punch_hole(fd: int, offset: int, length: int, /) -> None: ...
+def hold(keeper: object, resizable_flag: int, /) -> Hold:
+    """Keeps `keeper` alive, and a torch storage's flag false, unless its address is 0."""
+
+def is_held(resizable_flag: int, /) -> bool: ...
+def forget_holds() -> None: ...
 
 # A `gpu` is a CUDA ordinal plus one, and 0 is the host. `gpus` has a bit for each.
 def is_cuda_in_process() -> bool: ...
@@ -63,22 +71,32 @@ class Transfer:
     def cancel(self) -> bool: ...
     def add_done_callback(self, callback: Callable[[Transfer], object], /) -> None: ...
     def __await__(self) -> Generator[Any, None, Any]: ...
+    def send(self, value: None, /) -> Any: ...
+    def throw(self, error: BaseException, /) -> Any: ...
+    def close(self) -> bool: ...
     def imm_data(self) -> int: ...
     @property
     def path(self) -> str | None: ...
     def _finish(self, result: object, failure: Callable[[], BaseException] | None, /) -> bool: ...
     @property
     def _ticket(self) -> tuple[int, int] | None: ...
-    def _give_back(self) -> bool: ...
-    def _watch(self) -> bool: ...
-    @property
-    def _has_ended(self) -> bool:
-        """As `done`, but the result still counts as unseen."""
+    def _end_claim(self, gives_back: bool, /) -> None: ...
+    def _pass_claim(self) -> Transfer | None:
+        """A receiver to take the next message in its place, if its sender has recalled this one."""
 
+    def _listen(self, listener: Callable[[Transfer], object], /) -> bool:
+        """It will run on the event loop. False, and it never does, if the transfer is done."""
+
+    def _unlisten(self, listener: Callable[[Transfer], object], /) -> None: ...
     @property
-    def _cookie(self) -> int: ...
+    def _uses_memory(self) -> bool: ...
     @property
-    def _completions(self) -> Completions: ...
+    def _takes_a_letter(self) -> bool: ...
+
+@final
+class Hold:
+    def release(self) -> None: ...
+    def copy(self) -> Hold: ...
 
 @final
 class LocalRegion:
@@ -86,6 +104,8 @@ class LocalRegion:
     def name(self) -> str: ...
     @property
     def nbytes(self) -> int: ...
+    @property
+    def _has_moved(self) -> bool: ...
 
 @final
 class RemoteRegion:
@@ -102,7 +122,9 @@ class RemoteRegion:
 
 @final
 class Block:
-    def __new__(cls, fd: int, offset: int, length: int, /) -> Block: ...
+    def __new__(
+        cls, fd: int, offset: int, length: int, on_unmapped: Callable[[], object], /
+    ) -> Block: ...
     def __buffer__(self, flags: int, /) -> memoryview: ...
 
 @final
@@ -111,6 +133,7 @@ class Engine:
         cls,
         threads: int,
         timeout: float,
+        unread_bytes: int,
         locals: dict[str, LocalRegion],
         remotes: dict[str, dict[str, RemoteRegion]],
         completions: Completions,
@@ -123,6 +146,7 @@ class Engine:
         assignments: object,
         letter: _Letter | None = None,
         stream: object = None,
+        deadline: float | None = None,
         /,
     ) -> Transfer | None: ...
     def submit_arrays(
@@ -135,6 +159,7 @@ class Engine:
         lengths: object,
         letter: _Letter | None,
         stream: object,
+        deadline: float | None,
         /,
     ) -> Transfer | None: ...
     def submit_views(
@@ -145,23 +170,46 @@ class Engine:
         result: object,
         letter: _Letter | None,
         stream: object,
+        deadline: float | None,
+        is_internal: bool = False,
         /,
     ) -> Transfer: ...
-    def post(self, peer: Peer, letter: _Letter, /) -> Transfer: ...
+    def post(
+        self, peer: Peer, letter: _Letter, deadline: float | None, is_reported: bool, /
+    ) -> Transfer: ...
     def receive(
         self,
         kind: int,
         sender: str,
+        deadline: float | None,
         ticket: int = 0,
         buffer: int = 0,
         capacity: int = 0,
         keeper: object = None,
+        claims: bool = False,
         /,
     ) -> Transfer: ...
     def poll_notifications(self) -> list[Notification]: ...
     def awaits_mail(self, sender: str, /) -> bool: ...
     def fail_receivers(self, sender: str | None, error: MeshError, /) -> None: ...
-    def promise(self, canceller: Callable[[], bool], /) -> Transfer: ...
+    def promise(
+        self,
+        canceller: Callable[[], bool],
+        uses_memory: bool,
+        is_fetch: bool,
+        recipient: str | None,
+        /,
+    ) -> Transfer: ...
+    def unread(self) -> tuple[int, int]:
+        """The cost in bytes of the letters that nobody awaits, and how many it has refused."""
+
+    def deliveries(self) -> tuple[int, int]:
+        """How many writes and letters are under way, and how many have succeeded."""
+
+    def losses(self) -> list[tuple[str, int, str, bool]]:
+        """For each peer: how many have failed unseen, the latest error, and if another was seen."""
+
+    def begin_closing(self) -> None: ...
     def add_region(
         self,
         name: str,
@@ -171,6 +219,8 @@ class Engine:
         writable: bool,
         arena: int,
         gpu: int,
+        description: Region,
+        tensor: weakref.ref[Any] | None,
         /,
     ) -> tuple[LocalRegion, int]: ...
     def owns(self, handle: LocalRegion | RemoteRegion, /) -> bool: ...
@@ -188,10 +238,13 @@ class Peer:
     def id(self) -> int: ...
     @property
     def has_parked(self) -> bool: ...
+    @property
+    def is_busy(self) -> bool: ...
     def adopt(
         self,
         region: int,
         name: str,
+        address: int,
         length: int,
         access: int,
         is_on_gpu: bool,

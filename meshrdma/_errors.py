@@ -49,6 +49,23 @@ class TransferCancelled(MeshError):
     """The transfer was cancelled. Part of its bytes may have moved."""
 
 
+class TransferTimeout(TransferCancelled, TimeoutError):
+    """The transfer was cancelled because its `timeout` ran out. Callers catch it by either base."""
+
+
+class InboxFull(MeshError):
+    """The peer holds as many unread notifications, immediates or messages as it will."""
+
+
+class DeliveryError(MeshError):
+    """The agent has shut down, and some of its writes, sends or notifications were not delivered.
+
+    `undelivered` counts them by the peer's alias.
+    """
+
+    undelivered: dict[str, int]
+
+
 class VersionUnavailable(MeshError):
     """That version of the weights is not published."""
 

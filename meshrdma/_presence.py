@@ -21,6 +21,7 @@ from ctrlplane._membership import Membership, Watch, WatchBatch
 from ctrlplane._models import AgentRecord, Changes, Holding, Region, Report, Task, Wish
 from meshrdma import _forks
 from meshrdma._errors import AliasInUse, AuthError, ControlPlaneError, MeshError
+from meshrdma._threads import Wakeups, own_work
 
 T = TypeVar("T")
 
@@ -51,7 +52,8 @@ def as_mesh_errors() -> Iterator[None]:
 
 
 class Presence:
-    """Thread-safe. One thread does all the sending, and another follows the watch."""
+    """One thread does all the sending, and another follows the watch. A program's threads may call
+    `await_published` and `lookup`; the rest take a lock, and so are for the agent's own."""
 
     def __init__(self, client: Client, timeout: float) -> None:
         self.client = client
@@ -59,6 +61,7 @@ class Presence:
         client._request_timeout = min(timeout, client._request_timeout)
         self._membership = Membership(client, timeout=client._request_timeout)
         self._changed = threading.Condition()
+        self._published = Wakeups()
         self._regions: dict[str, Region] = {}
         self._wishes: dict[str, Wish] = {}
         self._holdings: dict[str, Holding] = {}
@@ -106,7 +109,9 @@ class Presence:
         self._on_views, self._on_evicted, self._make_report = on_views, on_evicted, make_report
         self._heartbeat_at = time.monotonic() + min(self._lease / 3, SETTLING_DELAY)
         for target, name in ((self._keep, "mesh-presence"), (self._follow, "mesh-watch")):
-            self._threads.append(threading.Thread(target=target, name=name, daemon=True))
+            self._threads.append(
+                threading.Thread(target=own_work()(target), name=name, daemon=True)
+            )
             self._threads[-1].start()
 
     def publish_regions(self, regions: Mapping[str, Region | None]) -> int:
@@ -144,12 +149,11 @@ class Presence:
 
     def await_published(self, version: int, regions: int) -> None:
         """Return once others can see that version, or at once if the control plane is down."""
-        with self._changed:
-            if not self._changed.wait_for(
-                lambda: self._sent_version >= version or self.trouble or self._stopped,
-                _PUBLISH_PATIENCE + regions * _PATIENCE_PER_REGION,
-            ):
-                self.trouble = f"the control plane at {self.client.url} is not answering"
+        if not self._published.wait_for(
+            lambda: self._sent_version >= version or self.trouble or self._stopped,
+            _PUBLISH_PATIENCE + regions * _PATIENCE_PER_REGION,
+        ):
+            self.trouble = f"the control plane at {self.client.url} is not answering"
 
     def lookup(self, alias: str) -> AgentRecord | None:
         with as_mesh_errors():
@@ -183,6 +187,7 @@ class Presence:
         with self._changed:
             self._stopped = True
             self._changed.notify_all()
+        self._published.wake()
         try:
             self._membership.leave(_LEAVE_TIMEOUT, self._make_report())
         except control.ControlPlaneError as error:
@@ -255,6 +260,7 @@ class Presence:
             self._joins += joins
             self._sent_version, self.trouble = version, None
             self._changed.notify_all()
+        self._published.wake()
 
     def _report(self, error: Exception) -> None:
         with self._changed:
@@ -267,7 +273,7 @@ class Presence:
             if not self.trouble and not self._stopped:
                 _log.warning("connected peers carry on, but: %s", error)
             self.trouble = str(error)
-            self._changed.notify_all()
+        self._published.wake()
 
     def _pause(self, seconds: float) -> None:
         with self._changed:
@@ -279,6 +285,7 @@ class Presence:
                 return
             self._stopped = True
             self._changed.notify_all()
+        self._published.wake()
         alias = self._record.alias
         self._on_evicted(AliasInUse(f"another agent has taken over the alias {alias!r}: {error}"))
 

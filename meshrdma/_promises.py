@@ -1,39 +1,104 @@
 """Transfers whose work is a coroutine on the agent's event loop."""
 
-import concurrent.futures
+import asyncio
 import functools
 from collections.abc import Callable, Coroutine
 from typing import Any
 
 from meshrdma._core import Engine, Transfer
-from meshrdma._errors import TransferCancelled
-from meshrdma._reactor import Reactor
+from meshrdma._errors import MeshError, TransferCancelled, TransferTimeout
+from meshrdma._reactor import Reactor, Report
+from meshrdma._threads import role
 
 
 def promise(
     engine: Engine,
     reactor: Reactor,
     work: Callable[[], Coroutine[Any, Any, object]],
-    cancel: Callable[[], bool] | None = None,
+    what: str,
+    *,
+    deadline: float | None = None,
+    on_cancel: Callable[[], bool] = lambda: True,
+    uses_memory: bool = False,
+    is_fetch: bool = False,
+    recipient: str | None = None,
 ) -> Transfer:
-    """`cancel` makes the work end early, and says whether it was in time.
+    """A cancel or the deadline calls `on_cancel` on the loop. If that says that it is in time, the
+    work's task is cancelled.
 
-    Without one the work must touch no buffer: cancelling ends the transfer and ignores the work.
+    Args:
+        what: Names the transfer in errors.
+        uses_memory: The work touches its caller's tensors, so the transfer ends only with it.
+        is_fetch: Its result is a message, which a cancelled `await` must not lose.
+        recipient: It is a delivery to that peer, which a shutdown finishes or reports.
     """
-
-    def give_up() -> bool:
-        return transfer._finish(None, functools.partial(TransferCancelled, "it was cancelled"))
-
-    def report(outcome: concurrent.futures.Future[object]) -> None:
-        if (error := outcome.exception()) is None:
-            transfer._finish(outcome.result(), None)
-        else:
-            transfer._finish(None, functools.partial(type(error), *error.args))
-
-    transfer = engine.promise(cancel or give_up)
-    try:
-        reactor.submit(work()).add_done_callback(report)
-    except BaseException:
-        give_up()  # which breaks the cycle through `cancel`
-        raise
+    state = _Promise(reactor, work, on_cancel, what, deadline, uses_memory)
+    transfer = state.transfer = engine.promise(state.cancel, uses_memory, is_fetch, recipient)
+    reactor.hand_over(state.start, state.finish)
     return transfer
+
+
+class _Promise:
+    """For the event loop's thread, but for `cancel`."""
+
+    transfer: Transfer | None  # until it is done, so that no cycle keeps its result
+
+    def __init__(
+        self,
+        reactor: Reactor,
+        work: Callable[[], Coroutine[Any, Any, object]],
+        on_cancel: Callable[[], bool],
+        what: str,
+        deadline: float | None,
+        uses_memory: bool,
+    ) -> None:
+        self._reactor, self._work, self._on_cancel = reactor, work, on_cancel
+        self._what, self._deadline, self._uses_memory = what, deadline, uses_memory
+        self._task: asyncio.Task[object] | None = None
+        self._timer: asyncio.TimerHandle | None = None
+        self._stopped_by: MeshError | None = None
+
+    def start(self, report: Report) -> None:
+        if self._deadline is not None:
+            error = TransferTimeout(f"{self._what} was cancelled at its timeout")
+            self._timer = self._reactor.loop.call_at(self._deadline, self._stop, error)
+        self._task = self._reactor.start(self._work(), report)
+
+    def finish(self, result: object, error: BaseException | None) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        if self._task is not None and (error is None or self._task.cancelled()):
+            error = self._stopped_by or error
+        self._task = None
+        self._settle(result, error)
+
+    def cancel(self) -> bool:
+        stop = functools.partial(self._stop, TransferCancelled(f"{self._what} was cancelled"))
+        if not (role.may_wait or self._reactor.is_current):
+            self._reactor.post(stop)
+            return False  # for all that this thread can know
+        try:
+            return self._reactor.run(stop)
+        except MeshError:
+            return False  # a shutdown is ending it
+
+    def _stop(self, error: MeshError) -> bool:
+        if self.transfer is None or self._stopped_by or not self._on_cancel():
+            return False
+        self._stopped_by = error
+        # Two turns later it has taken its first step, so that it cleans up after itself.
+        call_soon = self._reactor.loop.call_soon
+        call_soon(call_soon, self._cancel_task)
+        if not self._uses_memory:
+            self._settle(None, error)
+        return True
+
+    def _settle(self, result: object, error: BaseException | None) -> None:
+        transfer, self.transfer = self.transfer, None
+        if transfer is not None:
+            failure = None if error is None else functools.partial(type(error), *error.args)
+            transfer._finish(result, failure)
+
+    def _cancel_task(self) -> None:
+        if self._task is not None:
+            self._task.cancel()

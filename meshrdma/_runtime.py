@@ -1,6 +1,5 @@
 """The parts behind a PeerAgent: assembling them in order, and taking them apart again."""
 
-import atexit
 import contextlib
 import logging
 import os
@@ -8,14 +7,15 @@ import secrets
 import socket
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
+from typing import TypeVar
 
 from ctrlplane import Client
 from ctrlplane._models import AgentRecord, Contact, Host, Nic, WatchBatch
-from meshrdma import _core, _network
+from meshrdma import _core, _delivery, _exit, _network
 from meshrdma._callbacks import Callbacks
 from meshrdma._completions import Completions
-from meshrdma._errors import ControlPlaneError, MeshError, PeerUnavailable
+from meshrdma._errors import ControlPlaneError, DeliveryError, MeshError, PeerUnavailable
 from meshrdma._fleet.commands import Commands
 from meshrdma._fleet.lifecycle import Lifecycle
 from meshrdma._fleet.reporter import Reporter, capabilities
@@ -32,15 +32,15 @@ from meshrdma._presence import Presence, as_mesh_errors
 from meshrdma._reactor import Reactor
 from meshrdma._settings import Settings
 from meshrdma._shelf import Shelf
+from meshrdma._threads import own_work, role
 from meshrdma._transports import Transports
 from meshrdma._transports.base import Surroundings
+
+T = TypeVar("T")
 
 _log = logging.getLogger("meshrdma")
 
 _ROUTE_RETRY = 0.25
-
-# Also keeps an agent serving when its program has dropped the last reference to it.
-_running: set["Runtime"] = set()
 
 
 class Runtime:
@@ -50,14 +50,13 @@ class Runtime:
         self.remote_handles: dict[str, dict[str, _core.RemoteRegion]] = {}
         self._pid = os.getpid()
         self._ended_by: MeshError | None = None
-        self._ending = threading.Lock()
-        self._is_shut_down = False
-        self.callbacks = Callbacks()
+        self._ending = threading.RLock()
+        self._is_shut_down = self._skips_flush = False
         with contextlib.ExitStack() as undo:
             undo.callback(client.close)
             self._assemble(client, alias, replace, undo)
             undo.pop_all()
-        _running.add(self)
+        _exit.add(self)
 
     def check(self) -> None:
         """Raise unless this process may use the agent."""
@@ -89,37 +88,89 @@ class Runtime:
             nics.append(_network.describe_interface(self._interface))
         return nics
 
-    def shutdown(self) -> None:
+    def read_locked(self, function: Callable[[], T]) -> T:
+        """Call a function that only reads, under reentrant locks, before or after a shutdown."""
+        if role.may_wait:
+            with contextlib.suppress(MeshError):  # the loop has stopped, so it needs no lock
+                return self.reactor.run(function)
+        return function()
+
+    def call_or_postpone(self, call: Callable[[], object]) -> None:
+        """For a call that waits but gives no result, and so can also be made a moment later."""
+        if role.may_wait:
+            call()
+        else:
+            self.callbacks.postpone(call)
+
+    def shutdown(self, *, flush: bool) -> None:
         if self._pid != os.getpid():
             return  # a child's exit, say: the agent is not its to end
-        with self._ending:
+        self._skips_flush |= not flush
+        if role.is_own:
+            self.callbacks.postpone(lambda: self.shutdown(flush=flush))
+            return
+        is_flushed = False
+        try:
+            self.flush()
+            is_flushed = flush
+        finally:
+            try:
+                self.close()
+            except DeliveryError as error:
+                if is_flushed:
+                    raise
+                _log.warning("%s", error)
+
+    def flush(self) -> None:
+        """Take no more from the program, and finish the writes and letters under way."""
+        if self._pid != os.getpid():
+            return
+        if not self._is_shut_down:
+            self.commands.close()
+        self._ended_by = MeshError("the agent has been shut down")
+        self.engine.begin_closing()
+        _delivery.flush(self.engine, self.mesh, self.settings.timeout, lambda: self._skips_flush)
+
+    def close(self) -> None:
+        """Raises if a delivery has failed unseen, or if a frozen peer may still touch memory."""
+        if self._pid != os.getpid():
+            return
+        self._skips_flush = True
+        self.flush()
+        with self._ending, own_work(may_wait=True):
             if self._is_shut_down:
                 return
             self._is_shut_down = True
-            self.commands.close()
-            self._ended_by = MeshError("the agent has been shut down")
-            _running.discard(self)
-            frozen_peer = None
-            try:
-                self.reactor.call(self.mesh.close(self._ended_by, "it has shut down"))
-            except PeerUnavailable as error:
-                frozen_peer = error
-            self.presence.leave()
-            self.engine.stop()
-            self.reactor.call(self._drain_events())
-            self.reactor.stop()
-            while event := self.engine.next_event():  # of the promises that this has broken
-                if event[0] == _core.EVENT_DONE:
-                    self._completions.announce(event[1])
-            self.engine.close_events()
-            self.registry.close(peers_are_quiet=frozen_peer is None)
-            self.shelf.forget_all()
-            self.transports.close()
-            self.arena.close()
+            _exit.running.discard(self)
+            frozen_peer = self._take_apart()
+        lost = _delivery.report_losses(self.engine, self.alias)
         self.lifecycle.end()
         self.callbacks.finish()
-        if frozen_peer is not None:
-            raise frozen_peer
+        if frozen_peer is not None and lost is not None:
+            frozen_peer.add_note(str(lost))
+        if (error := frozen_peer or lost) is not None:
+            raise error
+
+    def _take_apart(self) -> PeerUnavailable | None:
+        assert self._ended_by is not None
+        frozen_peer = None
+        try:
+            self.reactor.call(self.mesh.close(self._ended_by, "it has shut down"))
+        except PeerUnavailable as error:
+            frozen_peer = error
+        with own_work():
+            self.presence.leave()
+        self.engine.stop()
+        self.reactor.call(self._drain_events())
+        self.reactor.stop()
+        while self.engine.next_event():  # of the promises that this has broken
+            pass
+        self.engine.close_events()
+        self.registry.close(peers_are_quiet=frozen_peer is None)
+        self.shelf.forget_all()
+        self.transports.close()
+        self.arena.close()
+        return frozen_peer
 
     def _assemble(
         self, client: Client, alias: str, replace: bool, undo: contextlib.ExitStack
@@ -128,28 +179,34 @@ class Runtime:
         deadline = time.monotonic() + settings.timeout
         listener, contact = self._listen(client.url, deadline, undo)
 
-        self.arena = Arena()
-        undo.callback(self.arena.close)
         self.presence = Presence(client, settings.timeout)
         devices = undo.enter_context(contextlib.ExitStack())  # closed after their event loop
         self.reactor = Reactor()
         undo.callback(self.reactor.stop)
+        self.arena = Arena(self.reactor)
+        devices.callback(self.arena.close)
+        self.callbacks = Callbacks(self.reactor.post)
         self.transports = Transports(
             Surroundings(settings, self._interface, self.reactor, self.arena, self._on_nics_changed)
         )
         devices.callback(self.transports.close)
-        self._completions = Completions(self.callbacks)
         self.engine = _core.Engine(
             settings.progress_threads,
             settings.timeout,
+            settings.unread_bytes,
             self.local_handles,
             self.remote_handles,
-            self._completions,
+            Completions(self.callbacks),
         )
         undo.callback(self.engine.close_events)
         undo.callback(self.engine.stop)
         self.registry = Registry(
-            self.engine, self.local_handles, self.presence, self._revoke, settings.timeout
+            self.engine,
+            self.local_handles,
+            self.presence,
+            self.reactor,
+            self._revoke,
+            settings.timeout,
         )
 
         host, run = Host(contact.address, socket.gethostname()), secrets.token_hex(16)
@@ -173,7 +230,7 @@ class Runtime:
             pins=self.pins,
             transports=self.transports,
         )
-        self.mesh = Mesh(context, self._completions, self.callbacks)
+        self.mesh = Mesh(context, self.callbacks)
         self.shelf = Shelf(context)
         self.courier = Courier(context, self.mesh)
         self.commands = Commands(self.presence)
@@ -209,11 +266,11 @@ class Runtime:
     def _settle(self) -> None:
         self.reactor.call(self.mesh.settle())
 
-    def _revoke(self, regions: list[int]) -> None:
-        self.reactor.call(self.mesh.revoke(regions))
+    def _revoke(self, regions: list[int], are_named: bool) -> Awaitable[None]:
+        return self.mesh.revoke(regions, are_named)
 
     def _on_nics_changed(self) -> None:
-        if self in _running:
+        if self in _exit.running:
             self.presence.publish_record(nics=self.nics(), transports=self.transports.usable())
             self.mesh.note_nics_changed()
 
@@ -225,7 +282,6 @@ class Runtime:
         self.reactor.spawn(self.mesh.close(error, "another agent has taken its alias"))
 
     async def _drain_events(self) -> None:
-        self.reactor.loop.remove_reader(self.engine.fileno())
         while self.mesh.dispatch_events():
             pass
 
@@ -239,13 +295,3 @@ def _route(url: str, deadline: float) -> str:
             if time.monotonic() + _ROUTE_RETRY > deadline:
                 raise
             time.sleep(_ROUTE_RETRY)
-
-
-@atexit.register
-def _shut_down_all() -> None:
-    """Before the interpreter frees memory that peers could still be reading."""
-    for runtime in _running.copy():
-        try:
-            runtime.shutdown()
-        except PeerUnavailable as error:
-            _log.warning("at exit: %s", error)

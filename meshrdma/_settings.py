@@ -4,6 +4,7 @@ import math
 import numbers
 import operator
 import os
+import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,6 +13,7 @@ from meshrdma import _core
 
 _MOST_DEFAULT_THREADS = 4
 _CORES_PER_THREAD = 4
+_DEFAULT_UNREAD_MIB = 256
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +28,7 @@ class Settings:
     token: str | None = field(repr=False)
     timeout: float
     progress_threads: int
+    unread_bytes: int
 
 
 def check_seconds(what: str, value: object, *, allow_zero: bool = False) -> float:
@@ -35,6 +38,13 @@ def check_seconds(what: str, value: object, *, allow_zero: bool = False) -> floa
     if math.isnan(seconds) or seconds < 0 or (seconds == 0 and not allow_zero):
         raise ValueError(f"{what} must be a positive number of seconds, but is {value}")
     return min(seconds, 1e8)  # timers and sockets overflow on infinity
+
+
+def deadline_of(timeout: object) -> float | None:
+    """From a call's `timeout` to a reading of `time.monotonic`."""
+    if timeout is None:
+        return None
+    return time.monotonic() + check_seconds("timeout", timeout, allow_zero=True)
 
 
 def check_integer(what: str, value: object, least: int, most: int) -> int:
@@ -71,3 +81,7 @@ def environment_integer(variable: str, least: int, most: int) -> int | None:
 def progress_threads() -> int:
     chosen = environment_integer("MESHRDMA_PROGRESS_THREADS", 1, _core.MAX_THREADS)
     return chosen or min(max(_core.usable_cores() // _CORES_PER_THREAD, 1), _MOST_DEFAULT_THREADS)
+
+
+def unread_bytes() -> int:
+    return (environment_integer("MESHRDMA_UNREAD_MIB", 2, 2**30) or _DEFAULT_UNREAD_MIB) * 2**20

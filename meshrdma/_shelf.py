@@ -13,6 +13,7 @@ from ctrlplane._models import Holding
 from meshrdma._core import Transfer
 from meshrdma._errors import MeshError
 from meshrdma._links.context import Context
+from meshrdma._threads import own_work, role
 
 if TYPE_CHECKING:
     from meshrdma._weights.packing import Parcel
@@ -29,18 +30,43 @@ class Held:
 
 
 class Shelf:
-    """For callers' threads. Whoever changes it holds `lock`."""
+    """For callers' threads. Whoever changes it does so within `changing`."""
 
     def __init__(self, context: Context) -> None:
-        self.lock = threading.RLock()
         self.last_publish: Transfer | None = None  # each waits for the one before
-        self.queue_lock = threading.Lock()  # guards that, and `newest`
+        self._lock = threading.RLock()
+        self._queue_lock = threading.Lock()  # guards `last_publish` and `newest`
+        self._threads_inside: list[int] = []
         self.newest: dict[str, int] = {}  # the version last given to `publish`, by name
         self.own_pins: list[int] = []  # for the event loop's thread
         self._context = context
         self._listed: list[Held] = []
         self._unended: dict[int, Held] = {}  # by manifest; also those that only pins keep
         self._revoking: set[Held] = set()  # ended, but a reader may not have let go yet
+
+    @contextlib.contextmanager
+    def changing(self) -> Iterator[None]:
+        """A publish in the background may be waiting for this, and a shutdown for that."""
+        with self._inside(), own_work(may_wait=role.may_wait), self._lock:
+            yield
+
+    @contextlib.contextmanager
+    def queueing(self) -> Iterator[None]:
+        if threading.get_ident() in self._threads_inside:
+            raise MeshError(
+                "this thread is in the middle of publishing or pulling, so a signal handler, "
+                "finalizer or generator on it cannot publish or unpublish"
+            )
+        with self._inside(), self._queue_lock:
+            yield
+
+    @contextlib.contextmanager
+    def _inside(self) -> Iterator[None]:
+        self._threads_inside.append(threading.get_ident())
+        try:
+            yield
+        finally:
+            self._threads_inside.remove(threading.get_ident())
 
     def listed(self, name: str) -> list[Held]:
         return [held for held in self._listed.copy() if held.holding.name == name]
@@ -66,7 +92,7 @@ class Shelf:
         self._listed.append(held := Held(holding, parcel))
         self._unended[holding.manifest] = held
         presence = self._context.presence
-        presence.await_published(presence.publish_holdings({str(holding.manifest): holding}), 1)
+        presence.await_published(self._publish({str(holding.manifest): holding}), 1)
 
     def withdraw(self, helds: list[Held], patience: float | None = None) -> list[Any]:
         """Unlist them, and end them now or once they are unpinned. Returns slabs for reuse.
@@ -77,7 +103,7 @@ class Shelf:
         if not helds:
             return []
         self._listed = [held for held in self._listed if held not in helds]
-        version = presence.publish_holdings({str(held.holding.manifest): None for held in helds})
+        version = self._publish({str(held.holding.manifest): None for held in helds})
         urgent = [held for held in helds if patience is not None and held.parcel.footprint]
         for held in urgent:
             reactor.call(self._close(held, patience))
@@ -96,6 +122,9 @@ class Shelf:
 
     def forget_all(self) -> None:
         self._listed, self._unended, self._revoking, self.last_publish = [], {}, set(), None
+
+    def _publish(self, holdings: dict[str, Holding | None]) -> int:
+        return self._context.reactor.run(lambda: self._context.presence.publish_holdings(holdings))
 
     async def _close(self, held: Held, patience: float | None) -> None:
         """Keep new readers from it, once it is unpinned or `patience` has run out."""

@@ -62,6 +62,7 @@ def start_peer_agent(
         token=token,
         timeout=_settings.check_seconds("timeout", timeout),
         progress_threads=_settings.progress_threads(),
+        unread_bytes=_settings.unread_bytes(),
     )
     alias = "" if alias is None else check_name("alias", alias)
     return PeerAgent(Runtime(settings, client, alias, bool(replace)))

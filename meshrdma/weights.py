@@ -1,5 +1,6 @@
 """Model weights over the mesh: versioned, resharded, and spread from peer to peer."""
 
+import contextlib
 import time
 from collections.abc import Mapping
 from typing import Any
@@ -12,7 +13,7 @@ from meshrdma._runtime import Runtime
 from meshrdma._settings import check_integer
 from meshrdma._weights import publishing, pulling
 from meshrdma._weights.finding import LAST_VERSION, find
-from meshrdma._weights.local import as_mapping, locals_of
+from meshrdma._weights.local import as_mapping, let_go_of, locals_of
 from meshrdma._weights.packing import check_dtype
 from meshrdma._weights.pulling import Progress, Pulled
 from meshrdma._weights.roll import Roll
@@ -104,13 +105,13 @@ def pull(
     if state is not None and not isinstance(state, Mapping):
         raise TypeError(f"into must be a module or a mapping, not a {type(into).__name__}")
     locals = [] if state is None else list(locals_of(state.items()))
-    roll = _roll(runtime, name, version, timeout)
     try:
-        return pulling.pull(
-            runtime, roll, state, locals, verify=verify, offer=offer, progress=progress
-        )
+        with contextlib.closing(_roll(runtime, name, version, timeout)) as roll:
+            return pulling.pull(
+                runtime, roll, state, locals, verify=verify, offer=offer, progress=progress
+            )
     finally:
-        roll.close()
+        let_go_of(locals)
 
 
 def open(

@@ -13,7 +13,9 @@ enum mr_status {
     MR_OUT_OF_BOUNDS,
     MR_ACCESS_DENIED,
     MR_REGISTRATION_FAILED,
+    MR_TIMED_OUT, /* before its base class */
     MR_CANCELLED,
+    MR_INBOX_FULL,
     MR_AUTH_FAILED,
     MR_CONTROL_PLANE_FAILED,
     MR_ALIAS_IN_USE,

@@ -29,6 +29,17 @@ void *mr_alloc_copy(const void *source, size_t bytes)
     return memcpy(mr_alloc_zeroed(bytes), source, bytes);
 }
 
+void *mr_grow(void *array, size_t *capacity, size_t item_bytes)
+{
+    size_t old_bytes = *capacity * item_bytes;
+    *capacity = 2 * *capacity + 16;
+    void *grown = mr_alloc_zeroed(*capacity * item_bytes);
+    if (array)
+        memcpy(grown, array, old_bytes);
+    free(array);
+    return grown;
+}
+
 void mr_futex_wait(_Atomic uint32_t *word, uint32_t expected, uint64_t deadline)
 {
     struct timespec until = {(time_t)(deadline / MR_SECOND), (long)(deadline % MR_SECOND)};

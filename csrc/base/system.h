@@ -39,6 +39,7 @@ static inline void mr_count(_Atomic uint64_t *counter, int64_t change)
  * Whatever is sized by a caller or a peer uses malloc, and fails with an error. */
 void *mr_alloc_zeroed(size_t bytes);
 void *mr_alloc_copy(const void *source, size_t bytes);
+void *mr_grow(void *array, size_t *capacity, size_t item_bytes); /* frees the old array */
 
 /* Sleeps while `*word == expected`. May return early, for instance on a signal. */
 void mr_futex_wait(_Atomic uint32_t *word, uint32_t expected, uint64_t deadline);

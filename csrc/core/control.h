@@ -7,14 +7,14 @@
 #define MR_MAX_FRAME_BODY (16 * MR_MIB)
 
 enum mr_frame_type {
-    MR_FRAME_HEARTBEAT = 1,
-    MR_FRAME_GOODBYE,  /* text: why the sender is closing the link */
-    MR_FRAME_REVOKE,   /* a region id: stop using it, then answer with RELEASED */
-    MR_FRAME_RELEASED, /* a region id */
-    MR_FRAME_MESSAGE,  /* from agent to agent; opaque here */
-    MR_FRAME_LETTER,   /* an envelope and its payload; see letter.h */
-    MR_FRAME_ARRIVED,  /* the oldest letter that was not yet answered is in the inbox */
-    MR_FRAME_CREDIT,   /* struct mr_credit */
+    MR_FRAME_HEARTBEAT = 1, /* struct mr_heartbeat */
+    MR_FRAME_GOODBYE,       /* text: why the sender is closing the link */
+    MR_FRAME_REVOKE,        /* a region id: stop using it, then answer with RELEASED */
+    MR_FRAME_RELEASED,      /* a region id */
+    MR_FRAME_MESSAGE,       /* from agent to agent; opaque here */
+    MR_FRAME_LETTER,        /* an envelope and its payload; see letter.h */
+    MR_FRAME_ARRIVED,       /* the verdict on the oldest letter that was not yet answered */
+    MR_FRAME_CREDIT,        /* struct mr_credit */
 };
 
 struct mr_frame {

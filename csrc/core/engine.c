@@ -9,6 +9,9 @@ struct mr_engine *mr_engine_start(unsigned loop_count, uint64_t timeout, struct 
     engine->fork_depth = mr_fork_depth;
     pthread_mutex_init(&engine->regions.lock, NULL);
     mr_inbox_init(&engine->inbox);
+    pthread_mutex_init(&engine->deadlines.lock, NULL);
+    engine->deadlines.wakes_at = MR_NEVER;
+    mr_deliveries_init(&engine->deliveries);
     engine->loop_count = MR_MIN(MR_MAX(loop_count, 1), MR_MAX_LOOPS);
     for (unsigned i = 0; i < engine->loop_count; i++)
         mr_loop_init(&engine->loops[i]);
@@ -38,6 +41,9 @@ void mr_engine_unref(struct mr_engine *engine)
     mr_events_close(&engine->events);
     mr_map_clear(&engine->regions.by_id);
     free(engine->regions.by_address);
+    mr_map_clear(&engine->inbox.trays_by_hash);
     free(engine->inbox.ended);
+    free(engine->deadlines.heap);
+    mr_deliveries_free(&engine->deliveries);
     free(engine);
 }

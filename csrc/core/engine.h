@@ -2,6 +2,8 @@
 #pragma once
 
 #include "base/fork.h"
+#include "core/deadlines.h"
+#include "core/deliveries.h"
 #include "core/events.h"
 #include "core/inbox.h"
 #include "core/loop.h"
@@ -18,6 +20,8 @@ struct mr_engine {
     struct mr_regions regions;
     struct mr_events events;
     struct mr_inbox inbox;
+    struct mr_deadlines deadlines;
+    struct mr_deliveries deliveries;
     struct mr_monitor monitor;
     unsigned loop_count;
     struct mr_loop loops[MR_MAX_LOOPS]; /* each starts with its first lane */

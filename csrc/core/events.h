@@ -5,12 +5,13 @@
 #include "base/system.h"
 
 enum mr_event_kind {
-    MR_EVENT_MESSAGE,   /* link: the payload came from the agent at the other end */
-    MR_EVENT_LINK_DOWN, /* link: its lanes are closed; the payload says why */
-    MR_EVENT_RELEASED,  /* link: the other end has let go of our region `detail` */
-    MR_EVENT_REVOKED,   /* peer: its region `detail` is gone */
-    MR_EVENT_PARKED,    /* peer: transfers are waiting for a link */
-    MR_EVENT_DONE,      /* the cookie of a watched transfer */
+    MR_EVENT_MESSAGE,    /* link: the payload came from the agent at the other end */
+    MR_EVENT_LINK_DOWN,  /* link: its lanes are closed; the payload says why */
+    MR_EVENT_RELEASED,   /* link: the other end has let go of our region `detail` */
+    MR_EVENT_REVOKED,    /* peer: its region `detail` is gone */
+    MR_EVENT_PARKED,     /* peer: transfers are waiting for a link */
+    MR_EVENT_INBOX_FULL, /* letters of kind `detail` are being refused; the payload is a sender */
+    MR_EVENT_DONE,       /* the cookie of a watched transfer */
 };
 
 struct mr_event {

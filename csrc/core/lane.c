@@ -29,6 +29,19 @@ void mr_lane_free(struct mr_lane *lane)
     free(lane);
 }
 
+/* Needs the peer's lock. A target that froze in mid-copy finishes that copy when it resumes, which
+ * must not undo a later write. */
+static struct mr_transfer *next_transfer(struct mr_lane *lane)
+{
+    struct mr_peer *peer = lane->link->peer;
+    unsigned waiting = atomic_load_explicit(&peer->waiting, memory_order_relaxed) & lane->queues;
+    if (!waiting || peer->link != lane->link)
+        return NULL;
+    struct mr_list *first = peer->queues[__builtin_ctz(waiting)].next;
+    struct mr_transfer *transfer = MR_OWNER(first, struct mr_transfer, node);
+    return lane->link->abandoned_writes && transfer->plan.op == MR_WRITE ? NULL : transfer;
+}
+
 struct mr_slice *mr_lane_take(struct mr_lane *lane, uint32_t max_pieces)
 {
     struct mr_peer *peer = lane->link->peer;
@@ -40,12 +53,11 @@ struct mr_slice *mr_lane_take(struct mr_lane *lane, uint32_t max_pieces)
 
     struct mr_slice *slice = NULL;
     pthread_mutex_lock(&peer->lock);
-    unsigned waiting = atomic_load_explicit(&peer->waiting, memory_order_relaxed) & lane->queues;
-    if (waiting && peer->link == lane->link) {
-        struct mr_list *first = peer->queues[__builtin_ctz(waiting)].next;
-        struct mr_transfer *transfer = MR_OWNER(first, struct mr_transfer, node);
+    struct mr_transfer *transfer = next_transfer(lane);
+    if (transfer) {
         slice = &lane->slices[(lane->oldest + lane->in_flight++) & (lane->depth - 1)];
-        *slice = (struct mr_slice){transfer, transfer->uncut, max_pieces, lane->slice_bytes, 0};
+        *slice = (struct mr_slice){transfer,   transfer->plan.op, transfer->uncut,
+                                   max_pieces, lane->slice_bytes, 0};
         mr_plan_cut(&transfer->plan, &transfer->uncut, &slice->pieces, &slice->bytes);
         transfer->holds++;
         lane->link->slices_in_flight++;
@@ -68,13 +80,40 @@ void mr_lane_complete(struct mr_lane *lane, const struct mr_error *error)
     atomic_store_explicit(&lane->busy, --lane->in_flight != 0, memory_order_relaxed);
 
     pthread_mutex_lock(&peer->lock);
-    slice->transfer->holds--;
     lane->link->slices_in_flight--;
-    if (error)
-        mr_transfer_abort(slice->transfer, error);
-    else
-        mr_transfer_settle(slice->transfer);
+    if (slice->transfer) {
+        slice->transfer->holds--;
+        if (error)
+            mr_transfer_abort(slice->transfer, error);
+        else
+            mr_transfer_settle(slice->transfer);
+    } else if (slice->op == MR_WRITE && !--lane->link->abandoned_writes) {
+        mr_link_notify_lanes(lane->link);
+    }
     pthread_mutex_unlock(&peer->lock);
+}
+
+/* Lets failed transfers end without waiting for the peer. A write waits until its deadline has
+ * passed, since only then will the target drop what is left of it. */
+static void abandon_slices(struct mr_lane *lane)
+{
+    struct mr_peer *peer = lane->link->peer;
+    for (uint32_t i = 0; i < lane->in_flight; i++) {
+        struct mr_slice *slice = &lane->slices[(lane->oldest + i) & (lane->depth - 1)];
+        struct mr_transfer *transfer = slice->transfer;
+        pthread_mutex_lock(&peer->lock);
+        bool is_due = transfer && transfer->error && (slice->op == MR_READ || transfer->is_overdue);
+        pthread_mutex_unlock(&peer->lock);
+        if (!is_due)
+            continue;
+        lane->ops->abandon(lane, slice);
+        slice->transfer = NULL;
+        pthread_mutex_lock(&peer->lock);
+        lane->link->abandoned_writes += slice->op == MR_WRITE;
+        transfer->holds--;
+        mr_transfer_settle(transfer);
+        pthread_mutex_unlock(&peer->lock);
+    }
 }
 
 static bool begin_turn(struct mr_lane *lane)
@@ -87,6 +126,9 @@ static bool take_turn(struct mr_lane *lane, bool arm_first)
 {
     if (!begin_turn(lane))
         return false;
+    if (atomic_load_explicit(&lane->must_review, memory_order_relaxed) &&
+        atomic_exchange(&lane->must_review, false))
+        abandon_slices(lane);
     if (arm_first)
         lane->ops->arm(lane);
     bool moved = lane->ops->pump(lane);

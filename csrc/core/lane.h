@@ -8,6 +8,7 @@
 #include "core/walk.h"
 
 struct mr_lane;
+struct mr_slice;
 
 /* All run under the lane's lock. They report a broken lane with mr_link_fail. */
 struct mr_lane_ops {
@@ -18,12 +19,16 @@ struct mr_lane_ops {
     void (*post)(struct mr_lane *lane);
     /* Optional: makes `fd` signal the next work. The lane is pumped once more before any sleep. */
     void (*arm)(struct mr_lane *lane);
+    /* Optional, for a lane that waits for the peer's threads: stops using the local memory and the
+     * transfer of a slice in flight, which it still completes in its turn. */
+    void (*abandon)(struct mr_lane *lane, struct mr_slice *slice);
     /* Optional: frees everything. Afterwards neither end moves a byte through this lane. */
     void (*close)(struct mr_lane *lane);
 };
 
 struct mr_slice {
-    struct mr_transfer *transfer;
+    struct mr_transfer *transfer; /* null once abandoned */
+    enum mr_op op;
     struct mr_cursor start;
     uint32_t pieces, bytes; /* a walk may yield fewer pieces */
     uint64_t mark;          /* for the transport's own use */
@@ -53,6 +58,7 @@ struct mr_lane {
     struct mr_slice *slices;
     uint32_t oldest, in_flight, bytes_in_flight;
     uint32_t bytes_this_turn;
+    atomic_bool must_review; /* a transfer has failed, and its slices may have to be abandoned */
 
     /* Written under the lock, for the monitor. */
     atomic_bool busy; /* it is in the middle of something that needs the other end */

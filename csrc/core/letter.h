@@ -26,8 +26,12 @@ enum {
 struct mr_envelope {
     uint64_t kind;
     int64_t number;
-    uint64_t size; /* of the payload, or of a ticket's bytes */
+    uint64_t size;    /* of the payload, or of a ticket's bytes */
+    uint64_t expires; /* by the receiver's clock; set as it leaves */
 };
+
+/* The body of the answer to a letter, as 32 bits. */
+enum mr_verdict { MR_LETTER_ACCEPTED, MR_LETTER_EXPIRED, MR_LETTER_REFUSED };
 
 struct mr_credit {
     uint32_t kind, bytes;
@@ -37,12 +41,13 @@ struct mr_letter {
     struct mr_list node;
     uint32_t length; /* of the payload */
 
-    struct mr_transfer *transfer; /* outgoing: it ends when the letter has arrived */
+    struct mr_transfer *transfer; /* outgoing: it ends with the answer; null if it has timed out */
     enum { MR_LETTER_HELD, MR_LETTER_READY, MR_LETTER_SENT, MR_LETTER_ARRIVED } stage;
 
     struct mr_peer *sender; /* incoming; a reference */
     uint64_t link_id;       /* incoming: where credit is due, or 0 */
     uint64_t serial;        /* incoming: in the order of arrival */
+    bool is_recalled;       /* incoming: a ticket that became void while a receiver had it */
 
     struct mr_envelope envelope;
     char payload[];

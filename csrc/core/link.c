@@ -17,6 +17,7 @@ void *mr_link_new(size_t size, const struct mr_transport *transport, struct mr_p
     link->peer = mr_peer_ref(peer);
     link->id = atomic_fetch_add(&peer->engine->last_id, 1) + 1;
     mr_control_init(&link->control, -1);
+    atomic_init(&link->clocks.lease_end, MR_NEVER);
     pthread_mutex_init(&link->lifecycle, NULL);
     mr_list_init(&link->fences.releases);
     mr_list_init(&link->letters_sent);
@@ -54,6 +55,8 @@ bool mr_link_start(struct mr_link *link, int control_fd, uint64_t heartbeat_peri
         mr_fail(error, MR_PEER_UNAVAILABLE, "the link to peer '%s' was closed during set-up",
                 peer->alias);
     }
+    if (ok)
+        mr_heartbeat_start(link);
     for (unsigned i = 0; ok && i < link->lane_count; i++)
         ok = mr_lane_start(link->lanes[i], error);
     ok = ok && mr_monitor_add(&peer->engine->monitor, link, error);
@@ -182,6 +185,13 @@ bool mr_link_grant(struct mr_link *link, struct mr_region *region, void **grant,
     mr_region_leave(region);
     mr_link_leave(link);
     return ok;
+}
+
+void mr_link_notify_lanes(struct mr_link *link)
+{
+    for (unsigned i = 0; i < link->lane_count; i++)
+        if (link->lanes[i]->loop)
+            mr_loop_notify(link->lanes[i]);
 }
 
 static bool is_waiting(struct mr_link *link, int queue)

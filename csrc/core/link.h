@@ -6,6 +6,7 @@
 
 #include "core/control.h"
 #include "core/fence.h"
+#include "core/heartbeat.h"
 #include "core/lane.h"
 #include "core/transport.h"
 
@@ -19,10 +20,12 @@ struct mr_link {
     unsigned lane_count; /* constant once started */
     struct mr_lane *lanes[MR_MAX_LANES];
     struct mr_control control;
+    struct mr_clocks clocks;
 
     /* Guarded by the peer's lock. */
     bool is_draining;
     unsigned slices_in_flight;
+    unsigned abandoned_writes; /* slices among those; no other write starts until they end */
     struct mr_fences fences;
     struct mr_list letters_sent;           /* and not yet known to have arrived */
     uint32_t credit_used[MR_LETTER_KINDS]; /* by our letters */
@@ -66,6 +69,9 @@ bool mr_link_grant(struct mr_link *link, struct mr_region *region, void **grant,
 
 /* Sets lanes going on work that the calling thread has just queued. */
 void mr_link_push(struct mr_link *link, int queue);
+
+/* Has every lane pumped soon. The peer's lock may be held. */
+void mr_link_notify_lanes(struct mr_link *link);
 
 void mr_link_unref(struct mr_link *link);
 

@@ -23,8 +23,13 @@ static void obey(struct mr_link *link, const struct mr_frame *frame)
     struct mr_events *events = &link->peer->engine->events;
     uint64_t region;
     struct mr_credit credit;
+    struct mr_heartbeat heartbeat;
     switch (frame->type) {
     case MR_FRAME_HEARTBEAT:
+        if (frame->length != sizeof heartbeat)
+            break;
+        memcpy(&heartbeat, frame->body, sizeof heartbeat);
+        mr_heartbeat_receive(link, heartbeat);
         return;
     case MR_FRAME_GOODBYE:
         mr_link_fail(link, "%.*s", (int)MR_MIN(frame->length, MAX_GOODBYE), frame->body);
@@ -39,7 +44,7 @@ static void obey(struct mr_link *link, const struct mr_frame *frame)
             break;
         return;
     case MR_FRAME_ARRIVED:
-        if (!mr_outbox_note_arrival(link))
+        if (!mr_outbox_note_answer(link, frame))
             break;
         return;
     case MR_FRAME_CREDIT:
@@ -116,7 +121,7 @@ static void check_pulse(struct mr_monitor *monitor, struct mr_link *link, uint64
     }
     /* Links with the same period beat together, in one wake-up. */
     link->next_heartbeat = (now / link->heartbeat_period + 1) * link->heartbeat_period;
-    mr_control_send(&link->control, MR_FRAME_HEARTBEAT, NULL, 0);
+    mr_heartbeat_send(link);
 
     if (now - link->heard_at >= monitor->timeout + link->heartbeat_period)
         mr_link_fail(link, "it was silent for %g s; it is frozen, or the network is down", seconds);
@@ -131,7 +136,7 @@ static void read_last_answers(struct mr_link *link)
     struct mr_frame frame;
     for (int i = 0; i < MAX_LAST_FRAMES && !mr_control_receive(&link->control, &frame); i++)
         if (frame.type == MR_FRAME_ARRIVED)
-            mr_outbox_note_arrival(link);
+            mr_outbox_note_answer(link, &frame);
 }
 
 static void reap(struct mr_monitor *monitor, struct mr_link *link)
@@ -178,7 +183,8 @@ static void *run(void *argument)
 
         is_stopping = take_arrivals(monitor);
         now = mr_now();
-        next_check = MR_NEVER;
+        next_check =
+            mr_deadlines_expire(&MR_OWNER(monitor, struct mr_engine, monitor)->deadlines, now);
         MR_LIST_EACH (struct mr_link, link, &monitor->links, monitor_node) {
             if (is_stopping)
                 mr_link_fail(link, "this agent was shut down");

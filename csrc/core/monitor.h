@@ -23,4 +23,4 @@ struct mr_monitor {
 bool mr_monitor_start(struct mr_monitor *monitor, uint64_t timeout, struct mr_error *error);
 void mr_monitor_stop(struct mr_monitor *monitor); /* closes any link that is left */
 bool mr_monitor_add(struct mr_monitor *monitor, struct mr_link *link, struct mr_error *error);
-void mr_monitor_notify(struct mr_monitor *monitor); /* a link has failed */
+void mr_monitor_notify(struct mr_monitor *monitor); /* a link has failed, or a deadline is near */

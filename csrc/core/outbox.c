@@ -1,5 +1,7 @@
 #include "core/outbox.h"
 
+#include <string.h>
+
 #include "core/link.h"
 #include "core/peer.h"
 
@@ -10,15 +12,23 @@ static void flush_kind(struct mr_peer *peer, uint64_t kind)
         return;
     MR_LIST_EACH (struct mr_letter, letter, &peer->outbox[kind], node) {
         if (letter->stage != MR_LETTER_READY ||
+            (letter->transfer->deadline != MR_NEVER && !link->clocks.is_known) ||
             link->credit_used[kind] + mr_letter_cost(letter) > MR_LETTER_WINDOW)
             return;
         link->credit_used[kind] += mr_letter_cost(letter);
         letter->stage = MR_LETTER_SENT;
+        letter->envelope.expires = mr_clocks_convert(&link->clocks, letter->transfer->deadline);
         mr_list_remove(&letter->node);
         mr_list_append(&link->letters_sent, &letter->node);
         mr_control_send(&link->control, MR_FRAME_LETTER, &letter->envelope,
                         sizeof letter->envelope + letter->length);
     }
+}
+
+void mr_outbox_flush(struct mr_peer *peer)
+{
+    for (uint64_t kind = 0; kind < MR_LETTER_KINDS; kind++)
+        flush_kind(peer, kind);
 }
 
 bool mr_outbox_keeps(struct mr_transfer *transfer)
@@ -27,7 +37,10 @@ bool mr_outbox_keeps(struct mr_transfer *transfer)
     struct mr_letter *letter = transfer->letter;
     uint64_t kind = letter->envelope.kind;
     bool keeps = !transfer->error && letter->stage != MR_LETTER_ARRIVED;
-    if (!keeps) {
+    if (!keeps && letter->stage == MR_LETTER_SENT) {
+        letter->transfer = NULL; /* it keeps its place, since its answer will still come */
+        transfer->letter = NULL;
+    } else if (!keeps) {
         mr_list_remove(&letter->node);
         mr_letter_free(letter);
         transfer->letter = NULL;
@@ -56,22 +69,47 @@ void mr_outbox_detach(struct mr_link *link, const struct mr_error *error)
     }
 }
 
+/* Ends a letter that has left. `error` is null if it was accepted. */
+static void conclude(struct mr_letter *letter, const struct mr_error *error)
+{
+    letter->stage = MR_LETTER_ARRIVED;
+    if (!letter->transfer) {
+        mr_list_remove(&letter->node);
+        mr_letter_free(letter);
+    } else if (error) {
+        mr_transfer_abort(letter->transfer, error);
+    } else {
+        mr_transfer_settle(letter->transfer);
+    }
+}
+
 void mr_outbox_close(struct mr_link *link)
 {
     MR_LIST_EACH (struct mr_letter, letter, &link->letters_sent, node)
-        mr_transfer_abort(letter->transfer, &link->error);
+        conclude(letter, &link->error);
 }
 
-bool mr_outbox_note_arrival(struct mr_link *link)
+bool mr_outbox_note_answer(struct mr_link *link, const struct mr_frame *frame)
 {
-    pthread_mutex_lock(&link->peer->lock);
+    struct mr_peer *peer = link->peer;
+    struct mr_error error;
+    uint32_t verdict;
+    if (frame->length != sizeof verdict)
+        return false;
+    memcpy(&verdict, frame->body, sizeof verdict);
+    if (verdict == MR_LETTER_EXPIRED)
+        mr_fail_timed_out(&error, peer);
+    else if (verdict != MR_LETTER_ACCEPTED)
+        mr_fail(&error, MR_INBOX_FULL,
+                "peer '%s' refused it: that agent holds as much unread as MESHRDMA_UNREAD_MIB "
+                "allows, from all its peers together",
+                peer->alias);
+    pthread_mutex_lock(&peer->lock);
     bool is_due = !mr_list_is_empty(&link->letters_sent);
-    if (is_due) {
-        struct mr_letter *letter = MR_OWNER(link->letters_sent.next, struct mr_letter, node);
-        letter->stage = MR_LETTER_ARRIVED;
-        mr_transfer_settle(letter->transfer);
-    }
-    pthread_mutex_unlock(&link->peer->lock);
+    if (is_due)
+        conclude(MR_OWNER(link->letters_sent.next, struct mr_letter, node),
+                 verdict == MR_LETTER_ACCEPTED ? NULL : &error);
+    pthread_mutex_unlock(&peer->lock);
     return is_due;
 }
 

@@ -25,14 +25,8 @@ static size_t count_up_to(const struct mr_regions *table, const char *address)
 
 static void index_by_address(struct mr_regions *table, struct mr_region *region)
 {
-    if (table->count == table->capacity) {
-        struct mr_region **old = table->by_address;
-        table->capacity = 2 * table->capacity + 16;
-        table->by_address = mr_alloc_zeroed(table->capacity * sizeof *old);
-        if (old)
-            memcpy(table->by_address, old, table->count * sizeof *old);
-        free(old);
-    }
+    if (table->count == table->capacity)
+        table->by_address = mr_grow(table->by_address, &table->capacity, sizeof region);
     size_t at = count_up_to(table, region->base);
     struct mr_region **place = table->by_address + at;
     memmove(place + 1, place, (table->count++ - at) * sizeof *place);
@@ -156,6 +150,7 @@ bool mr_region_retire(struct mr_region *region, uint64_t deadline)
 void mr_region_free(struct mr_region *region)
 {
     pthread_mutex_destroy(&region->pinning);
+    free(region->elements);
     free(region->name);
     free(region);
 }

@@ -5,7 +5,7 @@
 #pragma once
 
 #include "base/map.h"
-#include "base/system.h"
+#include "core/elements.h"
 
 enum mr_op { MR_READ = 1, MR_WRITE = 2 }; /* also the bits of an access mask */
 
@@ -26,6 +26,7 @@ struct mr_region {
     unsigned gpu;         /* as in cuda/driver.h; if not 0, the CPU must never touch `base` */
     int64_t arena_offset; /* its place in the file that same-host peers can map, or -1 */
     char *name;
+    struct mr_elements *elements; /* null unless it has gaps */
 
     struct mr_regions *table; /* null in a passing region, which its last leave frees */
     atomic_bool withdrawn;
@@ -42,7 +43,7 @@ struct mr_regions {
     size_t count, capacity;
 };
 
-/* Takes the descriptive fields from `model`, and copies its name. */
+/* Takes the descriptive fields from `model`, copies its name, and takes over its elements. */
 struct mr_region *mr_region_add(struct mr_regions *table, const struct mr_region *model);
 bool mr_region_retire(struct mr_region *region, uint64_t deadline); /* false: still in use */
 void mr_region_free(struct mr_region *region);                      /* only once retired */

@@ -33,6 +33,7 @@ static void settle(struct mr_remote *remote)
         mr_fence_release(link, remote->id);
     remote->release_due = false;
     if (!remote->refs) {
+        free(remote->elements);
         free(remote->name);
         free(remote);
     }

@@ -1,7 +1,7 @@
 /* A peer's region, as granted to us. It outlives links: each new link binds it afresh. */
 #pragma once
 
-#include "base/system.h"
+#include "core/elements.h"
 
 struct mr_link;
 struct mr_peer;
@@ -16,8 +16,11 @@ struct mr_remote {
     uint64_t id, length;
     unsigned access;
     char *name;
-    bool is_on_gpu;         /* set before it is first bound */
-    atomic_bool is_current; /* bound and not revoked, so its name still means this region */
+    /* These three are set before it is first bound. */
+    bool is_on_gpu;
+    uint64_t address;             /* in the peer */
+    struct mr_elements *elements; /* null unless it has gaps */
+    atomic_bool is_current;       /* bound and not revoked, so its name still means this region */
 
     /* Guarded by the peer's lock. A lane with a slice in flight may read `binding` without it. */
     struct mr_binding *binding;

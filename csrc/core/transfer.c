@@ -8,6 +8,9 @@
 #include "core/outbox.h"
 #include "core/peer.h"
 
+/* Past a deadline a healthy target gets this long to answer, so that the outcome is certain. */
+#define ANSWER_TIME (50 * MR_MILLISECOND)
+
 struct mr_transfer *mr_transfer_new(void)
 {
     struct mr_transfer *transfer = malloc(sizeof *transfer);
@@ -25,6 +28,11 @@ struct mr_transfer *mr_transfer_new(void)
     mr_list_init(&transfer->node);
     transfer->queue = MR_NO_QUEUE;
     transfer->holds = 0;
+    transfer->deadline = MR_NEVER;
+    transfer->is_delivery = transfer->claims = transfer->is_overdue = false;
+    transfer->recipient = NULL;
+    transfer->heap_index = 0;
+    transfer->loss = NULL;
     return transfer;
 }
 
@@ -34,6 +42,8 @@ struct mr_transfer *mr_transfer_new_idle(struct mr_engine *engine)
     if (transfer) {
         atomic_init(&transfer->refs, 2); /* one until it is done */
         transfer->engine = mr_engine_ref(engine);
+        transfer->tray = NULL;
+        transfer->copied = 0;
         mr_plan_init(&transfer->plan, MR_READ, 0, 0, NULL);
     }
     return transfer;
@@ -81,6 +91,10 @@ void mr_transfer_finish(struct mr_transfer *transfer)
     else if (peer && transfer->plan.bytes)
         mr_tally_success(&peer->tally, transfer->plan.op, transfer->plan.bytes,
                          transfer->timed_from);
+    if (transfer->deadline != MR_NEVER)
+        mr_deadlines_remove(&engine->deadlines, transfer);
+    if (transfer->is_delivery)
+        mr_deliveries_end(&engine->deliveries, transfer);
     uint32_t before = atomic_fetch_or(&transfer->state, MR_TRANSFER_DONE);
     if (before && peer)
         atomic_fetch_sub(&peer->unattended, 1);
@@ -94,10 +108,17 @@ void mr_transfer_finish(struct mr_transfer *transfer)
 
 void mr_transfer_abort(struct mr_transfer *transfer, const struct mr_error *error)
 {
+    struct mr_link *link = transfer->peer->link;
     if (!transfer->error)
         transfer->error = mr_alloc_copy(error, sizeof *error);
-    else if (transfer->plan.op == MR_WRITE && error->status == MR_PEER_UNAVAILABLE)
+    else if (transfer->plan.op == MR_WRITE && error->status == MR_PEER_UNAVAILABLE &&
+             transfer->error->status != MR_TIMED_OUT)
         *transfer->error = *error; /* any other error would promise that the target is quiet */
+    for (unsigned i = 0; transfer->holds && link && i < link->lane_count; i++) {
+        struct mr_lane *lane = link->lanes[i];
+        if (lane->ops->abandon && !atomic_exchange(&lane->must_review, true) && lane->loop)
+            mr_loop_notify(lane);
+    }
     mr_peer_dequeue(transfer->peer, transfer);
     mr_transfer_settle(transfer);
 }
@@ -139,6 +160,10 @@ bool mr_transfer_start(struct mr_transfer *transfer, struct mr_peer *peer, struc
         plan->pairs[i].remote->users++;
     }
     atomic_store_explicit(&transfer->refs, 2, memory_order_relaxed); /* one until it is done */
+    if (transfer->is_delivery)
+        atomic_fetch_add(&peer->engine->deliveries.begun, 1);
+    if (transfer->deadline != MR_NEVER)
+        mr_deadlines_add(peer->engine, transfer, transfer->deadline);
     if (transfer->letter) {
         transfer->letter->transfer = transfer;
         mr_list_append(&peer->outbox[transfer->letter->envelope.kind], &transfer->letter->node);
@@ -170,6 +195,11 @@ bool mr_transfer_start(struct mr_transfer *transfer, struct mr_peer *peer, struc
     return true;
 }
 
+static bool has_letter_left(const struct mr_transfer *transfer)
+{
+    return transfer->letter && transfer->letter->stage == MR_LETTER_SENT;
+}
+
 bool mr_transfer_cancel(struct mr_transfer *transfer)
 {
     if (mr_transfer_is_done(transfer))
@@ -180,10 +210,45 @@ bool mr_transfer_cancel(struct mr_transfer *transfer)
             "the transfer with peer '%s' was cancelled; part of its bytes may have moved",
             peer->alias);
     pthread_mutex_lock(&peer->lock);
-    bool in_time = !mr_transfer_is_done(transfer) && !transfer->error &&
-                   !(transfer->letter && transfer->letter->stage == MR_LETTER_SENT);
-    if (in_time)
+    bool in_time = !mr_transfer_is_done(transfer) && !transfer->error && !has_letter_left(transfer);
+    if (in_time) {
+        transfer->recipient = NULL;
         mr_transfer_abort(transfer, &error);
+    }
     pthread_mutex_unlock(&peer->lock);
     return in_time;
+}
+
+void mr_fail_timed_out(struct mr_error *error, const struct mr_peer *peer)
+{
+    mr_fail(error, MR_TIMED_OUT,
+            "the transfer with peer '%s' was cancelled at its timeout; part of its bytes may have "
+            "moved",
+            peer->alias);
+}
+
+void mr_transfer_expire(struct mr_transfer *transfer, uint64_t now)
+{
+    struct mr_peer *peer = transfer->peer;
+    struct mr_error error;
+    mr_fail_timed_out(&error, peer);
+    pthread_mutex_lock(&peer->lock);
+    if (!mr_transfer_is_done(transfer)) {
+        transfer->is_overdue = now >= transfer->deadline + ANSWER_TIME;
+        if (!transfer->is_overdue)
+            mr_deadlines_add(peer->engine, transfer, transfer->deadline + ANSWER_TIME);
+        if (transfer->is_overdue || !has_letter_left(transfer))
+            mr_transfer_abort(transfer, &error);
+    }
+    pthread_mutex_unlock(&peer->lock);
+}
+
+bool mr_transfer_uses_memory(struct mr_transfer *transfer)
+{
+    if (mr_transfer_is_done(transfer))
+        return false;
+    pthread_mutex_lock(&transfer->peer->lock);
+    bool uses_memory = transfer->plan.pair_count;
+    pthread_mutex_unlock(&transfer->peer->lock);
+    return uses_memory;
 }

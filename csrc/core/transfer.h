@@ -22,6 +22,15 @@ struct mr_transfer {
     struct mr_engine *engine; /* an idle one's reference */
     uint64_t started_at;      /* set and read by callers only */
 
+    /* Set before it starts. */
+    uint64_t deadline;     /* or MR_NEVER */
+    bool is_delivery;      /* a write or a letter, which a shutdown waits for */
+    bool claims;           /* see mr_inbox_receive */
+    const char *recipient; /* an alias that outlives it; if set, a failure counts as a loss */
+
+    size_t heap_index;    /* guarded by the lock of the deadlines */
+    struct mr_loss *loss; /* that it counts towards, once it is done */
+
     /* Guarded by the peer's lock, or the inbox's, until done. */
     struct mr_error *error; /* null while all is well */
     struct mr_list node;    /* in a queue while it has uncut pieces, or parked */
@@ -33,6 +42,9 @@ struct mr_transfer {
     struct mr_letter *letter; /* to follow its bytes, or the one that it has received */
     char *buffer;             /* for a message that it awaits */
     uint64_t capacity;
+    uint64_t copied;      /* the serial of the letter that is in the buffer */
+    struct mr_tray *tray; /* where it waits, was served or has a claim */
+    bool is_overdue;      /* its deadline has passed, and the wait for the target's answers too */
     struct mr_cursor uncut;
     struct mr_plan plan;
 };
@@ -54,8 +66,14 @@ void mr_transfer_unref(struct mr_transfer *transfer);
 bool mr_transfer_start(struct mr_transfer *transfer, struct mr_peer *peer, struct mr_caller *caller,
                        struct mr_error *error);
 
-/* False if it had finished or failed, or its letter has left. Slices in flight still drain. */
+/* False if it had finished or failed, or its letter has left. It is done only once no lane uses its
+ * memory, and for a write, once the target is quiet. */
 bool mr_transfer_cancel(struct mr_transfer *transfer);
+/* The monitor's, for one whose time has come. */
+void mr_transfer_expire(struct mr_transfer *transfer, uint64_t now);
+void mr_fail_timed_out(struct mr_error *error, const struct mr_peer *peer);
+/* Whether a lane may still touch its local memory. */
+bool mr_transfer_uses_memory(struct mr_transfer *transfer);
 
 /* Drives the transfer's lanes, then sleeps. May return before the deadline. */
 void mr_transfer_wait(struct mr_transfer *transfer, uint64_t patience, struct mr_caller *caller);

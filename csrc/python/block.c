@@ -7,7 +7,7 @@ typedef struct {
     PyObject ob_base;
     void *bytes;
     Py_ssize_t length;
-    unsigned fork_depth;
+    PyObject *on_unmapped; /* called once this process has let go of the pages */
 } BlockObject;
 
 static PyObject *block_new(PyTypeObject *type, PyObject *arguments, PyObject *keywords)
@@ -15,7 +15,8 @@ static PyObject *block_new(PyTypeObject *type, PyObject *arguments, PyObject *ke
     int fd;
     long long offset;
     Py_ssize_t length;
-    if (!PyArg_ParseTuple(arguments, "iLn", &fd, &offset, &length))
+    PyObject *on_unmapped;
+    if (!PyArg_ParseTuple(arguments, "iLnO", &fd, &offset, &length, &on_unmapped))
         return NULL;
     void *bytes = mmap(NULL, (size_t)length, PROT_READ | PROT_WRITE, MAP_SHARED, fd, offset);
     if (bytes == MAP_FAILED)
@@ -28,16 +29,21 @@ static PyObject *block_new(PyTypeObject *type, PyObject *arguments, PyObject *ke
     }
     self->bytes = bytes;
     self->length = length;
-    self->fork_depth = mr_fork_depth;
+    self->on_unmapped = Py_NewRef(on_unmapped);
     return (PyObject *)self;
 }
 
 static void block_dealloc(BlockObject *self)
 {
-    /* The arena outlives the block, so its pages must be given back; but never a parent's. */
-    if (self->fork_depth == mr_fork_depth)
-        madvise(self->bytes, (size_t)self->length, MADV_REMOVE);
+    PyObject *kind, *pending, *traceback;
     munmap(self->bytes, (size_t)self->length);
+    PyErr_Fetch(&kind, &pending, &traceback);
+    PyObject *result = PyObject_CallNoArgs(self->on_unmapped);
+    if (!result)
+        PyErr_WriteUnraisable(self->on_unmapped);
+    Py_XDECREF(result);
+    Py_DECREF(self->on_unmapped);
+    PyErr_Restore(kind, pending, traceback);
     mr_python_free(self);
 }
 

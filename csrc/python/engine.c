@@ -4,9 +4,10 @@ static PyObject *engine_new(PyTypeObject *type, PyObject *arguments, PyObject *k
 {
     unsigned threads;
     double timeout;
+    unsigned long long unread_limit;
     PyObject *locals, *remotes, *completions;
-    if (!PyArg_ParseTuple(arguments, "IdO!O!O", &threads, &timeout, &PyDict_Type, &locals,
-                          &PyDict_Type, &remotes, &completions))
+    if (!PyArg_ParseTuple(arguments, "IdKO!O!O", &threads, &timeout, &unread_limit, &PyDict_Type,
+                          &locals, &PyDict_Type, &remotes, &completions))
         return NULL;
     EngineObject *self = (EngineObject *)PyType_GenericAlloc(type, 0);
     if (!self)
@@ -15,8 +16,10 @@ static PyObject *engine_new(PyTypeObject *type, PyObject *arguments, PyObject *k
     self->remotes = Py_NewRef(remotes);
     self->completions = Py_NewRef(completions);
     struct mr_error error;
-    if ((self->engine = mr_engine_start(threads, to_nanoseconds(timeout), &error)))
+    if ((self->engine = mr_engine_start(threads, to_nanoseconds(timeout), &error))) {
+        self->engine->inbox.unread_limit = unread_limit;
         return (PyObject *)self;
+    }
     Py_DECREF(self);
     return raise_error(&error);
 }
@@ -28,6 +31,7 @@ static void engine_dealloc(EngineObject *self)
         mr_engine_unref(self->engine);
     }
     mr_map_clear(&self->orphans); /* the agent's shutdown has released them */
+    mr_map_clear(&self->listened);
     Py_DECREF(self->locals);
     Py_DECREF(self->remotes);
     Py_DECREF(self->completions);
@@ -40,6 +44,37 @@ static PyObject *engine_stop(EngineObject *self, PyObject *unused)
     Py_RETURN_NONE;
 }
 
+static PyObject *engine_begin_closing(EngineObject *self, PyObject *unused)
+{
+    self->is_closing = true;
+    mr_deliveries_begin_closing(&self->engine->deliveries);
+    Py_RETURN_NONE;
+}
+
+static PyObject *engine_deliveries(EngineObject *self, PyObject *unused)
+{
+    struct mr_deliveries *deliveries = &self->engine->deliveries;
+    unsigned long long succeeded = deliveries->succeeded, ended = succeeded + deliveries->failed;
+    return Py_BuildValue("KK", deliveries->begun - ended, succeeded);
+}
+
+/* For an engine that has stopped, whose list no longer changes. */
+static PyObject *engine_losses(EngineObject *self, PyObject *unused)
+{
+    struct mr_deliveries *deliveries = &self->engine->deliveries;
+    PyObject *list = PyList_New(0);
+    MR_LIST_EACH (struct mr_loss, loss, &deliveries->losses, node) {
+        PyObject *item = list ? Py_BuildValue("sKNN", loss->alias, (unsigned long long)loss->count,
+                                              mr_python_text(loss->latest.message),
+                                              PyBool_FromLong(loss->is_known))
+                              : NULL;
+        if (!item || PyList_Append(list, item))
+            Py_CLEAR(list);
+        Py_XDECREF(item);
+    }
+    return list;
+}
+
 static PyObject *engine_fileno(EngineObject *self, PyObject *unused)
 {
     return PyLong_FromLong(self->engine->events.bell);
@@ -47,12 +82,11 @@ static PyObject *engine_fileno(EngineObject *self, PyObject *unused)
 
 static PyObject *engine_next_event(EngineObject *self, PyObject *unused)
 {
-    struct mr_event *event;
-    while ((event = mr_events_take(&self->engine->events)) && event->kind == MR_EVENT_DONE &&
-           release_orphan(self, event->subject))
-        free(event);
+    struct mr_event *event = mr_events_take(&self->engine->events);
     if (!event)
         Py_RETURN_NONE;
+    if (event->kind == MR_EVENT_DONE)
+        announce_done(self, event->subject);
     PyObject *tuple = Py_BuildValue(
         "iKKN", event->kind, (unsigned long long)event->subject, (unsigned long long)event->detail,
         PyBytes_FromStringAndSize(event->payload, (Py_ssize_t)event->length));
@@ -81,7 +115,11 @@ static PyMethodDef methods[] = {
     {"poll_notifications", MR_METHOD(engine_poll_notifications), METH_NOARGS, NULL},
     {"awaits_mail", MR_METHOD(engine_awaits_mail), METH_VARARGS, NULL},
     {"fail_receivers", MR_METHOD(engine_fail_receivers), METH_VARARGS, NULL},
-    {"promise", MR_METHOD(engine_promise), METH_O, NULL},
+    {"promise", MR_METHOD(engine_promise), METH_VARARGS, NULL},
+    {"unread", MR_METHOD(engine_unread), METH_NOARGS, NULL},
+    {"deliveries", MR_METHOD(engine_deliveries), METH_NOARGS, NULL},
+    {"losses", MR_METHOD(engine_losses), METH_NOARGS, NULL},
+    {"begin_closing", MR_METHOD(engine_begin_closing), METH_NOARGS, NULL},
     {"add_region", MR_METHOD(engine_add_region), METH_VARARGS, NULL},
     {"owns", MR_METHOD(engine_owns), METH_O, NULL},
     {"withdraw", MR_METHOD(engine_withdraw), METH_VARARGS, NULL},

@@ -31,36 +31,91 @@ PyObject *open_letter(const struct mr_letter *letter)
                                  payload);
 }
 
+/* (peer, letter, deadline, is_reported) */
 PyObject *engine_post(EngineObject *self, PyObject *arguments)
 {
-    PyObject *peer, *letter;
+    PyObject *peer, *letter, *deadline;
+    int is_reported;
     struct submission work;
-    if (!PyArg_ParseTuple(arguments, "O!O!", peer_type, &peer, &PyTuple_Type, &letter) ||
-        !begin_submission(&work, self, MR_READ, 0, 0, letter))
+    if (!PyArg_ParseTuple(arguments, "O!O!Op", peer_type, &peer, &PyTuple_Type, &letter, &deadline,
+                          &is_reported) ||
+        !begin_submission(&work, self, MR_READ, 0, 0, (PyObject *[]){letter, Py_None, deadline}))
         return NULL;
     work.peer = peer_of(peer);
+    work.is_internal = !is_reported;
     return finish_submission(&work, PLANNED);
 }
 
+/* (kind, sender, deadline[, ticket, buffer, capacity, keeper, claims]) */
 PyObject *engine_receive(EngineObject *self, PyObject *arguments)
 {
     unsigned kind;
     const char *sender;
+    uint64_t deadline;
     long long ticket = 0;
     unsigned long long buffer = 0, capacity = 0;
     PyObject *keeper = NULL;
-    if (!PyArg_ParseTuple(arguments, "Is|LKKO", &kind, &sender, &ticket, &buffer, &capacity,
-                          &keeper))
+    int claims = false;
+    if (!PyArg_ParseTuple(arguments, "IsO&|LKKOp", &kind, &sender, to_deadline, &deadline, &ticket,
+                          &buffer, &capacity, &keeper, &claims))
         return NULL;
     /* These have nowhere to put their letter but the Transfer itself. */
     bool is_only_result = kind == MR_LETTER_NOTIFICATION || kind == MR_LETTER_IMMEDIATE;
     TransferObject *receiver = new_idle_transfer(self, is_only_result ? COLLECTS : RECEIVES);
     if (receiver) {
         receiver->keepers = Py_XNewRef(keeper);
+        receiver->transfer->deadline = deadline;
+        receiver->transfer->claims = claims;
         mr_inbox_receive(receiver->transfer, (struct mr_address){kind, sender, ticket},
                          (char *)(uintptr_t)buffer, capacity);
     }
     return (PyObject *)receiver;
+}
+
+/* These three are for a receiver that claims, and that has been seen to be done. */
+
+PyObject *transfer_ticket(TransferObject *self, void *unused)
+{
+    const struct mr_letter *letter = self->role == RECEIVES ? self->transfer->letter : NULL;
+    if (!letter || !letter->envelope.number)
+        Py_RETURN_NONE;
+    return Py_BuildValue("KL", (unsigned long long)letter->sender->id,
+                         (long long)letter->envelope.number);
+}
+
+PyObject *transfer_end_claim(TransferObject *self, PyObject *gives_back)
+{
+    if (self->role == RECEIVES)
+        mr_inbox_end_claim(self->transfer,
+                           gives_back == Py_True ? MR_CLAIM_GIVE_BACK : MR_CLAIM_KEEP, NULL);
+    Py_RETURN_NONE;
+}
+
+/* The successor has the same buffer, which the caller keeps alive. */
+PyObject *transfer_pass_claim(TransferObject *self, PyObject *unused)
+{
+    TransferObject *successor = new_idle_transfer(self->engine, RECEIVES);
+    if (!successor)
+        return NULL;
+    successor->transfer->claims = true;
+    if (self->role == RECEIVES &&
+        mr_inbox_end_claim(self->transfer, MR_CLAIM_NEXT, successor->transfer))
+        return (PyObject *)successor;
+    mr_transfer_finish(successor->transfer);
+    Py_DECREF(successor);
+    Py_RETURN_NONE;
+}
+
+PyObject *engine_unread(EngineObject *self, PyObject *unused)
+{
+    struct mr_inbox *inbox = &self->engine->inbox;
+    unsigned long long bytes = 0;
+    pthread_mutex_lock(&inbox->lock);
+    for (int kind = 0; kind < MR_LETTER_KINDS; kind++)
+        bytes += inbox->unread[kind];
+    unsigned long long refused = inbox->refused;
+    pthread_mutex_unlock(&inbox->lock);
+    return Py_BuildValue("KK", bytes, refused);
 }
 
 PyObject *engine_poll_notifications(EngineObject *self, PyObject *unused)

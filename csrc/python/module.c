@@ -1,9 +1,11 @@
 #include "python/objects.h"
 
+#include <fcntl.h>
+
 #include "base/mappings.h"
 
 PyTypeObject *engine_type, *local_region_type, *remote_region_type, *peer_type, *link_type,
-    *transfer_type, *block_type;
+    *transfer_type, *block_type, *hold_type;
 
 static PyObject *usable_cores(PyObject *module, PyObject *unused)
 {
@@ -43,10 +45,22 @@ static PyObject *view_memory(PyObject *module, PyObject *arguments)
                                    PyBUF_WRITE);
 }
 
+static PyObject *punch_hole(PyObject *module, PyObject *arguments)
+{
+    int fd;
+    long long offset, length;
+    if (!PyArg_ParseTuple(arguments, "iLL", &fd, &offset, &length))
+        return NULL;
+    if (fallocate(fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, offset, length))
+        return PyErr_SetFromErrno(PyExc_OSError);
+    Py_RETURN_NONE;
+}
+
 static PyMethodDef functions[] = {
     {"usable_cores", usable_cores, METH_NOARGS, NULL},
     {"probe_memory", probe_memory, METH_VARARGS, NULL},
     {"view_memory", view_memory, METH_VARARGS, NULL},
+    {"punch_hole", punch_hole, METH_VARARGS, NULL},
     {"extremes", find_extremes, METH_O, NULL},
     {"buffer_address", buffer_address, METH_O, NULL},
     {0},
@@ -65,6 +79,7 @@ static bool add_constants(PyObject *module)
         {"EVENT_RELEASED", MR_EVENT_RELEASED},
         {"EVENT_REVOKED", MR_EVENT_REVOKED},
         {"EVENT_PARKED", MR_EVENT_PARKED},
+        {"EVENT_INBOX_FULL", MR_EVENT_INBOX_FULL},
         {"EVENT_DONE", MR_EVENT_DONE},
         {"NOTIFICATION", MR_LETTER_NOTIFICATION},
         {"IMMEDIATE", MR_LETTER_IMMEDIATE},
@@ -95,11 +110,12 @@ PyMODINIT_FUNC PyInit__core(void)
                                      .m_size = -1, .m_methods = functions};
     PyObject *module = PyModule_Create(&definition);
     if (module && import_errors() && add_constants(module) && add_api(module) &&
-        add_cuda_functions(module) && add_notification_type(module) &&
+        add_cuda_functions(module) && add_hold_functions(module) && add_notification_type(module) &&
         mr_python_add_type(module, &engine_spec, &engine_type) &&
         mr_python_add_type(module, &local_region_spec, &local_region_type) &&
         mr_python_add_type(module, &remote_region_spec, &remote_region_type) &&
         mr_python_add_type(module, &block_spec, &block_type) &&
+        mr_python_add_type(module, &hold_spec, &hold_type) &&
         mr_python_add_type(module, &peer_spec, &peer_type) &&
         mr_python_add_type(module, &link_spec, &link_type) &&
         mr_python_add_type(module, &transfer_spec, &transfer_type))

@@ -14,7 +14,10 @@ typedef struct {
     PyObject *locals;      /* {name: LocalRegion}, kept by the agent */
     PyObject *remotes;     /* {alias: {name: RemoteRegion}}, likewise */
     PyObject *completions; /* runs callbacks and awaits for transfers */
-    struct mr_map orphans; /* by cookie: the keepers of transfers that were dropped under way */
+    /* These two go by the address of the `struct mr_transfer`. */
+    struct mr_map orphans;  /* the keepers of transfers that were dropped under way */
+    struct mr_map listened; /* the transfers that have listeners */
+    bool is_closing;        /* it finishes what it has, and takes no more from the program */
 } EngineObject;
 
 typedef struct {
@@ -22,12 +25,14 @@ typedef struct {
     struct mr_engine *engine;
     struct mr_region *region;
     bool is_retired;
+    PyObject *tensor; /* a weak reference to the torch tensor that was registered, or null */
 } LocalRegionObject;
 
 typedef struct {
     PyObject ob_base;
     struct mr_remote *remote; /* with a reference to its peer */
     PyObject *alias, *description;
+    PyObject *weak_references;
 } RemoteRegionObject;
 
 enum transfer_role {
@@ -35,6 +40,7 @@ enum transfer_role {
     RECEIVES, /* a letter */
     COLLECTS, /* a letter that would be lost if nobody looked at the result */
     PROMISES, /* whatever the agent finishes it with */
+    FETCHES,  /* a promise of a message */
 };
 
 typedef struct {
@@ -42,18 +48,21 @@ typedef struct {
     EngineObject *engine;
     struct mr_transfer *transfer; /* null if there was nothing to do */
     enum transfer_role role;
-    bool is_seen; /* somebody knows that it is done */
+    bool is_seen;     /* somebody knows that it is done */
+    bool uses_memory; /* of a promise: until it is done, it may touch its caller's tensors */
     /* Each may be null. */
     PyObject *keepers;   /* of its local memory, until it is done */
     PyObject *result;    /* what `wait` returns */
     PyObject *failure;   /* a promise's: called to make its exception */
     PyObject *canceller; /* a promise's: called by `cancel`, until it is done */
+    PyObject *recipient; /* a promise's: the alias that it delivers to */
+    PyObject *listeners; /* a list, while the engine's `listened` has it */
 } TransferObject;
 
 extern PyType_Spec engine_spec, local_region_spec, remote_region_spec, peer_spec, link_spec,
-    transfer_spec, block_spec;
+    transfer_spec, block_spec, hold_spec;
 extern PyTypeObject *engine_type, *local_region_type, *remote_region_type, *peer_type, *link_type,
-    *transfer_type, *block_type;
+    *transfer_type, *block_type, *hold_type;
 
 /* errors.c */
 bool import_errors(void);
@@ -77,6 +86,13 @@ PyObject *engine_add_region(EngineObject *self, PyObject *arguments);
 PyObject *engine_owns(EngineObject *self, PyObject *handle);
 PyObject *engine_withdraw(EngineObject *self, PyObject *arguments);
 PyObject *engine_retire(EngineObject *self, PyObject *arguments);
+/* Whether its tensor has been given other memory; -1 with an exception set. May run Python code. */
+int region_has_moved(LocalRegionObject *handle);
+/* From a region's description. False, with an exception set, if that is malformed. */
+bool elements_from(PyObject *description, uint64_t length, struct mr_elements **elements);
+
+/* hold.c */
+bool add_hold_functions(PyObject *module);
 
 /* submit.c */
 PyObject *engine_submit(EngineObject *self, PyObject *const *arguments, Py_ssize_t count);
@@ -99,11 +115,21 @@ PyObject *engine_receive(EngineObject *self, PyObject *arguments);
 PyObject *engine_poll_notifications(EngineObject *self, PyObject *unused);
 PyObject *engine_awaits_mail(EngineObject *self, PyObject *arguments);
 PyObject *engine_fail_receivers(EngineObject *self, PyObject *arguments);
+PyObject *engine_unread(EngineObject *self, PyObject *unused);
+PyObject *transfer_ticket(TransferObject *self, void *unused);
+PyObject *transfer_end_claim(TransferObject *self, PyObject *gives_back);
+PyObject *transfer_pass_claim(TransferObject *self, PyObject *unused);
 
 /* transfer.c */
 TransferObject *new_idle_transfer(EngineObject *engine, enum transfer_role role);
-PyObject *engine_promise(EngineObject *self, PyObject *canceller);
-bool release_orphan(EngineObject *engine, uint64_t cookie); /* false if it is none */
+PyObject *engine_promise(EngineObject *self, PyObject *arguments);
+
+/* watching.c */
+bool adopt_orphan(TransferObject *self); /* if true, it has taken over the `struct mr_transfer` */
+void let_go_of_receiver(struct mr_transfer *receiver); /* of a message, once it is done */
+void announce_done(EngineObject *engine, uint64_t cookie);
+PyObject *transfer_listen(TransferObject *self, PyObject *listener);
+PyObject *transfer_unlisten(TransferObject *self, PyObject *listener);
 
 /* A caller that gives up the GIL only when told to. */
 struct lazy_gil {
@@ -128,4 +154,12 @@ static inline void lazy_gil_restore(struct lazy_gil *gil)
 static inline uint64_t to_nanoseconds(double seconds)
 {
     return seconds > 0 ? (uint64_t)(MR_MIN(seconds, 1e9) * MR_SECOND) : 0;
+}
+
+/* A converter for PyArg_ParseTuple, from None or a reading of time.monotonic(). */
+static inline int to_deadline(PyObject *seconds, void *deadline)
+{
+    double value = seconds == Py_None ? 0 : PyFloat_AsDouble(seconds);
+    *(uint64_t *)deadline = seconds == Py_None ? MR_NEVER : to_nanoseconds(value);
+    return value != -1 || !PyErr_Occurred();
 }

@@ -36,21 +36,28 @@ static void peer_dealloc(PeerObject *self)
 
 static PyObject *peer_adopt(PeerObject *self, PyObject *arguments)
 {
-    unsigned long long id, length;
+    unsigned long long id, address, length;
     const char *name;
     unsigned access;
     int is_on_gpu;
     PyObject *description;
-    if (!PyArg_ParseTuple(arguments, "KsKIpO", &id, &name, &length, &access, &is_on_gpu,
-                          &description))
+    struct mr_elements *elements;
+    if (!PyArg_ParseTuple(arguments, "KsKKIpO", &id, &name, &address, &length, &access, &is_on_gpu,
+                          &description) ||
+        !elements_from(description, length, &elements))
         return NULL;
     RemoteRegionObject *handle = PyObject_New(RemoteRegionObject, remote_region_type);
-    if (handle) {
-        handle->remote = mr_remote_adopt(mr_peer_ref(self->peer), id, name, length, access);
-        handle->remote->is_on_gpu = is_on_gpu;
-        handle->alias = Py_NewRef(self->alias);
-        handle->description = Py_NewRef(description);
+    if (!handle) {
+        free(elements);
+        return NULL;
     }
+    struct mr_remote *remote = mr_remote_adopt(mr_peer_ref(self->peer), id, name, length, access);
+    remote->is_on_gpu = is_on_gpu;
+    remote->address = address;
+    free(remote->elements); /* only a thread with the GIL reads them */
+    remote->elements = elements;
+    *handle = (RemoteRegionObject){handle->ob_base, remote, Py_NewRef(self->alias),
+                                   Py_NewRef(description), NULL};
     return (PyObject *)handle;
 }
 
@@ -141,6 +148,15 @@ static PyObject *peer_has_parked(PeerObject *self, void *unused)
     return PyBool_FromLong(has_parked);
 }
 
+static PyObject *peer_is_busy(PeerObject *self, void *unused)
+{
+    pthread_mutex_lock(&self->peer->lock);
+    struct mr_link *link = self->peer->link;
+    bool is_busy = link && (link->slices_in_flight || atomic_load(&self->peer->waiting));
+    pthread_mutex_unlock(&self->peer->lock);
+    return PyBool_FromLong(is_busy);
+}
+
 static PyMethodDef methods[] = {
     {"adopt", MR_METHOD(peer_adopt), METH_VARARGS, NULL},
     {"forget", MR_METHOD(peer_forget), METH_VARARGS, NULL},
@@ -154,6 +170,7 @@ static PyMethodDef methods[] = {
 
 static PyGetSetDef fields[] = {
     {"id", (getter)peer_id, NULL, NULL, NULL},
+    {"is_busy", (getter)peer_is_busy, NULL, NULL, NULL},
     {"has_parked", (getter)peer_has_parked, NULL, NULL, NULL},
     {0},
 };

@@ -1,6 +1,25 @@
 /* The handles that users hold, and the engine's methods that make and end local ones. */
 #include "python/objects.h"
 
+#include <structmember.h>
+
+bool elements_from(PyObject *description, uint64_t length, struct mr_elements **elements)
+{
+    struct mr_stride axes[MR_MAX_AXES];
+    PyObject *shape = PyObject_GetAttrString(description, "shape");
+    PyObject *strides = shape ? PyObject_GetAttrString(description, "strides") : NULL;
+    Py_ssize_t rank = strides && strides != Py_None ? MR_MIN(PyList_Size(shape), MR_MAX_AXES) : 0;
+    for (Py_ssize_t i = 0; i < rank && !PyErr_Occurred(); i++) {
+        PyObject *stride = PyList_GetItem(strides, i);
+        axes[i].count = PyLong_AsUnsignedLongLongMask(PyList_GetItem(shape, i));
+        axes[i].bytes = stride ? (uint64_t)llabs(PyLong_AsLongLong(stride)) : 0;
+    }
+    Py_XDECREF(shape);
+    Py_XDECREF(strides);
+    *elements = PyErr_Occurred() ? NULL : mr_elements_new(length, axes, (unsigned)rank);
+    return !PyErr_Occurred();
+}
+
 PyObject *engine_add_region(EngineObject *self, PyObject *arguments)
 {
     const char *name;
@@ -8,12 +27,17 @@ PyObject *engine_add_region(EngineObject *self, PyObject *arguments)
     unsigned access, gpu;
     int writable;
     long long arena_offset;
-    if (!PyArg_ParseTuple(arguments, "sKKIpLI", &name, &address, &length, &access, &writable,
-                          &arena_offset, &gpu))
+    PyObject *description, *tensor;
+    struct mr_elements *elements;
+    if (!PyArg_ParseTuple(arguments, "sKKIpLIOO", &name, &address, &length, &access, &writable,
+                          &arena_offset, &gpu, &description, &tensor) ||
+        !elements_from(description, length, &elements))
         return NULL;
     LocalRegionObject *handle = PyObject_New(LocalRegionObject, local_region_type);
-    if (!handle)
+    if (!handle) {
+        free(elements);
         return NULL;
+    }
     struct mr_region model = {
         .name = (char *)name,
         .base = (char *)(uintptr_t)address,
@@ -23,10 +47,12 @@ PyObject *engine_add_region(EngineObject *self, PyObject *arguments)
         .is_private = !*name,
         .gpu = gpu,
         .arena_offset = arena_offset,
+        .elements = elements,
     };
     handle->engine = mr_engine_ref(self->engine);
     handle->region = mr_region_add(&self->engine->regions, &model);
     handle->is_retired = false;
+    handle->tensor = tensor == Py_None ? NULL : Py_NewRef(tensor);
     return Py_BuildValue("NK", handle, (unsigned long long)handle->region->id);
 }
 
@@ -57,11 +83,41 @@ PyObject *engine_retire(EngineObject *self, PyObject *arguments)
     MR_WITHOUT_GIL(is_retired =
                        mr_region_retire(handle->region, mr_now() + to_nanoseconds(timeout)));
     handle->is_retired |= is_retired;
+    if (is_retired)
+        Py_CLEAR(handle->tensor); /* torch will not swap a tensor that has a weak reference */
     return PyBool_FromLong(is_retired);
+}
+
+/* torch has no negative strides, so the region starts where its tensor does. */
+int region_has_moved(LocalRegionObject *handle)
+{
+    static PyObject *data_ptr;
+    if (!handle->tensor)
+        return false;
+    if (!data_ptr && !(data_ptr = PyUnicode_InternFromString("data_ptr")))
+        return -1;
+    PyObject *tensor = PyObject_CallNoArgs(handle->tensor);
+    if (tensor == Py_None) {
+        Py_DECREF(tensor);
+        Py_CLEAR(handle->tensor);
+        return false;
+    }
+    PyObject *address = tensor ? PyObject_CallMethodObjArgs(tensor, data_ptr, NULL) : NULL;
+    int has_moved = address ? PyLong_AsVoidPtr(address) != handle->region->base : -1;
+    Py_XDECREF(address);
+    Py_XDECREF(tensor);
+    return has_moved;
+}
+
+static PyObject *local_has_moved(LocalRegionObject *self, void *unused)
+{
+    int has_moved = region_has_moved(self);
+    return has_moved < 0 ? NULL : PyBool_FromLong(has_moved);
 }
 
 static void local_dealloc(LocalRegionObject *self)
 {
+    Py_XDECREF(self->tensor);
     /* One that could not be retired may still be in use, so it is left allocated. */
     if (self->is_retired && !mr_engine_is_inherited(self->engine)) {
         mr_region_free(self->region);
@@ -89,6 +145,7 @@ static PyObject *local_repr(LocalRegionObject *self)
 static PyGetSetDef local_fields[] = {
     {"name", (getter)local_name, NULL, "The name that it was registered under.", NULL},
     {"nbytes", (getter)local_nbytes, NULL, "Its length in bytes.", NULL},
+    {"_has_moved", (getter)local_has_moved, NULL, NULL, NULL},
     {0},
 };
 
@@ -106,6 +163,8 @@ PyType_Spec local_region_spec = {"meshrdma.LocalRegion", sizeof(LocalRegionObjec
 static void remote_dealloc(RemoteRegionObject *self)
 {
     struct mr_peer *peer = self->remote->peer;
+    if (self->weak_references)
+        PyObject_ClearWeakRefs((PyObject *)self);
     if (!mr_engine_is_inherited(peer->engine)) {
         mr_remote_unref(self->remote);
         mr_peer_unref(peer);
@@ -155,7 +214,14 @@ static PyGetSetDef remote_fields[] = {
     {0},
 };
 
+static PyMemberDef remote_members[] = {
+    {"__weaklistoffset__", T_PYSSIZET, offsetof(RemoteRegionObject, weak_references), READONLY,
+     NULL},
+    {0},
+};
+
 static PyType_Slot remote_slots[] = {
+    {Py_tp_members, remote_members},
     {Py_tp_doc, "A handle on one registration by one run of a peer."},
     {Py_tp_dealloc, remote_dealloc},
     {Py_tp_repr, remote_repr},

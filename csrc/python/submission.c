@@ -1,5 +1,7 @@
 #include "python/submission.h"
 
+#include "core/overlap.h"
+
 static struct mr_letter *letter_from(PyObject *tuple)
 {
     unsigned kind;
@@ -13,38 +15,85 @@ static struct mr_letter *letter_from(PyObject *tuple)
     struct mr_letter *letter = NULL;
     if (kind >= MR_LETTER_KINDS || payload.len > MR_MAX_PAYLOAD)
         PyErr_SetString(PyExc_ValueError, "no such letter can be sent");
-    else if (!(letter = mr_letter_new((struct mr_envelope){kind, number, size}, payload.buf,
-                                      (uint32_t)payload.len)))
+    else if (!(letter = mr_letter_new((struct mr_envelope){kind, number, size, MR_NEVER},
+                                      payload.buf, (uint32_t)payload.len)))
         PyErr_NoMemory();
     PyBuffer_Release(&payload);
     return letter;
 }
 
+static bool take_options(struct submission *work, PyObject *const *options)
+{
+    PyObject *letter = options[OPTION_LETTER];
+    work->stream = options[OPTION_STREAM];
+    return to_deadline(options[OPTION_DEADLINE], &work->transfer->deadline) &&
+           (letter == Py_None || (work->transfer->letter = letter_from(letter)));
+}
+
 bool begin_submission(struct submission *work, EngineObject *engine, enum mr_op op, size_t pieces,
-                      size_t pairs, PyObject *letter)
+                      size_t pairs, PyObject *const *options)
 {
     if (!check_running(engine->engine))
         return false;
     work->engine = engine;
     work->peer = NULL;
     work->stream = Py_None;
+    work->tracked = NULL;
+    work->is_internal = false;
     if (!(work->transfer = mr_transfer_new()))
         return PyErr_NoMemory();
     if (!mr_plan_init(&work->transfer->plan, op, pieces, pairs, &work->error))
         raise_error(&work->error);
-    else if (!letter || letter == Py_None || (work->transfer->letter = letter_from(letter)))
+    else if (!options || take_options(work, options))
         return true;
     mr_transfer_unref(work->transfer);
     return false;
 }
 
+static enum outcome check_tracked(struct submission *work)
+{
+    for (Py_ssize_t i = 0; i < PyList_Size(work->tracked); i++) {
+        LocalRegionObject *handle = (LocalRegionObject *)PyList_GetItem(work->tracked, i);
+        int has_moved = region_has_moved(handle);
+        if (has_moved > 0)
+            mr_fail(
+                &work->error, MR_STALE_REGION,
+                "the tensor of local region '%s' has been given other memory; register it again",
+                handle->region->name);
+        if (has_moved)
+            return has_moved > 0 ? REFUSED : RAISED;
+    }
+    return PLANNED;
+}
+
+static enum outcome check_plan(struct submission *work)
+{
+    if (work->engine->is_closing && !work->is_internal) {
+        mr_fail(&work->error, MR_OTHER, "the agent has been shut down");
+        return REFUSED;
+    }
+    if (mr_overlap_check(&work->transfer->plan, &work->error))
+        return PLANNED;
+    PyErr_Format(PyExc_ValueError, "%s", work->error.message);
+    return RAISED;
+}
+
 PyObject *finish_submission(struct submission *work, enum outcome outcome)
 {
     struct mr_transfer *transfer = work->transfer;
+    if (outcome == PLANNED && work->tracked)
+        outcome = check_tracked(work);
+    Py_XDECREF(work->tracked);
+    if (outcome == PLANNED)
+        outcome = check_plan(work);
     if (outcome == PLANNED && (work->stream != Py_None || transfer->plan.gpus) &&
         !mark_streams(work->stream, transfer->plan.gpus, &transfer->marks))
         outcome = RAISED;
     if (outcome == PLANNED && work->peer) {
+        transfer->is_delivery = transfer->letter
+                                    ? transfer->letter->envelope.kind != MR_LETTER_RECALL
+                                    : transfer->plan.op == MR_WRITE;
+        transfer->recipient = work->is_internal ? NULL : work->peer->alias;
         struct lazy_gil gil = {{lazy_gil_release}, NULL};
         bool started = mr_transfer_start(work->transfer, work->peer, &gil.caller, &work->error);
         lazy_gil_restore(&gil);

@@ -9,14 +9,19 @@ struct submission {
     EngineObject *engine;
     struct mr_transfer *transfer;
     struct mr_peer *peer;
-    PyObject *stream; /* None unless the caller sets it */
+    PyObject *stream;
+    PyObject *tracked; /* a list of the local handles that have torch tensors, or null */
+    bool is_internal;  /* part of a promise, which answers for it, so a closing engine takes it */
     struct mr_error error;
 };
 
-/* `letter` is null, None or (kind, number, size, payload). On failure an exception is set, and no
- * `finish_submission` is due. */
+/* Every way of submitting ends with these arguments, each of which may be None. */
+enum { OPTION_LETTER, OPTION_STREAM, OPTION_DEADLINE, OPTION_COUNT };
+
+/* `options` may be null. A letter is (kind, number, size, payload). On failure an exception is set,
+ * and no `finish_submission` is due. */
 bool begin_submission(struct submission *work, EngineObject *engine, enum mr_op op, size_t pieces,
-                      size_t pairs, PyObject *letter);
+                      size_t pairs, PyObject *const *options);
 /* Returns the Transfer, None for NOT_PLAIN, or null with an exception set. */
 PyObject *finish_submission(struct submission *work, enum outcome outcome);
 

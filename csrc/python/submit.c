@@ -5,6 +5,17 @@
  */
 #include "python/submission.h"
 
+static enum outcome track(struct submission *work, PyObject *local)
+{
+    if (!work->tracked) {
+        bool was_collecting = PyGC_Disable(); /* a finalizer is Python code */
+        work->tracked = PyList_New(0);
+        if (was_collecting)
+            PyGC_Enable();
+    }
+    return work->tracked && !PyList_Append(work->tracked, local) ? PLANNED : RAISED;
+}
+
 static enum outcome select_pair(struct submission *work, PyObject *local, PyObject *remote)
 {
     if (!local || !Py_IS_TYPE(local, local_region_type) ||
@@ -15,7 +26,12 @@ static enum outcome select_pair(struct submission *work, PyObject *local, PyObje
     if (outcome != PLANNED)
         return outcome;
     struct mr_region *here = ((LocalRegionObject *)local)->region;
-    return mr_plan_select(&work->transfer->plan, here, there, &work->error) ? PLANNED : REFUSED;
+    struct mr_plan *plan = &work->transfer->plan;
+    size_t known = plan->pair_count;
+    if (!mr_plan_select(plan, here, there, &work->error))
+        return REFUSED;
+    return ((LocalRegionObject *)local)->tensor && plan->pair_count > known ? track(work, local)
+                                                                            : PLANNED;
 }
 
 /* A number too large for 64 bits becomes one that is just as far out of bounds. */
@@ -69,10 +85,10 @@ static enum outcome add_assignment(struct submission *work, PyObject *alias, PyO
                : REFUSED;
 }
 
-/* (op, alias, assignments[, letter, stream]) */
+/* (op, alias, assignments[, options...]) */
 PyObject *engine_submit(EngineObject *self, PyObject *const *arguments, Py_ssize_t count)
 {
-    if (count != 3 && count != 5)
+    if (count != 3 && count != 3 + OPTION_COUNT)
         return wrong_count();
     PyObject *alias = arguments[1], *assignments = arguments[2];
     bool is_list = PyList_CheckExact(assignments);
@@ -81,10 +97,8 @@ PyObject *engine_submit(EngineObject *self, PyObject *const *arguments, Py_ssize
     Py_ssize_t size = Py_SIZE(assignments);
     struct submission work;
     if (!begin_submission(&work, self, op_from(arguments[0]), (size_t)size, (size_t)size,
-                          count == 5 ? arguments[3] : NULL))
+                          count > 3 ? arguments + 3 : NULL))
         return NULL;
-    if (count == 5)
-        work.stream = arguments[4];
     enum outcome outcome = PLANNED;
     for (Py_ssize_t i = 0; i < size && outcome == PLANNED; i++)
         outcome = add_assignment(
@@ -92,10 +106,10 @@ PyObject *engine_submit(EngineObject *self, PyObject *const *arguments, Py_ssize
     return finish_submission(&work, outcome);
 }
 
-/* (op, local, remote, local_offsets, remote_offsets, lengths, letter, stream) */
+/* (op, local, remote, local_offsets, remote_offsets, lengths, options...) */
 PyObject *engine_submit_arrays(EngineObject *self, PyObject *const *arguments, Py_ssize_t count)
 {
-    if (count != 8)
+    if (count != 6 + OPTION_COUNT)
         return wrong_count();
     int64_t common_length;
     int array_count = read_integer(arguments[5], &common_length) ? 2 : 3, viewed = 0;
@@ -109,8 +123,7 @@ PyObject *engine_submit_arrays(EngineObject *self, PyObject *const *arguments, P
         views[viewed - 1].len != views[0].len) {
         result = Py_NewRef(Py_None);
     } else if (begin_submission(&work, self, op_from(arguments[0]), (size_t)views[0].shape[0], 1,
-                                arguments[6])) {
-        work.stream = arguments[7];
+                                arguments + 6)) {
         enum outcome outcome = select_pair(&work, arguments[1], arguments[2]);
         if (outcome == PLANNED &&
             !mr_plan_add(&work.transfer->plan, 0, (size_t)views[0].shape[0], views[0].buf,

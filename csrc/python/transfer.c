@@ -31,37 +31,47 @@ TransferObject *new_idle_transfer(EngineObject *engine, enum transfer_role role)
     return self;
 }
 
-PyObject *engine_promise(EngineObject *self, PyObject *canceller)
+/* (canceller, uses_memory, is_fetch, recipient) */
+PyObject *engine_promise(EngineObject *self, PyObject *arguments)
 {
-    TransferObject *promise = new_idle_transfer(self, PROMISES);
-    if (promise)
-        promise->canceller = Py_NewRef(canceller);
+    PyObject *canceller;
+    int uses_memory, is_fetch;
+    const char *recipient;
+    if (!PyArg_ParseTuple(arguments, "Oppz", &canceller, &uses_memory, &is_fetch, &recipient))
+        return NULL;
+    TransferObject *promise = new_idle_transfer(self, is_fetch ? FETCHES : PROMISES);
+    if (!promise)
+        return NULL;
+    promise->canceller = Py_NewRef(canceller);
+    promise->uses_memory = uses_memory;
+    if (recipient) {
+        promise->recipient = Py_NewRef(PyTuple_GetItem(arguments, 3)); /* which owns the text */
+        promise->transfer->recipient = recipient;
+        promise->transfer->is_delivery = true;
+        atomic_fetch_add(&self->engine->deliveries.begun, 1);
+    }
     return (PyObject *)promise;
 }
 
-bool release_orphan(EngineObject *engine, uint64_t cookie)
+static bool is_promise(TransferObject *self)
 {
-    struct mr_transfer *transfer = (struct mr_transfer *)(uintptr_t)cookie;
-    /* The event may be that of an earlier transfer at the same address. */
-    if (!mr_map_get(&engine->orphans, cookie) || !mr_transfer_is_done(transfer))
-        return false;
-    PyObject *keepers = mr_map_remove(&engine->orphans, cookie);
-    mr_transfer_unref(transfer);
-    Py_DECREF(keepers);
-    return true;
+    return self->role == PROMISES || self->role == FETCHES;
 }
 
 static void abandon(TransferObject *self)
 {
     struct mr_transfer *transfer = self->transfer;
     if (self->role == COLLECTS && !self->is_seen)
-        mr_inbox_cancel(transfer, true);
-    if (self->role == PROMISES && !mr_transfer_is_done(transfer))
+        mr_inbox_discard(transfer);
+    if (self->role == RECEIVES && !self->keepers)
+        mr_inbox_cancel(transfer);
+    if (is_promise(self) && !mr_transfer_is_done(transfer))
         mr_transfer_finish(transfer);
-    if (self->keepers && mr_transfer_watch(transfer))
-        mr_map_add(&self->engine->orphans, (uintptr_t)transfer, Py_NewRef(self->keepers));
-    else
-        mr_transfer_unref(transfer);
+    if (adopt_orphan(self))
+        return;
+    if (self->role == RECEIVES)
+        let_go_of_receiver(transfer);
+    mr_transfer_unref(transfer);
 }
 
 static void transfer_dealloc(TransferObject *self)
@@ -73,6 +83,7 @@ static void transfer_dealloc(TransferObject *self)
     Py_XDECREF(self->result);
     Py_XDECREF(self->failure);
     Py_XDECREF(self->canceller);
+    Py_XDECREF(self->recipient);
     Py_DECREF(self->engine);
     PyObject_GC_Del(self);
     Py_DECREF((PyObject *)transfer_type);
@@ -103,8 +114,13 @@ static bool see_done(TransferObject *self)
 {
     if (!is_done(self))
         return false;
-    if (is_receiver(self) && !self->is_seen && !mr_engine_is_inherited(self->engine->engine))
-        mr_inbox_keep(self->transfer);
+    struct mr_engine *engine = self->engine->engine;
+    if (self->transfer && !self->is_seen && !mr_engine_is_inherited(engine)) {
+        if (is_receiver(self))
+            mr_inbox_keep(self->transfer);
+        else if (self->transfer->loss)
+            mr_deliveries_acknowledge(&engine->deliveries, self->transfer);
+    }
     self->is_seen = true;
     Py_CLEAR(self->keepers);
     return true;
@@ -147,7 +163,7 @@ static void raise_timeout(TransferObject *self, uint64_t patience)
     else
         PyErr_Format(PyExc_TimeoutError,
                      "%s after %llu ms; the transfer goes on, so wait again or cancel it",
-                     self->role == PROMISES ? "not done" : "nothing has arrived", waited);
+                     is_promise(self) ? "not done" : "nothing has arrived", waited);
 }
 
 static bool parse_timeout(PyObject *const *arguments, Py_ssize_t count, PyObject *keywords,
@@ -227,15 +243,14 @@ static PyObject *transfer_done(TransferObject *self, PyObject *unused)
 
 static PyObject *transfer_cancel(TransferObject *self, PyObject *unused)
 {
-    bool may_give_back = is_receiver(self) && !self->is_seen;
-    if (is_done(self) && !may_give_back)
+    if (is_receiver(self) ? self->is_seen : is_done(self))
         Py_RETURN_FALSE;
     if (!check_not_inherited(self->engine->engine))
         return NULL;
     if (self->role == MOVES)
         return PyBool_FromLong(mr_transfer_cancel(self->transfer));
-    if (self->role != PROMISES)
-        return PyBool_FromLong(mr_inbox_cancel(self->transfer, may_give_back));
+    if (is_receiver(self))
+        return PyBool_FromLong(mr_inbox_cancel(self->transfer));
     PyObject *canceller = Py_NewRef(self->canceller); /* it may finish the promise */
     PyObject *in_time = PyObject_CallNoArgs(canceller);
     Py_DECREF(canceller);
@@ -267,34 +282,36 @@ static PyObject *transfer_finish(TransferObject *self, PyObject *arguments)
     PyObject *result, *failure;
     if (!PyArg_ParseTuple(arguments, "OO", &result, &failure))
         return NULL;
-    if (self->role != PROMISES || is_done(self))
+    struct mr_error error;
+    if (failure != Py_None && self->recipient) {
+        PyObject *exception = PyObject_CallNoArgs(failure);
+        bool is_known = exception && error_from(exception, &error);
+        Py_XDECREF(exception);
+        if (!is_known)
+            return NULL;
+    }
+    if (!is_promise(self) || is_done(self))
         Py_RETURN_FALSE;
     self->result = Py_NewRef(result);
     self->failure = failure == Py_None ? NULL : Py_NewRef(failure);
+    if (self->failure && self->recipient)
+        self->transfer->error = mr_alloc_copy(&error, sizeof error);
     mr_transfer_finish(self->transfer);
     Py_CLEAR(self->canceller);
     Py_RETURN_TRUE;
 }
 
-static PyObject *transfer_ticket(TransferObject *self, void *unused)
+static PyObject *transfer_uses_memory(TransferObject *self, void *unused)
 {
-    const struct mr_letter *letter =
-        self->role == RECEIVES && is_done(self) ? self->transfer->letter : NULL;
-    if (!letter || !letter->envelope.number)
-        Py_RETURN_NONE;
-    return Py_BuildValue("KL", (unsigned long long)letter->sender->id,
-                         (long long)letter->envelope.number);
+    if (is_done(self))
+        Py_RETURN_FALSE;
+    return PyBool_FromLong(self->role == MOVES ? mr_transfer_uses_memory(self->transfer)
+                                               : self->uses_memory);
 }
 
-/* For a ticket that was seen but whose bytes were not fetched. */
-static PyObject *transfer_give_back(TransferObject *self, PyObject *unused)
+static PyObject *transfer_takes_a_letter(TransferObject *self, void *unused)
 {
-    return PyBool_FromLong(self->role == RECEIVES && mr_inbox_cancel(self->transfer, true));
-}
-
-static PyObject *transfer_has_ended(TransferObject *self, void *unused)
-{
-    return PyBool_FromLong(is_done(self));
+    return PyBool_FromLong(is_receiver(self) || self->role == FETCHES);
 }
 
 static PyObject *transfer_add_done_callback(TransferObject *self, PyObject *callback)
@@ -307,27 +324,20 @@ static PyObject *transfer_await(TransferObject *self)
     return PyObject_CallMethod(self->engine->completions, "iterate", "O", self);
 }
 
-static PyObject *transfer_watch(TransferObject *self, PyObject *unused)
+static PyObject *transfer_send(TransferObject *self, PyObject *unused)
 {
-    if (!check_not_inherited(self->engine->engine))
-        return NULL;
-    return PyBool_FromLong(self->transfer && mr_transfer_watch(self->transfer));
+    return PyObject_CallMethod(self->engine->completions, "step", "O", self);
+}
+
+static PyObject *transfer_throw(TransferObject *self, PyObject *error)
+{
+    return PyObject_CallMethod(self->engine->completions, "step", "OO", self, error);
 }
 
 static PyObject *transfer_path(TransferObject *self, void *unused)
 {
     const char *path = self->transfer && is_done(self) ? self->transfer->path : NULL;
     return path ? PyUnicode_FromString(path) : Py_NewRef(Py_None);
-}
-
-static PyObject *transfer_cookie(TransferObject *self, void *unused)
-{
-    return PyLong_FromVoidPtr(self->transfer);
-}
-
-static PyObject *transfer_completions(TransferObject *self, void *unused)
-{
-    return Py_NewRef(self->engine->completions);
 }
 
 static PyObject *transfer_repr(TransferObject *self)
@@ -352,8 +362,9 @@ static PyMethodDef methods[] = {
      "done($self, /)\n--\n\nWhether it has finished, failed or been cancelled. Never blocks."},
     {"cancel", MR_METHOD(transfer_cancel), METH_NOARGS,
      "cancel($self, /)\n--\n\n"
-     "Start no more of it. False if it had already finished or failed.\n\n"
-     "What is in flight still drains, so the buffer is yours again only once it is done."},
+     "Stop it. False if it is too late for that.\n\n"
+     "The buffer is yours again once it is done. A read is done at once, and a write\n"
+     "when the target has answered, so that no byte of it lands later."},
     {"add_done_callback", MR_METHOD(transfer_add_done_callback), METH_O,
      "add_done_callback($self, callback, /)\n--\n\n"
      "Call `callback(transfer)` once it is done: on the agent's callback thread, or at once\n"
@@ -361,9 +372,14 @@ static PyMethodDef methods[] = {
     {"__array__", MR_METHOD(transfer_array), METH_VARARGS | METH_KEYWORDS, NULL},
     {"imm_data", MR_METHOD(transfer_imm_data), METH_NOARGS,
      "imm_data($self, /)\n--\n\nThe value that a finished `imm_recv` received."},
+    {"send", MR_METHOD(transfer_send), METH_O, "For asyncio, which runs it as a coroutine."},
+    {"throw", MR_METHOD(transfer_throw), METH_O, "For asyncio, which runs it as a coroutine."},
+    {"close", MR_METHOD(transfer_cancel), METH_NOARGS, "For asyncio; the same as `cancel`."},
     {"_finish", MR_METHOD(transfer_finish), METH_VARARGS, NULL},
-    {"_give_back", MR_METHOD(transfer_give_back), METH_NOARGS, NULL},
-    {"_watch", MR_METHOD(transfer_watch), METH_NOARGS, NULL},
+    {"_end_claim", MR_METHOD(transfer_end_claim), METH_O, NULL},
+    {"_pass_claim", MR_METHOD(transfer_pass_claim), METH_NOARGS, NULL},
+    {"_listen", MR_METHOD(transfer_listen), METH_O, NULL},
+    {"_unlisten", MR_METHOD(transfer_unlisten), METH_O, NULL},
     {0},
 };
 
@@ -372,10 +388,9 @@ static PyGetSetDef fields[] = {
      "The way that a finished read or write took: \"host\", or with device memory \"staged\",\n"
      "\"cuda-ipc\", \"cuda-direct\", \"dma-buf\" or \"peer-memory\". Otherwise None.",
      NULL},
-    {"_cookie", (getter)transfer_cookie, NULL, NULL, NULL},
-    {"_has_ended", (getter)transfer_has_ended, NULL, NULL, NULL},
+    {"_uses_memory", (getter)transfer_uses_memory, NULL, NULL, NULL},
+    {"_takes_a_letter", (getter)transfer_takes_a_letter, NULL, NULL, NULL},
     {"_ticket", (getter)transfer_ticket, NULL, NULL, NULL},
-    {"_completions", (getter)transfer_completions, NULL, NULL, NULL},
     {0},
 };
 

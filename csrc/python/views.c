@@ -122,17 +122,17 @@ static enum outcome add_views(struct submission *work, PyObject *views, struct b
     return PLANNED;
 }
 
-/* (op, views, blocks, result, letter, stream) */
+/* (op, views, blocks, result, options...[, is_internal]) */
 PyObject *engine_submit_views(EngineObject *self, PyObject *const *arguments, Py_ssize_t count)
 {
-    if (count != 6 || !PyList_CheckExact(arguments[1]))
+    if (count < 4 + OPTION_COUNT || !PyList_CheckExact(arguments[1]))
         return wrong_count();
     PyObject *views = arguments[1];
     size_t size = (size_t)Py_SIZE(views);
     struct submission work;
-    if (!begin_submission(&work, self, op_from(arguments[0]), size, size, arguments[4]))
+    if (!begin_submission(&work, self, op_from(arguments[0]), size, size, arguments + 4))
         return NULL;
-    work.stream = arguments[5];
+    work.is_internal = count > 4 + OPTION_COUNT && arguments[4 + OPTION_COUNT] == Py_True;
     struct blocks blocks = {-1, 0};
     enum outcome outcome = arguments[2] == Py_None
                                ? PLANNED

@@ -31,6 +31,7 @@ void mr_channel_close(struct mr_channel *channel)
     channel->pipe->ops->close(channel->pipe);
     mr_staging_release(&channel->outgoing);
     mr_staging_release(&channel->incoming);
+    free(channel->unsent);
     munmap(channel, sizeof *channel);
 }
 
@@ -116,10 +117,28 @@ static bool settle(struct mr_channel *channel, struct mr_staging *staging)
     return ok;
 }
 
-void mr_channel_flush(struct mr_channel *channel)
+static void finish_fetching(struct mr_channel *channel)
 {
     if (channel->is_fetching)
         channel->is_fetching = !settle(channel, &channel->outgoing);
+}
+
+void mr_channel_copy_unsent(struct mr_channel *channel)
+{
+    finish_fetching(channel);
+    size_t length = channel->bytes_added - channel->bytes_sent;
+    char *copy = mr_alloc_zeroed(length), *end = copy;
+    for (unsigned i = channel->first_part; i < channel->part_count; i++)
+        end = mempcpy(end, channel->parts[i].iov_base, channel->parts[i].iov_len);
+    free(channel->unsent);
+    channel->parts[0] = (struct iovec){channel->unsent = copy, length};
+    channel->first_part = 0;
+    channel->part_count = 1;
+}
+
+void mr_channel_flush(struct mr_channel *channel)
+{
+    finish_fetching(channel);
     if (mr_channel_is_flushed(channel) || channel->error)
         return;
     struct mr_pipe *pipe = channel->pipe;
@@ -130,6 +149,9 @@ void mr_channel_flush(struct mr_channel *channel)
     if (mr_channel_is_flushed(channel)) {
         channel->batch_start = channel->bytes_added;
         channel->packed = channel->first_part = channel->part_count = 0;
+        if (channel->unsent)
+            free(channel->unsent);
+        channel->unsent = NULL;
         if (channel->outgoing.copier)
             mr_staging_release(&channel->outgoing);
     } else {
@@ -213,6 +235,14 @@ static void receive_in_place(struct mr_channel *channel)
     channel->first_target += advance(targets, placed);
     channel->in_start = 0;
     channel->in_end = got - placed;
+}
+
+void mr_channel_discard_rest(struct mr_channel *channel)
+{
+    mr_staging_release(&channel->incoming);
+    channel->targets[0] = (struct iovec){NULL, channel->bytes_expected};
+    channel->first_target = 0;
+    channel->target_count = 1;
 }
 
 bool mr_channel_scatter(struct mr_channel *channel)

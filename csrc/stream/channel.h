@@ -22,6 +22,7 @@ struct mr_channel {
     uint64_t batch_start; /* `bytes_added` when the outbox was last empty */
     size_t packed;
     unsigned first_part, part_count;
+    char *unsent; /* from malloc, or null; see mr_channel_copy_unsent */
 
     size_t in_start, in_end;
     uint64_t bytes_expected, frame_bytes; /* of the frame being received: still, and in all */
@@ -71,6 +72,8 @@ char *mr_channel_add_head(struct mr_channel *channel, size_t length, uint64_t by
 void mr_channel_add_piece(struct mr_channel *channel, char *bytes, size_t length);
 void mr_channel_add_staged(struct mr_channel *channel, unsigned gpu, char *bytes, size_t length);
 void mr_channel_flush(struct mr_channel *channel);
+/* Afterwards the memory of the pieces that were added is not touched again. */
+void mr_channel_copy_unsent(struct mr_channel *channel);
 
 /* The next `length` bytes, unaligned and not consumed, or null if they have not all come. */
 const char *mr_channel_peek(struct mr_channel *channel, size_t length);
@@ -111,6 +114,9 @@ static inline void mr_channel_expect_memory(struct mr_channel *channel, unsigned
                                    channel->frame_bytes + length);
     mr_channel_expect(channel, target, length);
 }
+
+/* Discards the rest of the frame. Afterwards its targets are not touched again. */
+void mr_channel_discard_rest(struct mr_channel *channel);
 
 /* True once all the expected bytes are in place. */
 bool mr_channel_scatter(struct mr_channel *channel);

@@ -39,10 +39,11 @@ static uint32_t describe(const struct mr_slice *slice, struct mr_wire_row *rows)
     return (uint32_t)(end - rows);
 }
 
-static void add_request(struct mr_channel *channel, struct mr_slice *slice)
+static void add_request(struct mr_channel *channel, struct mr_slice *slice, struct mr_link *link)
 {
     char *head = mr_channel_next_head(channel);
-    struct mr_wire_request request = {slice->transfer->plan.op, 0};
+    struct mr_wire_request request = {slice->op, 0,
+                                      mr_clocks_convert(&link->clocks, slice->transfer->deadline)};
     request.rows = describe(slice, (struct mr_wire_row *)(head + sizeof request));
     memcpy(head, &request, sizeof request);
     mr_channel_add_head(channel, sizeof request + request.rows * sizeof(struct mr_wire_row),
@@ -61,12 +62,16 @@ static void send_requests(struct client *client)
     struct mr_slice *slice;
     while (mr_channel_has_room(channel) &&
            (slice = mr_lane_take(&client->lane, client->slice_pieces)))
-        add_request(channel, slice);
+        add_request(channel, slice, client->lane.link);
     mr_channel_flush(channel);
 }
 
 static void expect_bytes(struct mr_channel *channel, const struct mr_slice *slice)
 {
+    if (!slice->transfer) {
+        mr_channel_expect(channel, NULL, slice->bytes);
+        return;
+    }
     struct mr_piece piece;
     for (struct mr_walk walk = mr_slice_walk(slice); mr_walk_next(&walk, &piece);)
         mr_channel_expect_memory(channel, piece.pair->local->gpu, mr_piece_local(&piece),
@@ -75,6 +80,12 @@ static void expect_bytes(struct mr_channel *channel, const struct mr_slice *slic
 
 static void complete_refused(struct mr_lane *lane, struct mr_wire_reply reply)
 {
+    struct mr_error error;
+    if (!mr_lane_oldest(lane)->transfer || reply.status == MR_WIRE_EXPIRED) {
+        mr_fail_timed_out(&error, lane->link->peer);
+        mr_lane_complete(lane, &error);
+        return;
+    }
     struct mr_walk walk = mr_slice_walk(mr_lane_oldest(lane));
     struct mr_piece piece = *walk.cursor.piece;
     while (mr_walk_next(&walk, &piece) && reply.piece--)
@@ -88,7 +99,6 @@ static void complete_refused(struct mr_lane *lane, struct mr_wire_reply reply)
         [MR_WIRE_OUT_OF_BOUNDS] = {MR_OUT_OF_BOUNDS, "the range does not fit in it"},
         [MR_WIRE_DENIED] = {MR_ACCESS_DENIED, "its access mode does not allow that"},
     };
-    struct mr_error error;
     mr_fail(&error, refusals[reply.status].status, "peer '%s' refused a transfer on '%s': %s",
             lane->link->peer->alias, piece.pair->remote->name, refusals[reply.status].why);
     mr_lane_complete(lane, &error);
@@ -105,11 +115,11 @@ static bool receive_reply(struct client *client, struct mr_slice *slice)
             return false;
         memcpy(&reply, head, sizeof reply);
         /* Believing a reply that beat its request would free bytes that are still being sent. */
-        if (reply.status > MR_WIRE_DENIED || channel->bytes_sent < slice->mark) {
+        if (reply.status > MR_WIRE_EXPIRED || channel->bytes_sent < slice->mark) {
             channel->error = EPROTO;
             return false;
         }
-        bool has_bytes = reply.status == MR_WIRE_OK && slice->transfer->plan.op == MR_READ;
+        bool has_bytes = reply.status == MR_WIRE_OK && slice->op == MR_READ;
         size_t head_length = mr_wire_padded(sizeof reply, has_bytes ? slice->bytes : 0);
         if (!mr_channel_peek(channel, head_length))
             return false;
@@ -154,6 +164,15 @@ static void arm(struct mr_lane *lane)
     pipe->ops->arm(pipe);
 }
 
+static void abandon(struct mr_lane *lane, struct mr_slice *slice)
+{
+    struct client *client = (struct client *)lane;
+    if (client->is_receiving && slice == mr_lane_oldest(lane))
+        mr_channel_discard_rest(client->channel);
+    if (slice->op == MR_WRITE && client->channel->bytes_sent < slice->mark)
+        mr_channel_copy_unsent(client->channel);
+}
+
 static void close_client(struct mr_lane *lane)
 {
     mr_channel_close(((struct client *)lane)->channel);
@@ -161,8 +180,8 @@ static void close_client(struct mr_lane *lane)
 
 struct mr_lane *mr_stream_client(struct mr_pipe *pipe, uint32_t slice_pieces)
 {
-    static const struct mr_lane_ops plain = {pump, post, NULL, close_client};
-    static const struct mr_lane_ops armed = {pump, post, arm, close_client};
+    static const struct mr_lane_ops plain = {pump, post, NULL, abandon, close_client};
+    static const struct mr_lane_ops armed = {pump, post, arm, abandon, close_client};
     struct mr_channel *channel = mr_channel_open(pipe);
     if (!channel)
         return NULL;

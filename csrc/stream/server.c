@@ -19,6 +19,7 @@ struct server {
     struct mr_channel *channel;
     bool is_receiving;            /* a write's bytes are arriving */
     struct mr_wire_reply verdict; /* on that write */
+    uint64_t expires;
     struct holds sending, receiving;
     struct place {
         char *first;
@@ -42,12 +43,15 @@ static struct mr_region *hold(struct server *server, struct holds *holds, uint64
     return region;
 }
 
-/* If its first and last pieces fit, so do those between. */
-static bool fits(const struct mr_wire_row *row, uint64_t limit)
+/* If its first and last pieces are in range, so are those between. */
+static bool fits(const struct mr_wire_row *row, const struct mr_region *region)
 {
-    uint64_t last = row->offset + (uint64_t)((int64_t)row->stride * (row->count - 1));
-    return mr_range_fits(row->offset, row->length, limit) &&
-           mr_range_fits(last, row->length, limit);
+    uint64_t stride = (uint64_t)(int64_t)row->stride;
+    bool ok = mr_range_fits(row->offset, row->length, region->length) &&
+              mr_range_fits(row->offset + stride * (row->count - 1u), row->length, region->length);
+    for (uint64_t i = 0; ok && region->elements && i < row->count; i++)
+        ok = mr_elements_cover(region->elements, row->offset + i * stride, row->length);
+    return ok;
 }
 
 static struct mr_wire_reply check(struct server *server, struct mr_wire_request request,
@@ -60,7 +64,7 @@ static struct mr_wire_reply check(struct server *server, struct mr_wire_request 
             return (struct mr_wire_reply){MR_WIRE_NO_REGION, piece};
         if (!(region->access & request.op))
             return (struct mr_wire_reply){MR_WIRE_DENIED, piece};
-        if (!fits(&rows[i], region->length))
+        if (!fits(&rows[i], region))
             return (struct mr_wire_reply){MR_WIRE_OUT_OF_BOUNDS, piece};
         server->places[i] = (struct place){region->base + rows[i].offset, region->gpu};
     }
@@ -143,15 +147,29 @@ static bool begin_request(struct server *server)
         for (uint32_t i = 0; i < request.rows; i++)
             expect_row(channel, &rows[i], allowed ? server->places[i] : (struct place){0});
         server->verdict = verdict;
+        server->expires = request.expires;
         server->is_receiving = true;
     }
     mr_channel_consume(channel, head_length);
     return true;
 }
 
+/* Whether more of a write may be taken in now. core/heartbeat.h has the rules. */
+static bool may_receive(struct server *server)
+{
+    if (server->verdict.status != MR_WIRE_OK)
+        return true;
+    uint64_t now = mr_now();
+    if (now < server->expires)
+        return now < atomic_load(&server->lane.link->clocks.lease_end);
+    mr_channel_discard_rest(server->channel);
+    server->verdict.status = MR_WIRE_EXPIRED;
+    return true;
+}
+
 static bool finish_write(struct server *server)
 {
-    if (!mr_channel_scatter(server->channel))
+    if (!may_receive(server) || !mr_channel_scatter(server->channel))
         return false;
     server->is_receiving = false;
     release(&server->receiving);
@@ -195,8 +213,8 @@ static void close_server(struct mr_lane *lane)
 
 struct mr_lane *mr_stream_server(struct mr_pipe *pipe)
 {
-    static const struct mr_lane_ops plain = {pump, NULL, NULL, close_server};
-    static const struct mr_lane_ops armed = {pump, NULL, arm, close_server};
+    static const struct mr_lane_ops plain = {.pump = pump, .close = close_server};
+    static const struct mr_lane_ops armed = {.pump = pump, .arm = arm, .close = close_server};
     struct mr_channel *channel = mr_channel_open(pipe);
     if (!channel)
         return NULL;

@@ -54,7 +54,7 @@ void mr_staging_release(struct mr_staging *staging)
 {
     if (!staging->copier)
         return;
-    mr_copier_finish(staging->copier, &(struct mr_error){0}); /* only a closing lane has any left */
+    mr_copier_finish(staging->copier, &(struct mr_error){0}); /* any that are left have failed */
     mr_copier_give_back(staging->copier);
     staging->copier = NULL;
     staging->used = staging->started = staging->count = 0;

@@ -27,6 +27,7 @@ static inline size_t mr_wire_padded(size_t head, uint64_t bytes)
 struct mr_wire_request {
     uint32_t op; /* enum mr_op */
     uint32_t rows;
+    uint64_t expires; /* by the target's clock; no byte of a write lands from then on */
 };
 
 /* `count` pieces of `length` bytes, each `stride` bytes after the start of the last. */
@@ -42,6 +43,7 @@ enum mr_wire_status {
     MR_WIRE_NO_REGION,
     MR_WIRE_OUT_OF_BOUNDS,
     MR_WIRE_DENIED,
+    MR_WIRE_EXPIRED,
 };
 
 struct mr_wire_reply {

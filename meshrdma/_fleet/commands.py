@@ -17,6 +17,7 @@ from ctrlplane._json import plain_json
 from ctrlplane._limits import MAX_COMMAND_NAMES, MAX_ERROR_LENGTH, MAX_VALUE_BYTES
 from ctrlplane._models import Task
 from meshrdma._presence import Presence
+from meshrdma._threads import own_work
 
 _log = logging.getLogger("meshrdma")
 
@@ -59,7 +60,7 @@ Handler = Callable[[Command], object]
 
 
 class Commands:
-    """Thread-safe."""
+    """Its methods take a lock, and so are for the agent's own threads."""
 
     def __init__(self, presence: Presence) -> None:
         self._presence = presence
@@ -107,6 +108,7 @@ class Commands:
         with self._changed:
             self._changed.wait_for(lambda: not self._unfinished or self._is_closed)
 
+    @own_work()
     def close(self) -> None:
         """Give handlers a moment to return. The job of one that does not has lost its agent."""
         with self._changed:
@@ -138,9 +140,10 @@ class Commands:
             result, error = (None, None) if command.cancelled else _outcome(handler, command)
             # What a shutdown cut short is no result: left unreported, the job is retried.
             if not (self._is_closed or (self._is_closing and command._has_seen_cancel)):
-                self._presence.finish(task, result, error)
+                with own_work():
+                    self._presence.finish(task, result, error)
         finally:
-            with self._changed:
+            with own_work(), self._changed:
                 del self._unfinished[task.claim]
                 self._busy[task.command] -= 1
                 self._threads.remove(threading.current_thread())

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from ctrlplane._models import AgentState, Order
 from meshrdma._errors import MeshError
 from meshrdma._fleet.commands import Commands
+from meshrdma._threads import Wakeups, own_work
 
 _log = logging.getLogger("meshrdma")
 
@@ -18,30 +19,36 @@ class Lifecycle:
         self, commands: Commands, settle: Callable[[], None], on_change: Callable[[], None]
     ) -> None:
         self.state: AgentState = "running"
-        self.stopped = threading.Event()
+        self._has_ended, self._wakeups = False, Wakeups()
         self._commands, self._settle, self._on_change = commands, settle, on_change
         self._lock = threading.Lock()
 
     def obey(self, order: Order | None) -> None:
         if order == "stop" and self._move(("running", "draining", "drained"), "stopped"):
             self._commands.withdraw()
-            self.stopped.set()
+            self.end()
         elif order == "drain" and self._move(("running",), "draining"):
             self._commands.withdraw()
             threading.Thread(target=self._drain, name="mesh-drain", daemon=True).start()
 
     def end(self) -> None:
-        self.stopped.set()
+        self._has_ended = True
+        self._wakeups.wake()
+
+    def await_end(self, timeout: float | None) -> bool:
+        return self._wakeups.wait_for(lambda: self._has_ended, timeout)
 
     def _drain(self) -> None:
-        self._commands.await_idle()
+        with own_work():
+            self._commands.await_idle()
         try:
             self._settle()
         except MeshError as error:
             _log.debug("the drain was cut short: %s", error)
         self._move(("draining",), "drained")
-        self.stopped.set()
+        self.end()
 
+    @own_work()
     def _move(self, sources: tuple[AgentState, ...], target: AgentState) -> bool:
         with self._lock:
             if self.state not in sources:

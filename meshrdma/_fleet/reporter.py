@@ -20,6 +20,7 @@ from meshrdma import _core
 from meshrdma._fleet.commands import Commands
 from meshrdma._fleet.lifecycle import Lifecycle
 from meshrdma._links.context import Context
+from meshrdma._links.ledger import Balance
 from meshrdma._links.mesh import Mesh
 
 _NVIDIA_GPUS = Path("/proc/driver/nvidia/gpus")  # asking CUDA would start it, and break a fork
@@ -39,14 +40,14 @@ def capabilities() -> Capabilities:
 
 
 class Reporter:
-    """Thread-safe."""
+    """Thread-safe. Only `report` is not for a program's threads, since it takes a lock."""
 
     def __init__(
         self, context: Context, mesh: Mesh, commands: Commands, lifecycle: Lifecycle
     ) -> None:
         self._context, self._mesh = context, mesh
         self._commands, self._lifecycle = commands, lifecycle
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._serials = itertools.count(1)
         self._status: dict[str, Any] = {}
         self._sampled_at, self._cpu_seconds = time.monotonic(), time.process_time()
@@ -56,7 +57,7 @@ class Reporter:
         if not isinstance(status, Mapping):
             raise TypeError(f"status must be a mapping, not {type(status).__name__}")
         self._status = plain_json("status", dict(status), MAX_STATUS_BYTES, nan_as_null=True)
-        self._context.presence.report_soon()
+        self._context.reactor.post(self._context.presence.report_soon)
 
     def report(self) -> Report:
         with self._lock:  # so that a later serial never carries older counts
@@ -65,8 +66,9 @@ class Reporter:
             state = self._lifecycle.state
             return Report(next(self._serials), state, self._status, self._load(), counters, links)
 
-    def stats(self) -> dict[str, Any]:
-        by_transport, by_peer = self._context.ledger.balance()
+    def stats(self, balance: Balance) -> dict[str, Any]:
+        by_transport, by_peer = balance
+        unread_bytes, refused = self._context.engine.unread()
         regions, nbytes = self._context.registry.totals()
         return {
             **_plain(functools.reduce(combine, by_transport.values(), Counters())),
@@ -74,6 +76,8 @@ class Reporter:
             "peers": {alias: _plain(each) for alias, each in by_peer.items()},
             "regions": regions,
             "registered_bytes": nbytes,
+            "unread_bytes": unread_bytes,
+            "refused": refused,
         }
 
     def _load(self) -> Load:

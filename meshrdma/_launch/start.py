@@ -6,7 +6,6 @@ import logging
 import os
 import secrets
 import socket
-import sys
 import time
 from collections.abc import Mapping
 from typing import Any
@@ -16,7 +15,7 @@ import psutil
 
 import ctrlplane
 from ctrlplane._limits import check_labels
-from meshrdma import _network
+from meshrdma import _exit, _network
 from meshrdma._agent import PeerAgent
 from meshrdma._errors import ControlPlaneError
 from meshrdma._launch.ranks import Launch, current_launch
@@ -103,9 +102,9 @@ def _join(url: str, token: str, options: dict[str, Any]) -> PeerAgent:
 
 def _outlast_others(pid: int, agent: PeerAgent, client: ctrlplane.Client, patience: float) -> None:
     """Slower ranks may still need to find each other."""
-    if pid != os.getpid() or hasattr(sys, "last_value"):  # a crash should end the job at once
+    if pid != os.getpid() or _exit.has_crashed():  # a crash should end the job at once
         return
-    agent.shutdown()
+    _exit.shut_down({agent._runtime})
     deadline = time.monotonic() + patience
     while (others := client.list_agents()) and time.monotonic() < deadline:
         time.sleep(_POLL_SECONDS)

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Callable
 
 from ctrlplane._models import Wish
@@ -35,15 +36,22 @@ async def link_for_use(context: Context, peer: Peer) -> Link:
             peer.refused_run = None
         if peer.own_wish is None:
             peer.wish_for(Wish(), implied=True)
-        if not peer.has_linked or not refreshed.done() or peer.is_attempting:
+        if not (peer.has_linked or peer.was_known) or not refreshed.done() or peer.is_attempting:
             return None
         if peer.record is None:
             return PeerUnavailable(f"peer {peer.alias!r} has left the mesh")
-        return peer.error if isinstance(peer.error, PeerGone) else None
+        return peer.error if peer.has_linked and isinstance(peer.error, PeerGone) else None
 
     try:
         peer.hurry()
-        return await _await_link(context, peer, context.settings.timeout, give_up)
+        while True:
+            try:
+                return await _await_link(context, peer, context.settings.timeout, give_up)
+            except ConnectTimeout:
+                # A link that is being replaced first finishes its transfers, however long they are.
+                busy_at = peer.run.busy_at if peer.run else 0.0
+                if not busy_at or time.monotonic() - busy_at > context.settings.timeout:
+                    raise
     finally:
         refreshed.cancel()
 

@@ -61,7 +61,7 @@ async def start_link(context: Context, meeting: Meeting, mine: Offer, run: Run) 
     choice = await context.transports.negotiate(setup)
     shorter_timeout = min(mine.timeout, meeting.offer.timeout)
     period = min(shorter_timeout / _HEARTBEATS_PER_TIMEOUT, _LONGEST_HEARTBEAT_PERIOD)
-    link = Link(context, run, choice, mine.wish, meeting.offer.dials)
+    link = Link(context, run, choice, mine.wish, meeting.offer.dials, period)
     try:
         link.core.start(meeting.channel.socket.detach(), period)
     except BaseException:

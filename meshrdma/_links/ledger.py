@@ -7,6 +7,8 @@ from ctrlplane._counters import combine
 from ctrlplane._models import Counters
 from meshrdma import _core
 
+Balance = tuple[dict[str, Counters], dict[str, Counters]]
+
 
 @dataclass
 class _Account:
@@ -16,10 +18,10 @@ class _Account:
 
 
 class Ledger:
-    """Thread-safe."""
+    """It takes a lock, and so is for the agent's own threads while the event loop runs."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._accounts: dict[_core.Peer, _Account] = {}
         self._by_transport: dict[str, Counters] = {}
 
@@ -34,7 +36,7 @@ class Ledger:
             if (account := self._accounts.pop(run, None)) is not None:
                 self._collect(run, account)
 
-    def balance(self) -> tuple[dict[str, Counters], dict[str, Counters]]:
+    def balance(self) -> Balance:
         """By transport since the agent started, and for the current run of each known peer."""
         with self._lock:
             for run, account in self._accounts.items():

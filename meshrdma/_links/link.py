@@ -1,9 +1,11 @@
 """A running link, as the agent sees it: lookups and revocations in both directions."""
 
 import asyncio
+import contextlib
 import itertools
 import logging
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 
 import msgspec
 
@@ -15,6 +17,7 @@ from meshrdma._links.context import Context
 from meshrdma._links.messages import (
     MAX_KEYS_PER_LOOKUP,
     Answer,
+    Busy,
     Drain,
     Failure,
     Grant,
@@ -23,14 +26,13 @@ from meshrdma._links.messages import (
 )
 from meshrdma._links.negotiation import Choice
 from meshrdma._links.run import Run
-from meshrdma._memory.registry import Registration, not_found
+from meshrdma._memory.registry import Registration
 from meshrdma._memory.sample import SAMPLE_KEY
+from meshrdma._reactor import poll
 
 _log = logging.getLogger("meshrdma")
 
 _REVOKE_GRACE = 5.0  # a holder that has not let go by then loses the link
-_FIRST_POLL = 0.0005
-_LAST_POLL = 0.1
 
 Found = _core.RemoteRegion | MeshError
 
@@ -39,7 +41,13 @@ class Link:
     """For the event loop's thread, though any thread may read its attributes."""
 
     def __init__(
-        self, context: Context, run: Run, choice: Choice, wish: Wish, peer_dials: int
+        self,
+        context: Context,
+        run: Run,
+        choice: Choice,
+        wish: Wish,
+        peer_dials: int,
+        heartbeat_period: float,
     ) -> None:
         self.core = choice.lanes.core
         self.run = run
@@ -50,6 +58,7 @@ class Link:
         self.wish = wish  # ours, at the time
         self.peer_dials = peer_dials  # a dial of the peer's up to this number is no news
         self._context = context
+        self._heartbeat_period = heartbeat_period
         self._serials = itertools.count()
         self._requests: dict[int, asyncio.Future[list[Found]]] = {}
         self._granted: set[int] = set()  # our regions that the peer may be using
@@ -73,20 +82,23 @@ class Link:
     async def settle(self) -> None:
         """Wait until both ends have finished the transfers that they have begun."""
         self.renew("its agent is draining")
-        await _poll(lambda: self.core.failure is not None)
+        await poll(lambda: self.core.failure is not None)
 
     async def until_quiet(self) -> None:
         """For a closed link: wait until the peer cannot be touching our memory."""
-        await _poll(self.core.is_quiet)
+        await poll(self.core.is_quiet)
 
     def receive(self, payload: bytes) -> None:
         try:
-            message = decode(payload, Lookup | Drain | Pinned | Answer)
+            message = decode(payload, Lookup | Drain | Busy | Pinned | Answer)
         except PeerUnavailable as error:
             self.close(str(error), "it could not read a message")
             return
         if isinstance(message, Lookup):
             self._context.reactor.spawn(self._answer(message))
+            return
+        if isinstance(message, Busy):
+            self.run.busy_at = time.monotonic()
             return
         if isinstance(message, Pinned):
             self._context.pins.set(self.run.alias, self.run.nonce, message.regions)
@@ -106,6 +118,25 @@ class Link:
             found += await self._ask(list(keys[start : start + MAX_KEYS_PER_LOOKUP]))
         return found
 
+    @contextlib.contextmanager
+    def saying_busy(self) -> Iterator[None]:
+        """For awaiting transfers that the peer waits for too, and whose progress it cannot see."""
+
+        timer: asyncio.TimerHandle
+
+        def say() -> None:
+            nonlocal timer
+            self.run.busy_at = time.monotonic()
+            self.core.send(msgspec.msgpack.encode(Busy()))
+            timer = loop.call_later(self._heartbeat_period, say)
+
+        loop = self._context.reactor.loop
+        timer = loop.call_later(self._heartbeat_period, say)
+        try:
+            yield
+        finally:
+            timer.cancel()
+
     def send_pins(self) -> None:
         """They hold for every lookup that is sent after this."""
         if self.run.pins is not None:
@@ -115,13 +146,13 @@ class Link:
         self._granted.discard(region)
         self._released.set()
 
-    async def revoke(self, regions: list[int]) -> None:
-        """Return once the peer has let go of these regions of ours, by consent or not."""
-        held = self._granted.intersection(regions)
-        if not held:
-            return
-        for region in held:
+    def revoke(self, regions: list[int]) -> Awaitable[None]:
+        """Ask now. The wait ends once the peer has let go of these regions, by consent or not."""
+        for region in (held := self._granted.intersection(regions)):
             self.core.revoke(region)
+        return self._until_released(held)
+
+    async def _until_released(self, held: set[int]) -> None:
         try:
             async with asyncio.timeout(min(self._context.settings.timeout, _REVOKE_GRACE)):
                 while not held.isdisjoint(self._granted) and self.core.failure is None:
@@ -141,7 +172,8 @@ class Link:
         self.close(reason, reason)
 
     async def _drain(self, answering: int | None = None) -> None:
-        await _poll(self.core.drain)
+        with self.saying_busy():
+            await poll(self.core.drain)
         if answering is not None:
             self.core.send(msgspec.msgpack.encode(Answer(answering, [])))
 
@@ -183,6 +215,7 @@ class Link:
         keys = lookup.keys[:MAX_KEYS_PER_LOOKUP]
         if SAMPLE_KEY in keys:
             registry.lend_sample(self._context.identity.run)
+        registry.end_moved(it.description.name for it in map(registry.find, keys) if it)
         while True:
             entries = [registry.find(key) for key in keys]
             results = await self._grant_all(keys, entries)
@@ -208,18 +241,11 @@ class Link:
     ) -> Grant | Failure:
         me = f"peer {self._context.identity.alias!r}"
         if entry is None:
-            return Failure.of(not_found(str(key), me, known))
+            return Failure.of(self._context.registry.not_found(str(key), me, known))
         try:
-            return Grant(entry.id, entry.description, self.core.grant(entry.handle))
+            access = self.core.grant(entry.handle)
+            return Grant(entry.id, entry.description, entry.span.address, access)
         except RegistrationError as error:
             return Failure.of(RegistrationError(f"{me}: {error}"))
         except (StaleRegion, PeerUnavailable) as error:
             return Failure.of(error)
-
-
-async def _poll(condition: Callable[[], bool]) -> None:
-    """For states that are rare and brief, and that the hot path should not have to signal."""
-    delay = _FIRST_POLL
-    while not condition():
-        await asyncio.sleep(delay)
-        delay = min(2 * delay, _LAST_POLL)

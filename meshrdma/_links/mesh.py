@@ -4,13 +4,13 @@ import asyncio
 import collections
 import contextlib
 import logging
-from collections.abc import Coroutine, Iterator, Sequence
-from typing import Any
+import time
+from collections.abc import Awaitable, Iterator, Sequence
+from typing import TypeVar
 
 from ctrlplane._models import LinkReport, WatchBatch, Wish
 from meshrdma import _core
 from meshrdma._callbacks import Callbacks
-from meshrdma._completions import Completions
 from meshrdma._errors import ConnectTimeout, MeshError, PeerUnavailable, StaleRegion
 from meshrdma._links import demand
 from meshrdma._links.context import Context
@@ -20,6 +20,8 @@ from meshrdma._links.peer import Peer
 from meshrdma._links.roster import Roster
 from meshrdma._links.run import Run
 from meshrdma._presence import SETTLING_DELAY
+
+T = TypeVar("T")
 
 _log = logging.getLogger("meshrdma")
 
@@ -31,18 +33,18 @@ _LOOKUP_TRIES = 4
 class Mesh:
     """For the event loop's thread, though any thread may copy `peers` and `standings`."""
 
-    def __init__(self, context: Context, completions: Completions, callbacks: Callbacks) -> None:
+    def __init__(self, context: Context, callbacks: Callbacks) -> None:
         self.peers: dict[str, Peer] = {}
         self.standings: dict[str, LinkReport] = {}
         self.roster = Roster(callbacks, self._linked_run)
         self._context = context
-        self._completions = completions
         self._links: dict[int, tuple[Peer, Link]] = {}  # from their start until they are quiet
         self._by_run: dict[int, Peer] = {}
         self._callers: collections.Counter[str] = collections.Counter()
         self._unparking: set[str] = set()
         self._awaited: set[str] = set()
         self._ever_linked: dict[str, None] = {}  # the latest aliases, oldest first
+        self._refused: dict[str, str] = {}  # likewise, with their runs that were disconnected
         self._closed_by: MeshError | None = None
 
     def start(self) -> None:
@@ -64,7 +66,7 @@ class Mesh:
                 peer.observe(view.record, view.wish)
         self.roster.observe(batch)
 
-    async def declare(self, alias: str, wish: Wish) -> None:
+    def declare(self, alias: str, wish: Wish) -> None:
         with self._attending(alias) as peer:
             peer.wish_for(wish)
 
@@ -117,13 +119,20 @@ class Mesh:
         links = [link for owner, link in self._links.values() if owner.alias == alias]
         await self._within_timeout(links, [link.until_quiet() for link in links])
 
-    async def revoke(self, regions: list[int]) -> None:
+    def revoke(self, regions: list[int], are_named: bool) -> Awaitable[None]:
         """Make every peer, and every queued transfer of ours, let go of withdrawn regions."""
-        for peer in self.peers.values():
+        for peer in self.peers.values() if are_named else ():  # no transfer of ours uses a loan
             if peer.run is not None:
                 peer.run.core.purge()
         holders = [link for _, link in self._links.values() if link.holds_any(regions)]
-        await self._within_timeout(holders, [link.revoke(regions) for link in holders])
+        return self._within_timeout(holders, [link.revoke(regions) for link in holders])
+
+    def busy_at(self) -> float:
+        """From any thread: when bytes were last known to be under way with some peer."""
+        runs = [run for peer in self.peers.copy().values() if (run := peer.run)]
+        if any(run.core.is_busy for run in runs):
+            return time.monotonic()
+        return max((run.busy_at for run in runs), default=0.0)
 
     async def close(self, error: MeshError, goodbye: str) -> None:
         """End all links for good. Raises if a frozen peer may still touch our memory."""
@@ -160,7 +169,13 @@ class Mesh:
                 return False
             kind, subject, detail, payload = event
             if kind == _core.EVENT_DONE:
-                self._completions.announce(subject)
+                continue  # taking the event has called its listeners
+            if kind == _core.EVENT_INBOX_FULL:
+                _log.warning(
+                    "refusing what peer %r and others send: this agent holds as many unread %s as "
+                    "MESHRDMA_UNREAD_MIB allows",
+                    *(payload.decode(), ("notifications", "immediates", "messages")[detail]),
+                )
             elif subject in self._links:
                 self._on_link_event(kind, *self._links[subject], detail, payload)
             elif (peer := self._by_run.get(subject)) and peer.run and peer.run.core.id == subject:
@@ -175,9 +190,7 @@ class Mesh:
         self._by_run = {key: known for key, known in self._by_run.items() if known is not peer}
         self._by_run[link.run.core.id] = peer
         link.send_pins()
-        self._ever_linked[peer.alias] = None
-        if len(self._ever_linked) > _ALIASES_REMEMBERED:
-            del self._ever_linked[next(iter(self._ever_linked))]
+        _remember(self._ever_linked, peer.alias, None)
 
     def peer_changed(self, peer: Peer) -> None:
         self.roster.review(peer.alias)
@@ -188,14 +201,23 @@ class Mesh:
             return
         peer.drop_idle_wish()
         self._note_standing(peer)
-        if peer.wish or peer.their_wish or peer.planned or peer.link or peer.refused_run:
-            return
-        # A peer on whose regions there are handles stays known, so that they can heal.
-        if (peer.run is None or not peer.run.handles) and self.peers.get(peer.alias) is peer:
-            del self.peers[peer.alias]
-            if peer.run is not None:
-                self._by_run.pop(peer.run.core.id, None)
-                peer.run.end(StaleRegion(f"peer {peer.alias!r} has unregistered it, or has left"))
+        is_wanted = peer.wish or peer.their_wish or peer.planned or peer.link
+        if not is_wanted and self.peers.get(peer.alias) is peer:
+            self._forget(peer)
+
+    def _forget(self, peer: Peer) -> None:
+        """Unless the program still has handles on its regions, which must be able to heal."""
+        if (run := peer.run) is not None:
+            if run.core.has_parked:
+                return
+            run.drop_cache(lambda _: self._context.reactor.post(self.peer_changed, peer))
+            if run.handles:
+                return
+            self._by_run.pop(run.core.id, None)
+            run.end(StaleRegion(f"peer {peer.alias!r} has unregistered it, or has left"))
+        del self.peers[peer.alias]
+        if peer.refused_run is not None:
+            _remember(self._refused, peer.alias, peer.refused_run)
 
     def _note_standing(self, peer: Peer) -> None:
         standing = peer.standing
@@ -210,7 +232,9 @@ class Mesh:
         if self._closed_by is not None:
             raise type(self._closed_by)(str(self._closed_by))
         if alias not in self.peers:
-            self.peers[alias] = Peer(self._context, alias, self)
+            peer = self.peers[alias] = Peer(self._context, alias, self)
+            peer.was_known = alias in self._ever_linked
+            peer.refused_run = self._refused.pop(alias, None)
         return self.peers[alias]
 
     @contextlib.contextmanager
@@ -306,9 +330,9 @@ class Mesh:
         finally:
             self._unparking.discard(alias)
 
-    async def _within_timeout(
-        self, links: list[Link], waits: list[Coroutine[Any, Any, None]]
-    ) -> None:
+    async def _within_timeout(self, links: list[Link], waits: list[Awaitable[None]]) -> None:
+        if not waits:
+            return
         timeout = self._context.settings.timeout
         try:
             async with asyncio.timeout(2 * timeout):
@@ -321,3 +345,10 @@ class Mesh:
                 f"peer {', '.join(map(repr, stuck))} is frozen in the middle of a copy to or from "
                 "this process. The memory stays held; try again once it has resumed or been killed"
             ) from None
+
+
+def _remember(table: dict[str, T], alias: str, value: T) -> None:
+    table.pop(alias, None)
+    table[alias] = value
+    if len(table) > _ALIASES_REMEMBERED:
+        del table[next(iter(table))]

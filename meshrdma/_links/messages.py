@@ -7,7 +7,7 @@ from ctrlplane._models import Region, Wish
 from meshrdma import _errors
 
 MAGIC = b"MESH"
-PROTOCOL_VERSION = 2
+PROTOCOL_VERSION = 3
 MAX_KEYS_PER_LOOKUP = 2048
 
 
@@ -104,6 +104,10 @@ class Drain(Struct, tag=True):
     serial: int
 
 
+class Busy(Struct, tag=True):
+    """The sender's transfers that you are waiting for are still under way."""
+
+
 class Pinned(Struct, tag=True):
     """All the regions of yours that the sender asks you to keep, in place of the last such list."""
 
@@ -113,6 +117,7 @@ class Pinned(Struct, tag=True):
 class Grant(Struct, tag=True):
     region: int
     description: Region
+    address: int  # by which two regions are seen to overlap
     access: bytes  # the transport's own: an address, keys
 
 

@@ -50,6 +50,7 @@ class Peer:
         self.refused_run: str | None = None  # the one that `disconnect` ended
         self.run: Run | None = None
         self.has_linked = False
+        self.was_known = False  # it had a link before it was forgotten
         self.link: Link | None = None  # attached, though it may just have failed
         self.error: MeshError | None = None  # of the last attempt
         self.changed = asyncio.Event()  # replaced each time that it is set

@@ -17,11 +17,12 @@ class Buffer:
     """A tensor's elements in row-major order, at `address` on `gpu`.
 
     That is a copy in host memory if the tensor is strided, or if it is small and the CPU may not
-    touch it now. Nothing may touch the tensor until `mark` has been reached.
+    touch it now. Nothing may touch the tensor until `mark` has been reached, or
+    after `hold` has been released.
     """
 
     def __init__(self, data: Any, stream: Any, *, is_written: bool) -> None:
-        self._tensor, writable = _elements_of(data)
+        self._tensor, writable, keeper = _elements_of(data)
         if is_written and not writable:
             raise AccessDenied("the buffer is read-only memory, so a message cannot land in it")
         tensor = self._tensor
@@ -32,14 +33,15 @@ class Buffer:
         is_small = self.nbytes <= _core.MAX_PAYLOAD
         self.is_copy = bool(self.nbytes) and (not tensor.is_dense or (is_small and is_out_of_reach))
         self.landing = self.address  # in host memory, for a message that comes within its letter
+        scratch = None
         if self.is_copy or (is_written and is_out_of_reach):
-            self._scratch = bytearray(self.nbytes if self.is_copy else _core.MAX_PAYLOAD)
-            self.landing = _core.buffer_address(self._scratch)
+            scratch = bytearray(self.nbytes if self.is_copy else _core.MAX_PAYLOAD)
+            self.landing = _core.buffer_address(scratch)
+        self.hold = _core.hold((keeper, scratch), 0)
         if self.is_copy:
             self.address, self.gpu = self.landing, 0
 
     def view(self) -> memoryview:
-        """Valid while this object lives."""
         return _core.view_memory(self.address, self.nbytes)
 
     def pack(self) -> None:
@@ -62,12 +64,12 @@ class Buffer:
             )
 
 
-def _elements_of(data: Any) -> tuple[Strided, bool]:
+def _elements_of(data: Any) -> tuple[Strided, bool, object]:
     if not isinstance(data, tuple | list):
         origin, shape, strides, unit, itemsize, _, writable, keeper, gpu = describe(data)
-        return Strided(origin, tuple(shape), strides, unit, itemsize, keeper, gpu), writable
+        return Strided(origin, tuple(shape), strides, unit, itemsize, None, gpu), writable, keeper
     if len(data) != 3 or any(getattr(each, "ndim", 0) for each in data):
         kinds = ", ".join(type(each).__name__ for each in data[:4])
         raise TypeError(f"expected one tensor or (ptr, offset, length), not ({kinds})")
     span = span_of_pointer(*data, stacklevel=_CALLER)
-    return dense(span.address, (span.nbytes,), 1, None, span.gpu), span.writable
+    return dense(span.address, (span.nbytes,), 1, None, span.gpu), span.writable, None

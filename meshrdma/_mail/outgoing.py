@@ -1,27 +1,40 @@
 """Posts letters by alias, in order, whether or not there is a link yet."""
 
 import asyncio
-import threading
-from collections import deque
-from collections.abc import Awaitable, Callable
+import logging
+from collections import OrderedDict
+from collections.abc import Callable, Coroutine
+from typing import Any, NamedTuple
 
-from meshrdma._core import Transfer
-from meshrdma._errors import MeshError, StaleRegion, TransferCancelled
+from meshrdma._core import Hold, Transfer
+from meshrdma._errors import MeshError, StaleRegion
 from meshrdma._links.context import Context
 from meshrdma._links.link import Link
 from meshrdma._links.mesh import Mesh
 from meshrdma._links.run import Run
 from meshrdma._mail.letters import Letter
 from meshrdma._promises import promise
+from meshrdma._reactor import to_the_end
 
-Draft = Callable[[], Awaitable[Letter]]  # writes a letter later, on the event loop
+_log = logging.getLogger("meshrdma")
+
+
+class Draft(NamedTuple):
+    """A letter that can be written only later, on the event loop."""
+
+    kind: int
+    write: Callable[[], Coroutine[Any, Any, Letter]]
+    hold: Hold | None = None  # released once it has been written or withdrawn
 
 
 class _Held:
     """A letter whose recipient may turn out to be a run that this agent has yet to meet."""
 
-    def __init__(self, letter: Letter | Draft) -> None:
-        self.letter = letter if callable(letter) else _own(letter)
+    def __init__(self, alias: str, letter: Letter | Draft, deadline: float | None) -> None:
+        self.address, self.deadline = (alias, letter[0]), deadline
+        self.draft = letter if isinstance(letter, Draft) else None
+        self.letter = None if isinstance(letter, Draft) else _own(letter)
+        self.writing: asyncio.Task[None] | None = None
         self.run: Run | None = None
         self.transfer: Transfer | None = None  # with that run
         self.error: MeshError | None = None
@@ -29,36 +42,41 @@ class _Held:
 
 
 class Outgoing:
-    """Thread-safe."""
+    """`post` and `link_to` are for any thread, and the rest for the event loop's."""
 
     def __init__(self, context: Context, mesh: Mesh) -> None:
         self._engine, self._reactor = context.engine, context.reactor
         self._mesh = mesh
-        self._lock = threading.RLock()
-        self._held: dict[str, deque[_Held]] = {}
+        self._held: dict[tuple[str, int], OrderedDict[_Held, None]] = {}  # by alias and kind
 
-    def post(self, alias: str, letter: Letter | Draft) -> Transfer:
-        with self._lock:
-            if not callable(letter) and alias not in self._held and (link := self.link_to(alias)):
-                return self._engine.post(link.run.core, letter)
-            held = _Held(letter)
-            if alias not in self._held:
-                self._reactor.post(lambda: self._reactor.spawn(self._release(alias)))
-            queue = self._held.setdefault(alias, deque())
-            # Parked with the last known run, it keeps its place among those that follow transfers.
-            run = peer.run if (peer := self._mesh.peers.get(alias)) else None
-            if run is not None and not callable(letter) and (not queue or queue[-1].run is run):
-                self._post_to(run, held)
-            queue.append(held)
+    def post(
+        self, alias: str, letter: Letter | Draft, deadline: float | None, is_reported: bool = True
+    ) -> Transfer:
+        """Without `is_reported`, a shutdown leaves it to the caller to report a failure."""
+        is_next = not isinstance(letter, Draft) and (alias, letter[0]) not in self._held
+        if is_next and (link := self.link_to(alias)):
+            return self._engine.post(link.run.core, letter, deadline, is_reported)  # type: ignore[arg-type]
+        held = _Held(alias, letter, deadline)
+        self._reactor.run_soon(lambda: self._hold(held))
+        return promise(
+            self._engine,
+            self._reactor,
+            lambda: self._complete(held),
+            f"the message to peer {alias!r}",
+            deadline=deadline,
+            on_cancel=lambda: self._withdraw(held),
+            uses_memory=isinstance(letter, Draft),
+            recipient=alias if is_reported else None,
+        )
 
-        async def complete() -> None:
-            await held.is_settled.wait()
-            if held.error is not None:
-                raise type(held.error)(*held.error.args)
-            assert held.transfer is not None
-            await held.transfer
-
-        return promise(self._engine, self._reactor, complete, lambda: self._cancel(alias, held))
+    def tell(self, alias: str, letter: Letter) -> None:
+        """For news of a large message, which only the run that is known can make sense of."""
+        peer = self._mesh.peers.get(alias)
+        try:
+            if peer is not None and peer.run is not None:
+                self._engine.post(peer.run.core, letter, None, False)
+        except MeshError as error:
+            _log.debug("peer %r was not told of a message's end: %s", alias, error)
 
     def link_to(self, alias: str) -> Link | None:
         """Perhaps one that is being replaced, which parks what it is given."""
@@ -66,42 +84,61 @@ class Outgoing:
         link = None if peer is None else peer.link
         return None if link is None or link.core.failure else link
 
+    def _hold(self, held: _Held) -> None:
+        if held.address not in self._held:
+            self._reactor.spawn(self._release(held.address))
+        queue = self._held.setdefault(held.address, OrderedDict())
+        # Parked with the last known run, it keeps its place among those that follow transfers.
+        run = peer.run if (peer := self._mesh.peers.get(held.address[0])) else None
+        if run is not None and held.letter and (not queue or next(reversed(queue)).run is run):
+            self._post_to(run, held)
+        queue[held] = None
+
+    async def _complete(self, held: _Held) -> None:
+        try:
+            await held.is_settled.wait()
+        finally:
+            if held.writing is not None and not held.writing.done():
+                await to_the_end(asyncio.wait([held.writing]))
+            if held.draft is not None and held.draft.hold is not None:
+                held.draft.hold.release()
+        if held.error is not None:
+            raise type(held.error)(*held.error.args)
+        assert held.transfer is not None
+        await held.transfer
+
     def _post_to(self, run: Run, held: _Held) -> None:
         held.run, held.transfer, held.error = run, None, None
-        assert not callable(held.letter)
+        assert held.letter is not None
         try:
-            held.transfer = self._engine.post(run.core, held.letter)
+            held.transfer = self._engine.post(run.core, held.letter, held.deadline, False)
         except MeshError as error:
             held.error = error.with_traceback(None)
 
-    def _cancel(self, alias: str, held: _Held) -> bool:
-        with self._lock:
-            if held.transfer is not None:
-                in_time = held.transfer.cancel()
-            else:
-                in_time = held in self._held.get(alias, ())
-            if in_time and held in self._held.get(alias, ()):
-                self._held[alias].remove(held)
-                held.error = TransferCancelled(f"the letter to peer {alias!r} was cancelled")
-                self._reactor.post(held.is_settled.set)
-            return in_time
+    def _withdraw(self, held: _Held) -> bool:
+        queue = self._held.get(held.address, OrderedDict())
+        in_time = held in queue if held.transfer is None else held.transfer.cancel()
+        if in_time:
+            queue.pop(held, None)
+            if held.writing is not None:
+                held.writing.cancel()
+        return in_time
 
-    async def _release(self, alias: str) -> None:
-        while True:
+    async def _release(self, address: tuple[str, int]) -> None:
+        queue = self._held[address]
+        while queue:
             outcome: Run | MeshError
             try:
-                outcome = (await self._mesh.link_for_use(alias)).run
+                outcome = (await self._mesh.link_for_use(address[0])).run
             except MeshError as error:
                 outcome = error.with_traceback(None)
-            with self._lock:
-                queue = self._held[alias]
-                while queue and (isinstance(outcome, MeshError) or not callable(queue[0].letter)):
-                    self._settle(queue.popleft(), outcome)
-                if not queue:
-                    del self._held[alias]
-                    return
-                first = queue[0]
-            await self._write(first, queue)
+            while queue and (isinstance(outcome, MeshError) or next(iter(queue)).letter):
+                self._settle(queue.popitem(last=False)[0], outcome)
+            if queue:
+                first = next(iter(queue))
+                first.writing = self._reactor.spawn(self._write(first, queue))
+                await asyncio.wait([first.writing])
+        del self._held[address]
 
     def _settle(self, held: _Held, outcome: Run | MeshError) -> None:
         if isinstance(outcome, MeshError):
@@ -111,15 +148,13 @@ class Outgoing:
             self._post_to(outcome, held)
         held.is_settled.set()
 
-    async def _write(self, held: _Held, queue: deque[_Held]) -> None:
-        assert callable(held.letter)
+    async def _write(self, held: _Held, queue: OrderedDict[_Held, None]) -> None:
+        assert held.draft is not None
         try:
-            held.letter = _own(await held.letter())
+            held.letter = _own(await held.draft.write())
         except MeshError as error:
-            with self._lock:
-                if held in queue:
-                    queue.remove(held)
-                    held.error = error.with_traceback(None)
+            queue.pop(held, None)
+            held.error = error.with_traceback(None)
             held.is_settled.set()
 
 

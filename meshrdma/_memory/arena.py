@@ -1,38 +1,46 @@
 """Memory for `agent.empty`: ranges of one anonymous file, which same-host peers map."""
 
 import fcntl
+import functools
 import math
 import mmap
 import os
+import struct
 import sys
-import threading
+import weakref
 from typing import Any
 
 from meshrdma import _core, _forks
 from meshrdma._errors import RegistrationError
+from meshrdma._reactor import Reactor
 
 _HUGE_PAGE = 2 * 2**20
+_RETRY_SECONDS = 1.0
+_FLOCK = struct.Struct("hhqqi4x")
 
 
 class Arena:
     """Thread-safe. The file is sparse and no offset is ever reused, so a mapping that a peer
-    keeps too long can never show it another tensor."""
+    keeps too long can never show it another tensor.
 
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
+    A range's pages are freed once no process has its tensor. To know that, each range is mapped
+    through an open file of its own that holds a lock on it. The kernel keeps that lock until the
+    last copy of the mapping has gone, here and in every forked child.
+    """
+
+    def __init__(self, reactor: Reactor) -> None:
+        self._reactor = reactor
+        self._pid = os.getpid()
         self._end = 0
-        self._fd = os.memfd_create("meshrdma-arena", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
-        fcntl.fcntl(self._fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
-        _forks.shield(self)
+        self._file: _File | None = _File()
+        self._inherited: list[tuple[int, int]] = []  # ranges that only children still have
 
     def fileno(self) -> int:
-        return self._fd
+        return -1 if self._file is None else self._file.fileno()
 
     def close(self) -> None:
-        """Tensors stay valid: each gives its own pages back when it is collected."""
-        with self._lock:
-            fd, self._fd = self._fd, -1
-            os.close(fd)
+        """Tensors stay valid, and keep the file open."""
+        self._file = None
 
     def empty(self, sizes: tuple[int, ...], dtype: Any) -> tuple[Any, int]:
         """A torch tensor for a torch dtype, else a numpy array; and its offset in the file."""
@@ -57,12 +65,54 @@ class Arena:
         installed = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
         if nbytes > installed:
             raise RegistrationError(f"cannot allocate {nbytes} bytes: this host has {installed}")
+        try:
+            return self._reactor.run(lambda: self._map(nbytes))
+        except OSError as error:
+            raise RegistrationError(f"cannot allocate {nbytes} bytes: {error}") from error
+
+    def _map(self, nbytes: int) -> tuple[Any, int]:
+        assert self._file is not None  # it is closed only after the event loop
         alignment = _HUGE_PAGE if nbytes >= _HUGE_PAGE else mmap.PAGESIZE
-        with self._lock:
-            offset = -(-self._end // alignment) * alignment
-            try:
-                os.ftruncate(self._fd, offset + nbytes)
-                self._end = offset + nbytes
-                return _core.Block(self._fd, offset, nbytes), offset
-            except OSError as error:
-                raise RegistrationError(f"cannot allocate {nbytes} bytes: {error}") from error
+        offset = -(-self._end // alignment) * alignment
+        length = -(-nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+        os.ftruncate(self.fileno(), offset + length)
+        self._end = offset + length
+        with open(f"/proc/self/fd/{self.fileno()}", "r+b", buffering=0) as own:
+            fcntl.fcntl(own, fcntl.F_OFD_SETLK, _FLOCK.pack(fcntl.F_RDLCK, 0, offset, length, 0))
+            on_unmapped = functools.partial(self._on_unmapped, self._file, offset, length)
+            return _core.Block(own.fileno(), offset, nbytes, on_unmapped), offset
+
+    def _on_unmapped(self, file: "_File", offset: int, length: int) -> None:
+        if self._pid == os.getpid() and not file.free(offset, length):
+            self._reactor.post(self._free_later, offset, length)
+
+    def _free_later(self, offset: int, length: int) -> None:
+        if not self._inherited:
+            self._reactor.loop.call_later(_RETRY_SECONDS, self._retry)
+        self._inherited.append((offset, length))
+
+    def _retry(self) -> None:
+        assert self._file is not None
+        self._inherited = [each for each in self._inherited if not self._file.free(*each)]
+        if self._inherited:
+            self._reactor.loop.call_later(_RETRY_SECONDS, self._retry)
+
+
+class _File:
+    def __init__(self) -> None:
+        self._fd = os.memfd_create("meshrdma-arena", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        weakref.finalize(self, os.close, self._fd).atexit = False
+        fcntl.fcntl(self._fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
+        _forks.shield(self)
+
+    def fileno(self) -> int:
+        return self._fd
+
+    def free(self, offset: int, length: int) -> bool:
+        """False if a child still has the range."""
+        lock = fcntl.fcntl(
+            self._fd, fcntl.F_OFD_GETLK, _FLOCK.pack(fcntl.F_WRLCK, 0, offset, length, 0)
+        )
+        if is_free := _FLOCK.unpack(lock)[0] == fcntl.F_UNLCK:
+            _core.punch_hole(self._fd, offset, length)
+        return bool(is_free)

@@ -1,8 +1,10 @@
 """This agent's registrations, from their publication to the release of their bytes."""
 
-import threading
-from collections.abc import Callable, Mapping, Sequence
+import logging
+import time
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from ctrlplane._limits import MAX_REGIONS
 from ctrlplane._models import Access, Region
@@ -11,9 +13,13 @@ from meshrdma._errors import MeshError, PeerUnavailable, RegionNotFound, Registr
 from meshrdma._memory import gpus
 from meshrdma._memory.sample import SAMPLE_KEY, sample_of
 from meshrdma._memory.span import Span, span_of
+from meshrdma._memory.tracking import Tracker
 from meshrdma._presence import Presence
+from meshrdma._reactor import Reactor, poll
 
 ACCESS_BITS: dict[str, int] = {"rw": _core.READ | _core.WRITE, "r": _core.READ, "none": 0}
+
+_log = logging.getLogger("meshrdma")
 
 # Bytes that a frozen peer might still touch after their agent is gone. They are never freed.
 _held_for_good: list[Span] = []
@@ -27,36 +33,36 @@ class Registration:
     span: Span
 
 
-def not_found(name: str, owner: str, known: list[str]) -> RegionNotFound:
-    listing = ", ".join(map(repr, known[:8])) + (", ..." if len(known) > 8 else "")
-    return RegionNotFound(
-        f"{owner} has no region named {name!r}; it has registered {listing or 'nothing'}"
-    )
-
-
 class Registry:
-    """Thread-safe. `revoke` must make every peer let go of the given region ids, or raise."""
+    """Any thread may read it. It changes on the event loop, so it needs no lock.
+
+    `revoke(ids, are_named)` must ask every peer at once to let go of those regions, and give what
+    to await for their answers.
+    """
 
     def __init__(
         self,
         engine: _core.Engine,
         handles: dict[str, _core.LocalRegion],
         presence: Presence,
-        revoke: Callable[[list[int]], None],
+        reactor: Reactor,
+        revoke: Callable[[list[int], bool], Awaitable[None]],
         timeout: float,
     ) -> None:
         self._engine = engine
         self._handles = handles  # the engine resolves names in this
         self._presence = presence
+        self._reactor = reactor
         self._revoke = revoke
         self._patience = 2 * timeout  # by then a silent peer's transfers have failed
-        self._lock = threading.Lock()
         self._by_name: dict[str, Registration] = {}
         self._by_id: dict[int, Registration] = {}
         self._ending: set[Registration] = set()
+        self._moved: set[str] = set()  # names that have ended by themselves
         self._named_bytes = 0
         self._sample: Registration | None = None
         self._closed = False
+        self.tracker = Tracker(reactor, self.end_moved)
 
     def find(self, key: str | int) -> Registration | None:
         if key == SAMPLE_KEY and self._sample is not None:
@@ -64,108 +70,150 @@ class Registry:
         return self._by_name.get(key) if isinstance(key, str) else self._by_id.get(key)
 
     def names(self) -> list[str]:
-        with self._lock:
-            return list(self._by_name)
+        return list(self._by_name.copy())
 
     def totals(self) -> tuple[int, int]:
         """How many regions have names, and their bytes."""
         return len(self._by_name), self._named_bytes
 
     def descriptions(self) -> dict[str, Region]:
-        with self._lock:
-            return {name: entry.description for name, entry in self._by_name.items()}
+        return {name: entry.description for name, entry in self._by_name.copy().items()}
 
     def handle(self, name: str) -> _core.LocalRegion:
         if (handle := self._handles.get(name)) is None:
-            raise not_found(name, "this agent", self.names())
+            raise self.not_found(name, "this agent", self.names())
         return handle
+
+    def not_found(self, name: str, owner: str, known: list[str]) -> RegionNotFound:
+        if name in self._moved:
+            return RegionNotFound(f"{owner} has ended {name!r}: its tensor was given other memory")
+        listing = ", ".join(map(repr, known[:8])) + (", ..." if len(known) > 8 else "")
+        return RegionNotFound(
+            f"{owner} has no region named {name!r}; it has registered {listing or 'nothing'}"
+        )
+
+    # These three block, and are for threads that may wait.
 
     def register(self, spans: Mapping[str, Span], access: Access) -> dict[str, _core.LocalRegion]:
         """All or none. Takes over the spans, and ends any registrations that had those names."""
-        with self._lock:
-            try:
-                self._check(spans, access)
-            except MeshError:
-                for span in spans.values():
-                    span.release()
-                raise
+        handles: dict[str, _core.LocalRegion] = {}
+
+        async def swap() -> tuple[list[Registration], int]:
+            self._check(spans, access)
             replaced = [self._withdraw(name) for name in spans if name in self._by_name]
             added = {name: self._add(name, span, access) for name, span in spans.items()}
+            handles.update((name, entry.handle) for name, entry in added.items())
             version = self._presence.publish_regions(
                 {name: entry.description for name, entry in added.items()}
             )
-        self._end(replaced)
-        self._presence.await_published(version, len(added))
-        return {name: entry.handle for name, entry in added.items()}
+            await self._cut_off(replaced)
+            return replaced, version
+
+        try:
+            replaced, version = self._reactor.call(swap())
+        except MeshError:
+            for span in [] if handles else spans.values():
+                span.release()
+            raise
+        self._retire(replaced)
+        self._presence.await_published(version, len(handles))
+        return handles
 
     def unregister(self, name: str) -> None:
-        with self._lock:
+        async def remove() -> tuple[list[Registration], int]:
             if name in self._by_name:
-                self._withdraw(name)
-                del self._by_name[name], self._handles[name]
+                self._unlist(name)
             # Also those that an earlier call could not end, or that another thread is ending.
-            ending = [entry for entry in self._ending if entry.description.name == name]
-            if not ending:
-                raise not_found(name, "this agent", list(self._by_name))
+            ending = [entry for entry in self._ending.copy() if entry.description.name == name]
+            if not ending and name not in self._moved:
+                raise self.not_found(name, "this agent", self.names())
+            self._moved.discard(name)
             version = self._presence.publish_regions({name: None})
-        self._end(ending)
+            await self._cut_off(ending)
+            return ending, version
+
+        ending, version = self._reactor.call(remove())
+        self._retire(ending)
         self._presence.await_published(version, 1)
 
+    def take_back(self, *loans: Registration) -> None:
+        async def cut_off() -> list[Registration]:
+            await self._cut_off(ending := self.stop_granting(loans))
+            return ending
+
+        if not self._closed:
+            self._retire(self._reactor.call(cut_off()))
+
     def lend(self, span: Span) -> Registration:
-        """Let peers that are told its id read a span, which gets no name and is not published."""
-        with self._lock:
-            self._check({"": span}, "r")
-            return self._add("", span, "r")
+        """From any thread: let peers that are told its id read a span, which gets no name."""
+        loan = self._add("", span, "r")
+        if self._closed:  # perhaps too early for `close` to have seen it
+            self._by_id.pop(loan.id, None)
+            self._engine.retire(loan.handle, 0)
+            raise MeshError("the agent has been shut down")
+        return loan
+
+    # These four are for the event loop.
 
     def lend_sample(self, run: str) -> None:
-        """From the event loop alone."""
-        if self._sample is None and not self._closed:
+        if self._sample is None:
             self._sample = self.lend(span_of(sample_of(run)))
 
-    def stop_granting(self, loans: Sequence[Registration]) -> None:
-        """The part of `take_back` that never blocks."""
-        with self._lock:
-            self._ending.update(loan for loan in loans if self._by_id.pop(loan.id, None))
+    def stop_granting(self, loans: Sequence[Registration]) -> list[Registration]:
+        """The first step of taking loans back. Returns those that have yet to end."""
+        self._ending.update([loan for loan in loans if self._by_id.pop(loan.id, None)])
+        return [loan for loan in loans if loan in self._ending]
 
-    def take_back(self, *loans: Registration) -> None:
-        self.stop_granting(loans)
-        with self._lock:
-            ending = [loan for loan in loans if loan in self._ending]
-        self._end(ending)
+    def end(self, entries: list[Registration]) -> Coroutine[Any, Any, None]:
+        """For those that are no longer granted. Their peers are told before this returns."""
+        answers = self._cut_off(entries)
+
+        async def finish() -> None:
+            await answers
+            deadline = time.monotonic() + self._patience
+            for entry in entries:
+                await poll(lambda it=entry: self._has_retired(it, deadline))  # type: ignore[misc]
+
+        return finish()
+
+    def end_moved(self, names: Iterable[str]) -> None:
+        """If the tensor of one of these has been given other memory, ends all such."""
+        if not any(self._handles[name]._has_moved for name in names if name in self._handles):
+            return
+        moved = [name for name, handle in self._handles.items() if handle._has_moved]
+        if not moved:  # another thread has put it back
+            return
+        ending = self.end([self._unlist(name) for name in moved])
+        self._moved.update(moved)
+        self._presence.publish_regions(dict.fromkeys(moved))
+        self._reactor.spawn(ending)
+        _log.warning(
+            "%d registrations have ended, %r among them, since their tensors were given other "
+            "memory, as by `param.data = ...` or `module.to()`; register them again",
+            *(len(moved), moved[0]),
+        )
 
     def close(self, *, peers_are_quiet: bool) -> None:
-        """End every registration. All links must be closed."""
-        with self._lock:
-            self._closed, self._named_bytes = True, 0
-            self._ending.update(self._by_id.values())
-            for table in (self._by_name, self._by_id, self._handles):
-                table.clear()
-            ending = list(self._ending)
-        for entry in ending:
+        """End every registration. All links must be closed, and the event loop stopped."""
+        self._closed, self._named_bytes = True, 0
+        self._ending.update(self._by_id.copy().values())
+        for table in (self._by_name, self._by_id, self._handles):
+            table.clear()
+        for entry in self._ending.copy():
             if peers_are_quiet and self._engine.retire(entry.handle, self._patience):
                 self._release(entry)
             else:
                 _held_for_good.append(entry.span)
 
     def _check(self, spans: Mapping[str, Span], access: Access) -> None:
-        if self._closed:
-            raise MeshError("the agent has been shut down")
-        if len(self._by_name) + sum(name not in self._by_name for name in spans) > MAX_REGIONS:
+        new = sum(name not in self._by_name and name not in self._moved for name in spans)
+        if len(self._by_name) + len(self._moved) + new > MAX_REGIONS:
             raise RegistrationError(f"an agent can register at most {MAX_REGIONS} regions")
         for name, span in spans.items():
             if access == "rw" and not span.writable:
                 raise RegistrationError(f'{name!r} is read-only memory; pass access="r"')
 
     def _add(self, name: str, span: Span, access: Access) -> Registration:
-        handle, region_id = self._engine.add_region(
-            name,
-            span.address,
-            span.nbytes,
-            ACCESS_BITS[access],
-            span.writable,
-            span.arena_offset,
-            span.gpu,
-        )
         description = Region(
             name,
             span.nbytes,
@@ -176,11 +224,25 @@ class Registry:
             span.strides,
             span.library,
         )
+        handle, region_id = self._engine.add_region(
+            name,
+            span.address,
+            span.nbytes,
+            ACCESS_BITS[access],
+            span.writable,
+            span.arena_offset,
+            span.gpu,
+            description,
+            span.tensor,
+        )
         entry = Registration(region_id, handle, description, span)
         self._by_id[region_id] = entry
         if name:
             self._by_name[name], self._handles[name] = entry, handle
             self._named_bytes += span.nbytes
+            self._moved.discard(name)
+            if span.tensor is not None:
+                self.tracker.add(handle, span.tensor)
         return entry
 
     def _withdraw(self, name: str) -> Registration:
@@ -189,23 +251,42 @@ class Registry:
         del self._by_id[entry.id]
         self._named_bytes -= entry.description.nbytes
         self._ending.add(entry)
+        self.tracker.discard(entry.handle)
         return entry
 
-    def _end(self, entries: list[Registration]) -> None:
+    def _unlist(self, name: str) -> Registration:
+        entry = self._withdraw(name)
+        del self._by_name[name], self._handles[name]
+        return entry
+
+    def _cut_off(self, entries: list[Registration]) -> Awaitable[None]:
         if not entries:
-            return
+            (nothing := self._reactor.loop.create_future()).set_result(None)
+            return nothing
         for entry in entries:
             self._engine.withdraw(entry.handle)
-        self._revoke([entry.id for entry in entries])
+        return self._revoke([entry.id for entry in entries], bool(entries[0].description.name))
+
+    def _retire(self, entries: list[Registration]) -> None:
         for entry in entries:
             if not self._engine.retire(entry.handle, self._patience):
-                raise PeerUnavailable(
-                    f"a transfer with a slow peer still uses {entry.description.name!r}; its "
-                    "memory stays held, so do not free it, and unregister it again later"
-                )
+                raise _still_in_use(entry)
             self._release(entry)
 
+    def _has_retired(self, entry: Registration, deadline: float) -> bool:
+        if self._engine.retire(entry.handle, 0):
+            self._release(entry)
+        elif time.monotonic() > deadline:
+            raise _still_in_use(entry)
+        return entry not in self._ending
+
     def _release(self, entry: Registration) -> None:
-        with self._lock:
-            self._ending.discard(entry)
-            entry.span.release()
+        self._ending.discard(entry)
+        entry.span.release()
+
+
+def _still_in_use(entry: Registration) -> PeerUnavailable:
+    return PeerUnavailable(
+        f"a transfer with a slow peer still uses {entry.description.name!r}; its "
+        "memory stays held, so do not free it, and unregister it again later"
+    )

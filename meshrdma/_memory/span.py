@@ -5,14 +5,15 @@ import operator
 import sys
 import warnings
 import weakref
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from ctrlplane._limits import MAX_DIMENSIONS, MAX_DTYPE_LENGTH
 from meshrdma import _core, _streams
 from meshrdma._errors import RegistrationError
-from meshrdma._memory import dtypes, gpus
+from meshrdma._memory import dtypes, gpus, holds
+from meshrdma._memory.libraries import is_from
 from meshrdma._settings import check_integer
 
 
@@ -31,15 +32,13 @@ class Span:
     itemsize: int = 1
     arena_offset: int = -1
     gpu: int = 0  # a CUDA ordinal plus one
-    holds: list[object] = field(default_factory=list)  # these keep the bytes alive
-    on_release: Callable[[], None] | None = None
+    hold: _core.Hold | None = None  # keeps the bytes alive and in place
+    tensor: weakref.ref[Any] | None = None  # a torch tensor, which may be given other memory
 
     def release(self) -> None:
         """Nobody may touch the bytes any more."""
-        if self.on_release is not None:
-            self.on_release()
-        self.on_release = None
-        self.holds.clear()
+        if self.hold is not None:
+            self.hold.release()
 
 
 def span_of_pointer(ptr: int, offset: int, length: int, *, stacklevel: int) -> Span:
@@ -59,7 +58,6 @@ def span_of_pointer(ptr: int, offset: int, length: int, *, stacklevel: int) -> S
 
 def span_of(tensor: Any) -> Span:
     """Takes a torch tensor, a numpy array, or a DLPack or buffer object."""
-    # A library that was never imported cannot have made the tensor.
     if is_from("torch", "Tensor", tensor):
         return _span_of_torch(tensor)
     if is_from("numpy", "ndarray", tensor):
@@ -78,10 +76,6 @@ def span_of(tensor: Any) -> Span:
     import numpy
 
     return _span_of_numpy(numpy.asarray(view))
-
-
-def is_from(library: str, class_name: str, value: object) -> bool:
-    return isinstance(value, getattr(sys.modules.get(library), class_name, ()))
 
 
 def _strided(
@@ -121,31 +115,20 @@ def _strided(
 def _span_of_torch(tensor: Any) -> Span:
     from meshrdma._memory import torch_storage
 
-    torch_storage.check_plain(tensor)
-    itemsize = tensor.element_size()
-    dtype = dtypes.name_of(tensor.dtype)
-    strides = [stride * itemsize for stride in tensor.stride()]
-    span = _strided(tensor.data_ptr(), itemsize, dtype, tensor.shape, strides, "torch")
-    span.gpu = torch_storage.gpu_of(tensor)
-    if span.nbytes:
-        span.on_release = torch_storage.hold(tensor, span.address, span.nbytes)
+    torch_storage.check_type(tensor)
+    origin, shape, strides, _, itemsize, dtype, _, hold, gpu = torch_storage.describe(tensor)
+    span = _strided(origin, itemsize, dtype, shape, [step * itemsize for step in strides], "torch")
+    span.gpu, span.hold = gpu, hold
+    span.tensor = weakref.ref(tensor) if span.nbytes else None
     return span
 
 
 def _span_of_numpy(array: Any) -> Span:
+    holds.check_array_type(array)
     dtype = dtypes.name_of(array.dtype)
     address = _core.buffer_address(array)
     span = _strided(address, array.itemsize, dtype, array.shape, array.strides, "numpy")
-    span.writable = array.flags.writeable
-    owner = array
-    while is_from("numpy", "ndarray", owner):
-        # numpy refuses to resize an array that has a weak reference, even with refcheck=False.
-        span.holds += (owner, weakref.ref(owner))
-        owner = owner.base
-    if is_from("torch", "Tensor", owner) and span.nbytes:
-        from meshrdma._memory import torch_storage
-
-        span.on_release = torch_storage.hold(owner, span.address, span.nbytes)
+    span.writable, span.hold = array.flags.writeable, holds.hold_array(array)
     return span
 
 
@@ -157,7 +140,7 @@ def _span_of_dlpack(tensor: Any) -> Span:
         export.origin, export.itemsize, export.dtype, export.shape, export.strides, None
     )
     span.writable, span.gpu = export.writable, export.gpu
-    span.holds += (export.capsule, tensor)
+    span.hold = _core.hold((export.capsule, tensor), 0)
     return span
 
 
@@ -174,7 +157,7 @@ def _span_of_cuda_array(array: Any) -> Span:
     )
     strides = facts.get("strides") or dense_strides(shape, dtype.itemsize)
     span = _strided(origin, dtype.itemsize, dtypes.name_of(dtype), shape, strides, None)
-    span.writable, span.holds = not is_read_only, [array]
+    span.writable, span.hold = not is_read_only, _core.hold(array, 0)
     if gpu := _core.locate_gpu(span.address, span.nbytes):
         span.gpu = gpus.checked(gpu)
         if (producer := facts.get("stream")) is not None:

@@ -1,36 +1,76 @@
-"""Keeps a torch storage's bytes alive and in place while they are registered.
+"""Finds a torch tensor's bytes, and keeps them in place while they are in use.
 
-A reference is not enough: `resize_` and `share_memory_` free the bytes under it. So the ownership
-of the bytes moves to a private storage, and the tensor's own storage merely points at them.
+A reference to the storage keeps them alive, but `resize_` and `share_memory_` would still free
+them. The first is refused through the storage's own `resizable` flag, as torch does for a tensor
+that numpy uses. The second is refused by wrapping the two methods that make the move.
 """
 
 import functools
 import operator
-import threading
+import os
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from meshrdma import _core
 from meshrdma._errors import RegistrationError
 from meshrdma._memory import dtypes, gpus
 
-# Both are private to torch, and the first is recent. Without them a reference has to do.
-_CAN_MOVE_OWNERSHIP = hasattr(torch.UntypedStorage, "_swap_data_ptr_") and hasattr(
-    torch._C, "_construct_storage_from_data_pointer"
-)
+_STORAGE_BYTES_SEARCHED = 64  # fewer than a c10::StorageImpl has
 
 
-@dataclass(slots=True)
-class _Loan:
-    storage: Any
-    owner: Any
-    holders: int = 0
+def _find_resizable_flag() -> int:
+    """Python can clear the flag but not set it again, so this watches where torch clears it."""
+    tensor = torch.empty(1, dtype=torch.uint8, device="cpu")
+    storage = tensor.untyped_storage()
+    memory = _core.view_memory(storage._cdata, _STORAGE_BYTES_SEARCHED)
+    before = bytes(memory)
+    tensor.numpy()
+    changed = [at for at, old in enumerate(before) if (old, memory[at]) == (1, 0)]
+    if len(changed) == 1 and not storage.resizable():
+        memory[changed[0]] = 1
+        if storage.resizable():
+            return changed[0]
+    raise RegistrationError(
+        f"meshrdma cannot keep the storages of torch {torch.__version__} from being resized; "
+        "upgrade meshrdma, or pass tensor.numpy()"
+    )
 
 
-_lock = threading.Lock()
-_loans: dict[tuple[int, int], _Loan] = {}  # by storage and address; shared by all agents
+_RESIZABLE = _find_resizable_flag()
+
+
+def _refusing_when_held(share: Callable[..., Any], *, by_descriptor: bool) -> Callable[..., Any]:
+    @functools.wraps(share)
+    def share_unless_held(storage: Any, *arguments: Any, **options: Any) -> Any:
+        is_held = _core.is_held(storage._cdata + _RESIZABLE)
+        if is_held and not (storage.is_shared() and _has_descriptor(storage) == by_descriptor):
+            raise RegistrationError(
+                "this tensor is registered or in a transfer, so it cannot move to shared memory; "
+                "call share_memory_() before registering it, or give the other process a clone"
+            )
+        return share(storage, *arguments, **options)
+
+    return share_unless_held
+
+
+def _has_descriptor(storage: Any) -> bool:
+    try:
+        storage._get_shared_fd()
+    except RuntimeError:
+        return False  # it is shared by the name of a file
+    return True
+
+
+for _name in ("_share_fd_cpu_", "_share_filename_cpu_"):
+    _share = getattr(torch.UntypedStorage, _name)
+    setattr(torch.UntypedStorage, _name, _refusing_when_held(_share, by_descriptor="fd" in _name))
+os.register_at_fork(after_in_child=_core.forget_holds)
+
+
+def hold_storage(storage: Any) -> _core.Hold:
+    return _core.hold(storage, storage._cdata + _RESIZABLE)
 
 
 def gpu_of(tensor: torch.Tensor) -> int:
@@ -44,7 +84,16 @@ def gpu_of(tensor: torch.Tensor) -> int:
     )
 
 
-def check_plain(tensor: torch.Tensor) -> None:
+def check_type(tensor: torch.Tensor) -> None:
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        raise RegistrationError(
+            f"a {type(tensor).__name__} defines __torch_dispatch__, so its values need not be the "
+            "bytes at its data_ptr(); pass the plain tensors inside it, such as the local tensor "
+            "of a DTensor"
+        )
+
+
+def _check_plain(tensor: torch.Tensor) -> None:
     gpu_of(tensor)
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
         raise RegistrationError(
@@ -58,21 +107,27 @@ def check_plain(tensor: torch.Tensor) -> None:
         )
 
 
-def describe(tensor: Any) -> tuple[int, Any, Any, int, int, str, bool, object, int]:
-    """For one transfer, which keeps the storage but does not stop a resize. A hot path."""
+def describe(tensor: Any) -> tuple[int, Any, Any, int, int, str, bool, _core.Hold, int]:
+    """For a tensor that has passed `check_type`. A hot path."""
     try:
-        storage, origin = tensor.untyped_storage(), tensor.data_ptr()
-        shape, strides = tensor.shape, tensor.stride()
-    except RuntimeError:
-        check_plain(tensor)  # for its clearer message
+        storage = tensor.untyped_storage()
+        hold = _core.hold(storage, storage._cdata + _RESIZABLE)  # before its address is read
+        origin, shape, strides = tensor.data_ptr(), tensor.shape, tensor.stride()
+    except RuntimeError as error:
+        _check_plain(tensor)  # for its clearer message
+        raise _no_memory(tensor) from error
+    try:
+        dtype, unit, reach = _facts(tensor.dtype, shape, strides)
+        gpu = 0 if tensor.is_cpu else gpu_of(tensor)
+        if not origin or dtype[0] in "cq" or tensor.is_neg():
+            _check_plain(tensor)  # only a complex tensor is ever conjugated
+        offset = tensor.storage_offset() * unit
+        if reach and (origin <= offset or offset + reach * unit > storage.nbytes()):
+            raise _no_memory(tensor)
+    except RegistrationError:
+        hold.release()
         raise
-    dtype, unit, reach = _facts(tensor.dtype, shape, strides)
-    gpu = 0 if tensor.is_cpu else gpu_of(tensor)
-    if not origin or dtype[0] in "cq" or tensor.is_neg():
-        check_plain(tensor)  # only a complex tensor is ever conjugated
-    if reach and (not origin or (tensor.storage_offset() + reach) * unit > storage.nbytes()):
-        raise _no_memory(tensor)
-    return origin, shape, strides, unit, unit, dtype, True, storage, gpu
+    return origin, shape, strides, unit, unit, dtype, True, hold, gpu
 
 
 @functools.lru_cache(maxsize=1024)
@@ -85,44 +140,5 @@ def _facts(dtype: Any, shape: tuple[int, ...], strides: tuple[int, ...]) -> tupl
 def _no_memory(tensor: torch.Tensor) -> RegistrationError:
     return RegistrationError(
         f"the {type(tensor).__name__} has no memory of its own behind it; "
-        "use the local tensor of a DTensor, and not one whose storage was freed"
+        "pass a plain tensor, and not one whose storage was freed"
     )
-
-
-def hold(tensor: torch.Tensor, address: int, nbytes: int) -> Callable[[], None]:
-    """Returns the function that lets go, which must be called once."""
-    storage = tensor.untyped_storage()
-    start = storage.data_ptr() if address else 0
-    if not address or not start <= address <= start + storage.nbytes() - nbytes:
-        raise _no_memory(tensor)
-    key = (storage._cdata, start)
-    with _lock:
-        loan = _loans.get(key) or _loans.setdefault(key, _borrow(storage))
-        loan.holders += 1
-
-    def release() -> None:
-        if loan.owner is not None and storage.device.type == "cuda":
-            torch.cuda.synchronize(storage.device)  # `record_stream` ignores a borrowed storage
-        with _lock:
-            loan.holders -= 1
-            if not loan.holders:
-                _give_back(_loans.pop(key))
-
-    return release
-
-
-def _borrow(storage: Any) -> _Loan:
-    # A shared storage never moves, and torch finds its file through the pointer's owner.
-    if not _CAN_MOVE_OWNERSHIP or (storage.device.type == "cpu" and storage.is_shared()):
-        return _Loan(storage, None)
-    owner: Any = torch._C._construct_storage_from_data_pointer(
-        storage.data_ptr(), storage.device, storage.nbytes()
-    )
-    storage._swap_data_ptr_(owner)
-    return _Loan(storage, owner)
-
-
-def _give_back(loan: _Loan) -> None:
-    # After `share_memory_` the storage has moved on, and the old bytes die with their owner.
-    if loan.owner is not None and loan.storage.data_ptr() == loan.owner.data_ptr():
-        loan.storage._swap_data_ptr_(loan.owner)

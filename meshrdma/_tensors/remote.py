@@ -8,6 +8,7 @@ from meshrdma._core import READ, WRITE, Engine, RemoteRegion, Transfer
 from meshrdma._mail.letters import notification
 from meshrdma._memory import dtypes
 from meshrdma._memory.local import allocate
+from meshrdma._settings import deadline_of
 from meshrdma._streams import AndCurrent
 from meshrdma._tensors.layout import Layout, layout_of
 from meshrdma._tensors.views import Blocks, View, choose_blocks, view_of
@@ -19,6 +20,7 @@ class RemoteTensor:
 
     Like a handle it names one registration, and raises StaleRegion once that has ended. Local
     tensors need not be registered. `notify` is sent to the owner once the bytes have moved.
+    After `timeout` seconds a transfer is cancelled, and fails with TransferTimeout.
     """
 
     __slots__ = ("_engine", "_handle", "_layout")
@@ -74,17 +76,31 @@ class RemoteTensor:
     def __repr__(self) -> str:
         return f"<RemoteTensor {self.name!r} of {self.peer!r}, {self._layout.dtype} {self.shape}>"
 
-    def read(self, out: Any = None, *, notify: bytes | None = None, stream: Any = None) -> Transfer:
+    def read(
+        self,
+        out: Any = None,
+        *,
+        notify: bytes | None = None,
+        stream: Any = None,
+        timeout: float | None = None,
+    ) -> Transfer:
         """Copy it into `out`, or into a new contiguous tensor. That is the transfer's result."""
         if out is None:
             out, stream = self._allocate(), _for_new_tensors(stream)
         views = [view_of(READ, self._handle, self._layout, out)]
-        return _submit(self._engine, READ, views, None, out, notify, stream)
+        return _submit(self._engine, READ, views, None, out, notify, stream, timeout)
 
-    def write(self, src: Any, *, notify: bytes | None = None, stream: Any = None) -> Transfer:
+    def write(
+        self,
+        src: Any,
+        *,
+        notify: bytes | None = None,
+        stream: Any = None,
+        timeout: float | None = None,
+    ) -> Transfer:
         """Copy `src`, which has the same shape and dtype, into it."""
         views = [view_of(WRITE, self._handle, self._layout, src)]
-        return _submit(self._engine, WRITE, views, None, None, notify, stream)
+        return _submit(self._engine, WRITE, views, None, None, notify, stream, timeout)
 
     def read_blocks(
         self,
@@ -95,11 +111,12 @@ class RemoteTensor:
         dim: int,
         notify: bytes | None = None,
         stream: Any = None,
+        timeout: float | None = None,
     ) -> Transfer:
         """Along `dim`, copy index `remote_blocks[i]` to the local index `local_blocks[i]`."""
         blocks = choose_blocks(local_blocks, remote_blocks, dim, {self.ndim})
         views = [view_of(READ, self._handle, self._layout, _only(outs), blocks)]
-        return _submit(self._engine, READ, views, blocks, outs, notify, stream)
+        return _submit(self._engine, READ, views, blocks, outs, notify, stream, timeout)
 
     def write_blocks(
         self,
@@ -110,11 +127,12 @@ class RemoteTensor:
         dim: int,
         notify: bytes | None = None,
         stream: Any = None,
+        timeout: float | None = None,
     ) -> Transfer:
         """The reverse of `read_blocks`."""
         blocks = choose_blocks(local_blocks, remote_blocks, dim, {self.ndim})
         views = [view_of(WRITE, self._handle, self._layout, _only(srcs), blocks)]
-        return _submit(self._engine, WRITE, views, blocks, None, notify, stream)
+        return _submit(self._engine, WRITE, views, blocks, None, notify, stream, timeout)
 
     def _allocate(self) -> Any:
         is_on_gpu = self._handle._description.memory != "host"
@@ -172,14 +190,30 @@ class RemoteTensors:
     def __repr__(self) -> str:
         return f"<RemoteTensors, {len(self)} of {self._handles[0].peer!r}>"
 
-    def read(self, out: Any = None, *, notify: bytes | None = None, stream: Any = None) -> Transfer:
+    def read(
+        self,
+        out: Any = None,
+        *,
+        notify: bytes | None = None,
+        stream: Any = None,
+        timeout: float | None = None,
+    ) -> Transfer:
         if out is None:
             out, stream = [tensor._allocate() for tensor in self], _for_new_tensors(stream)
-        return _submit(self._engine, READ, self._views(READ, out, None), None, out, notify, stream)
+        return _submit(
+            self._engine, READ, self._views(READ, out, None), None, out, notify, stream, timeout
+        )
 
-    def write(self, src: Any, *, notify: bytes | None = None, stream: Any = None) -> Transfer:
+    def write(
+        self,
+        src: Any,
+        *,
+        notify: bytes | None = None,
+        stream: Any = None,
+        timeout: float | None = None,
+    ) -> Transfer:
         views = self._views(WRITE, src, None)
-        return _submit(self._engine, WRITE, views, None, None, notify, stream)
+        return _submit(self._engine, WRITE, views, None, None, notify, stream, timeout)
 
     def read_blocks(
         self,
@@ -190,10 +224,11 @@ class RemoteTensors:
         dim: int,
         notify: bytes | None = None,
         stream: Any = None,
+        timeout: float | None = None,
     ) -> Transfer:
         blocks = choose_blocks(local_blocks, remote_blocks, dim, self._ranks())
         views = self._views(READ, outs, blocks)
-        return _submit(self._engine, READ, views, blocks, outs, notify, stream)
+        return _submit(self._engine, READ, views, blocks, outs, notify, stream, timeout)
 
     def write_blocks(
         self,
@@ -204,10 +239,11 @@ class RemoteTensors:
         dim: int,
         notify: bytes | None = None,
         stream: Any = None,
+        timeout: float | None = None,
     ) -> Transfer:
         blocks = choose_blocks(local_blocks, remote_blocks, dim, self._ranks())
         views = self._views(WRITE, srcs, blocks)
-        return _submit(self._engine, WRITE, views, blocks, None, notify, stream)
+        return _submit(self._engine, WRITE, views, blocks, None, notify, stream, timeout)
 
     def _ranks(self) -> set[int]:
         return {len(layout.shape) for layout in self._layouts}
@@ -243,10 +279,12 @@ def _submit(
     result: object,
     notify: bytes | None,
     stream: Any,
+    timeout: float | None,
 ) -> Transfer:
+    deadline = None if timeout is None else deadline_of(timeout)
     letter = None if notify is None else notification(notify)
     chosen = None if blocks is None else blocks[:3]
-    return engine.submit_views(op, views, chosen, result, letter, stream)
+    return engine.submit_views(op, views, chosen, result, letter, stream, deadline)
 
 
 def _for_new_tensors(stream: Any) -> Any:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ctrlplane._models import Holder
 from meshrdma._core import Transfer
-from meshrdma._errors import MeshError, PeerUnavailable, StaleRegion, TransferCancelled
+from meshrdma._errors import MeshError, PeerUnavailable, StaleRegion
 from meshrdma._streams import NO_WAIT
 from meshrdma._weights.moves import Move, split
 from meshrdma._weights.roll import Roll
@@ -31,7 +31,7 @@ class Batch(NamedTuple):
 
 
 class Fetch:
-    """`cancel` is for any thread, and the rest for one at a time."""
+    """For one thread at a time."""
 
     def __init__(self, roll: Roll, on_bytes: Callable[[int], object] = lambda _: None) -> None:
         self.bytes_by_holder: collections.Counter[str] = collections.Counter()
@@ -41,7 +41,6 @@ class Fetch:
         self._orphans: list[Move] = []
         self._tries: collections.Counter[Holder] = collections.Counter()
         self._loss = "no holder has all of it"
-        self._is_cancelled = False
 
     @property
     def has_orphans(self) -> bool:
@@ -65,36 +64,39 @@ class Fetch:
         """Whatever it raises, no byte moves afterwards."""
         try:
             while True:
-                while self.batches:
-                    self._collect(self.batches[0])
-                    self.batches.popleft()
+                self.collect()
                 if not self._orphans:
                     return
-                if self._is_cancelled:
-                    raise TransferCancelled("the read was cancelled")
-                orphans, self._orphans = self._orphans, []
-                # Even if none answers this call, another read's may have brought what is needed.
-                if not (
-                    self._is_covered(orphans)
-                    or self._roll.reinforce(self._tries)
-                    or self._is_covered(orphans)
-                ):
-                    raise self._roll.unavailable(self._loss)
-                self.begin(orphans)
+                self.begin(self.find_holders())
         except BaseException:
             self._drain()
             raise
 
-    def cancel(self) -> bool:
-        self._is_cancelled = True
-        return any([batch.transfer.cancel() for batch in self.batches.copy()])  # noqa: C419 - all of them
+    def collect(self) -> None:
+        """Waits for the batches."""
+        while self.batches:
+            self._collect(self.batches[0])
+            self.batches.popleft()
+
+    def find_holders(self) -> list[Move]:
+        """For the moves that have lost theirs, which it returns. It blocks, and moves nothing."""
+        orphans, self._orphans = self._orphans, []
+        # Even if none answers this call, another read's may have brought what is needed.
+        if (
+            self._is_covered(orphans)
+            or self._roll.reinforce(self._tries)
+            or self._is_covered(orphans)
+        ):
+            return orphans
+        raise self._roll.unavailable(self._loss)
 
     def _is_covered(self, moves: list[Move]) -> bool:
         sources = self._roll.sources
         return all(any(source.has(move) for source in sources) for move in moves)
 
     def _drain(self) -> None:
-        self.cancel()
+        for batch in self.batches:
+            batch.transfer.cancel()
         while self.batches:
             self.batches.popleft().transfer.exception()
 

@@ -56,6 +56,34 @@ class Footprint:
         return spans, list(itertools.accumulate((high for _, high, _ in spans), max))
 
 
+def overlapping(locals: list[tuple[str, Local]]) -> list[str]:
+    """The keys of those that have bytes in common with another that they are not tied to."""
+    near: set[int] = set()
+    end = furthest = 0  # few extents meet, and only those need the slower look
+    for low, high, index in sorted(
+        (*_extent(it.memory), index) for index, (_, it) in enumerate(locals)
+    ):
+        if low < end:
+            near.update((index, furthest))
+        if high > end:
+            end, furthest = high, index
+    suspects = [locals[index] for index in sorted(near)]
+    footprint = Footprint(suspects)
+    return [key for key, local in suspects if footprint.clashes_with(local)]
+
+
+def _extent(memory: Strided) -> tuple[int, int]:
+    low, high = _reach(memory.shape, memory.strides, memory.unit, memory.itemsize)
+    return memory.origin + low, memory.origin + high
+
+
+@functools.lru_cache(maxsize=1024)
+def _reach(
+    shape: tuple[int, ...], strides: tuple[int, ...], unit: int, itemsize: int
+) -> tuple[int, int]:
+    return Strided(0, shape, strides, unit, itemsize, None).extent
+
+
 def _overlap(one: Strided, other: Strided) -> bool:
     """Extents may meet where bytes do not, as with the columns of a fused tensor."""
     import numpy

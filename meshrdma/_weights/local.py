@@ -10,8 +10,8 @@ from msgspec import Struct
 
 from meshrdma import _core
 from meshrdma._errors import RegistrationError
+from meshrdma._memory.libraries import is_from
 from meshrdma._memory.local import describe
-from meshrdma._memory.span import is_from
 from meshrdma._memory.strided import Strided
 from meshrdma._streams import mask_of
 from meshrdma._weights.manifest import Shape
@@ -24,6 +24,7 @@ class Local(Struct, frozen=True, gc=False):
     is_writable: bool
     shape: Shape  # of the whole
     start: Shape
+    hold: _core.Hold
 
     @property
     def identity(self) -> object:
@@ -71,7 +72,13 @@ def locals_of(pairs: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Local]]:
         elif len(shape) != len(start):  # torch gives a rank with no part of it a flat, empty tensor
             shape = strides = (0,) * len(start)
         memory = Strided(origin, shape, strides, unit, itemsize, keeper, gpu)
-        yield key, Local(tensor, memory, dtype, writable, whole or shape, start)
+        yield key, Local(tensor, memory, dtype, writable, whole or shape, start, keeper)
+
+
+def let_go_of(locals: Locals) -> None:
+    """At once, so that no traceback or closure keeps their storages from being resized."""
+    for _, local in locals:
+        local.hold.release()
 
 
 def _start_of(dtensor: Any) -> Shape:

@@ -6,8 +6,9 @@ from typing import Any
 from msgspec import structs
 
 from meshrdma._memory import dtypes
+from meshrdma._memory.libraries import is_from
 from meshrdma._memory.registry import Registration, Registry
-from meshrdma._memory.span import is_from, span_of
+from meshrdma._memory.span import span_of
 from meshrdma._memory.strided import Strided, dense
 from meshrdma._streams import wait_for
 from meshrdma._weights.footprint import Footprint

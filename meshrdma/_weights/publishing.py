@@ -13,8 +13,7 @@ from meshrdma._runtime import Runtime
 from meshrdma._shelf import Shelf
 from meshrdma._streams import wait_for
 from meshrdma._weights import manifest
-from meshrdma._weights.footprint import Footprint
-from meshrdma._weights.local import Local, Locals, locals_of, mark_of
+from meshrdma._weights.local import Local, Locals, let_go_of, locals_of, mark_of
 from meshrdma._weights.manifest import Catalogue, Manifest
 from meshrdma._weights.packing import Parcel
 
@@ -28,7 +27,7 @@ def publish(
     if isinstance(state, Sized) or not copy:
         locals = list(locals)
     mark = mark_of(locals) if isinstance(locals, list) else None
-    with shelf.queue_lock:
+    with shelf.queueing():
         if draft.version <= (newest := shelf.newest.get(draft.name, -1)):
             raise ValueError(
                 f"this agent has published version {newest} of {draft.name!r}, so the next must be "
@@ -46,26 +45,33 @@ def publish(
                 if shelf.newest.get(draft.name) == draft.version:
                     shelf.newest[draft.name] = newest
                 raise
+            finally:
+                let_go_of(locals if isinstance(locals, list) else ())
 
         async def in_background() -> None:
             if isinstance(locals, list):
-                await runtime.reactor.offload(work)
+                await runtime.reactor.offload_whole(work)
 
         shelf.newest[draft.name] = draft.version
         if not isinstance(locals, list):
             work()  # a generator may make collective calls, which belong on its caller's thread
-        shelf.last_publish = promise(runtime.engine, runtime.reactor, in_background, lambda: False)
+        shelf.last_publish = promise(
+            runtime.engine,
+            runtime.reactor,
+            in_background,
+            "the publish",
+            on_cancel=lambda: False,
+            uses_memory=True,
+        )
         return shelf.last_publish
 
 
 def offer(
     runtime: Runtime, draft: Holding, catalogue: Catalogue, locals: list[tuple[str, Local]]
 ) -> None:
-    parcel, footprint = Parcel(runtime.registry), Footprint(locals)
-    # Of two that overlap, either may have been overwritten with the other's values.
-    intact = [(key, local) for key, local in locals if not footprint.clashes_with(local)]
-    with runtime.shelf.lock, runtime.shelf.filling(parcel):
-        parcel.add_in_place(intact, with_digests=False)
+    parcel = Parcel(runtime.registry)
+    with runtime.shelf.changing(), runtime.shelf.filling(parcel):
+        parcel.add_in_place(locals, with_digests=False)
         published = list(itertools.chain.from_iterable(catalogue.values()))
         loan = parcel.lend(manifest.encode(Manifest(parcel.shards, published)))
         whole = sum(shard.size == shard.shape for shard in parcel.shards) == len(catalogue)
@@ -74,10 +80,10 @@ def offer(
 
 def unpublish(runtime: Runtime, name: str, version: int | None, patience: float) -> None:
     shelf = runtime.shelf
-    with shelf.queue_lock:
+    with shelf.queueing():
         if shelf.last_publish is not None:
             shelf.last_publish.exception()
-        with shelf.lock:
+        with shelf.changing():
             candidates = {*shelf.listed(name), *shelf.in_place(lambda it: it.holding.name == name)}
             chosen = [it for it in candidates if version in (None, it.holding.version)]
             shelf.withdraw(chosen, patience)
@@ -93,7 +99,7 @@ def _publish(
     runtime: Runtime, draft: Holding, locals: Locals, keep: int, dtype: Any, copy: bool
 ) -> None:
     shelf, parcel = runtime.shelf, Parcel(runtime.registry)
-    with shelf.lock, shelf.filling(parcel):
+    with shelf.changing(), shelf.filling(parcel):
         if isinstance(locals, list):
             _end_stale(shelf, draft.name, locals)
         else:
@@ -122,6 +128,7 @@ def _ending_stale(shelf: Shelf, name: str, stream: Locals) -> Iterator[tuple[str
     for pair in stream:
         _end_stale(shelf, name, [pair])
         yield pair
+        let_go_of([pair])  # before its producer, which may free it, makes the next
 
 
 def _pairs(state: Any) -> Iterator[tuple[str, Any]]:

@@ -16,6 +16,7 @@ from meshrdma._shelf import Held
 from meshrdma._streams import wait_for
 from meshrdma._weights import moves, publishing
 from meshrdma._weights.fetch import Fetch
+from meshrdma._weights.footprint import overlapping
 from meshrdma._weights.local import Local, locals_of, mark_of
 from meshrdma._weights.manifest import Catalogue, Shard, contents_of, ties_of
 from meshrdma._weights.moves import Move
@@ -47,7 +48,7 @@ def pull(
 ) -> Pulled:
     if into is None:
         into = _allocate(roll.catalogue)
-        locals = list(locals_of(into.items()))
+        locals += locals_of(into.items())
     _check(roll, locals)
     if verify or offer:
         _check_ties(roll.catalogue, locals)
@@ -64,7 +65,7 @@ def pull(
         # Its pins go first: a replica whose offer it has pinned may be waiting in the same way.
         roll.close()
         if own is not None:
-            with shelf.lock:
+            with shelf.changing():
                 shelf.withdraw(shelf.offers(roll.name), runtime.settings.timeout)
     if offer:
         draft = Holding(roll.name, roll.version, 0, roll.digest, None)
@@ -123,6 +124,7 @@ def _check(roll: Roll, locals: list[tuple[str, Local]]) -> None:
             )
         elif not local.is_writable or (0 in memory.strides and _is_expanded(memory)):
             problems.append(f"{key!r} is read-only or expanded here")
+    problems += [f"{key!r} overlaps another tensor here" for key in overlapping(locals)]
     if problems:
         if len(problems) > _PROBLEMS_LISTED:
             problems[_PROBLEMS_LISTED:] = [f"and {len(problems) - _PROBLEMS_LISTED} more"]
@@ -202,7 +204,7 @@ def _end_what_uses(runtime: Runtime, roll: Roll, locals: list[tuple[str, Local]]
     if not shelf.in_place(lambda _: True) and not shelf.offers(roll.name):
         return
     read = {it.holder.holding for it in roll.sources if it.holder.alias == runtime.alias}
-    with shelf.lock:
+    with shelf.changing():
         for held in shelf.in_place(lambda it: it.holding in read):
             footprint = held.parcel.footprint
             if footprint.touches(pair for pair in locals if not footprint.has(*pair)):

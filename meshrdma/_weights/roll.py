@@ -32,7 +32,7 @@ class Roll:
         self._opened: list[Source] = []  # for the event loop's thread
         self._is_closed = False
         self._known: dict[Holder, None] = {}  # to call again, listed or not
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         deadline = time.monotonic() + patience
         least, most = (0, LAST_VERSION) if version is None else (version, version)
         last_failure = None

@@ -1,23 +1,27 @@
 """A pinned version, whose tensors are indexed as wholes and read across their shards."""
 
+import contextlib
+import functools
 import math
 import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any, Self, final
 
 from meshrdma import _core
+from meshrdma._completions import cancel_all
 from meshrdma._core import Transfer
-from meshrdma._errors import AccessDenied, MeshError
+from meshrdma._errors import AccessDenied
 from meshrdma._memory import dtypes
 from meshrdma._memory.local import allocate, describe
 from meshrdma._memory.strided import Strided
 from meshrdma._promises import promise
 from meshrdma._runtime import Runtime
+from meshrdma._settings import deadline_of
 from meshrdma._streams import mask_of, reach
 from meshrdma._tensors.layout import spell_out
 from meshrdma._tensors.views import refuse_broadcast
 from meshrdma._weights import moves
-from meshrdma._weights.fetch import Fetch
+from meshrdma._weights.fetch import HOLDER_LOST, Fetch
 from meshrdma._weights.moves import Ranges
 from meshrdma._weights.roll import Roll
 
@@ -61,31 +65,41 @@ class Snapshot(Mapping[str, "ShardedTensor"]):
         return f"<Snapshot of {self._roll.name!r}, version {self.version}, {len(self)} tensors>"
 
     def _read(
-        self, key: str, ranges: Ranges, into: Strided, result: object, stream: Any
+        self,
+        key: str,
+        ranges: Ranges,
+        into: Strided,
+        hold: _core.Hold,
+        result: object,
+        stream: Any,
+        deadline: float | None,
     ) -> Transfer:
         runtime, fetch = self._runtime, Fetch(self._roll)
         mark = _core.mark(stream, mask_of([into.gpu])) if stream or into.gpu else None
 
-        def release(_: object = None) -> None:
+        def release() -> None:
+            hold.release()
             self._reads.discard(fetch)
             if self._is_closed:
                 self.close()
 
         async def complete() -> object:
             try:
-                is_well = not fetch.has_orphans
-                for batch in fetch.batches.copy():
-                    try:
-                        await batch.transfer
-                    except MeshError:
-                        is_well = False  # `finish` meets the error again, and deals with it
-                        break
-                if not is_well:
+                while True:
+                    for batch in fetch.batches:
+                        with contextlib.suppress(*HOLDER_LOST):  # `collect` deals with it
+                            await batch.transfer
+                    fetch.collect()
+                    if not fetch.has_orphans:
+                        return result
                     await reach(mark)  # a second try is not made on the caller's thread
-                    await runtime.reactor.offload(fetch.finish)
-                return result
+                    orphans = await runtime.reactor.offload(fetch.find_holders)
+                    await runtime.reactor.offload_whole(functools.partial(fetch.begin, orphans))
             finally:
-                release()
+                try:
+                    await cancel_all([batch.transfer for batch in fetch.batches])
+                finally:
+                    release()
 
         runtime.check()
         self._reads.add(fetch)
@@ -96,7 +110,10 @@ class Snapshot(Mapping[str, "ShardedTensor"]):
         except BaseException:
             release()
             raise
-        return promise(runtime.engine, runtime.reactor, complete, fetch.cancel)
+        what = f"the read of {key!r}"
+        return promise(
+            runtime.engine, runtime.reactor, complete, what, deadline=deadline, uses_memory=True
+        )
 
 
 @final
@@ -145,8 +162,11 @@ class ShardedTensor:
     def __repr__(self) -> str:
         return f"<ShardedTensor {self._key!r}, {self._facts.dtype} {self.shape}>"
 
-    def read(self, out: Any = None, *, stream: Any = None) -> Transfer:
+    def read(
+        self, out: Any = None, *, stream: Any = None, timeout: float | None = None
+    ) -> Transfer:
         """Copy it into `out`, or into a new contiguous tensor. That is the transfer's result."""
+        deadline = deadline_of(timeout)
         if out is None:
             out = allocate(self.shape, self.dtype)
         origin, shape, strides, unit, itemsize, dtype, writable, keeper, gpu = describe(out)
@@ -161,4 +181,4 @@ class ShardedTensor:
         by_axis = dict(zip(self._axes, strides, strict=True))
         strides = tuple(by_axis.get(axis, 0) for axis in range(len(self._ranges)))
         into = Strided(origin, tuple(map(len, self._ranges)), strides, unit, itemsize, keeper, gpu)
-        return self._snapshot._read(self._key, self._ranges, into, out, stream)
+        return self._snapshot._read(self._key, self._ranges, into, keeper, out, stream, deadline)

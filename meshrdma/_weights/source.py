@@ -46,7 +46,7 @@ class Source:
         views = [(handle, 0, address, 0, content, size, 1, (1,), (1,), 1)]
 
         def read() -> Transfer:
-            return self._runtime.engine.submit_views(READ, views, None, None, None, None)
+            return self._runtime.engine.submit_views(READ, views, None, None, None, None, None)
 
         await (await self._runtime.reactor.offload(read) if link.core.pins else read())
         try:
@@ -102,7 +102,7 @@ class Source:
                     into.unit,
                 )
             )
-        return self._runtime.engine.submit_views(READ, views, None, None, None, stream)
+        return self._runtime.engine.submit_views(READ, views, None, None, None, stream, None)
 
     def _elements(self, place: Shard, base: int, move: Move) -> Strided:
         ranges = within(place, move.indexes())
@@ -146,7 +146,7 @@ class OwnSource(Source):
             raise VersionUnavailable("this agent has withdrawn it")
         self.is_near, self._held = True, held
         self._bases = {loan.id: (loan.span.address, loan.span.gpu) for loan in held.parcel.loans}
-        self._keepers = [(*loan.span.holds, loan.span.on_release) for loan in held.parcel.loans]
+        self._keepers = [it.span.hold.copy() for it in held.parcel.loans if it.span.hold]
         self._adopt(Manifest(held.parcel.shards))
 
     def submit(self, moves: Sequence[Move], stream: object) -> Transfer:
@@ -157,7 +157,7 @@ class OwnSource(Source):
             move.into.copy_from(structs.replace(self._elements(place, base, move), gpu=gpu))
         if self._runtime.shelf.find(self.holder.holding.manifest) is not self._held:
             raise StaleRegion("this agent has withdrawn it")
-        return self._runtime.engine.submit_views(READ, [], None, None, None, None)
+        return self._runtime.engine.submit_views(READ, [], None, None, None, None, None)
 
     def _pins(self) -> list[int]:
         return self._runtime.shelf.own_pins

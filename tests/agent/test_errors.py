@@ -9,6 +9,7 @@ EXPORTED = [
     value
     for value in map(vars(meshrdma).get, meshrdma.__all__)
     if isinstance(value, type) and issubclass(value, meshrdma.MeshError)
+    if value is not meshrdma.DeliveryError  # which only a shutdown raises
 ]
 
 

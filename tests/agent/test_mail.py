@@ -289,7 +289,7 @@ def test_shutdown_and_disconnect_end_waits_and_run_their_callbacks(sender, recei
     called = []
     for transfer in pending:
         transfer.add_done_callback(called.append)
-    receiver.shutdown()
+    receiver.shutdown(flush=False)
     assert set(called) == set(pending)
     assert all(isinstance(transfer.exception(0), MeshError) for transfer in pending)
 

@@ -41,9 +41,12 @@ def address_of(mapping):
 )
 def test_a_view_registers_the_span_that_its_elements_cover(owner, reader, view, start, stop):
     memory = random_bytes(96, 0)
-    region = owner.register_tensor("view", view(memory.view(np.int32).reshape(4, 6)), "r")
+    region = owner.register_tensor("view", tensor := view(memory.view(np.int32).reshape(4, 6)), "r")
     assert (region.name, region.nbytes) == ("view", stop - start)
-    assert fetch(reader, owner, "view") == memory[start:stop].tobytes()
+    expected = np.from_dlpack(tensor) if isinstance(tensor, OnlyDlpack) else np.asarray(tensor)
+    assert np.array_equal(reader.remote("owner", "view").read().wait(), expected)
+    if stop - start <= expected.nbytes:  # it has no gaps
+        assert fetch(reader, owner, "view") == memory[start:stop].tobytes()
 
 
 @pytest.mark.parametrize(

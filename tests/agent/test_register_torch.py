@@ -1,10 +1,11 @@
 """Registering torch tensors, whose bytes must outlast whatever torch does to them."""
 
 import gc
+import os
 
 import pytest
 
-from meshrdma import RegistrationError
+from meshrdma import RegistrationError, StaleRegion
 from tests.agent.support import fetch, store
 from tests.support.mesh import random_bytes
 
@@ -54,8 +55,11 @@ def test_a_parameter_keeps_training_while_registered(torch, owner, reader):
     ],
 )
 def test_a_view_registers_the_span_that_it_covers(torch, owner, reader, view, start, stop):
-    owner.register_tensor("view", view(random_tensor(torch, 96).view(torch.int32).view(4, 6)))
-    assert fetch(reader, owner, "view") == random_bytes(96, 0)[start:stop].tobytes()
+    tensor = view(random_tensor(torch, 96).view(torch.int32).view(4, 6))
+    assert owner.register_tensor("view", tensor).nbytes == stop - start
+    assert torch.equal(reader.remote("owner", "view").read().wait(), tensor)
+    if stop - start <= tensor.nbytes:  # it has no gaps
+        assert fetch(reader, owner, "view") == random_bytes(96, 0)[start:stop].tobytes()
 
 
 @pytest.mark.parametrize(
@@ -81,19 +85,12 @@ def test_a_tensor_whose_storage_was_freed_is_refused(torch, owner):
         owner.register_tensor("freed", tensor)
 
 
-@pytest.mark.parametrize(
-    "abandon",
-    [
-        pytest.param(lambda tensor: None, id="del"),
-        pytest.param(lambda tensor: tensor.set_(), id="set_"),
-        pytest.param(lambda tensor: tensor.share_memory_().zero_(), id="share_memory_"),
-    ],
-)
 @pytest.mark.parametrize("as_numpy", [False, True], ids=["torch", "numpy-view"])
-def test_the_bytes_outlive_the_tensor(torch, owner, reader, abandon, as_numpy):
+def test_the_bytes_outlive_the_tensor(torch, owner, reader, as_numpy):
     tensor = random_tensor(torch)
     owner.register_tensor("data", tensor.numpy() if as_numpy else tensor)
-    abandon(tensor)
+    with pytest.raises(RegistrationError, match="shared memory"):
+        tensor.share_memory_()
     del tensor
     gc.collect(0)
     squatters = [torch.zeros(SIZE, dtype=torch.uint8) for _ in range(4)]  # would reuse freed bytes
@@ -117,13 +114,29 @@ def test_a_storage_is_resizable_again_after_its_last_registration(torch, owner, 
     assert tensor[:SIZE].numpy().tobytes() == random_bytes(SIZE, 0).tobytes()
 
 
-def test_a_tensor_moved_to_shared_memory_is_intact_after_unregistering(torch, owner):
-    tensor = random_tensor(torch)
-    owner.register_tensor("data", tensor)
-    tensor.share_memory_().add_(1)
-    owner.unregister_memory_region("data")
-    assert tensor.is_shared()
-    assert torch.equal(tensor, random_tensor(torch) + 1)
+def test_a_forked_child_may_share_and_resize_its_copy_of_a_registered_tensor(torch, mesh):
+    def fork(it):
+        import torch
+
+        it.agent.register_tensor("data", tensor := torch.zeros(8))
+        if not (child := os.fork()):
+            try:
+                tensor.resize_(16).share_memory_()
+                os._exit(0)
+            finally:
+                os._exit(1)
+        return os.waitpid(child, 0)[1]
+
+    assert mesh.target().run(fork) == 0
+
+
+def test_a_local_use_of_a_parameter_that_has_other_data_is_stale(torch, owner, reader):
+    reader.register_tensor("weight", torch.zeros(4))
+    local = owner.register_tensor("weight", parameter := torch.nn.Parameter(torch.ones(4)))
+    remote = owner.get_handle("weight", reader.alias)
+    parameter.data = torch.ones(4)
+    with pytest.raises(StaleRegion):
+        owner.write(reader.alias, [(local, remote, 0, 0, 16)])
 
 
 def test_a_shared_tensor_stays_shared_while_registered(torch, owner, reader):
@@ -131,6 +144,9 @@ def test_a_shared_tensor_stays_shared_while_registered(torch, owner, reader):
     owner.register_tensor("data", tensor)
     store(reader, owner, "data", b"\1\2\3\4")
     assert tensor.is_shared()
+    torch.multiprocessing.reductions.reduce_storage(tensor.untyped_storage())  # moves nothing
+    with pytest.raises(RegistrationError, match="shared memory"):
+        tensor.untyped_storage()._share_filename_cpu_()
     assert tensor.tolist() == [1, 2, 3, 4]
 
 

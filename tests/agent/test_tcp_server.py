@@ -1,6 +1,7 @@
 """A tcp target checks every request itself, whatever the initiator believes."""
 
 import struct
+import time
 import types
 
 import pytest
@@ -14,14 +15,15 @@ from tests.support.waiting import DEADLINE
 
 SIZE, GUARD = 100, 50
 LONG, PADDED_HEAD = 64 * 1024, 64
-OK, NO_REGION, OUT_OF_BOUNDS, DENIED = range(4)
+OK, NO_REGION, OUT_OF_BOUNDS, DENIED, EXPIRED = range(5)
 
 
 @pytest.fixture
 def target(mesh):
     """One region for each access mode. No test may change them or the bytes around them."""
     agent, memory = mesh.agent(transports=["tcp"]), random_bytes(SIZE + 2 * GUARD, 0)
-    ids = {"absent": 2**40}
+    agent.register_tensor("columns", memory[GUARD:-GUARD].reshape(10, 10)[:, :4])
+    ids = {"absent": 2**40, "columns": agent._runtime.registry.find("columns").id}
     for access in ("rw", "r", "none"):
         agent.register_tensor(access, memory[GUARD:-GUARD], access)
         ids[access] = agent._runtime.registry.find(access).id
@@ -36,7 +38,7 @@ def lane(mesh, target):
         yield client.open_lane()
 
 
-def request(op, rows):
+def request(op, rows, expires=2**64 - 1):
     """The head of a request, as in csrc/stream/wire.h."""
 
     def pack(region, offset, length, count=1, stride=0):
@@ -45,7 +47,7 @@ def request(op, rows):
     def size(region, offset, length, count=1, stride=0):
         return length * count
 
-    head = struct.pack("<II", op, len(rows)) + b"".join(pack(*row) for row in rows)
+    head = struct.pack("<IIQ", op, len(rows), expires) + b"".join(pack(*row) for row in rows)
     is_padded = op == WRITE and sum(size(*row) for row in rows) >= LONG
     return head + bytes(-len(head) % PADDED_HEAD if is_padded else 0)
 
@@ -59,7 +61,8 @@ def forge_handle(agent, peer, region):
 
     async def forge():
         link = agent._runtime.mesh.peers[peer].link
-        handle = link.run.core.adopt(region, "forged", 2**40, READ | WRITE, False, None)
+        description = types.SimpleNamespace(shape=None, strides=None)
+        handle = link.run.core.adopt(region, "forged", 0, 2**40, READ | WRITE, False, description)
         link.core.bind(handle, b"")
         return handle
 
@@ -96,6 +99,8 @@ def test_one_bad_piece_refuses_a_whole_request_and_the_stream_stays_in_step(targ
         ("rw", 0, 100_000, 1, 0, OUT_OF_BOUNDS),
         ("rw", 0, 1, 11, 10, OUT_OF_BOUNDS),
         ("rw", 19, 1, 3, -10, OUT_OF_BOUNDS),
+        ("columns", 2, 3, 1, 0, OUT_OF_BOUNDS),
+        ("columns", 0, 1, 3, 5, OUT_OF_BOUNDS),
         ("none", 0, 1, 1, 0, DENIED),
         ("absent", 0, 1, 1, 0, NO_REGION),
     ]:
@@ -108,8 +113,15 @@ def test_one_bad_piece_refuses_a_whole_request_and_the_stream_stays_in_step(targ
     assert read_exactly(lane, SIZE) == target.contents
 
 
+def test_a_write_that_has_expired_is_dropped_and_the_stream_stays_in_step(target, lane):
+    row = target.ids["rw"], 0, SIZE
+    lane.sendall(request(WRITE, [row], time.monotonic_ns()) + bytes(SIZE) + request(READ, [row]))
+    assert (reply(lane), reply(lane)) == ((EXPIRED, 0), (OK, 0))
+    assert read_exactly(lane, SIZE) == target.contents
+
+
 @pytest.mark.parametrize("size", [LONG - 1, LONG])
-@pytest.mark.parametrize("row_count", [1, 3, 12])  # the last fills five lines, and needs no padding
+@pytest.mark.parametrize("row_count", [1, 3, 24])  # the last fills ten lines, and needs no padding
 def test_the_bytes_of_a_long_frame_start_on_a_cache_line(target, lane, size, row_count):
     memory, sent = random_bytes(size, 3), random_bytes(size, 4).tobytes()
     target.agent.register_tensor("long", memory)
@@ -131,7 +143,7 @@ def test_the_bytes_of_a_long_frame_start_on_a_cache_line(target, lane, size, row
     "malformed",
     [
         pytest.param(lambda region: request(99, [(region, 0, 1)]), id="unknown-op"),
-        pytest.param(lambda region: struct.pack("<II", READ, 2**32 - 1), id="too-many-pieces"),
+        pytest.param(lambda region: struct.pack("<IIQ", READ, 2**32 - 1, 0), id="too-many-pieces"),
         pytest.param(lambda region: request(WRITE, [(region, 0, 0)]), id="empty-piece"),
         pytest.param(lambda region: request(WRITE, [(region, 0, 2**32 - 1)]), id="too-long"),
         pytest.param(lambda region: request(READ, [(region, 0, 1, 0)]), id="empty-row"),

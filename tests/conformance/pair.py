@@ -60,6 +60,16 @@ class Pair:
         if self.mesh.mode == "local-ring":
             assert "process_vm_readv does not work" in self.connection.note
 
+    def link_id(self):
+        return self.agent._runtime.mesh.peers[self.peer].link.core.id
+
+    def renew(self):
+        """Begin to replace the link, as a better path or another `qp_num` would."""
+        link = self.agent._runtime.mesh.peers[self.peer].link
+        self.agent._runtime.reactor.post(link.renew, "the test wants another")
+        eventually(lambda: link.is_draining, "the start of the drain")
+        link.core.drain()
+
     def regions(self, size, remote_size=None, access="rw"):
         return Regions(self, size, size if remote_size is None else remote_size, access)
 
@@ -114,15 +124,14 @@ class Regions:
     def submit(self, op, pieces):
         return getattr(self.agent, op)(self.peer, self.assignments(pieces))
 
-    def submit_many(self, op, here, there, lengths):
-        return getattr(self.agent, f"{op}_many")(
-            self.local, self.remote, local_offsets=here, remote_offsets=there, lengths=lengths
-        )
+    def submit_many(self, op, here, there, lengths, **options):
+        columns = {"local_offsets": here, "remote_offsets": there, "lengths": lengths}
+        return getattr(self.agent, f"{op}_many")(self.local, self.remote, **columns, **options)
 
-    def submit_endless(self, op):
+    def submit_endless(self, op, **options):
         """Copy the whole region over and over, for far longer than any test waits."""
         offsets = np.zeros(20_000 if IN_LAB else 200_000, np.int64)
-        return self.submit_many(op, offsets, offsets, self.local.nbytes)
+        return self.submit_many(op, offsets, offsets, self.local.nbytes, **options)
 
     @contextlib.contextmanager
     def hammering(self, op):

@@ -5,11 +5,13 @@ import functools
 import os
 import signal
 import subprocess
+from pathlib import Path
 
 from tests.support.needs import require
 
 NOBODY = 65534
 
+_CLONE_NEWTIME = 0x80
 _CLONE_NEWPID = 0x20000000
 _CLONE_NEWNET = 0x40000000
 _PR_SET_PDEATHSIG = 1
@@ -40,10 +42,21 @@ def enter_new_network():
 def enter_new_pid_namespace():
     """Returns in a child that is pid 1 there, and that dies with the process that called this."""
     _check(_libc.unshare(_CLONE_NEWPID))
+    _continue_in_child()
+
+
+def _continue_in_child():
     if child := os.fork():
         os.waitpid(child, 0)
         os._exit(0)
     _check(_libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0))
+
+
+def shift_clock(seconds):
+    """Returns in a child whose monotonic clock differs from this host's, as another host's does."""
+    _check(_libc.unshare(_CLONE_NEWTIME))
+    Path("/proc/self/timens_offsets").write_text(f"monotonic {seconds} 0")
+    _continue_in_child()
 
 
 def become(user, *, traceable=True):

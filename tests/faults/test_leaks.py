@@ -77,7 +77,7 @@ def test_ten_thousand_registrations_leave_nothing_behind(mesh):
         it.agent.register_tensors({name: np.ones(4096, np.uint8) for name in names[1:]})
 
     def use(it, names):
-        batch = [(it.pair.local.name, name, 0, 0, 4096) for name in names]
+        batch = [(it.pair.local.name, name, 64 * i, 0, 64) for i, name in enumerate(names)]
         it.agent.read("owner", batch).wait(DEADLINE)
 
     def cycle(count):

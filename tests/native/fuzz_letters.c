@@ -17,7 +17,8 @@ static unsigned count;
 
 static bool deliver(struct mr_link *link, struct step step)
 {
-    struct mr_envelope envelope = {step.kind, step.number, step.size};
+    struct mr_envelope envelope = {step.kind, step.number, step.size,
+                                   step.action & 128 ? 0 : MR_NEVER};
     char *body = calloc(1, step.length);
     memcpy(body, &envelope, MR_MIN(sizeof envelope, step.length));
     bool is_sane = mr_inbox_deliver(link, body, step.length);
@@ -29,6 +30,7 @@ static void receive(struct mr_engine *engine, struct step step)
 {
     struct mr_address address = {step.kind % MR_LETTER_RECALL, "fuzzer", step.number};
     transfers[count] = mr_transfer_new_idle(engine);
+    transfers[count]->claims = address.kind == MR_LETTER_MESSAGE && step.length % 2;
     buffers[count] = malloc(step.size);
     mr_inbox_receive(transfers[count], address, buffers[count], step.size);
     count++;
@@ -42,16 +44,28 @@ static void post(struct mr_peer *peer, struct step step)
     buffers[count++] = NULL;
     CHECK(mr_plan_init(&transfer->plan, MR_READ, 0, 0, &error));
     transfer->letter =
-        mr_letter_new((struct mr_envelope){step.kind % MR_LETTER_KINDS, 0, 0}, "", 0);
+        mr_letter_new((struct mr_envelope){step.kind % MR_LETTER_KINDS, 0, 0, 0}, "", 0);
     CHECK(mr_transfer_start(transfer, peer, &caller, &error));
 }
 
-static void cancel(struct mr_transfer *transfer)
+static void let_go(struct mr_transfer *receiver, bool gives_back)
 {
-    if (transfer->peer)
+    mr_inbox_keep(receiver);
+    mr_inbox_end_claim(receiver, gives_back ? MR_CLAIM_GIVE_BACK : MR_CLAIM_KEEP, NULL);
+}
+
+static void end(struct mr_transfer *transfer, uint8_t how)
+{
+    if (transfer->peer && how % 2)
+        mr_transfer_expire(transfer, (transfer->deadline = 0) + mr_now());
+    else if (transfer->peer)
         mr_transfer_cancel(transfer);
+    else if (how % 4 == 0)
+        mr_inbox_cancel(transfer);
+    else if (!mr_transfer_is_done(transfer))
+        mr_inbox_expire(transfer);
     else
-        mr_inbox_cancel(transfer, true);
+        let_go(transfer, how % 2);
 }
 
 /* False where the monitor would end the link. */
@@ -61,7 +75,8 @@ static bool take(struct mr_link *link, struct step step)
     case 0:
         return deliver(link, step);
     case 1:
-        return mr_outbox_note_arrival(link);
+        return mr_outbox_note_answer(
+            link, &(struct mr_frame){MR_FRAME_ARRIVED, 4, (const char *)&(uint32_t){step.size}});
     case 2:
         return mr_outbox_add_credit(link, (struct mr_credit){step.kind, step.size});
     case 3:
@@ -72,7 +87,7 @@ static bool take(struct mr_link *link, struct step step)
         return true;
     default:
         if (count)
-            cancel(transfers[step.number % count]);
+            end(transfers[step.number % count], step.size);
         return true;
     }
 }
@@ -87,9 +102,10 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     CHECK(!socketpair(AF_UNIX, SOCK_STREAM, 0, sockets));
     CHECK(mr_link_start(link, sockets[0], 60 * MR_SECOND, &(struct mr_error){0}));
     mr_peer_attach(link);
+    engine->inbox.unread_limit = 8 * MR_LETTER_OVERHEAD;
 
-    const struct step *step = (const struct step *)data, *end = step + size / sizeof *step;
-    for (count = 0; step < end && count < MAX_TRANSFERS && take(link, *step);)
+    const struct step *step = (const struct step *)data, *last = step + size / sizeof *step;
+    for (count = 0; step < last && count < MAX_TRANSFERS && take(link, *step);)
         step++;
 
     discard_link(link);
@@ -97,10 +113,15 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     for (unsigned i = 0; i < count; i++) {
         CHECK(mr_transfer_is_done(transfers[i]));
         if (!transfers[i]->peer)
-            mr_inbox_keep(transfers[i]);
+            let_go(transfers[i], false);
+    }
+    for (unsigned i = 0; i < count; i++) {
         mr_transfer_unref(transfers[i]);
         free(buffers[i]);
     }
+    CHECK(mr_list_is_empty(&engine->inbox.trays));
+    for (int kind = 0; kind < MR_LETTER_KINDS; kind++)
+        CHECK(!engine->inbox.unread[kind]);
     discard_events(engine);
     mr_peer_unref(peer);
     mr_engine_unref(engine);

@@ -98,7 +98,7 @@ static void add_client(struct mr_link *link, struct mr_pipe *pipe, uint32_t slic
     link->peer->link = link->peer->newest_link = link;
 }
 
-static void play_target(struct mr_link *link, struct mr_pipe *pipe)
+static void play_target(struct mr_link *link, struct mr_pipe *pipe, unsigned turns_before_expiry)
 {
     enum { PIECE = 10, PIECES = 7, TRANSFERS = 4 };
     struct mr_error error;
@@ -109,8 +109,17 @@ static void play_target(struct mr_link *link, struct mr_pipe *pipe)
     CHECK(mr_remote_bind(remote, link, NULL, 0, &error));
     struct mr_transfer *transfers[TRANSFERS];
     for (int i = 0; i < TRANSFERS; i++)
-        transfers[i] =
-            start_transfer(i % 2 ? MR_WRITE : MR_READ, local, remote, 0, 0, PIECE, PIECES, NULL);
+        transfers[i] = start_transfer(i % 2 ? MR_WRITE : MR_READ, local, remote, 0, 0, PIECE,
+                                      PIECES, NULL, MR_NEVER);
+    for (unsigned turn = 0; turn < turns_before_expiry; turn++)
+        mr_lane_pump(link->lanes[0], false);
+    for (int i = 0; i < TRANSFERS / 2; i++) {
+        transfers[i]->deadline = 0;
+        mr_transfer_expire(transfers[i], mr_now());
+    }
+    mr_lane_pump(link->lanes[0], false);
+    for (int i = 0; i < TRANSFERS / 2 && !atomic_load(&link->failed); i++)
+        CHECK(mr_transfer_is_done(transfers[i]));
     pump_dry(link);
     discard_link(link);
 
@@ -136,7 +145,7 @@ static void play_long_frame(struct mr_link *link, struct script *script, bool is
 
     struct mr_region *region = add_region(link->peer->engine, LONG, MR_WRITE, ~FILL);
     if (is_request) {
-        struct mr_wire_request request = {MR_WRITE, 1};
+        struct mr_wire_request request = {MR_WRITE, 1, MR_NEVER};
         struct mr_wire_row row = {.region = region->id, .length = LONG, .count = 1};
         memcpy(frame, &request, sizeof request);
         memcpy(frame + sizeof request, &row, sizeof row);
@@ -148,7 +157,8 @@ static void play_long_frame(struct mr_link *link, struct script *script, bool is
         add_client(link, &script->pipe, LONG);
         struct mr_remote *remote = mr_remote_adopt(link->peer, 1, "far", LONG, MR_READ);
         CHECK(mr_remote_bind(remote, link, NULL, 0, &error));
-        struct mr_transfer *transfer = start_transfer(MR_READ, region, remote, 0, 0, LONG, 1, NULL);
+        struct mr_transfer *transfer =
+            start_transfer(MR_READ, region, remote, 0, 0, LONG, 1, NULL, MR_NEVER);
         pump_dry(link);
         CHECK(mr_transfer_is_done(transfer));
         discard_link(link);
@@ -178,8 +188,10 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     struct mr_link *link = mr_link_new(sizeof *link, &transport, peer);
     if (!script.left)
         play_long_frame(link, &script, data[0] & 1);
+    else if (data[0] & 1)
+        play_initiator(link, &script.pipe);
     else
-        (data[0] & 1 ? play_initiator : play_target)(link, &script.pipe);
+        play_target(link, &script.pipe, data[0] >> 3);
     mr_peer_unref(peer);
     return 0;
 }

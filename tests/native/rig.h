@@ -60,12 +60,13 @@ static inline void ignore_blocking(struct mr_caller *caller)
 static inline struct mr_transfer *start_transfer(enum mr_op op, struct mr_region *local,
                                                  struct mr_remote *remote, int64_t here,
                                                  int64_t there, int64_t length, size_t count,
-                                                 struct mr_letter *letter)
+                                                 struct mr_letter *letter, uint64_t deadline)
 {
     struct mr_error error;
     struct mr_caller caller = {ignore_blocking};
     struct mr_transfer *transfer = mr_transfer_new();
     transfer->letter = letter;
+    transfer->deadline = deadline;
     CHECK(mr_plan_init(&transfer->plan, op, count, 1, &error));
     CHECK(mr_plan_select(&transfer->plan, local, remote, &error));
     for (size_t i = 0; i < count; i++, here += 2 * length, there += 2 * length)

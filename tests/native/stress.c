@@ -110,11 +110,15 @@ static void *work(void *argument)
         size_t length = (size_t)shapes[shape].length;
         bool writes = rand_r(&seed) % 3 == 0;
         bool notifies = rand_r(&seed) % 3 == 0;
+        /* A letter may arrive just as its transfer times out, which would spoil the count. */
+        bool is_hurried = !notifies && rand_r(&seed) % 4 == 0;
+        uint64_t deadline =
+            is_hurried ? mr_now() + (uint64_t)rand_r(&seed) % MR_MILLISECOND : MR_NEVER;
         memset(landing->base + start, 0, length);
-        struct mr_transfer *transfer =
-            start_transfer(writes ? MR_WRITE : MR_READ, landing, remote, start,
-                           start + writes * SHARE / 2, shapes[shape].length, shapes[shape].count,
-                           notifies ? mr_letter_new((struct mr_envelope){0}, "", 0) : NULL);
+        struct mr_transfer *transfer = start_transfer(
+            writes ? MR_WRITE : MR_READ, landing, remote, start, start + writes * SHARE / 2,
+            shapes[shape].length, shapes[shape].count,
+            notifies ? mr_letter_new((struct mr_envelope){0}, "", 0) : NULL, deadline);
         if (!transfer)
             return NULL; /* the region has been revoked, or the peer has ended */
         finish(transfer, (unsigned)rand_r(&seed) % 8);
@@ -135,8 +139,10 @@ static void *collect(void *engine)
         struct mr_transfer *receiver = mr_transfer_new_idle(engine);
         mr_inbox_receive(receiver, (struct mr_address){.kind = MR_LETTER_NOTIFICATION}, NULL, 0);
         mr_transfer_wait(receiver, 200 * MR_MICROSECOND, &caller);
-        collected += !mr_inbox_cancel(receiver, false);
-        mr_inbox_keep(receiver);
+        if (mr_transfer_is_done(receiver) || !mr_inbox_cancel(receiver)) {
+            mr_inbox_keep(receiver);
+            collected++;
+        }
         mr_transfer_unref(receiver);
     }
     return NULL;

@@ -12,7 +12,7 @@ SECONDS = int(os.environ.get("MESHRDMA_FUZZ_SECONDS", "3"))
 
 
 def _request(op, region):
-    return struct.pack("<IIQQiIH", op, 1, region, 70, -9, 5, 2) + (
+    return struct.pack("<IIQQQiIH", op, 1, 2**64 - 1, region, 70, -9, 5, 2) + (
         b"ten  bytes" if op == 2 else b""
     )
 
@@ -27,7 +27,7 @@ SEEDS = {
     ],
     "fuzz_control": [b"\x02" + struct.pack("<II", 5, 4) + b"body" + struct.pack("<II", 1, 0)],
     "fuzz_letters": [
-        b"".join(bytes([action, kind, 0, 4, 28]) for kind in range(5) for action in (3, 0, 4, 1, 5))
+        b"".join(bytes([action, kind, 0, 4, 36]) for kind in range(5) for action in (3, 0, 4, 1, 5))
     ],
     "fuzz_ring": [struct.pack("<BBHI", 0, 0, 40000, 9) * 2 + struct.pack("<BBHI", 1, 1, 60000, 5)],
     "fuzz_uncached": [bytes([8, 200, 3, 5, 0, 7, 33, 64, 128, 255, 0, 0, 1])],

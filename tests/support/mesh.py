@@ -66,9 +66,9 @@ class Mesh(contextlib.ExitStack):
 
     def agent(self, alias=None, **options):
         """An agent in this process."""
-        return self.enter_context(
-            meshrdma.start_peer_agent(self.url, alias, **self._options("rxe0", options))
-        )
+        agent = meshrdma.start_peer_agent(self.url, alias, **self._options("rxe0", options))
+        self.callback(agent.shutdown, flush=False)  # its targets may be dead by then
+        return agent
 
     def target(self, alias=None, *, prepare=None, **options):
         """An agent in a new process, where `prepare(it)` runs first."""

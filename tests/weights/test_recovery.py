@@ -91,3 +91,15 @@ def test_an_evicted_versions_memory_is_reused(trainer, reader, monkeypatch):
     eventually(lambda: trainer._runtime.pins.run_of(reader.alias) is None)
     publish(trainer, 2, keep=1)
     assert trainer._runtime.shelf.listed("model")[0].parcel.slabs[0] is slab
+
+
+def test_a_read_of_a_snapshot_ends_at_its_timeout(mesh, reader):
+    holder = mesh.target(transports=["tcp"])
+    holder.run(lambda it: publish(it.agent, 1, {"w": np.ones(2**20)}))
+    with weights.open(reader, "model") as snapshot:
+        holder.freeze()
+        out = np.zeros(2**20)
+        assert isinstance(snapshot["w"].read(out, timeout=0.05).exception(DEADLINE), TimeoutError)
+        holder.thaw()
+        assert snapshot["w"].read().wait(DEADLINE).all()
+    assert not out.any()

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from meshrdma import VersionUnavailable, weights
+from meshrdma import MeshError, VersionUnavailable, weights
 from tests.weights.support import assert_same, bytes_lent, publish, state_of
 
 
@@ -149,3 +149,26 @@ def test_a_bad_publish_loses_nothing(trainer, reader, state, options, error, mes
         weights.publish(trainer, "model", state, version=2, **{"keep": 1} | options)
     assert (weights.latest(reader, "model", timeout=0), bytes_lent(trainer)) == (1, before)
     publish(trainer, 2)
+
+
+def test_a_generator_may_free_each_tensor_once_it_has_been_taken(trainer, reader):
+    def gather():  # as FSDP does
+        for key in "ab":
+            yield key, (tensor := torch.ones(4))
+            tensor.untyped_storage().resize_(0)
+
+    publish(trainer, 1, gather())
+    into = {key: torch.zeros(4) for key in "ab"}
+    assert weights.pull(reader, "model", into=into).state["b"].tolist() == [1] * 4
+    publish(trainer, 2, into)
+    for tensor in into.values():
+        tensor.untyped_storage().resize_(0)
+
+
+def test_a_generator_that_publishes_is_refused_and_does_not_deadlock(trainer):
+    def nested():
+        yield "a", np.ones(4)
+        publish(trainer, 2, {"b": np.ones(4)})
+
+    with pytest.raises(MeshError, match="in the middle of publishing"):
+        publish(trainer, 1, nested())

@@ -40,12 +40,14 @@ def test_an_offer_refuses_to_tie_weights_that_differ(trainer, reader):
     assert not both.any()
 
 
-def test_an_offer_leaves_out_tensors_that_overwrite_each_other(mesh, trainer, reader):
+def test_tensors_that_would_overwrite_each_other_are_refused(trainer, reader):
     size = 2**18
     publish(trainer, 1, state := {key: np.full(size, ord(key)) for key in "abcd"})
     row, columns = np.zeros(size + 9, np.int64), np.zeros((size, 2), np.int64)
     into = {"a": row[:-9], "b": row[9:], "c": columns[:, 0], "d": columns[:, 1]}
-    weights.pull(replica := mesh.agent(), "model", into=into, offer=True)
-    (offer,) = replica._runtime.shelf.listed("model")
-    assert [shard.key for shard in offer.parcel.shards] == ["c", "d"]
-    assert_same(weights.pull(reader, "model").state, state)
+    with pytest.raises(ValueError, match=r"'a' overlaps.*\n.*'b' overlaps another tensor here$"):
+        weights.pull(reader, "model", into=into)
+    assert not row.any()
+    assert not columns.any()
+    into["b"] = np.zeros(size, np.int64)
+    assert_same(weights.pull(reader, "model", into=into).state, state)

@@ -240,7 +240,7 @@ static void close_lane(struct mr_lane *lane)
 
 struct mr_lane *mr_rdma_lane(struct mr_rdma_queue_pair *pair, unsigned rail)
 {
-    static const struct mr_lane_ops ops = {pump, post, arm, close_lane};
+    static const struct mr_lane_ops ops = {pump, post, arm, NULL, close_lane};
     /* A slice within every limit needs no more splitting for size, and crosses one seam a side. */
     uint64_t largest = MR_MIN(MR_MIN(pair->here.max_message, pair->there.max_message),
                               MR_MIN(pair->here.chunk_bytes, pair->there.chunk_bytes));

@@ -1,0 +1,143 @@
+"""A `recv` that may have more to do than a copy on arrival: fetching a large message, waiting for a
+CUDA stream, or unpacking into a strided tensor.
+
+It claims its message until it is past cancelling, so that no later `recv` overtakes it.
+"""
+
+import asyncio
+
+from meshrdma import _core
+from meshrdma._completions import cancel_all
+from meshrdma._core import Transfer
+from meshrdma._errors import (
+    MeshError,
+    PeerUnavailable,
+    RegionNotFound,
+    RegistrationError,
+    StaleRegion,
+    TransferCancelled,
+)
+from meshrdma._links.context import Context
+from meshrdma._links.mesh import Mesh
+from meshrdma._mail import letters
+from meshrdma._mail.buffers import Buffer
+from meshrdma._mail.outgoing import Outgoing
+from meshrdma._promises import promise
+from meshrdma._streams import NO_WAIT, reach
+
+
+class Receiving:
+    """Made and begun on its caller's thread. The rest happens on the event loop."""
+
+    def __init__(
+        self, context: Context, mesh: Mesh, outgoing: Outgoing, alias: str, buffer: Buffer
+    ) -> None:
+        self._engine, self._reactor = context.engine, context.reactor
+        self._mesh, self._outgoing = mesh, outgoing
+        self._alias, self._buffer = alias, buffer
+        self._arrival = self._engine.receive(
+            _core.MESSAGE, alias, None, 0, buffer.landing, buffer.nbytes, buffer.hold, True
+        )
+        self._is_cancelled = self._is_taken = False
+
+    def begin(self, deadline: float | None) -> Transfer:
+        return promise(
+            self._engine,
+            self._reactor,
+            self._complete,
+            f"the recv from peer {self._alias!r}, which has taken no message,",
+            deadline=deadline,
+            on_cancel=self._cancel,
+            uses_memory=True,
+            is_fetch=True,
+        )
+
+    def _cancel(self) -> bool:
+        self._is_cancelled = not self._is_taken
+        if self._is_cancelled:
+            self._arrival.cancel()
+        return self._is_cancelled
+
+    def _take(self) -> None:
+        """From here on the message is used up, and it is too late to cancel."""
+        self._check_not_cancelled()
+        self._is_taken = True
+
+    def _check_not_cancelled(self) -> None:
+        if self._is_cancelled:
+            raise asyncio.CancelledError
+
+    async def _complete(self) -> int:
+        buffer = self._buffer
+        try:
+            nbytes, is_fetched = await self._receive()
+            if buffer.is_copy or (not is_fetched and buffer.landing != buffer.address):
+                await self._reactor.offload_whole(lambda: buffer.unpack(nbytes))
+            return nbytes
+        finally:
+            self._arrival.cancel()
+            self._arrival._end_claim(not self._is_taken)
+            buffer.hold.release()
+            self._expect_more()
+
+    async def _receive(self) -> tuple[int, bool]:
+        """The size of the next message that its sender has not recalled, and if it was a ticket."""
+        while True:
+            try:
+                nbytes: int = await self._arrival
+            finally:
+                self._check_not_cancelled()
+            await reach(self._buffer.mark)
+            if (ticket := self._arrival._ticket) is None:
+                self._take()
+                return nbytes, False
+            try:
+                await self._fetch(*ticket, nbytes)
+                return nbytes, True
+            except (RegionNotFound, StaleRegion):
+                self._check_not_cancelled()
+                if (successor := self._arrival._pass_claim()) is None:
+                    self._take()
+                    raise TransferCancelled(
+                        f"peer {self._alias!r} lost the link while sending this message"
+                    ) from None
+                self._arrival = successor
+                self._expect_more()
+
+    async def _fetch(self, run: int, region: int, nbytes: int) -> None:
+        alias, buffer = self._alias, self._buffer
+        reads: list[Transfer] = []
+
+        def submit(handle: _core.RemoteRegion) -> None:
+            views = [(handle, 0, buffer.address, buffer.gpu, None, (nbytes,), 1, (1,), (1,), 1)]
+            reads.append(
+                self._engine.submit_views(_core.READ, views, None, None, None, NO_WAIT, None, True)
+            )
+
+        try:
+            link, (found,) = await self._mesh.look_up(alias, [region])
+            if link.run.core.id != run:
+                raise PeerUnavailable(f"peer {alias!r} restarted before its message was received")
+            if isinstance(found, MeshError):
+                raise found
+            with link.saying_busy():
+                if link.core.pins:
+                    await self._reactor.offload_whole(lambda: submit(found))
+                else:
+                    submit(found)
+                await reads[0]
+        except (RegistrationError, PeerUnavailable) as error:
+            self._take()
+            # Without a link the sender has failed too. Over a live one it would wait for ever.
+            if (live := self._outgoing.link_to(alias)) is not None and live.run.core.id == run:
+                self._outgoing.tell(alias, letters.receipt(region, str(error)))
+            raise
+        finally:
+            await cancel_all(reads)
+        self._take()
+        self._outgoing.tell(alias, letters.receipt(region))
+
+    def _expect_more(self) -> None:
+        """Receivers that waited behind the claim were spared when the link went down."""
+        if self._outgoing.link_to(self._alias) is None:
+            self._mesh.expect_mail(self._alias)

@@ -1,0 +1,39 @@
+"""Keeps a numpy array's bytes alive and in place. A reference to the array is not enough."""
+
+import contextlib
+import sys
+import weakref
+from typing import Any
+
+from meshrdma._core import Hold, hold
+from meshrdma._errors import RegistrationError
+from meshrdma._memory.libraries import is_from
+
+
+def check_array_type(array: Any) -> None:
+    if is_from("numpy.ma", "MaskedArray", array):
+        raise RegistrationError(
+            f"a {type(array).__name__} is two arrays, and its data alone would lose the mask; "
+            "pass its .data and its .mask as tensors of their own"
+        )
+
+
+def hold_array(array: Any) -> Hold:
+    """Holds every object on the way from the array to the owner of its bytes. A hot path."""
+    kept: list[object] = []
+    owner, ndarray = array, sys.modules["numpy"].ndarray
+    while owner is not None:
+        if isinstance(owner, ndarray):
+            # numpy refuses to resize an array that has a weak reference, even with refcheck=False.
+            kept += (owner, weakref.ref(owner))
+            owner = owner.base
+        elif is_from("torch", "Tensor", owner):
+            from meshrdma._memory import torch_storage
+
+            kept.append(torch_storage.hold_storage(owner.untyped_storage()))
+            break
+        else:
+            with contextlib.suppress(TypeError):  # it is no buffer, so it cannot be closed as one
+                kept.append(memoryview(owner))
+            owner = owner.obj if type(owner) is memoryview else getattr(owner, "base", None)
+    return hold(kept, 0)

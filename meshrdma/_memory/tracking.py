@@ -1,0 +1,56 @@
+"""Notices when a registered torch tensor is given other memory, which cannot be intercepted.
+
+The engine checks a handle each time that this agent uses it, and a link does when a peer looks it
+up. But a peer that has its handle reads without asking, so all of them are also checked before this
+agent sends a letter, and on a timer. Those two checks are spaced to cost a fixed share of the time.
+"""
+
+import time
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from meshrdma._core import LocalRegion
+from meshrdma._reactor import Reactor
+
+_SHORTEST_PERIOD = 0.1
+_TIMER_SHARE = 0.002
+_LETTER_SHARE = 0.05
+
+
+class Tracker:
+    """For the event loop's thread, but for `review`. `on_moved` is called there."""
+
+    def __init__(self, reactor: Reactor, on_moved: Callable[[list[str]], None]) -> None:
+        self._reactor, self._on_moved = reactor, on_moved
+        self._tensors: dict[LocalRegion, weakref.ref[Any]] = {}
+        self._is_ticking = False
+        self._reviewed_at = self._cost = 0.0
+
+    def add(self, handle: LocalRegion, tensor: weakref.ref[Any]) -> None:
+        self._tensors[handle] = tensor
+        self._cost = 0.0
+        if not self._is_ticking:
+            self._is_ticking = True
+            self._reactor.loop.call_later(_SHORTEST_PERIOD, self._tick)
+
+    def discard(self, handle: LocalRegion) -> None:
+        self._tensors.pop(handle, None)
+
+    def review(self) -> None:
+        """From any thread. Peers hear of an ending before any letter that is sent after this."""
+        if not self._tensors or time.monotonic() < self._reviewed_at + self._cost / _LETTER_SHARE:
+            return
+        began = time.thread_time()
+        moved = [handle.name for handle in self._tensors.copy() if handle._has_moved]
+        self._cost, self._reviewed_at = time.thread_time() - began, time.monotonic()
+        if moved:
+            self._reactor.run_soon(lambda: self._on_moved(moved))
+
+    def _tick(self) -> None:
+        self._tensors = {it: tensor for it, tensor in self._tensors.items() if tensor() is not None}
+        self.review()
+        self._is_ticking = bool(self._tensors)
+        if self._is_ticking:
+            period = max(self._cost / _TIMER_SHARE, _SHORTEST_PERIOD)
+            self._reactor.loop.call_later(period, self._tick)
