@@ -46,8 +46,8 @@ class Soak(contextlib.ExitStack):
         for seat in self._seats:
             self.callback(seat.kill)
 
-    def run(self, seconds):
-        """Returns what the traffic counted."""
+    def run(self, seconds, least_faults):
+        """Until both have been reached. Returns what the traffic counted."""
         end = time.monotonic() + seconds
         for seat in self._seats:
             seat.start(self._rng)
@@ -58,7 +58,7 @@ class Soak(contextlib.ExitStack):
             self._inject(faults.plan_round(self._rng, number, self._seats, self._control))
             self._await_healing()
             self._take_stock()
-            if time.monotonic() > end:
+            if time.monotonic() > end and self.faults.total() >= least_faults:
                 break
         self._check_usage()
         counts = collections.Counter()
@@ -120,6 +120,11 @@ class Soak(contextlib.ExitStack):
             raise Violation(f"the control plane crashed: exit code {code}")
         for seat in self._seats:
             seat.call("audit")
+            while seat.farewells:
+                peer, token = seat.farewells.pop()
+                if not next(it for it in self._seats if it.alias == peer).call("has_heard", token):
+                    raise Violation(f"{seat.alias} exited, and lost a write to {peer} in silence")
+                seat.past_counts["writes delivered at exit"] += 1
 
     def _take_stock(self):
         for seat in self._seats:

@@ -1,9 +1,11 @@
 """The faults. Each has its victim to itself, and undoes itself before it returns."""
 
+import tempfile
 import time
 
 from tests.soak.fleet import LONG_LIVED
-from tests.soak.member import TIMEOUT
+from tests.soak.member import TIMEOUT, alias_of
+from tests.soak.notices import FAREWELL
 
 
 def kill(seat, rng):
@@ -28,6 +30,20 @@ def leave(seat, rng):
     seat.start(rng)
 
 
+def exit_without_waiting(seat, rng):
+    """Each long-lived peer must get a last write, or be named in what the exit prints."""
+    seat.call("stop_traffic")
+    seat.call("audit")
+    seat.past_counts += seat.call("counts")
+    token, peers = FAREWELL + rng.randbytes(8), list(map(alias_of, range(LONG_LIVED)))
+    with tempfile.NamedTemporaryFile("r") as output:
+        peers = seat.call("say_farewell", peers, token, output.name)
+        seat.let_exit()
+        printed = output.read()
+    seat.farewells += [(peer, token) for peer in peers if f"to peer {peer!r}" not in printed]
+    seat.start(rng)
+
+
 def short_freeze(victim, rng):
     _freeze(victim.process, rng.uniform(0, 0.5) * TIMEOUT)
 
@@ -47,7 +63,23 @@ def disconnect(seat, rng):
 
 
 def cancel(seat, rng):
-    seat.call("cancel", rng.randint(1, 8))
+    seat.call("strike", "cancel", rng.randint(1, 8))
+
+
+def cancel_task(seat, rng):
+    seat.call("strike", "cancel_task", rng.randint(1, 8))
+
+
+def deadline(seat, rng):
+    seat.call("strike", "deadline", rng.randint(1, 8))
+
+
+def free(seat, rng):
+    seat.call("strike", "free", rng.randint(1, 4))
+
+
+def resize(seat, rng):
+    seat.call("strike", "resize", rng.randint(1, 4))
 
 
 def fork(seat, rng):
@@ -83,15 +115,20 @@ def _restart(control, rng, keep_store):
 _OF_AGENTS = {
     kill: 4,
     leave: 1,
+    exit_without_waiting: 1,
     short_freeze: 3,
     long_freeze: 1,
     reregister: 5,
     disconnect: 4,
     cancel: 3,
+    cancel_task: 3,
+    deadline: 3,
+    free: 2,
+    resize: 2,
     fork: 2,
 }
 _OF_THE_CONTROL_PLANE = [control_plane_freeze, control_plane_restart, control_plane_wipe]
-_AGENT_FAULTS_PER_ROUND = 32
+_AGENT_FAULTS_PER_ROUND = 48
 
 
 def plan_round(rng, number, seats, control):
@@ -102,5 +139,7 @@ def plan_round(rng, number, seats, control):
     for fault in rng.choices(
         list(_OF_AGENTS), list(_OF_AGENTS.values()), k=_AGENT_FAULTS_PER_ROUND
     ):
-        plan[rng.choice(mortal if fault in (kill, leave) else seats)].append(fault)
+        plan[rng.choice(mortal if fault in (kill, leave, exit_without_waiting) else seats)].append(
+            fault
+        )
     return plan

@@ -7,7 +7,7 @@ from tests.soak import payload
 from tests.soak.member import Member, alias_of
 from tests.soak.payload import Violation
 from tests.support.process import Process
-from tests.support.waiting import DEADLINE
+from tests.support.waiting import DEADLINE, eventually
 
 LONG_LIVED = 2  # the first seats are never restarted, so that a leak can add up
 
@@ -24,6 +24,7 @@ class Seat:
         self.alias = alias_of(index)
         self.process = None
         self.past_counts = collections.Counter()
+        self.farewells = []  # the peers that its last writes must have reached, with their tokens
         self._places = url, rush_path
         self._transports = transports[-1:] if index % 4 == 1 else transports
 
@@ -54,6 +55,16 @@ class Seat:
         with _children:
             if self.process is not None:
                 self.process.kill()
+
+    def let_exit(self):
+        def exit_code():
+            with _children:
+                return self.process.exit_code
+
+        self.process.let_exit()
+        eventually(lambda: exit_code() is not None, f"the exit of {self.alias}")
+        if code := exit_code():
+            raise Violation(f"{self.alias} exited with {code}")
 
     def call(self, method, *args):
         return self._run(lambda it: getattr(it.member, method)(*args))

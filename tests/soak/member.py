@@ -3,6 +3,7 @@
 import collections
 import faulthandler
 import functools
+import importlib
 import logging
 import os
 import signal
@@ -12,12 +13,13 @@ import time
 import traceback
 
 import meshrdma
+from tests.soak.messages import Receiver
 from tests.soak.notices import Ledger
 from tests.soak.payload import Violation, expect
 from tests.soak.rush import Rush
 from tests.soak.served import Served, until_peers_are_quiet
 from tests.soak.traffic import Traffic
-from tests.support.waiting import DEADLINE, eventually
+from tests.support.waiting import DEADLINE, IN_LAB, eventually
 
 TIMEOUT = 1.0
 
@@ -44,6 +46,8 @@ class _Log(logging.Handler):
 class Member:
     def __init__(self, url, rush_path, index, size, transports, seed, key, shared):
         faulthandler.enable()
+        if index == 0 and not IN_LAB:  # it never restarts, so the import is paid once
+            importlib.import_module("torch").set_num_threads(1)
         self._findings = []
         self._log = _Log(self._findings)
         logging.getLogger().addHandler(self._log)
@@ -69,8 +73,13 @@ class Member:
             for peer in range(size)
             if peer != index
         ]
-        for traffic in self._traffic:
-            traffic.start()
+        receivers = [
+            Receiver(self._agent, each.peer, [seed, size + turn], self._report)
+            for turn, each in enumerate(self._traffic)
+        ]
+        self._threads = [*self._traffic, *receivers]
+        for thread in self._threads:
+            thread.start()
 
     def reregister(self, pause, key, shared):
         self._served.unregister()
@@ -85,9 +94,9 @@ class Member:
             expect(self._served.slot(peer), before, f"the slot of {peer}, which was disconnected")
         self._agent.connect_to(alias_of(peer))
 
-    def cancel(self, count):
+    def strike(self, fault, count):
         for traffic in self._traffic:
-            traffic.to_cancel = count
+            traffic.due[fault] = count
 
     def fork(self, linger):
         if not (pid := os.fork()):
@@ -105,9 +114,20 @@ class Member:
             raise Violation(f"a forked child ended with {code}")
 
     def stop_traffic(self):
-        for traffic in self._traffic:
-            traffic.stopping.set()
-        eventually(lambda: not any(each.is_alive() for each in self._traffic), "traffic's end")
+        """The receivers go last, since a peer that is stopping too may be waiting for one."""
+        for threads in (self._traffic, self._threads):
+            for thread in threads:
+                thread.stopping.set()
+            eventually(lambda: not any(map(threading.Thread.is_alive, threads)), "traffic's end")  # noqa: B023
+
+    def say_farewell(self, peers, token, path):
+        """Returns the peers that a write is under way to. What the exit prints goes to `path`."""
+        sys.stderr = open(path, "w", buffering=1)  # noqa: SIM115
+        return [it.peer for it in self._traffic if it.peer in peers and it.say_farewell(token)]
+
+    def has_heard(self, token):
+        self.audit()
+        return token in self._ledger.farewells
 
     def shut_down(self):
         self._is_shut_down = True
@@ -115,10 +135,14 @@ class Member:
             self._agent.shutdown()
         except meshrdma.PeerUnavailable:
             return  # a peer is frozen in mid-copy, so the memory is still its to touch
+        except meshrdma.DeliveryError as error:
+            raise Violation("every transfer had been waited for") from error
         self._served.retire()
 
     def audit(self):
         self._served.audit()
+        for traffic in self._traffic:
+            traffic.dropped.audit()
         if not self._is_shut_down:
             self._ledger.check(self._agent.poll_notifications())
         if self._findings:
@@ -129,7 +153,7 @@ class Member:
 
     def counts(self):
         return sum(
-            (collections.Counter(dict(t.counts)) for t in self._traffic), collections.Counter()
+            (collections.Counter(dict(t.counts)) for t in self._threads), collections.Counter()
         )
 
     def transports(self):

@@ -6,6 +6,7 @@ import struct
 from tests.soak.payload import Violation
 
 _FORMAT = struct.Struct("<QQQ")  # the series, the number, and the last number that succeeded
+FAREWELL = b"farewell "  # begins the notification of a write that its sender did not wait for
 
 
 class Series:
@@ -25,9 +26,13 @@ class Series:
 class Ledger:
     def __init__(self):
         self._seen = {}  # by sender: its series, and the numbers that it may yet vouch for
+        self.farewells = set()
 
     def check(self, notifications):
         for peer, payload in notifications:
+            if payload.startswith(FAREWELL):
+                self.farewells.add(payload)
+                continue
             series, number, succeeded = _FORMAT.unpack(payload)
             known, seen = self._seen.get(peer, (None, None))
             seen = seen if known == series else [0]

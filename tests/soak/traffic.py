@@ -8,17 +8,15 @@ import numpy as np
 
 import meshrdma
 from tests.soak import payload, served
+from tests.soak.loose import Dropped, Loose
+from tests.soak.messages import Sender
 from tests.soak.notices import Series
 from tests.soak.payload import GAP, POISON, SOURCE, SPAN, Violation, expect
+from tests.soak.waiting import FAULT_ERRORS, cancel_a_task
 from tests.support.waiting import DEADLINE
 
-_FAULT_ERRORS = (
-    meshrdma.PeerUnavailable,
-    meshrdma.StaleRegion,
-    meshrdma.RegionNotFound,
-    meshrdma.ControlPlaneError,
-)
 _LONGEST_PAUSE = 0.15
+_MOMENTS = [0, 1e-4, 1e-3]
 _SHIFTS = [0, 2, 3, 4, 5, 6, 7, 9, 12]  # a cycle covers SPAN >> one of these
 
 
@@ -29,12 +27,14 @@ class Traffic(threading.Thread):
         self.counts = collections.Counter()
         self.cycles = 0  # of a read, a write and a check of the slot, all successful
         self.last_error = None
-        self.to_cancel = 0
+        self.due = collections.Counter()  # how many more transfers each kind of fault is to strike
+        self.dropped = Dropped()
         self.stopping = threading.Event()
         self._agent = agent
         self._is_rushed = is_rushed
         self._report = report
         self._rng = np.random.default_rng(seed)
+        self._sender = Sender(agent, peer, self._rng)
         self._slot = payload.slot_offset(writer)
         self._whole = payload.filled(GAP + SPAN + GAP, POISON)
         self._buffer = self._whole[GAP:-GAP]
@@ -50,7 +50,7 @@ class Traffic(threading.Thread):
                 self._cycle()
                 while self._is_rushed():
                     self._cycle()
-            except (*_FAULT_ERRORS, meshrdma.TransferCancelled) as error:
+            except (*FAULT_ERRORS, meshrdma.TransferCancelled) as error:
                 self.counts[type(error).__name__] += 1
                 self.last_error = repr(error)
                 if isinstance(error, meshrdma.StaleRegion):
@@ -71,7 +71,26 @@ class Traffic(threading.Thread):
         self._known = max(known, span)
         self._read(self._slot, span, everything, self._model)
         self._series.send_with(self._read_strided)
+        if self._strikes("free"):
+            self._tensor[SOURCE:][:span].read(self.dropped.make(span))
+        if self._rng.random() < 0.1:
+            self._sender.send(self._rng.choice(_MOMENTS) if self._strikes("deadline") else None)
         self.cycles += 1
+
+    def say_farewell(self, token):
+        """Submits a write and waits for nothing. False if it could not even be submitted."""
+        try:
+            remote = self._agent.remote(self.peer, served.NAME)[self._slot :][:SPAN]
+            remote.write(payload.tape(0), notify=token)
+        except FAULT_ERRORS:
+            return False
+        return True
+
+    def _strikes(self, fault):
+        if is_due := self.due[fault] > 0:
+            self.due[fault] -= 1
+            self.counts[f"struck by {fault}"] += 1
+        return is_due
 
     def _resolve(self):
         """The key is read once: for as long as the handle works, it must lead to these bytes."""
@@ -109,9 +128,15 @@ class Traffic(threading.Thread):
 
     def _read_strided(self, notice):
         key = slice(self._rng.integers(9), self._rng.integers(9, 4000), self._rng.integers(1, 9))
-        transfer = self._tensor[SOURCE:][key].read(notify=notice)
+        remote = self._tensor[SOURCE:][key]
+        out = Loose(remote.nbytes)
+        transfer = remote.read(out.bytes, notify=notice)
+        if remote.nbytes and self._strikes("resize"):
+            out.check_held()
+        transfer.exception(DEADLINE)
+        arrived = out.take()
         self._finish(transfer)
-        expect(transfer.wait(), payload.tape(self._key)[key], f"a read of the source's {key}")
+        expect(arrived, payload.tape(self._key)[key], f"a read of the source's {key}")
 
     def _write(self, span, pieces):
         data = payload.tape(self._rng.integers(payload.KEYS))
@@ -128,13 +153,18 @@ class Traffic(threading.Thread):
         parts = np.array_split(pieces, min(len(pieces), self._rng.integers(1, 4)))
         transfers, cancelled = [], None
         try:
+            timeout = self._rng.choice(_MOMENTS) if self._strikes("deadline") else None
             for part in parts:
-                transfers.append(self._submit(verb, base, part))
-            if self.to_cancel:
-                self.to_cancel -= 1
-                time.sleep(self._rng.choice([0, 1e-4, 1e-3]))
+                transfers.append(
+                    self._submit(verb, base, part, timeout if part is parts[-1] else None)
+                )
+            if timeout is not None:
                 cancelled = transfers[-1]
-                cancelled.cancel()
+            elif self._strikes("cancel"):
+                time.sleep(self._rng.choice(_MOMENTS))
+                (cancelled := transfers[-1]).cancel()
+            elif self._strikes("cancel_task"):
+                cancel_a_task(cancelled := transfers[-1], self._rng.choice(_MOMENTS))
         finally:
             if self._rng.random() < 0.2:  # the other way to wait
                 meshrdma.wait(transfers, timeout=DEADLINE)
@@ -146,7 +176,7 @@ class Traffic(threading.Thread):
             self._finish(transfer)
         self.counts["bytes"] += int(pieces[:, 2].sum())
 
-    def _submit(self, verb, base, pieces):
+    def _submit(self, verb, base, pieces, timeout):
         here, there, lengths = pieces.T
         if self._rng.random() < 0.5:
             return getattr(self._agent, f"{verb}_many")(
@@ -155,9 +185,10 @@ class Traffic(threading.Thread):
                 local_offsets=here,
                 remote_offsets=base + there,
                 lengths=lengths,
+                timeout=timeout,
             )
         batch = [(self._local, self._remote, base + b, a, n) for a, b, n in pieces.tolist()]
-        return getattr(self._agent, verb)(self.peer, batch)
+        return getattr(self._agent, verb)(self.peer, batch, timeout=timeout)
 
     def _finish(self, transfer):
         transfer.wait(DEADLINE)

@@ -59,6 +59,10 @@ class Process:
     def thaw(self):
         os.kill(self.pid, signal.SIGCONT)
 
+    def let_exit(self):
+        """It ends as a program does whose main function has returned."""
+        self._pipe.close()
+
     def kill(self):
         self._process.kill()
         self._process.join(DEADLINE)

@@ -1,0 +1,26 @@
+"""How a transfer may end under faults."""
+
+import asyncio
+import contextlib
+
+import meshrdma
+from tests.soak.payload import Violation
+
+FAULT_ERRORS = (
+    meshrdma.PeerUnavailable,
+    meshrdma.StaleRegion,
+    meshrdma.RegionNotFound,
+    meshrdma.ControlPlaneError,
+)
+
+
+def cancel_a_task(transfer, patience):
+    """Awaits it for that long. Its outcome is left for the caller to look at."""
+
+    async def main():
+        with contextlib.suppress(TimeoutError, meshrdma.MeshError):
+            await asyncio.wait_for(transfer, patience)
+        if not transfer.done():
+            raise Violation("a cancelled task ended before its transfer")
+
+    asyncio.run(main())
