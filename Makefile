@@ -17,7 +17,7 @@ EACH_C_FILE := git ls-files -z '*.c' '*.h' | xargs -0 --no-run-if-empty
 
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: help demo test gpu soak fuzz lint format bench conditions compare clean
+.PHONY: help demo test gpu soak fuzz lint format bench conditions compare against clean
 .PHONY: install tools test-packages compare-packages always
 .DELETE_ON_ERROR:
 # Prerequisites are in order: system packages decide what the build finds.
@@ -63,6 +63,9 @@ conditions: tools install ## Measure under load and delay, and with tensors, wei
 
 compare: compare-packages install ## Measure against other engines and the machine's floors
 	$(BIN)/python -m benchmarks.compare $(ARGS)
+
+against: install ## Measure the working tree beside the commit in ARGS
+	$(BIN)/python -m benchmarks.compare.against $(ARGS)
 
 clean: ## Remove .venv, builds and caches
 	rm -rf $(VENV) build dist .benchmarks .hypothesis .mypy_cache .pytest_cache .ruff_cache

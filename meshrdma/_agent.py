@@ -371,12 +371,10 @@ class PeerAgent:
         The whole batch is checked before any byte moves. After `timeout` seconds the transfer is
         cancelled, and fails with TransferTimeout; so it is for every call that takes one.
         """
-        if (
-            stream is None
-            and timeout is None
-            and (transfer := self._engine.submit(READ, peer, assignments))
-        ):
-            return transfer
+        if stream is None and timeout is None:
+            transfer = self._engine.submit(READ, peer, assignments)
+            if transfer is not None:
+                return transfer
         return self._submitter.tuples(READ, peer, assignments, None, stream, timeout)
 
     def write(
@@ -387,12 +385,10 @@ class PeerAgent:
         timeout: float | None = None,
     ) -> Transfer:
         """Copy ranges of this agent's regions into a peer's. Assignments are as for `read`."""
-        if (
-            stream is None
-            and timeout is None
-            and (transfer := self._engine.submit(WRITE, peer, assignments))
-        ):
-            return transfer
+        if stream is None and timeout is None:
+            transfer = self._engine.submit(WRITE, peer, assignments)
+            if transfer is not None:
+                return transfer
         return self._submitter.tuples(WRITE, peer, assignments, None, stream, timeout)
 
     def read_many(

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from . import services
@@ -23,6 +24,7 @@ class Entry:
     service: Service = services.nothing
     env: Mapping[str, str] = field(default_factory=dict)
     options: Mapping[str, Any] = field(default_factory=dict)
+    interpreter: Path | None = None  # in place of the usual one for its family
 
     @property
     def family(self) -> str:
@@ -30,7 +32,9 @@ class Entry:
 
     @property
     def python(self) -> str:
-        return sys.executable if self.family == "meshrdma" else str(PEERS_PYTHON)
+        return str(
+            self.interpreter or (sys.executable if self.family == "meshrdma" else PEERS_PYTHON)
+        )
 
 
 def family(contender: str) -> str:

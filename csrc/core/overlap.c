@@ -1,5 +1,5 @@
-/* Cheap proofs come first: a bitmap for a batch, and arithmetic on strides for grids. Only what
- * they cannot clear is listed piece by piece, sorted and swept. */
+/* Cheap proofs come first: a map of cells for a batch, and arithmetic on strides for grids. Only
+ * what they cannot clear is listed piece by piece, sorted and swept. */
 #include "core/overlap.h"
 
 #include <inttypes.h>
@@ -10,7 +10,7 @@
 #include "core/walk.h"
 
 enum {
-    BITMAP_BITS_PER_PIECE = 1024, /* clearing a sparser one costs more than sorting */
+    MOST_CELLS_PER_PIECE = 128, /* clearing a sparser one costs more than sorting */
     LEAST_RADIX_SORTED = 64,
     RADIX_BITS = 9,
     MOST_LISTED = 1 << 24, /* pieces of grids, which take no memory otherwise */
@@ -29,10 +29,14 @@ static enum mr_side destination_of(const struct mr_plan *plan)
     return plan->op == MR_READ ? MR_LOCAL : MR_REMOTE;
 }
 
+static inline uint64_t offset_of(const struct mr_piece *piece, enum mr_side side)
+{
+    return side == MR_LOCAL ? piece->local_offset : piece->remote_offset;
+}
+
 static inline uint64_t address_of(const struct mr_piece *piece, enum mr_side side)
 {
-    return side == MR_LOCAL ? (uintptr_t)mr_piece_local(piece)
-                            : piece->pair->remote->address + piece->remote_offset;
+    return mr_pair_base(piece->pair, side) + offset_of(piece, side);
 }
 
 static struct range range_of(const struct mr_piece *piece, enum mr_side side)
@@ -98,44 +102,44 @@ static enum verdict sweep(struct range *ranges, size_t count, const struct mr_pi
     return i < count ? CLASH : DISJOINT;
 }
 
-/* A bit stands for the largest power of two that divides every address and length. */
-static inline __attribute__((always_inline)) bool bitmap_clears(const struct mr_plan *plan,
-                                                                enum mr_side side)
+/* A cell is the largest power of two that divides every address and length. The pieces are disjoint
+ * if they mark as many cells as they are long. Marking only stores, so no piece waits for another.
+ */
+static inline __attribute__((always_inline)) bool cells_clear(const struct mr_plan *plan,
+                                                              enum mr_side side)
 {
     const struct mr_piece *const first = plan->pieces, *const last = first + plan->piece_count;
-    const uint64_t origin = address_of(first, side);
-    uint64_t low = origin, high = 0, bits = 0;
-    bool ascends = true;
-    for (const struct mr_piece *piece = first; piece < last; piece++) {
-        uint64_t start = address_of(piece, side);
-        ascends &= start >= high;
-        low = MR_MIN(low, start);
-        high = MR_MAX(high, start + piece->length);
-        bits |= (start - origin) | piece->length;
-    }
-    const int unit = __builtin_ctzll(bits);
-    if (ascends || (high - low) >> unit > BITMAP_BITS_PER_PIECE * plan->piece_count)
-        return ascends;
-    uint64_t *words = calloc(((high - low) >> unit) / 64 + 1, sizeof *words), twice = !words;
-    for (const struct mr_piece *piece = first; piece < last && !twice; piece++) {
-        uint64_t bit = (address_of(piece, side) - low) >> unit, *word = words + bit / 64;
-        uint64_t final = bit % 64 + (piece->length >> unit) - 1, mask = UINT64_MAX << bit % 64;
-        for (; final >= 64; final -= 64, mask = UINT64_MAX) {
-            twice |= *word & mask;
-            *word++ |= mask;
+    const int shift = __builtin_ctzll(plan->destinations.bits);
+    const uint64_t low = plan->destinations.low, count = (plan->destinations.high - low) >> shift;
+    uint8_t *cells = count <= MOST_CELLS_PER_PIECE * plan->piece_count ? calloc(count, 1) : NULL;
+    if (!cells)
+        return false;
+    for (const struct mr_piece *piece = first; piece < last;) {
+        const struct mr_pair *pair = piece->pair;
+        const uint64_t base = mr_pair_base(pair, side) - low;
+        for (; piece < last && piece->pair == pair; piece++) {
+            uint8_t *cell = cells + ((base + offset_of(piece, side)) >> shift);
+            if (__builtin_expect(piece->length == UINT64_C(1) << shift, true))
+                *cell = 1;
+            else
+                memset(cell, 1, piece->length >> shift);
         }
-        mask &= UINT64_MAX >> (63 - final);
-        twice |= *word & mask;
-        *word |= mask;
     }
-    free(words);
-    return !twice;
+    uint64_t marked = 0;
+    for (uint64_t at = 0; at < count; at += UINT16_MAX) {
+        uint16_t some = 0; /* narrow, so that it is summed in vectors */
+        for (uint64_t i = at; i < MR_MIN(count, at + UINT16_MAX); i++)
+            some += cells[i];
+        marked += some;
+    }
+    free(cells);
+    return marked == plan->bytes >> shift;
 }
 
 static enum verdict search_batch(const struct mr_plan *plan, const struct mr_piece **culprit)
 {
     enum mr_side side = destination_of(plan);
-    if (side == MR_LOCAL ? bitmap_clears(plan, MR_LOCAL) : bitmap_clears(plan, MR_REMOTE))
+    if (side == MR_LOCAL ? cells_clear(plan, MR_LOCAL) : cells_clear(plan, MR_REMOTE))
         return DISJOINT;
     struct range *ranges = allocate(plan->piece_count);
     if (!ranges)

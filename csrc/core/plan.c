@@ -78,7 +78,7 @@ bool mr_plan_select(struct mr_plan *plan, struct mr_region *local, struct mr_rem
     return true;
 }
 
-static bool refuse(const struct mr_piece *piece, size_t index, struct mr_error *error)
+bool mr_plan_refuse(const struct mr_piece *piece, size_t index, struct mr_error *error)
 {
     const struct mr_region *local = piece->pair->local;
     const struct mr_remote *remote = piece->pair->remote;
@@ -95,7 +95,7 @@ static bool refuse(const struct mr_piece *piece, size_t index, struct mr_error *
                    local->length);
 }
 
-static bool check_gaps(const struct mr_piece *piece, size_t index, struct mr_error *error)
+bool mr_plan_check_gaps(const struct mr_piece *piece, struct mr_error *error)
 {
     const struct mr_region *local = piece->pair->local;
     const struct mr_remote *remote = piece->pair->remote;
@@ -105,40 +105,10 @@ static bool check_gaps(const struct mr_piece *piece, size_t index, struct mr_err
                       mr_elements_cover(remote->elements, piece->remote_offset, piece->length)))
         return true;
     return mr_fail(error, MR_OUT_OF_BOUNDS,
-                   "piece %zu: %" PRIu64 " bytes at offset %" PRIu64 " reach between the elements "
+                   "%" PRIu64 " bytes at offset %" PRIu64 " reach between the elements "
                    "of the %s strided view '%s'; nothing was moved",
-                   index, piece->length, is_local ? piece->local_offset : piece->remote_offset,
+                   piece->length, is_local ? piece->local_offset : piece->remote_offset,
                    is_local ? "local" : "peer's", is_local ? local->name : remote->name);
-}
-
-bool mr_plan_add(struct mr_plan *plan, size_t index, size_t count, const int64_t *local_offsets,
-                 const int64_t *remote_offsets, const int64_t *lengths, size_t length_step,
-                 struct mr_error *error)
-{
-    const struct mr_pair *pair = &plan->pairs[plan->pair_count - 1];
-    const uint64_t local_limit = pair->local->length, remote_limit = pair->remote->length;
-    struct mr_piece *const first = plan->pieces, *end = first + plan->piece_count;
-    const bool has_gaps = pair->local->elements || pair->remote->elements;
-    uint64_t bytes = plan->bytes;
-    for (size_t i = 0; i < count; i++) {
-        /* A negative number becomes a huge one, which fits nowhere. */
-        struct mr_piece piece = {(uint64_t)local_offsets[i], (uint64_t)remote_offsets[i],
-                                 (uint64_t)lengths[i * length_step], pair};
-        if (!mr_range_fits(piece.local_offset, piece.length, local_limit) ||
-            !mr_range_fits(piece.remote_offset, piece.length, remote_limit))
-            return refuse(&piece, index + i, error);
-        if (has_gaps && !check_gaps(&piece, index + i, error))
-            return false;
-        bytes += piece.length;
-        if (end != first && end[-1].local_offset + end[-1].length == piece.local_offset &&
-            end[-1].remote_offset + end[-1].length == piece.remote_offset && end[-1].pair == pair)
-            end[-1].length += piece.length;
-        else if (piece.length)
-            *end++ = piece;
-    }
-    plan->fragments = plan->piece_count = (size_t)(end - first);
-    plan->bytes = bytes;
-    return true;
 }
 
 const struct mr_grid *mr_plan_new_grid(struct mr_plan *plan, uint64_t itemsize,

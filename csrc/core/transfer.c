@@ -150,7 +150,8 @@ bool mr_transfer_start(struct mr_transfer *transfer, struct mr_peer *peer, struc
     transfer->timed_from = mr_tally_begin(&peer->tally, plan->bytes);
     if (move_at_once(transfer, peer)) {
         pthread_mutex_unlock(&peer->lock);
-        mr_plan_free(plan);
+        if (plan->grids)
+            mr_plan_free(plan); /* which leaves the regions that it has entered */
         return true;
     }
     transfer->peer = mr_peer_ref(peer);

@@ -9,7 +9,14 @@ TransferObject *wrap_transfer(EngineObject *engine, struct mr_transfer *transfer
 {
     TransferObject *self = PyObject_GC_New(TransferObject, transfer_type);
     if (self) {
-        *self = (TransferObject){self->ob_base, .engine = engine, .transfer = transfer};
+        /* One by one: the compiler would clear the whole with `rep stos`, which is slow to start.
+         */
+        self->engine = engine;
+        self->transfer = transfer;
+        self->role = MOVES;
+        self->is_seen = self->uses_memory = false;
+        self->keepers = self->result = self->failure = NULL;
+        self->canceller = self->recipient = self->listeners = NULL;
         Py_INCREF((PyObject *)engine);
     } else if (transfer) {
         mr_transfer_unref(transfer);
