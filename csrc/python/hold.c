@@ -1,10 +1,12 @@
 /* Keeps a tensor's bytes alive and in place. It is in C so that no signal handler, finalizer or
- * other thread can come between its steps. meshrdma/_memory/holds.py makes these. */
-#include "python/objects.h"
+ * other thread can come between its steps. The garbage collector does not track it, since a
+ * model has thousands. meshrdma/_memory makes these. */
+#include "python/submission.h"
 
 typedef struct {
     PyObject ob_base;
     PyObject *keeper; /* null once released */
+    PyObject *guard;  /* whose existence keeps `keeper` from being resized, or null */
     bool *resizable;  /* in a torch storage that `keeper` keeps, or null */
     unsigned fork_depth;
 } HoldObject;
@@ -21,64 +23,54 @@ static uintptr_t add_to_count(bool *resizable, int change)
     return count;
 }
 
-static PyObject *new_hold(PyObject *keeper, bool *resizable)
+static PyObject *new_hold(PyObject *keeper, PyObject *guard, bool *resizable)
 {
-    Py_INCREF(keeper); /* first, since allocating may run a finalizer */
-    HoldObject *self = PyObject_GC_New(HoldObject, hold_type);
-    if (!self) {
-        Py_DECREF(keeper);
+    HoldObject *self = PyObject_New(HoldObject, hold_type);
+    if (!self)
         return NULL;
-    }
-    *self = (HoldObject){self->ob_base, keeper, resizable, mr_fork_depth};
+    *self = (HoldObject){self->ob_base, Py_XNewRef(keeper), Py_XNewRef(guard), resizable,
+                         mr_fork_depth};
     if (resizable) {
         add_to_count(resizable, 1);
         *resizable = false;
     }
-    PyObject_GC_Track(self);
     return (PyObject *)self;
 }
 
-/* (keeper, the address of the flag or 0) */
+/* (keeper[, guard]) */
 static PyObject *hold(PyObject *module, PyObject *const *arguments, Py_ssize_t count)
 {
-    bool *resizable = count == 2 ? PyLong_AsVoidPtr(arguments[1]) : NULL;
-    if (count != 2 || (!resizable && PyErr_Occurred()))
-        return PyErr_Format(PyExc_TypeError, "expected a keeper and an address");
-    return new_hold(arguments[0], resizable);
+    return count ? new_hold(arguments[0], count > 1 ? arguments[1] : NULL, NULL) : wrong_count();
+}
+
+/* (storage, the address of its flag) */
+static PyObject *hold_storage(PyObject *module, PyObject *const *arguments, Py_ssize_t count)
+{
+    if (count != 2)
+        return wrong_count();
+    bool *resizable = PyLong_AsVoidPtr(arguments[1]);
+    return PyErr_Occurred() ? NULL : new_hold(arguments[0], NULL, resizable);
 }
 
 static PyObject *hold_copy(HoldObject *self, PyObject *unused)
 {
-    return new_hold(self->keeper ? self->keeper : Py_None, self->resizable);
-}
-
-static int hold_clear(HoldObject *self)
-{
-    if (self->resizable && self->fork_depth == mr_fork_depth)
-        *self->resizable = add_to_count(self->resizable, -1) == 1;
-    self->resizable = NULL;
-    Py_CLEAR(self->keeper);
-    return 0;
-}
-
-static int hold_traverse(HoldObject *self, visitproc visit, void *arg)
-{
-    Py_VISIT(self->keeper);
-    return 0;
+    return new_hold(self->keeper, self->guard, self->resizable);
 }
 
 static PyObject *hold_release(HoldObject *self, PyObject *unused)
 {
-    hold_clear(self);
+    if (self->resizable && self->fork_depth == mr_fork_depth)
+        *self->resizable = add_to_count(self->resizable, -1) == 1;
+    self->resizable = NULL;
+    Py_CLEAR(self->guard);
+    Py_CLEAR(self->keeper);
     Py_RETURN_NONE;
 }
 
 static void hold_dealloc(HoldObject *self)
 {
-    PyObject_GC_UnTrack(self);
-    hold_clear(self);
-    PyObject_GC_Del(self);
-    Py_DECREF((PyObject *)hold_type);
+    Py_DECREF(hold_release(self, NULL));
+    mr_python_free(self);
 }
 
 static PyObject *is_held(PyObject *module, PyObject *address)
@@ -101,6 +93,7 @@ bool add_hold_functions(PyObject *module)
 {
     static PyMethodDef functions[] = {
         {"hold", MR_METHOD(hold), METH_FASTCALL, NULL},
+        {"hold_storage", MR_METHOD(hold_storage), METH_FASTCALL, NULL},
         {"is_held", is_held, METH_O, NULL},
         {"forget_holds", forget_holds, METH_NOARGS, NULL},
         {0},
@@ -116,11 +109,8 @@ static PyMethodDef methods[] = {
 
 static PyType_Slot slots[] = {
     {Py_tp_dealloc, hold_dealloc},
-    {Py_tp_traverse, hold_traverse},
-    {Py_tp_clear, hold_clear},
     {Py_tp_methods, methods},
     {0},
 };
 
-PyType_Spec hold_spec = {"meshrdma._core.Hold", sizeof(HoldObject), 0,
-                         MR_INTERNAL_TYPE | Py_TPFLAGS_HAVE_GC, slots};
+PyType_Spec hold_spec = {"meshrdma._core.Hold", sizeof(HoldObject), 0, MR_INTERNAL_TYPE, slots};

@@ -37,7 +37,7 @@ class Buffer:
         if self.is_copy or (is_written and is_out_of_reach):
             scratch = bytearray(self.nbytes if self.is_copy else _core.MAX_PAYLOAD)
             self.landing = _core.buffer_address(scratch)
-        self.hold = _core.hold((keeper, scratch), 0)
+        self.hold = _core.hold(keeper, scratch)
         if self.is_copy:
             self.address, self.gpu = self.landing, 0
 

@@ -20,11 +20,13 @@ def check_array_type(array: Any) -> None:
 
 def hold_array(array: Any) -> Hold:
     """Holds every object on the way from the array to the owner of its bytes. A hot path."""
+    # numpy refuses to resize an array that has a weak reference, even with refcheck=False.
+    if array.base is None:
+        return hold(array, weakref.ref(array))
     kept: list[object] = []
     owner, ndarray = array, sys.modules["numpy"].ndarray
     while owner is not None:
         if isinstance(owner, ndarray):
-            # numpy refuses to resize an array that has a weak reference, even with refcheck=False.
             kept += (owner, weakref.ref(owner))
             owner = owner.base
         elif is_from("torch", "Tensor", owner):
@@ -36,4 +38,4 @@ def hold_array(array: Any) -> Hold:
             with contextlib.suppress(TypeError):  # it is no buffer, so it cannot be closed as one
                 kept.append(memoryview(owner))
             owner = owner.obj if type(owner) is memoryview else getattr(owner, "base", None)
-    return hold(kept, 0)
+    return hold(kept)

@@ -140,7 +140,7 @@ def _span_of_dlpack(tensor: Any) -> Span:
         export.origin, export.itemsize, export.dtype, export.shape, export.strides, None
     )
     span.writable, span.gpu = export.writable, export.gpu
-    span.hold = _core.hold((export.capsule, tensor), 0)
+    span.hold = _core.hold(export.capsule, tensor)
     return span
 
 
@@ -157,7 +157,7 @@ def _span_of_cuda_array(array: Any) -> Span:
     )
     strides = facts.get("strides") or dense_strides(shape, dtype.itemsize)
     span = _strided(origin, dtype.itemsize, dtypes.name_of(dtype), shape, strides, None)
-    span.writable, span.hold = not is_read_only, _core.hold(array, 0)
+    span.writable, span.hold = not is_read_only, _core.hold(array)
     if gpu := _core.locate_gpu(span.address, span.nbytes):
         span.gpu = gpus.checked(gpu)
         if (producer := facts.get("stream")) is not None:

@@ -70,7 +70,7 @@ os.register_at_fork(after_in_child=_core.forget_holds)
 
 
 def hold_storage(storage: Any) -> _core.Hold:
-    return _core.hold(storage, storage._cdata + _RESIZABLE)
+    return _core.hold_storage(storage, storage._cdata + _RESIZABLE)
 
 
 def gpu_of(tensor: torch.Tensor) -> int:
@@ -111,7 +111,9 @@ def describe(tensor: Any) -> tuple[int, Any, Any, int, int, str, bool, _core.Hol
     """For a tensor that has passed `check_type`. A hot path."""
     try:
         storage = tensor.untyped_storage()
-        hold = _core.hold(storage, storage._cdata + _RESIZABLE)  # before its address is read
+        hold = _core.hold_storage(
+            storage, storage._cdata + _RESIZABLE
+        )  # before its address is read
         origin, shape, strides = tensor.data_ptr(), tensor.shape, tensor.stride()
     except RuntimeError as error:
         _check_plain(tensor)  # for its clearer message

@@ -58,23 +58,18 @@ class Footprint:
 
 def overlapping(locals: list[tuple[str, Local]]) -> list[str]:
     """The keys of those that have bytes in common with another that they are not tied to."""
-    near: set[int] = set()
-    end = furthest = 0  # few extents meet, and only those need the slower look
-    for low, high, index in sorted(
-        (*_extent(it.memory), index) for index, (_, it) in enumerate(locals)
-    ):
-        if low < end:
-            near.update((index, furthest))
-        if high > end:
-            end, furthest = high, index
-    suspects = [locals[index] for index in sorted(near)]
+    import numpy
+
+    # Few extents meet, and only those need the slower look.
+    memories = [local.memory for _, local in locals]
+    reaches = [_reach(it.shape, it.strides, it.unit, it.itemsize) for it in memories]
+    origins = numpy.array([it.origin for it in memories], numpy.int64)
+    lows, highs = (origins + [reach[end] for reach in reaches] for end in (0, 1))
+    order = numpy.argsort(lows)
+    meets = lows[order][1:] < numpy.maximum.accumulate(highs[order])[:-1]
+    suspects = [locals[index] for index in numpy.union1d(order[1:][meets], order[:-1][meets])]
     footprint = Footprint(suspects)
     return [key for key, local in suspects if footprint.clashes_with(local)]
-
-
-def _extent(memory: Strided) -> tuple[int, int]:
-    low, high = _reach(memory.shape, memory.strides, memory.unit, memory.itemsize)
-    return memory.origin + low, memory.origin + high
 
 
 @functools.lru_cache(maxsize=1024)
