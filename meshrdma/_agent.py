@@ -253,7 +253,8 @@ class PeerAgent:
         Returns True, as in DLSlime. If it raises PeerUnavailable the memory is still in use.
         """
         runtime, name = self._live(), check_name("region name", name)
-        runtime.call_or_postpone(lambda: runtime.registry.unregister(name))
+        current = runtime.registry.find(name)
+        runtime.call_or_postpone(lambda: runtime.registry.unregister(name, current))
         return True
 
     @overload

@@ -11,6 +11,7 @@ from typing import Any, Literal
 from meshrdma._callbacks import Callbacks, check_callback, run_callback
 from meshrdma._core import Transfer
 from meshrdma._settings import check_seconds
+from meshrdma._threads import check_may_wait
 
 _log = logging.getLogger("meshrdma")
 
@@ -35,6 +36,10 @@ class Completions:
             transfer.done()
         run_callback(callback, transfer)
 
+    def check_may_wait(self) -> None:
+        """Before a thread blocks on a transfer that only the event loop can finish."""
+        check_may_wait()
+
     def iterate(self, transfer: Transfer) -> Generator[Any, None, Any]:
         """The body of `await transfer`."""
         return _outcome(transfer).__await__()
@@ -58,7 +63,8 @@ async def _outcome(transfer: Transfer, early_error: BaseException | None = None)
     try:
         if early_error is not None:
             raise early_error
-        await _until_done(transfer)
+        if not transfer.done():
+            await _until_done(transfer)
     except asyncio.CancelledError:
         with contextlib.suppress(asyncio.CancelledError):  # another one is no news
             await cancel_all([transfer])
@@ -80,14 +86,14 @@ async def cancel_all(transfers: list[Transfer]) -> None:
                 await _until_done(transfer)
             except asyncio.CancelledError:
                 is_cancelled = True
+        transfer.cancel()  # a message that it was too late to stop may still be put back
         transfer.done()  # which lets go of its tensors
     if is_cancelled:
         raise asyncio.CancelledError
 
 
 async def _until_done(transfer: Transfer) -> None:
-    if transfer.done():
-        return
+    """Leaves its result unseen."""
     loop, finished = asyncio.get_running_loop(), asyncio.Event()
 
     def wake(_: Transfer) -> None:
@@ -137,6 +143,7 @@ def wait(
 
 
 def _await_some(pending: set[Transfer], count: int, timeout: float | None) -> None:
+    check_may_wait()
     deadline = None if timeout is None else time.monotonic() + timeout
     finished: queue.SimpleQueue[Transfer] = queue.SimpleQueue()
     listener = finished.put

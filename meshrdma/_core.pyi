@@ -80,10 +80,13 @@ class Transfer:
     def path(self) -> str | None: ...
     def _finish(self, result: object, failure: Callable[[], BaseException] | None, /) -> bool: ...
     @property
-    def _ticket(self) -> tuple[int, int] | None: ...
+    def _ticket(self) -> tuple[int, int, float | None, int] | None:
+        """The sender's run, its region and its deadline, and the address of a copy or 0."""
+
+    def _copy_ticket(self) -> int: ...
     def _end_claim(self, gives_back: bool, /) -> None: ...
     def _pass_claim(self) -> Transfer | None:
-        """A receiver to take the next message in its place, if its sender has recalled this one."""
+        """A receiver to take the next message in its place, if this one is recalled or late."""
 
     def _listen(self, listener: Callable[[Transfer], object], /) -> bool:
         """It will run on the event loop. False, and it never does, if the transfer is done."""
@@ -197,8 +200,9 @@ class Engine:
         self,
         canceller: Callable[[], bool],
         uses_memory: bool,
-        is_fetch: bool,
         recipient: str | None,
+        undoer: Callable[[], Transfer] = ...,
+        keeper: Hold = ...,
         /,
     ) -> Transfer: ...
     def unread(self) -> tuple[int, int]:

@@ -62,7 +62,10 @@ def _watch_over_child(pid: int) -> None:
 
     library = sys.modules.get("multiprocessing")
     if library and library.parent_process() and library.get_start_method() != "spawn":
-        threading._register_atexit(begin)  # type: ignore[attr-defined]
+        try:
+            threading._register_atexit(begin)  # type: ignore[attr-defined]
+        except RuntimeError:  # the main thread has ended already
+            begin()
 
 
 def _outlast_the_program() -> None:

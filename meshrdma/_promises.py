@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable, Coroutine
 from typing import Any
 
-from meshrdma._core import Engine, Transfer
+from meshrdma._core import Engine, Hold, Transfer
 from meshrdma._errors import MeshError, TransferCancelled, TransferTimeout
 from meshrdma._reactor import Reactor, Report
 from meshrdma._threads import role
@@ -20,7 +20,7 @@ def promise(
     deadline: float | None = None,
     on_cancel: Callable[[], bool] = lambda: True,
     uses_memory: bool = False,
-    is_fetch: bool = False,
+    undo: tuple[Callable[[], Transfer], Hold] | tuple[()] = (),
     recipient: str | None = None,
 ) -> Transfer:
     """A cancel or the deadline calls `on_cancel` on the loop. If that says that it is in time, the
@@ -29,11 +29,12 @@ def promise(
     Args:
         what: Names the transfer in errors.
         uses_memory: The work touches its caller's tensors, so the transfer ends only with it.
-        is_fetch: Its result is a message, which a cancelled `await` must not lose.
+        undo: Its result is a message, which a late cancel must put back. These are the call that
+            prepares for that, and the buffer's hold, kept until the result has been seen.
         recipient: It is a delivery to that peer, which a shutdown finishes or reports.
     """
     state = _Promise(reactor, work, on_cancel, what, deadline, uses_memory)
-    transfer = state.transfer = engine.promise(state.cancel, uses_memory, is_fetch, recipient)
+    transfer = state.transfer = engine.promise(state.cancel, uses_memory, recipient, *undo)
     reactor.hand_over(state.start, state.finish)
     return transfer
 

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from meshrdma import _forks
 from meshrdma._errors import MeshError
-from meshrdma._threads import own_work, role
+from meshrdma._threads import check_may_wait, own_work, role
 
 T = TypeVar("T")
 Report = Callable[[Any, BaseException | None], object]  # takes a result, or None and an error
@@ -160,11 +160,7 @@ class Reactor:
             start(report)
 
     def _await(self, start: Callable[[Report], object]) -> Any:
-        if not role.may_wait:
-            raise MeshError(
-                "this call must wait for the agent, but a finalizer, signal handler or log handler "
-                "has made it in the middle of the agent's own work"
-            )
+        check_may_wait()
         outcomes: queue.SimpleQueue[tuple[Any, BaseException | None]] = queue.SimpleQueue()
         self.hand_over(start, lambda result, error: outcomes.put((result, error)))
         result, error = outcomes.get()

@@ -266,8 +266,10 @@ class Runtime:
     def _settle(self) -> None:
         self.reactor.call(self.mesh.settle())
 
-    def _revoke(self, regions: list[int], are_named: bool) -> Awaitable[None]:
-        return self.mesh.revoke(regions, are_named)
+    def _revoke(
+        self, regions: list[int], are_named: bool, expires: float | None
+    ) -> Awaitable[None]:
+        return self.mesh.revoke(regions, are_named, expires)
 
     def _on_nics_changed(self) -> None:
         if self in _exit.running:

@@ -14,6 +14,8 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
+from meshrdma._errors import MeshError
+
 
 class _Role(threading.local):
     may_wait = True  # for the event loop
@@ -21,6 +23,14 @@ class _Role(threading.local):
 
 
 role = _Role()
+
+
+def check_may_wait() -> None:
+    if not role.may_wait:
+        raise MeshError(
+            "this call must wait for the agent, but a finalizer, signal handler or log handler "
+            "has made it in the middle of the agent's own work"
+        )
 
 
 @contextlib.contextmanager

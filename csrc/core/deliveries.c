@@ -26,12 +26,20 @@ void mr_deliveries_begin_closing(struct mr_deliveries *deliveries)
     pthread_mutex_unlock(&deliveries->lock);
 }
 
-/* Needs the lock. */
-static struct mr_loss *loss_of(struct mr_deliveries *deliveries, const char *alias)
+/* These two need the lock. */
+static struct mr_loss *find_loss(struct mr_deliveries *deliveries, const char *alias)
 {
     MR_LIST_EACH (struct mr_loss, loss, &deliveries->losses, node)
         if (!strcmp(loss->alias, alias))
             return loss;
+    return NULL;
+}
+
+static struct mr_loss *loss_of(struct mr_deliveries *deliveries, const char *alias)
+{
+    struct mr_loss *known = find_loss(deliveries, alias);
+    if (known)
+        return known;
     MR_LIST_EACH (struct mr_loss, loss, &deliveries->losses, node) {
         if (!loss->count && deliveries->loss_count >= MAX_NAMED_LOSSES) {
             mr_list_remove(&loss->node);
@@ -48,14 +56,20 @@ static struct mr_loss *loss_of(struct mr_deliveries *deliveries, const char *ali
     return loss;
 }
 
+void mr_deliveries_begin(struct mr_deliveries *deliveries, struct mr_transfer *transfer)
+{
+    transfer->serial = atomic_fetch_add(&deliveries->begun, 1);
+}
+
 void mr_deliveries_end(struct mr_deliveries *deliveries, struct mr_transfer *transfer)
 {
     if (transfer->error && transfer->error->status != MR_CANCELLED && transfer->recipient) {
         pthread_mutex_lock(&deliveries->lock);
-        transfer->loss = loss_of(deliveries, transfer->recipient);
-        transfer->loss->count++;
-        transfer->loss->is_known &= !deliveries->is_closing;
-        transfer->loss->latest = *transfer->error;
+        struct mr_loss *loss = loss_of(deliveries, transfer->recipient);
+        transfer->is_loss = true;
+        loss->count++;
+        loss->excused += transfer->serial < loss->known_since && !deliveries->is_closing;
+        loss->latest = *transfer->error;
         pthread_mutex_unlock(&deliveries->lock);
     }
     atomic_fetch_add(transfer->error ? &deliveries->failed : &deliveries->succeeded, 1);
@@ -64,11 +78,15 @@ void mr_deliveries_end(struct mr_deliveries *deliveries, struct mr_transfer *tra
 void mr_deliveries_acknowledge(struct mr_deliveries *deliveries, struct mr_transfer *transfer)
 {
     pthread_mutex_lock(&deliveries->lock);
-    struct mr_loss *loss = transfer->loss;
-    transfer->loss = NULL;
-    if (loss && !deliveries->is_closing) {
+    struct mr_loss *loss = find_loss(deliveries, transfer->recipient);
+    loss = loss ? loss : find_loss(deliveries, "");
+    transfer->is_loss = false;
+    if (loss && loss->count && !deliveries->is_closing) {
         loss->count--;
-        loss->is_known = *loss->alias;
+        if (*loss->alias) {
+            loss->excused = loss->count;
+            loss->known_since = atomic_load(&deliveries->begun);
+        }
     }
     pthread_mutex_unlock(&deliveries->lock);
 }

@@ -11,7 +11,8 @@ struct mr_transfer;
 struct mr_loss {
     struct mr_list node;
     uint64_t count;
-    bool is_known; /* the program has looked at another, so it knows of trouble with that peer */
+    uint64_t excused;     /* of those, the ones begun before the program last looked at another */
+    uint64_t known_since; /* the serial of the first that was begun after that */
     struct mr_error latest;
     char alias[]; /* empty for all the peers beyond the first few dozen */
 };
@@ -29,7 +30,8 @@ void mr_deliveries_free(struct mr_deliveries *deliveries);
 
 void mr_deliveries_begin_closing(struct mr_deliveries *deliveries);
 
-/* For a delivery that is about to be done. */
+/* For a delivery that is about to start, and one that is about to be done. */
+void mr_deliveries_begin(struct mr_deliveries *deliveries, struct mr_transfer *transfer);
 void mr_deliveries_end(struct mr_deliveries *deliveries, struct mr_transfer *transfer);
-/* For one that is done: the program knows that, so a failure is its own to handle. */
+/* For one that is done: the program has its error, which is then its own to handle. */
 void mr_deliveries_acknowledge(struct mr_deliveries *deliveries, struct mr_transfer *transfer);

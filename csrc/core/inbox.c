@@ -19,10 +19,18 @@ struct mr_tray {
     struct mr_list letters, receivers;
     struct mr_list reserved, served;
     struct mr_transfer *claimant;
+    struct mr_transfer *last_claimant; /* while it can still give its letter back */
+    uint64_t least_size;               /* of the letters that a receiver could move up to */
 
     enum mr_letter_kind kind;
     int64_t ticket;
     char sender[];
+};
+
+/* What a message overwrote that a shorter one, were its receiver to move up, would leave alone. */
+struct mr_backup {
+    uint64_t offset, length;
+    char bytes[];
 };
 
 #define FIRST(list, type) MR_OWNER((list)->next, struct type, node)
@@ -144,6 +152,8 @@ static void leave_tray(struct mr_transfer *receiver)
     mr_list_remove(&receiver->node);
     if (receiver->tray && receiver->tray->claimant == receiver)
         receiver->tray->claimant = NULL;
+    if (receiver->tray && receiver->tray->last_claimant == receiver)
+        receiver->tray->last_claimant = NULL;
     receiver->tray = NULL;
 }
 
@@ -173,6 +183,15 @@ static bool copy_in(struct mr_transfer *receiver, const struct mr_letter *letter
         fail(receiver, &error);
         return false;
     }
+    const struct mr_backup *backup = receiver->backup;
+    uint64_t least = receiver->tray->least_size;
+    if (backup) {
+        memcpy(receiver->buffer + backup->offset, backup->bytes, backup->length);
+    } else if (!receiver->copied && letter->length > least) {
+        receiver->backup = mr_alloc_zeroed(sizeof *backup + letter->length - least);
+        *receiver->backup = (struct mr_backup){least, letter->length - least};
+        memcpy(receiver->backup->bytes, receiver->buffer + least, letter->length - least);
+    }
     if (letter->length)
         mr_copy(receiver->buffer, letter->payload, letter->length);
     receiver->copied = letter->serial;
@@ -185,16 +204,20 @@ static void serve(struct mr_tray *tray)
            !mr_list_is_empty(&tray->receivers)) {
         struct mr_letter *letter = FIRST(&tray->letters, mr_letter);
         struct mr_transfer *receiver = FIRST(&tray->receivers, mr_transfer);
+        if (mr_list_is_empty(&tray->served))
+            tray->least_size =
+                tray->last_claimant ? tray->last_claimant->letter->envelope.size : UINT64_MAX;
         if (!copy_in(receiver, letter))
             continue;
+        tray->least_size = MR_MIN(tray->least_size, letter->envelope.size);
         mr_list_append(&tray->reserved, &take(tray, letter)->node);
         mr_list_remove(&receiver->node);
         mr_list_append(&tray->served, &receiver->node);
         tray->claimant = receiver->claims ? receiver : NULL;
         mr_transfer_finish(receiver);
     }
-    if (!tray->claimant && mr_list_is_empty(&tray->letters) && mr_list_is_empty(&tray->receivers) &&
-        mr_list_is_empty(&tray->served))
+    if (!tray->claimant && !tray->last_claimant && mr_list_is_empty(&tray->letters) &&
+        mr_list_is_empty(&tray->receivers) && mr_list_is_empty(&tray->served))
         close_tray(tray);
 }
 
@@ -208,6 +231,10 @@ static void settle_oldest(struct mr_tray *tray)
     mr_list_remove(&letter->node);
     mr_list_remove(&receiver->node);
     receiver->letter = letter;
+    free(receiver->backup);
+    receiver->backup = NULL;
+    if (tray->last_claimant)
+        leave_tray(tray->last_claimant);
     if (receiver != tray->claimant)
         receiver->tray = NULL;
 }
@@ -421,18 +448,27 @@ void mr_inbox_discard(struct mr_transfer *transfer)
     pthread_mutex_unlock(&inbox->lock);
 }
 
+static bool is_void(const struct mr_letter *letter)
+{
+    return letter->is_recalled || mr_now() >= letter->envelope.expires;
+}
+
 bool mr_inbox_end_claim(struct mr_transfer *transfer, enum mr_claim_end how,
                         struct mr_transfer *successor)
 {
     struct mr_inbox *inbox = lock_inbox(transfer->engine);
     struct mr_tray *tray = transfer->tray;
-    bool applies =
-        tray && transfer->letter && (how != MR_CLAIM_NEXT || transfer->letter->is_recalled);
+    bool applies = tray && transfer->letter && (how != MR_CLAIM_NEXT || is_void(transfer->letter));
     if (applies) {
-        if (how == MR_CLAIM_GIVE_BACK)
+        if (how == MR_CLAIM_GIVE_BACK || (how == MR_CLAIM_DROP && tray->claimant == transfer))
             give_back(tray, transfer);
         leave_tray(transfer);
-        drop_payload(transfer);
+        if (how == MR_CLAIM_KEEP && !inbox->ended) {
+            tray->last_claimant = transfer;
+            transfer->tray = tray;
+        } else {
+            drop_payload(transfer);
+        }
         if (how == MR_CLAIM_NEXT) {
             successor->buffer = transfer->buffer;
             successor->capacity = transfer->capacity;
@@ -495,6 +531,10 @@ void mr_inbox_end(struct mr_inbox *inbox, const struct mr_error *error)
     if (!inbox->ended)
         inbox->ended = mr_alloc_copy(error, sizeof *error);
     MR_LIST_EACH (struct mr_tray, tray, &inbox->trays, node) {
+        while (!mr_list_is_empty(&tray->served)) /* so that no buffer is written later */
+            settle_oldest(tray);
+        if (tray->last_claimant)
+            leave_tray(tray->last_claimant);
         while (!mr_list_is_empty(&tray->letters))
             mr_letter_free(take(tray, FIRST(&tray->letters, mr_letter)));
         fail_receivers(tray, error);

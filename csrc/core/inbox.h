@@ -58,12 +58,13 @@ bool mr_inbox_cancel(struct mr_transfer *transfer);
 void mr_inbox_discard(struct mr_transfer *transfer);
 
 enum mr_claim_end {
-    MR_CLAIM_KEEP,
+    MR_CLAIM_KEEP, /* it can still give the letter back, until a later receiver is kept */
     MR_CLAIM_GIVE_BACK,
-    MR_CLAIM_NEXT, /* if its sender has recalled the letter, `successor` is first to be served */
+    MR_CLAIM_NEXT, /* if the letter is recalled or has expired, `successor` is first to be served */
+    MR_CLAIM_DROP, /* before it is freed: gives back a letter that it has not said that it keeps */
 };
 
-/* For a claimant that has been kept. False, and the claim stands, if NEXT does not apply. */
+/* For a claimant that has been kept. False, and nothing changes, if `how` does not apply. */
 bool mr_inbox_end_claim(struct mr_transfer *transfer, enum mr_claim_end how,
                         struct mr_transfer *successor);
 

@@ -34,12 +34,20 @@ void mr_lane_free(struct mr_lane *lane)
 static struct mr_transfer *next_transfer(struct mr_lane *lane)
 {
     struct mr_peer *peer = lane->link->peer;
-    unsigned waiting = atomic_load_explicit(&peer->waiting, memory_order_relaxed) & lane->queues;
-    if (!waiting || peer->link != lane->link)
-        return NULL;
-    struct mr_list *first = peer->queues[__builtin_ctz(waiting)].next;
-    struct mr_transfer *transfer = MR_OWNER(first, struct mr_transfer, node);
-    return lane->link->abandoned_writes && transfer->plan.op == MR_WRITE ? NULL : transfer;
+    for (;;) {
+        unsigned waiting =
+            atomic_load_explicit(&peer->waiting, memory_order_relaxed) & lane->queues;
+        if (!waiting || peer->link != lane->link)
+            return NULL;
+        struct mr_list *first = peer->queues[__builtin_ctz(waiting)].next;
+        struct mr_transfer *transfer = MR_OWNER(first, struct mr_transfer, node);
+        if (transfer->deadline == MR_NEVER || mr_now() < transfer->deadline)
+            return lane->link->abandoned_writes && transfer->plan.op == MR_WRITE ? NULL : transfer;
+        /* After a freeze, a lane may run before the monitor does. */
+        struct mr_error error;
+        mr_fail_timed_out(&error, peer);
+        mr_transfer_abort(transfer, &error);
+    }
 }
 
 struct mr_slice *mr_lane_take(struct mr_lane *lane, uint32_t max_pieces)

@@ -25,5 +25,7 @@ void mr_letter_free(struct mr_letter *letter)
 {
     if (letter && letter->sender)
         mr_peer_unref(letter->sender);
+    if (letter)
+        free(letter->fetched);
     free(letter);
 }

@@ -48,6 +48,7 @@ struct mr_letter {
     uint64_t link_id;       /* incoming: where credit is due, or 0 */
     uint64_t serial;        /* incoming: in the order of arrival */
     bool is_recalled;       /* incoming: a ticket that became void while a receiver had it */
+    char *fetched;          /* incoming, owned: a ticket's bytes, if a receiver gave them back */
 
     struct mr_envelope envelope;
     char payload[];

@@ -200,25 +200,53 @@ static bool is_nested(const struct mr_grid *grid, enum mr_side side)
     return true;
 }
 
-/* Whether the grids keep to different parts of a period, as the columns of one matrix do. */
-static bool take_turns(const struct range *extents, size_t count, enum mr_side side,
-                       uint64_t period)
+/* Fills in the part of a period that each grid keeps to, with its extent's start as the shift.
+ * False if one does not keep to any. */
+static bool find_turns(const struct range *extents, size_t count, enum mr_side side,
+                       uint64_t period, struct range *turns)
 {
-    struct range *ranges = period ? allocate(count) : NULL;
-    for (size_t i = 0; ranges && i < count; i++) {
+    uint64_t lowest = UINT64_MAX;
+    for (size_t i = 0; i < count; i++)
+        lowest = MR_MIN(lowest, extents[i].start);
+    for (size_t i = 0; i < count; i++) {
         const struct mr_grid *grid = extents[i].piece->pair->grid;
-        uint64_t start = (extents[i].start - extents[0].start) % period;
+        uint64_t start = (extents[i].start - lowest) % period;
         uint64_t end = start + (grid ? grid->length : extents[i].piece->length);
         for (unsigned axis = 0; grid && axis < grid->rank; axis++)
             if (stride_of(&grid->axes[axis], side) % period)
                 end += steps_of(&grid->axes[axis], side) * stride_of(&grid->axes[axis], side);
-        if (end > period) {
-            free(ranges);
+        if (end > period)
             return false;
-        }
-        ranges[i] = (struct range){start, end, i, NULL};
+        turns[i] = (struct range){start, end, extents[i].start, extents[i].piece};
     }
-    return ranges && sweep(ranges, count, &(const struct mr_piece *){NULL}) == DISJOINT;
+    return true;
+}
+
+/* Whether the grids keep to different parts of a period, as the columns of one matrix do. The
+ * periods are the strides of `axes`, and each parts the grids that those before it did not. */
+static bool take_turns(const struct range *extents, size_t count, enum mr_side side,
+                       const struct mr_axis *axes, unsigned rank)
+{
+    if (count == 1 || !rank)
+        return count == 1;
+    uint64_t period = stride_of(axes, side);
+    struct range *ranges = period ? allocate(count) : NULL;
+    if (!ranges || !find_turns(extents, count, side, period, ranges)) {
+        free(ranges);
+        return take_turns(extents, count, side, axes + 1, rank - 1);
+    }
+    struct range *turns = sort(ranges, count);
+    bool clears = true;
+    for (size_t first = 0, next; clears && first < count; first = next) {
+        uint64_t end = turns[first].end;
+        for (next = first; next < count && turns[next].start < end; next++) {
+            end = MR_MAX(end, turns[next].end);
+            turns[next].start = turns[next].shift;
+        }
+        clears = take_turns(turns + first, next - first, side, axes + 1, rank - 1);
+    }
+    free(ranges);
+    return clears;
 }
 
 static bool is_repeat(const struct range *one, const struct range *other)
@@ -242,10 +270,8 @@ static bool strides_clear(const struct range *extents, size_t count, enum mr_sid
         repeats += i && is_repeat(&extents[0], &extents[i]);
     }
     const struct mr_grid *first = extents->piece->pair->grid;
-    bool clears = repeats == count - 1;
-    for (unsigned axis = 0; !clears && first && axis < first->rank; axis++)
-        clears = take_turns(extents, count, side, stride_of(&first->axes[axis], side));
-    return clears;
+    return repeats == count - 1 ||
+           (first && take_turns(extents, count, side, first->axes, first->rank));
 }
 
 static enum verdict search_listed(const struct range *extents, size_t count, enum mr_side side,

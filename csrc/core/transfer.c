@@ -32,7 +32,7 @@ struct mr_transfer *mr_transfer_new(void)
     transfer->is_delivery = transfer->claims = transfer->is_overdue = false;
     transfer->recipient = NULL;
     transfer->heap_index = 0;
-    transfer->loss = NULL;
+    transfer->is_loss = false;
     return transfer;
 }
 
@@ -44,6 +44,7 @@ struct mr_transfer *mr_transfer_new_idle(struct mr_engine *engine)
         transfer->engine = mr_engine_ref(engine);
         transfer->tray = NULL;
         transfer->copied = 0;
+        transfer->backup = NULL;
         mr_plan_init(&transfer->plan, MR_READ, 0, 0, NULL);
     }
     return transfer;
@@ -61,8 +62,10 @@ void mr_transfer_unref(struct mr_transfer *transfer)
         mr_letter_free(transfer->letter);
     if (transfer->marks)
         mr_mark_free(transfer->marks);
-    if (transfer->engine)
+    if (transfer->engine) {
+        free(transfer->backup);
         mr_engine_unref(transfer->engine);
+    }
     free(transfer->error);
     free(transfer);
 }
@@ -162,7 +165,7 @@ bool mr_transfer_start(struct mr_transfer *transfer, struct mr_peer *peer, struc
     }
     atomic_store_explicit(&transfer->refs, 2, memory_order_relaxed); /* one until it is done */
     if (transfer->is_delivery)
-        atomic_fetch_add(&peer->engine->deliveries.begun, 1);
+        mr_deliveries_begin(&peer->engine->deliveries, transfer);
     if (transfer->deadline != MR_NEVER)
         mr_deadlines_add(peer->engine, transfer, transfer->deadline);
     if (transfer->letter) {

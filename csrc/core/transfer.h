@@ -28,8 +28,9 @@ struct mr_transfer {
     bool claims;           /* see mr_inbox_receive */
     const char *recipient; /* an alias that outlives it; if set, a failure counts as a loss */
 
-    size_t heap_index;    /* guarded by the lock of the deadlines */
-    struct mr_loss *loss; /* that it counts towards, once it is done */
+    size_t heap_index; /* guarded by the lock of the deadlines */
+    uint64_t serial;   /* among deliveries */
+    bool is_loss;      /* a failure that its program has yet to acknowledge */
 
     /* Guarded by the peer's lock, or the inbox's, until done. */
     struct mr_error *error; /* null while all is well */
@@ -42,9 +43,10 @@ struct mr_transfer {
     struct mr_letter *letter; /* to follow its bytes, or the one that it has received */
     char *buffer;             /* for a message that it awaits */
     uint64_t capacity;
-    uint64_t copied;      /* the serial of the letter that is in the buffer */
-    struct mr_tray *tray; /* where it waits, was served or has a claim */
-    bool is_overdue;      /* its deadline has passed, and the wait for the target's answers too */
+    uint64_t copied;          /* the serial of the letter that is in the buffer */
+    struct mr_backup *backup; /* owned; of what that letter overwrote */
+    struct mr_tray *tray;     /* where it waits, was served or has a claim */
+    bool is_overdue; /* its deadline has passed, and the wait for the target's answers too */
     struct mr_cursor uncut;
     struct mr_plan plan;
 };

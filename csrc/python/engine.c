@@ -66,7 +66,7 @@ static PyObject *engine_losses(EngineObject *self, PyObject *unused)
     MR_LIST_EACH (struct mr_loss, loss, &deliveries->losses, node) {
         PyObject *item = list ? Py_BuildValue("sKNN", loss->alias, (unsigned long long)loss->count,
                                               mr_python_text(loss->latest.message),
-                                              PyBool_FromLong(loss->is_known))
+                                              PyBool_FromLong(loss->excused == loss->count))
                               : NULL;
         if (!item || PyList_Append(list, item))
             Py_CLEAR(list);

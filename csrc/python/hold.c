@@ -8,11 +8,12 @@ typedef struct {
     PyObject *keeper; /* null once released */
     PyObject *guard;  /* whose existence keeps `keeper` from being resized, or null */
     bool *resizable;  /* in a torch storage that `keeper` keeps, or null */
-    unsigned fork_depth;
+    unsigned generation;
 } HoldObject;
 
 /* By the address of a `resizable` flag: twice the number of holds, plus its value before them. */
 static struct mr_map counts;
+static unsigned generation; /* of `counts` */
 
 static uintptr_t add_to_count(bool *resizable, int change)
 {
@@ -28,8 +29,8 @@ static PyObject *new_hold(PyObject *keeper, PyObject *guard, bool *resizable)
     HoldObject *self = PyObject_New(HoldObject, hold_type);
     if (!self)
         return NULL;
-    *self = (HoldObject){self->ob_base, Py_XNewRef(keeper), Py_XNewRef(guard), resizable,
-                         mr_fork_depth};
+    *self =
+        (HoldObject){self->ob_base, Py_XNewRef(keeper), Py_XNewRef(guard), resizable, generation};
     if (resizable) {
         add_to_count(resizable, 1);
         *resizable = false;
@@ -59,7 +60,7 @@ static PyObject *hold_copy(HoldObject *self, PyObject *unused)
 
 static PyObject *hold_release(HoldObject *self, PyObject *unused)
 {
-    if (self->resizable && self->fork_depth == mr_fork_depth)
+    if (self->resizable && self->generation == generation)
         *self->resizable = add_to_count(self->resizable, -1) == 1;
     self->resizable = NULL;
     Py_CLEAR(self->guard);
@@ -86,6 +87,7 @@ static PyObject *forget_holds(PyObject *module, PyObject *unused)
         if (counts.slots[i].value)
             *(bool *)(uintptr_t)counts.slots[i].key = (uintptr_t)counts.slots[i].value & 1;
     mr_map_clear(&counts);
+    generation++;
     Py_RETURN_NONE;
 }
 

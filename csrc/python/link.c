@@ -77,6 +77,7 @@ static PyObject *link_revoke(LinkObject *self, PyObject *arguments)
     if (!PyArg_ParseTuple(arguments, "K", &id))
         return NULL;
     mr_control_send(&self->link->control, MR_FRAME_REVOKE, &id, sizeof id);
+    mr_link_notify_lanes(self->link);
     Py_RETURN_NONE;
 }
 

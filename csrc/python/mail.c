@@ -72,15 +72,28 @@ PyObject *engine_receive(EngineObject *self, PyObject *arguments)
     return (PyObject *)receiver;
 }
 
-/* These three are for a receiver that claims, and that has been seen to be done. */
+/* These four are for a receiver that claims, and that has been seen to be done. */
 
 PyObject *transfer_ticket(TransferObject *self, void *unused)
 {
     const struct mr_letter *letter = self->role == RECEIVES ? self->transfer->letter : NULL;
     if (!letter || !letter->envelope.number)
         Py_RETURN_NONE;
-    return Py_BuildValue("KL", (unsigned long long)letter->sender->id,
-                         (long long)letter->envelope.number);
+    uint64_t expires = letter->envelope.expires;
+    return Py_BuildValue(
+        "KLNN", (unsigned long long)letter->sender->id, (long long)letter->envelope.number,
+        expires == MR_NEVER ? Py_NewRef(Py_None) : PyFloat_FromDouble((double)expires / MR_SECOND),
+        PyLong_FromVoidPtr(letter->fetched));
+}
+
+/* Gives a ticket room for its bytes, which the caller must fill. 0 if the letter needs none. */
+PyObject *transfer_copy_ticket(TransferObject *self, PyObject *unused)
+{
+    struct mr_letter *letter = self->role == RECEIVES ? self->transfer->letter : NULL;
+    if (!letter || !letter->envelope.number || letter->fetched)
+        return PyLong_FromLong(0);
+    letter->fetched = malloc(letter->envelope.size);
+    return letter->fetched ? PyLong_FromVoidPtr(letter->fetched) : PyErr_NoMemory();
 }
 
 PyObject *transfer_end_claim(TransferObject *self, PyObject *gives_back)

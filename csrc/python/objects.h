@@ -55,6 +55,7 @@ typedef struct {
     PyObject *result;    /* what `wait` returns */
     PyObject *failure;   /* a promise's: called to make its exception */
     PyObject *canceller; /* a promise's: called by `cancel`, until it is done */
+    PyObject *undoer;    /* a fetch's, until it is seen: see `undo_fetch` */
     PyObject *recipient; /* a promise's: the alias that it delivers to */
     PyObject *listeners; /* a list, while the engine's `listened` has it */
 } TransferObject;
@@ -117,6 +118,7 @@ PyObject *engine_awaits_mail(EngineObject *self, PyObject *arguments);
 PyObject *engine_fail_receivers(EngineObject *self, PyObject *arguments);
 PyObject *engine_unread(EngineObject *self, PyObject *unused);
 PyObject *transfer_ticket(TransferObject *self, void *unused);
+PyObject *transfer_copy_ticket(TransferObject *self, PyObject *unused);
 PyObject *transfer_end_claim(TransferObject *self, PyObject *gives_back);
 PyObject *transfer_pass_claim(TransferObject *self, PyObject *unused);
 

@@ -38,7 +38,10 @@ bool begin_submission(struct submission *work, EngineObject *engine, enum mr_op 
     work->engine = engine;
     work->peer = NULL;
     work->stream = Py_None;
-    work->tracked = NULL;
+    work->handles = &work->first_handles;
+    work->handle_count = 0;
+    work->handle_capacity = pairs;
+    work->has_tensors = false;
     work->is_internal = false;
     if (!(work->transfer = mr_transfer_new()))
         return PyErr_NoMemory();
@@ -52,8 +55,8 @@ bool begin_submission(struct submission *work, EngineObject *engine, enum mr_op 
 
 static enum outcome check_tracked(struct submission *work)
 {
-    for (Py_ssize_t i = 0; i < PyList_Size(work->tracked); i++) {
-        LocalRegionObject *handle = (LocalRegionObject *)PyList_GetItem(work->tracked, i);
+    for (size_t i = 0; i < work->handle_count; i++) {
+        LocalRegionObject *handle = (LocalRegionObject *)work->handles[i].local;
         int has_moved = region_has_moved(handle);
         if (has_moved > 0)
             mr_fail(
@@ -78,15 +81,19 @@ static enum outcome check_plan(struct submission *work)
     return RAISED;
 }
 
-PyObject *finish_submission(struct submission *work, enum outcome outcome)
+static bool needs_marks(const struct submission *work)
+{
+    return work->stream != Py_None || work->transfer->plan.gpus;
+}
+
+static PyObject *start(struct submission *work, enum outcome outcome)
 {
     struct mr_transfer *transfer = work->transfer;
-    if (outcome == PLANNED && work->tracked)
+    if (outcome == PLANNED && work->has_tensors)
         outcome = check_tracked(work);
-    Py_XDECREF(work->tracked);
     if (outcome == PLANNED)
         outcome = check_plan(work);
-    if (outcome == PLANNED && (work->stream != Py_None || transfer->plan.gpus) &&
+    if (outcome == PLANNED && needs_marks(work) &&
         !mark_streams(work->stream, transfer->plan.gpus, &transfer->marks))
         outcome = RAISED;
     if (outcome == PLANNED && work->peer) {
@@ -108,6 +115,24 @@ PyObject *finish_submission(struct submission *work, enum outcome outcome)
     if (outcome == PLANNED)
         return (PyObject *)wrap_transfer(work->engine, NULL);
     return outcome == REFUSED ? raise_error(&work->error) : NULL;
+}
+
+PyObject *finish_submission(struct submission *work, enum outcome outcome)
+{
+    /* Asking a tensor or a stream runs Python code, which could free the plan's regions. */
+    size_t kept = work->has_tensors || needs_marks(work) ? work->handle_count : 0;
+    for (size_t i = 0; i < kept; i++) {
+        Py_INCREF(work->handles[i].local);
+        Py_INCREF(work->handles[i].remote);
+    }
+    PyObject *transfer = start(work, outcome);
+    for (size_t i = 0; i < kept; i++) {
+        Py_DECREF(work->handles[i].local);
+        Py_DECREF(work->handles[i].remote);
+    }
+    if (work->handles != &work->first_handles)
+        free(work->handles);
+    return transfer;
 }
 
 enum outcome select_remote(struct submission *work, PyObject *handle, struct mr_remote **remote)

@@ -10,8 +10,13 @@ struct submission {
     struct mr_transfer *transfer;
     struct mr_peer *peer;
     PyObject *stream;
-    PyObject *tracked; /* a list of the local handles that have torch tensors, or null */
-    bool is_internal;  /* part of a promise, which answers for it, so a closing engine takes it */
+    /* The handles of the plan's pairs, if it has any. They are borrowed. */
+    struct handles {
+        PyObject *local, *remote;
+    } *handles, first_handles;
+    size_t handle_count, handle_capacity;
+    bool has_tensors; /* some local handle has a torch tensor */
+    bool is_internal; /* part of a promise, which answers for it, so a closing engine takes it */
     struct mr_error error;
 };
 

@@ -5,15 +5,20 @@
  */
 #include "python/submission.h"
 
-static enum outcome track(struct submission *work, PyObject *local)
+static enum outcome note_handles(struct submission *work, PyObject *local, PyObject *remote)
 {
-    if (!work->tracked) {
-        bool was_collecting = PyGC_Disable(); /* a finalizer is Python code */
-        work->tracked = PyList_New(0);
-        if (was_collecting)
-            PyGC_Enable();
+    if (work->handle_count == 1) {
+        struct handles *all = reallocarray(NULL, work->handle_capacity, sizeof *all);
+        if (!all) {
+            PyErr_NoMemory();
+            return RAISED;
+        }
+        all[0] = work->first_handles;
+        work->handles = all;
     }
-    return work->tracked && !PyList_Append(work->tracked, local) ? PLANNED : RAISED;
+    work->handles[work->handle_count++] = (struct handles){local, remote};
+    work->has_tensors |= ((LocalRegionObject *)local)->tensor != NULL;
+    return PLANNED;
 }
 
 static enum outcome select_pair(struct submission *work, PyObject *local, PyObject *remote)
@@ -30,8 +35,7 @@ static enum outcome select_pair(struct submission *work, PyObject *local, PyObje
     size_t known = plan->pair_count;
     if (!mr_plan_select(plan, here, there, &work->error))
         return REFUSED;
-    return ((LocalRegionObject *)local)->tensor && plan->pair_count > known ? track(work, local)
-                                                                            : PLANNED;
+    return plan->pair_count > known ? note_handles(work, local, remote) : PLANNED;
 }
 
 /* A number too large for 64 bits becomes one that is just as far out of bounds. */

@@ -16,7 +16,7 @@ TransferObject *wrap_transfer(EngineObject *engine, struct mr_transfer *transfer
         self->role = MOVES;
         self->is_seen = self->uses_memory = false;
         self->keepers = self->result = self->failure = NULL;
-        self->canceller = self->recipient = self->listeners = NULL;
+        self->canceller = self->undoer = self->recipient = self->listeners = NULL;
         Py_INCREF((PyObject *)engine);
     } else if (transfer) {
         mr_transfer_unref(transfer);
@@ -38,24 +38,27 @@ TransferObject *new_idle_transfer(EngineObject *engine, enum transfer_role role)
     return self;
 }
 
-/* (canceller, uses_memory, is_fetch, recipient) */
+/* (canceller, uses_memory, recipient[, undoer, keeper]). The last two make it a fetch. */
 PyObject *engine_promise(EngineObject *self, PyObject *arguments)
 {
-    PyObject *canceller;
-    int uses_memory, is_fetch;
+    PyObject *canceller, *undoer = NULL, *keeper = NULL;
+    int uses_memory;
     const char *recipient;
-    if (!PyArg_ParseTuple(arguments, "Oppz", &canceller, &uses_memory, &is_fetch, &recipient))
+    if (!PyArg_ParseTuple(arguments, "Opz|OO", &canceller, &uses_memory, &recipient, &undoer,
+                          &keeper))
         return NULL;
-    TransferObject *promise = new_idle_transfer(self, is_fetch ? FETCHES : PROMISES);
+    TransferObject *promise = new_idle_transfer(self, undoer ? FETCHES : PROMISES);
     if (!promise)
         return NULL;
     promise->canceller = Py_NewRef(canceller);
+    promise->undoer = Py_XNewRef(undoer);
+    promise->keepers = Py_XNewRef(keeper);
     promise->uses_memory = uses_memory;
     if (recipient) {
-        promise->recipient = Py_NewRef(PyTuple_GetItem(arguments, 3)); /* which owns the text */
+        promise->recipient = Py_NewRef(PyTuple_GetItem(arguments, 2)); /* which owns the text */
         promise->transfer->recipient = recipient;
         promise->transfer->is_delivery = true;
-        atomic_fetch_add(&self->engine->deliveries.begun, 1);
+        mr_deliveries_begin(&self->engine->deliveries, promise->transfer);
     }
     return (PyObject *)promise;
 }
@@ -90,6 +93,7 @@ static void transfer_dealloc(TransferObject *self)
     Py_XDECREF(self->result);
     Py_XDECREF(self->failure);
     Py_XDECREF(self->canceller);
+    Py_XDECREF(self->undoer);
     Py_XDECREF(self->recipient);
     Py_DECREF(self->engine);
     PyObject_GC_Del(self);
@@ -121,16 +125,23 @@ static bool see_done(TransferObject *self)
 {
     if (!is_done(self))
         return false;
-    struct mr_engine *engine = self->engine->engine;
-    if (self->transfer && !self->is_seen && !mr_engine_is_inherited(engine)) {
-        if (is_receiver(self))
-            mr_inbox_keep(self->transfer);
-        else if (self->transfer->loss)
-            mr_deliveries_acknowledge(&engine->deliveries, self->transfer);
+    if (is_receiver(self) && !self->is_seen) {
+        if (mr_engine_is_inherited(self->engine->engine))
+            return false; /* which letter it gets is the parent's to settle */
+        mr_inbox_keep(self->transfer);
     }
     self->is_seen = true;
+    Py_CLEAR(self->undoer);
     Py_CLEAR(self->keepers);
     return true;
+}
+
+/* For one that is done, whose program has its error or does not want it. */
+static void acknowledge(TransferObject *self)
+{
+    struct mr_engine *engine = self->engine->engine;
+    if (self->transfer && self->transfer->is_loss && !mr_engine_is_inherited(engine))
+        mr_deliveries_acknowledge(&engine->deliveries, self->transfer);
 }
 
 /* These need it to be done. A new exception each time, or its traceback would keep the transfer. */
@@ -148,6 +159,7 @@ static PyObject *make_exception(TransferObject *self)
 static PyObject *outcome_of(TransferObject *self)
 {
     if (has_failed(self)) {
+        acknowledge(self);
         PyObject *exception = make_exception(self);
         if (exception)
             PyErr_SetObject((PyObject *)Py_TYPE(exception), exception);
@@ -204,6 +216,12 @@ static bool await_done(TransferObject *self, PyObject *const *arguments, Py_ssiz
         return true;
     if (!check_not_inherited(self->engine->engine))
         return false;
+    if (is_promise(self) && patience) {
+        PyObject *none = PyObject_CallMethod(self->engine->completions, "check_may_wait", NULL);
+        if (!none)
+            return false;
+        Py_DECREF(none);
+    }
     uint64_t deadline = patience == MR_NEVER ? MR_NEVER : mr_now() + patience;
     for (uint64_t left = patience;;) {
         struct lazy_gil gil = {{lazy_gil_release}, NULL};
@@ -235,6 +253,7 @@ static PyObject *transfer_exception(TransferObject *self, PyObject *const *argum
 {
     if (!await_done(self, arguments, count, keywords))
         return NULL;
+    acknowledge(self);
     return has_failed(self) ? make_exception(self) : Py_NewRef(Py_None);
 }
 
@@ -248,12 +267,34 @@ static PyObject *transfer_done(TransferObject *self, PyObject *unused)
     Py_RETURN_FALSE;
 }
 
+/* Cancels a fetch that has its message, unless somebody knows that. The undoer saves the bytes
+ * from the buffer, and returns the receiver that has the letter. */
+static PyObject *undo_fetch(TransferObject *self)
+{
+    PyObject *undoer = self->undoer, *keepers = Py_XNewRef(self->keepers);
+    self->undoer = NULL;
+    TransferObject *arrival = (TransferObject *)PyObject_CallNoArgs(undoer);
+    bool is_undone = arrival && !self->is_seen &&
+                     mr_inbox_end_claim(arrival->transfer, MR_CLAIM_GIVE_BACK, NULL);
+    if (is_undone)
+        self->transfer->error = mr_alloc_copy(arrival->transfer->error, sizeof(struct mr_error));
+    Py_XDECREF((PyObject *)arrival);
+    Py_XDECREF(keepers);
+    Py_DECREF(undoer);
+    return arrival ? PyBool_FromLong(is_undone) : NULL;
+}
+
 static PyObject *transfer_cancel(TransferObject *self, PyObject *unused)
 {
-    if (is_receiver(self) ? self->is_seen : is_done(self))
+    bool is_fetched = self->undoer && is_done(self) && !has_failed(self);
+    if (!is_fetched && (is_receiver(self) ? self->is_seen : is_done(self))) {
+        acknowledge(self);
         Py_RETURN_FALSE;
+    }
     if (!check_not_inherited(self->engine->engine))
         return NULL;
+    if (is_fetched)
+        return undo_fetch(self);
     if (self->role == MOVES)
         return PyBool_FromLong(mr_transfer_cancel(self->transfer));
     if (is_receiver(self))
@@ -384,6 +425,7 @@ static PyMethodDef methods[] = {
     {"close", MR_METHOD(transfer_cancel), METH_NOARGS, "For asyncio; the same as `cancel`."},
     {"_finish", MR_METHOD(transfer_finish), METH_VARARGS, NULL},
     {"_end_claim", MR_METHOD(transfer_end_claim), METH_O, NULL},
+    {"_copy_ticket", MR_METHOD(transfer_copy_ticket), METH_NOARGS, NULL},
     {"_pass_claim", MR_METHOD(transfer_pass_claim), METH_NOARGS, NULL},
     {"_listen", MR_METHOD(transfer_listen), METH_O, NULL},
     {"_unlisten", MR_METHOD(transfer_unlisten), METH_O, NULL},

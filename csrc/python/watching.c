@@ -14,7 +14,7 @@ void let_go_of_receiver(struct mr_transfer *receiver)
 {
     mr_inbox_keep(receiver);
     if (receiver->claims)
-        mr_inbox_end_claim(receiver, MR_CLAIM_GIVE_BACK, NULL);
+        mr_inbox_end_claim(receiver, MR_CLAIM_DROP, NULL);
 }
 
 PyObject *transfer_listen(TransferObject *self, PyObject *listener)

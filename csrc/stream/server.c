@@ -33,6 +33,14 @@ static void release(struct holds *holds)
         mr_region_leave(holds->regions[--holds->count]);
 }
 
+static bool has_withdrawn(const struct holds *holds)
+{
+    for (unsigned i = 0; i < holds->count; i++)
+        if (atomic_load(&holds->regions[i]->withdrawn))
+            return true;
+    return false;
+}
+
 static struct mr_region *hold(struct server *server, struct holds *holds, uint64_t id)
 {
     if (holds->count && holds->regions[holds->count - 1]->id == id)
@@ -191,7 +199,11 @@ static bool pump(struct mr_lane *lane)
         channel->moved = true;
     mr_channel_flush(channel);
     bool is_flushed = mr_channel_is_flushed(channel);
-    if (is_flushed)
+    /* A peer that has stopped reading must not keep a region from ending. */
+    bool must_let_go = !is_flushed && has_withdrawn(&server->sending);
+    if (must_let_go)
+        mr_channel_copy_unsent(channel);
+    if (is_flushed || must_let_go)
         release(&server->sending);
     atomic_store_explicit(&lane->busy, server->is_receiving || !is_flushed, memory_order_relaxed);
     return mr_channel_end_turn(channel, lane);

@@ -68,7 +68,19 @@ async def link_as_declared(context: Context, peer: Peer, timeout: float | None) 
 
 
 async def refresh(context: Context, peer: Peer) -> None:
-    """Ask for the peer's record: the watch may not cover it, or may be a moment behind."""
+    """Ask for the peer's record: the watch may not cover it, or may be a moment behind.
+
+    Callers that queue behind one request share the next.
+    """
+    stale = peer.refreshes_begun
+    async with peer.refreshing:
+        if peer.refreshes_ended <= stale:
+            peer.refreshes_begun += 1
+            await _fetch_record(context, peer)
+            peer.refreshes_ended = peer.refreshes_begun
+
+
+async def _fetch_record(context: Context, peer: Peer) -> None:
     before = peer.record
     try:
         record = await context.reactor.offload(lambda: context.presence.lookup(peer.alias))

@@ -33,6 +33,7 @@ from meshrdma._reactor import poll
 _log = logging.getLogger("meshrdma")
 
 _REVOKE_GRACE = 5.0  # a holder that has not let go by then loses the link
+_NIC_GRACE = 1.0  # for the reads that a NIC has been given, which would break it if refused
 
 Found = _core.RemoteRegion | MeshError
 
@@ -146,11 +147,18 @@ class Link:
         self._granted.discard(region)
         self._released.set()
 
-    def revoke(self, regions: list[int]) -> Awaitable[None]:
+    def revoke(self, regions: list[int], expires: float | None) -> Awaitable[None]:
         """Ask now. The wait ends once the peer has let go of these regions, by consent or not."""
         for region in (held := self._granted.intersection(regions)):
             self.core.revoke(region)
-        return self._until_released(held)
+        if expires is None:
+            return self._until_released(held)
+        return self._until_expired(held, expires + (_NIC_GRACE if self.core.pins else 0))
+
+    async def _until_expired(self, held: set[int], expires: float) -> None:
+        with contextlib.suppress(TimeoutError):  # it discards what it has read by now
+            async with asyncio.timeout_at(expires):
+                await self._until_released(held)
 
     async def _until_released(self, held: set[int]) -> None:
         try:

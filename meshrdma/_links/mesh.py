@@ -27,6 +27,7 @@ _log = logging.getLogger("meshrdma")
 
 _EVENTS_PER_TURN = 256
 _ALIASES_REMEMBERED = 16_384
+_DEPARTED_PEERS_AWAITED = 1024
 _LOOKUP_TRIES = 4
 
 
@@ -45,6 +46,7 @@ class Mesh:
         self._awaited: set[str] = set()
         self._ever_linked: dict[str, None] = {}  # the latest aliases, oldest first
         self._refused: dict[str, str] = {}  # likewise, with their runs that were disconnected
+        self._departed: dict[Peer, None] = {}  # that `connect_to` still wants, oldest first
         self._closed_by: MeshError | None = None
 
     def start(self) -> None:
@@ -119,13 +121,13 @@ class Mesh:
         links = [link for owner, link in self._links.values() if owner.alias == alias]
         await self._within_timeout(links, [link.until_quiet() for link in links])
 
-    def revoke(self, regions: list[int], are_named: bool) -> Awaitable[None]:
+    def revoke(self, regions: list[int], are_named: bool, expires: float | None) -> Awaitable[None]:
         """Make every peer, and every queued transfer of ours, let go of withdrawn regions."""
         for peer in self.peers.values() if are_named else ():  # no transfer of ours uses a loan
             if peer.run is not None:
                 peer.run.core.purge()
         holders = [link for _, link in self._links.values() if link.holds_any(regions)]
-        return self._within_timeout(holders, [link.revoke(regions) for link in holders])
+        return self._within_timeout(holders, [link.revoke(regions, expires) for link in holders])
 
     def busy_at(self) -> float:
         """From any thread: when bytes were last known to be under way with some peer."""
@@ -200,10 +202,22 @@ class Mesh:
         if peer.is_attempting or self._callers[peer.alias] or self._closed_by:
             return
         peer.drop_idle_wish()
+        self._note_departure(peer)
         self._note_standing(peer)
         is_wanted = peer.wish or peer.their_wish or peer.planned or peer.link
         if not is_wanted and self.peers.get(peer.alias) is peer:
             self._forget(peer)
+
+    def _note_departure(self, peer: Peer) -> None:
+        """A declared connection awaits its peer's restart, but most that leave never come back."""
+        if not (peer.wish and peer.has_linked) or peer.record or peer.link:
+            self._departed.pop(peer, None)
+            return
+        self._departed[peer] = None
+        if len(self._departed) > _DEPARTED_PEERS_AWAITED:
+            del self._departed[oldest := next(iter(self._departed))]
+            oldest.drop_idle_wish(even_if_declared=True)
+            self.peer_changed(oldest)
 
     def _forget(self, peer: Peer) -> None:
         """Unless the program still has handles on its regions, which must be able to heal."""
@@ -211,7 +225,7 @@ class Mesh:
             if run.core.has_parked:
                 return
             run.drop_cache(lambda _: self._context.reactor.post(self.peer_changed, peer))
-            if run.handles:
+            if list(run.handles.values()):  # its length may still count one that is being freed
                 return
             self._by_run.pop(run.core.id, None)
             run.end(StaleRegion(f"peer {peer.alias!r} has unregistered it, or has left"))

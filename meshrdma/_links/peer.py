@@ -54,6 +54,8 @@ class Peer:
         self.link: Link | None = None  # attached, though it may just have failed
         self.error: MeshError | None = None  # of the last attempt
         self.changed = asyncio.Event()  # replaced each time that it is set
+        self.refreshing = asyncio.Lock()  # these three are for `demand.refresh`
+        self.refreshes_begun = self.refreshes_ended = 0
         self._context = context
         self._observer = observer
         self._started: Link | None = None  # from before it is attached
@@ -135,9 +137,10 @@ class Peer:
         self.wish, self._wish_is_implied, self.refused_run = wish, implied, None
         self.hurry()
 
-    def drop_idle_wish(self) -> None:
+    def drop_idle_wish(self, *, even_if_declared: bool = False) -> None:
         """An implied wish ends with the peer, or passing peers would pile up for ever."""
-        if self._wish_is_implied and self.wish and not (self.record or self.link):
+        is_idle = self.wish and not (self.record or self.link)
+        if is_idle and (self._wish_is_implied or even_if_declared):
             self._context.presence.publish_wish(self.alias, None)
             self.wish = None
 

@@ -48,6 +48,12 @@ class Buffer:
         tensor = self._tensor
         dense(self.landing, tensor.shape, tensor.itemsize, None).copy_from(tensor)
 
+    def save_to(self, host_address: int, nbytes: int) -> None:
+        _bytes_at(host_address, nbytes).copy_from(_bytes_at(self.address, nbytes, self.gpu))
+
+    def load_from(self, host_address: int, nbytes: int) -> None:
+        _bytes_at(self.address, nbytes, self.gpu).copy_from(_bytes_at(host_address, nbytes))
+
     def unpack(self, nbytes: int) -> None:
         """Put what has landed in host memory into the start of the tensor."""
         rest, source = self._tensor, self.landing
@@ -59,9 +65,11 @@ class Buffer:
             source, nbytes = source + count * step, nbytes - count * step
             rest = rest.along(axis, range(count, count + 1))
         if nbytes:  # part of an element, or a tensor without axes
-            dense(rest.origin, (nbytes,), 1, None, rest.gpu).copy_from(
-                dense(source, (nbytes,), 1, None)
-            )
+            _bytes_at(rest.origin, nbytes, rest.gpu).copy_from(_bytes_at(source, nbytes))
+
+
+def _bytes_at(address: int, nbytes: int, gpu: int = 0) -> Strided:
+    return dense(address, (nbytes,), 1, None, gpu)
 
 
 def _elements_of(data: Any) -> tuple[Strided, bool, object]:
@@ -72,4 +80,4 @@ def _elements_of(data: Any) -> tuple[Strided, bool, object]:
         kinds = ", ".join(type(each).__name__ for each in data[:4])
         raise TypeError(f"expected one tensor or (ptr, offset, length), not ({kinds})")
     span = span_of_pointer(*data, stacklevel=_CALLER)
-    return dense(span.address, (span.nbytes,), 1, None, span.gpu), span.writable, None
+    return _bytes_at(span.address, span.nbytes, span.gpu), span.writable, None

@@ -1,10 +1,14 @@
 """A `recv` that may have more to do than a copy on arrival: fetching a large message, waiting for a
 CUDA stream, or unpacking into a strided tensor.
 
-It claims its message until it is past cancelling, so that no later `recv` overtakes it.
+It claims its message until it has all of it, so that no later `recv` overtakes it. Its
+sender is let go before the program has seen the result, so a cancel in between puts the message
+back with a copy of its bytes.
 """
 
 import asyncio
+import time
+from functools import partial
 
 from meshrdma import _core
 from meshrdma._completions import cancel_all
@@ -16,6 +20,7 @@ from meshrdma._errors import (
     RegistrationError,
     StaleRegion,
     TransferCancelled,
+    TransferTimeout,
 )
 from meshrdma._links.context import Context
 from meshrdma._links.mesh import Mesh
@@ -49,7 +54,7 @@ class Receiving:
             deadline=deadline,
             on_cancel=self._cancel,
             uses_memory=True,
-            is_fetch=True,
+            undo=(self._prepare_undo, self._buffer.hold.copy()),
         )
 
     def _cancel(self) -> bool:
@@ -58,8 +63,14 @@ class Receiving:
             self._arrival.cancel()
         return self._is_cancelled
 
+    def _prepare_undo(self) -> Transfer:
+        """On the thread that cancels."""
+        if copy := self._arrival._copy_ticket():
+            self._buffer.save_to(copy, self._arrival.wait())
+        return self._arrival
+
     def _take(self) -> None:
-        """From here on the message is used up, and it is too late to cancel."""
+        """From here on a cancel has to wait for the end, and undo it."""
         self._check_not_cancelled()
         self._is_taken = True
 
@@ -91,10 +102,15 @@ class Receiving:
             if (ticket := self._arrival._ticket) is None:
                 self._take()
                 return nbytes, False
-            try:
-                await self._fetch(*ticket, nbytes)
+            run, region, expires, copy = ticket
+            if copy:
+                self._take()
+                await self._reactor.offload_whole(partial(self._buffer.load_from, copy, nbytes))
                 return nbytes, True
-            except (RegionNotFound, StaleRegion):
+            try:
+                await self._fetch(run, region, expires, nbytes)
+                return nbytes, True
+            except (RegionNotFound, StaleRegion, TransferTimeout):
                 self._check_not_cancelled()
                 if (successor := self._arrival._pass_claim()) is None:
                     self._take()
@@ -104,14 +120,16 @@ class Receiving:
                 self._arrival = successor
                 self._expect_more()
 
-    async def _fetch(self, run: int, region: int, nbytes: int) -> None:
+    async def _fetch(self, run: int, region: int, expires: float | None, nbytes: int) -> None:
         alias, buffer = self._alias, self._buffer
         reads: list[Transfer] = []
 
         def submit(handle: _core.RemoteRegion) -> None:
             views = [(handle, 0, buffer.address, buffer.gpu, None, (nbytes,), 1, (1,), (1,), 1)]
             reads.append(
-                self._engine.submit_views(_core.READ, views, None, None, None, NO_WAIT, None, True)
+                self._engine.submit_views(
+                    _core.READ, views, None, None, None, NO_WAIT, expires, True
+                )
             )
 
         try:
@@ -126,14 +144,17 @@ class Receiving:
                 else:
                     submit(found)
                 await reads[0]
-        except (RegistrationError, PeerUnavailable) as error:
-            self._take()
-            # Without a link the sender has failed too. Over a live one it would wait for ever.
-            if (live := self._outgoing.link_to(alias)) is not None and live.run.core.id == run:
-                self._outgoing.tell(alias, letters.receipt(region, str(error)))
+        except MeshError as error:
+            _check_in_time(expires)
+            if isinstance(error, RegistrationError | PeerUnavailable):
+                self._take()
+                # Without a link the sender has failed too. Over a live one it would wait for ever.
+                if (live := self._outgoing.link_to(alias)) is not None and live.run.core.id == run:
+                    self._outgoing.tell(alias, letters.receipt(region, str(error)))
             raise
         finally:
             await cancel_all(reads)
+        _check_in_time(expires)
         self._take()
         self._outgoing.tell(alias, letters.receipt(region))
 
@@ -141,3 +162,9 @@ class Receiving:
         """Receivers that waited behind the claim were spared when the link went down."""
         if self._outgoing.link_to(self._alias) is None:
             self._mesh.expect_mail(self._alias)
+
+
+def _check_in_time(expires: float | None) -> None:
+    """Past its deadline a sender has its buffer back, so what was read from it may be anything."""
+    if expires is not None and time.monotonic() >= expires:
+        raise TransferTimeout("the message was not read within its sender's timeout")

@@ -31,6 +31,7 @@ class Sending:
         self, prepare: Callable[[letters.Letter], letters.Letter | Draft], deadline: float | None
     ) -> Transfer:
         """`prepare` readies the buffer, and gives the ticket back or a draft of it."""
+        self._deadline = deadline
         try:
             ticket = prepare(letters.ticket(self._loan.id, self._loan.span.nbytes))
             self._ticket = self._outgoing.post(self._alias, ticket, deadline, False)
@@ -87,4 +88,4 @@ class Sending:
     async def _take_back(self) -> None:
         if self._is_withdrawn:
             await cancel_all([self._ticket])
-        await self._context.registry.end([self._loan])
+        await self._context.registry.end([self._loan], self._deadline)

@@ -36,8 +36,8 @@ class Registration:
 class Registry:
     """Any thread may read it. It changes on the event loop, so it needs no lock.
 
-    `revoke(ids, are_named)` must ask every peer at once to let go of those regions, and give what
-    to await for their answers.
+    `revoke(ids, are_named, expires)` must ask every peer at once to let go of those regions, and
+    give what to await for their answers.
     """
 
     def __init__(
@@ -46,7 +46,7 @@ class Registry:
         handles: dict[str, _core.LocalRegion],
         presence: Presence,
         reactor: Reactor,
-        revoke: Callable[[list[int], bool], Awaitable[None]],
+        revoke: Callable[[list[int], bool, float | None], Awaitable[None]],
         timeout: float,
     ) -> None:
         self._engine = engine
@@ -119,8 +119,13 @@ class Registry:
         self._presence.await_published(version, len(handles))
         return handles
 
-    def unregister(self, name: str) -> None:
+    def unregister(self, name: str, only: Registration | None = None) -> None:
+        """With `only`, it spares a registration that has since taken that one's name."""
+
         async def remove() -> tuple[list[Registration], int]:
+            if only is not None and self._by_name.get(name, only) is not only:
+                await self._cut_off(ending := [only] if only in self._ending else [])
+                return ending, 0
             if name in self._by_name:
                 self._unlist(name)
             # Also those that an earlier call could not end, or that another thread is ending.
@@ -164,9 +169,14 @@ class Registry:
         self._ending.update([loan for loan in loans if self._by_id.pop(loan.id, None)])
         return [loan for loan in loans if loan in self._ending]
 
-    def end(self, entries: list[Registration]) -> Coroutine[Any, Any, None]:
-        """For those that are no longer granted. Their peers are told before this returns."""
-        answers = self._cut_off(entries)
+    def end(
+        self, entries: list[Registration], expires: float | None = None
+    ) -> Coroutine[Any, Any, None]:
+        """For those that are no longer granted. Their peers are told before this returns.
+
+        `expires` is when their peers stop reading them of their own accord.
+        """
+        answers = self._cut_off(entries, expires)
 
         async def finish() -> None:
             await answers
@@ -259,13 +269,17 @@ class Registry:
         del self._by_name[name], self._handles[name]
         return entry
 
-    def _cut_off(self, entries: list[Registration]) -> Awaitable[None]:
+    def _cut_off(
+        self, entries: list[Registration], expires: float | None = None
+    ) -> Awaitable[None]:
         if not entries:
             (nothing := self._reactor.loop.create_future()).set_result(None)
             return nothing
         for entry in entries:
             self._engine.withdraw(entry.handle)
-        return self._revoke([entry.id for entry in entries], bool(entries[0].description.name))
+        return self._revoke(
+            [entry.id for entry in entries], bool(entries[0].description.name), expires
+        )
 
     def _retire(self, entries: list[Registration]) -> None:
         for entry in entries:

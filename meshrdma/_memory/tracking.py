@@ -16,6 +16,7 @@ from meshrdma._reactor import Reactor
 _SHORTEST_PERIOD = 0.1
 _TIMER_SHARE = 0.002
 _LETTER_SHARE = 0.05
+_LETTER_BURST = 0.01  # seconds of checks that may be saved up, so that sparse letters all get one
 
 
 class Tracker:
@@ -25,11 +26,11 @@ class Tracker:
         self._reactor, self._on_moved = reactor, on_moved
         self._tensors: dict[LocalRegion, weakref.ref[Any]] = {}
         self._is_ticking = False
-        self._reviewed_at = self._cost = 0.0
+        self._paid_off_at = self._cost = 0.0
 
     def add(self, handle: LocalRegion, tensor: weakref.ref[Any]) -> None:
         self._tensors[handle] = tensor
-        self._cost = 0.0
+        self._paid_off_at = self._cost = 0.0
         if not self._is_ticking:
             self._is_ticking = True
             self._reactor.loop.call_later(_SHORTEST_PERIOD, self._tick)
@@ -39,11 +40,15 @@ class Tracker:
 
     def review(self) -> None:
         """From any thread. Peers hear of an ending before any letter that is sent after this."""
-        if not self._tensors or time.monotonic() < self._reviewed_at + self._cost / _LETTER_SHARE:
+        if (
+            not self._tensors
+            or self._paid_off_at - time.monotonic() > _LETTER_BURST / _LETTER_SHARE
+        ):
             return
         began = time.thread_time()
         moved = [handle.name for handle in self._tensors.copy() if handle._has_moved]
-        self._cost, self._reviewed_at = time.thread_time() - began, time.monotonic()
+        self._cost = time.thread_time() - began
+        self._paid_off_at = max(self._paid_off_at, time.monotonic()) + self._cost / _LETTER_SHARE
         if moved:
             self._reactor.run_soon(lambda: self._on_moved(moved))
 

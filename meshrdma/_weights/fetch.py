@@ -117,7 +117,7 @@ class Fetch:
         self._loss = withdrawn if isinstance(error, StaleRegion) else str(error)
 
     def _share_out(self, moves: Sequence[Move]) -> dict[Source, list[Move]]:
-        random.shuffle(sources := self._roll.sources.copy())
+        random.shuffle(sources := self._roll.sources)
         shares: dict[Source, list[Move]] = {source: [] for source in sources}
         busy = dict.fromkeys(sources, 0.0)
         most = _MOST_BATCH_BYTES

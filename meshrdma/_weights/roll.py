@@ -6,6 +6,7 @@ import itertools
 import logging
 import threading
 import time
+import weakref
 from collections.abc import Callable
 
 from ctrlplane._models import Holder, Holding
@@ -27,7 +28,8 @@ class Roll:
 
     def __init__(self, runtime: Runtime, name: str, version: int | None, patience: float) -> None:
         self.name = name
-        self.sources: list[Source] = []  # replaced, never changed
+        self._ready: list[Source] = []
+        self._lost = weakref.WeakSet[Source]()
         self._runtime = runtime
         self._opened: list[Source] = []  # for the event loop's thread
         self._is_closed = False
@@ -55,13 +57,17 @@ class Roll:
                 self.close()
                 raise
 
+    @property
+    def sources(self) -> list[Source]:
+        return [each for each in self._ready.copy() if each not in self._lost]
+
     def unavailable(self, reason: str) -> VersionUnavailable:
         return VersionUnavailable(f"cannot read version {self.version} of {self.name!r}: {reason}")
 
     def drop(self, source: Source, error: MeshError) -> None:
+        """It takes no lock, since the event loop calls it and `reinforce` waits for that."""
         _log.info("carrying on without %r: %s", source.holder.alias, error)
-        with self._lock:
-            self.sources = [each for each in self.sources if each is not source]
+        self._lost.add(source)
 
     def reinforce(self, tries: collections.Counter[Holder]) -> bool:
         """Call up holders that have come since, or whose link has healed. False if none answers.
@@ -86,11 +92,11 @@ class Roll:
             tries.update(holders)
             self._known |= dict.fromkeys(holders)
             ready, _ = self._runtime.reactor.call(self._open(holders, bool, lambda _: True))
-            self.sources = before + ready
+            self._ready = self.sources + ready
             return bool(ready)
 
     def close(self) -> None:
-        self._is_closed, self.sources = True, []
+        self._is_closed, self._ready = True, []
         self._unpin_all()
 
     def _unpin_all(self) -> None:
@@ -119,7 +125,7 @@ class Roll:
         if not is_enough(ready):
             raise errors[0] if errors else VersionUnavailable("this agent alone offers it")
         self._known = dict.fromkeys(source.holder for source in ready)
-        self.sources = ready
+        self._ready = ready
         if _has_all(ready, len(ranks)):
             by_rank = {source.holder.holding.rank: source.manifest.shards for source in ready}
             shards = itertools.chain.from_iterable(by_rank[rank] for rank in range(len(ranks)))

@@ -1,6 +1,8 @@
 """Cancelling is prompt, and a transfer with a `timeout` ends by it, whatever the peer does."""
 
 import asyncio
+import os
+import signal
 import time
 
 import numpy as np
@@ -18,7 +20,10 @@ SHORT = 1.0 if IN_LAB else 0.05
 
 def is_served(pair):
     """Whether the target's own threads move the bytes, so that freezing it stops them."""
-    return pair.mesh.mode.startswith(("tcp", "local-ring", "local-gpu_"))
+    return (
+        pair.mesh.mode.startswith(("tcp", "local-ring", "local-gpu_"))
+        or pair.mesh.mode == "rdma-gpu"
+    )
 
 
 @pytest.mark.parametrize("size", [8, 8 * MIB])
@@ -155,6 +160,29 @@ def test_a_large_recv_that_times_out_keeps_its_message(mesh):
     pair.target.thaw()
     assert second.wait(DEADLINE) == 2 * MIB
     assert_same(buffer, random_bytes(2 * MIB, 0))
+
+
+def test_a_large_send_ends_by_its_deadline_though_its_receiver_froze_in_mid_read(mesh):
+    pair = mesh.pair(timeout=PATIENT)
+    me, link, size = pair.agent.alias, pair.link_id(), (8 if IN_LAB else 128) * MIB
+
+    def receive_and_freeze(it):
+        it.buffer = np.zeros(size, np.uint8)
+        it.arrival = it.agent.recv(me, it.buffer)
+        eventually(lambda: it.agent._runtime.mesh.peers[me].run.handles, "the start of the read")
+        os.kill(os.getpid(), signal.SIGSTOP)
+        return it.arrival.wait(DEADLINE), it.buffer.max()
+
+    message = np.ones(size, np.uint8)
+    pair.target.begin(receive_and_freeze)
+    error = pair.agent.send(pair.peer, message, timeout=20 * SHORT).exception(DEADLINE)
+    message[:] = 2
+    pair.agent.send(pair.peer, b"\0")
+    pair.target.thaw()
+    received, largest = pair.target.finish()
+    assert error is None or isinstance(error, TransferTimeout)
+    assert (received, largest) == (size, 1) or (error and received == 1)
+    assert pair.link_id() == link
 
 
 def test_a_cancelled_task_does_not_wait_for_a_frozen_peer_to_take_a_notification(mesh):

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import meshrdma
 from meshrdma import DeliveryError, MeshError, PeerUnavailable
 from tests.conformance.pair import MIB, assert_same
 from tests.support.mesh import random_bytes
@@ -88,6 +89,15 @@ def test_earlier_failures_are_raised_unless_the_program_has_seen_one(mesh, is_on
         with pytest.raises(DeliveryError) as caught:
             pair.agent.shutdown()
         assert caught.value.undelivered == {pair.peer: 3}
+
+
+def test_a_failure_is_raised_if_it_was_only_waited_for_or_came_after_one_that_was_seen(mesh):
+    pair = mesh.pair()
+    assert pair.agent.send(pair.peer, bytes(2 * MIB), timeout=0.01).exception(DEADLINE)
+    assert meshrdma.wait([pair.agent.send(pair.peer, bytes(2 * MIB), timeout=0.01)], DEADLINE)[0]
+    with pytest.raises(DeliveryError) as caught:
+        pair.agent.shutdown()
+    assert caught.value.undelivered == {pair.peer: 1}
 
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt(), ZeroDivisionError(), SystemExit(1)])

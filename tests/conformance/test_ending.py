@@ -2,11 +2,12 @@
 
 import asyncio
 import itertools
+import os
 
 import numpy as np
 import pytest
 
-from meshrdma import TransferCancelled
+from meshrdma import MeshError, TransferCancelled
 from tests.conformance.pair import MIB, assert_same
 from tests.support.mesh import random_bytes
 from tests.support.waiting import DEADLINE, IN_LAB, eventually
@@ -89,6 +90,60 @@ def test_a_message_that_moves_up_to_a_smaller_buffer_is_kept(pair):
     assert first.cancel()
     assert "has 9 bytes" in str(second.exception(DEADLINE))
     assert receive_rest(pair, 9) == [0, 1]
+
+
+def test_a_receiver_that_moves_up_shows_nothing_of_the_message_it_had(pair):
+    buffer = bytearray(b"....")
+    first, second = pair.agent.recv(pair.peer, bytearray(4)), pair.agent.recv(pair.peer, buffer)
+    send_numbers(pair, [1, 4])
+    assert first.cancel()
+    assert (second.wait(DEADLINE), buffer) == (1, b"\0...")
+    assert receive_rest(pair, 4) == [1]
+
+
+def test_a_receiver_that_moves_up_does_so_before_the_shutdown(mesh):
+    pair, buffer = mesh.pair(), bytearray(1)
+    first, second = pair.agent.recv(pair.peer, bytearray(1)), pair.agent.recv(pair.peer, buffer)
+    send_numbers(pair, [1, 1])
+    assert first.cancel()
+    pair.agent.shutdown()
+    assert buffer == b"\0"
+    buffer[0] = 9
+    assert (second.wait(0), buffer) == (1, b"\x09")
+
+
+@pytest.mark.parametrize(("size", "step"), [(MIB + 1, 1), (MIB + 1, 2), (9, 2)])
+def test_a_recv_that_has_finished_unseen_is_cancelled_without_loss(pair, size, step):
+    me, message = pair.agent.alias, random_bytes(size, 0)
+    pair.target.run(lambda it: [it.agent.send(me, each) for each in (message, b"\xff")] and None)
+    for _ in range(2):
+        buffer = np.zeros(size * step, np.uint8)[::step]
+        arrival = pair.agent.recv(pair.peer, buffer)
+        eventually(lambda it=arrival: repr(it) == "<Transfer done>")
+        assert arrival.cancel()
+        assert isinstance(arrival.exception(0), TransferCancelled)
+        buffer[:] = 0
+    assert pair.agent.recv(pair.peer, buffer).wait(DEADLINE) == size
+    assert_same(buffer, message)
+    assert receive_rest(pair, 1) == []
+
+
+def test_a_forked_child_cannot_take_its_parents_message(pair):
+    me = pair.agent.alias
+
+    def fork(it):
+        arrival = it.agent.recv(me, bytearray(1))
+        eventually(lambda: repr(arrival) == "<Transfer done>")
+        if not (child := os.fork()):
+            try:
+                arrival.wait()
+            except MeshError:
+                os._exit(0)
+            os._exit(1)
+        return os.waitpid(child, 0)[1], arrival.wait()
+
+    pair.agent.send(pair.peer, b"x").wait(DEADLINE)
+    assert pair.target.run(fork) == (0, 1)
 
 
 def test_a_task_that_is_cancelled_too_late_gets_its_message_and_then_the_cancel(pair):

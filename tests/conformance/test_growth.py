@@ -8,6 +8,7 @@ import pytest
 
 import meshrdma
 from meshrdma import InboxFull, PeerUnavailable, TransferCancelled
+from meshrdma._links import mesh as mesh_module
 from meshrdma._mail import outgoing
 from tests.conformance.pair import MIB
 from tests.support.waiting import DEADLINE, IN_LAB, eventually
@@ -29,11 +30,37 @@ def test_a_peer_is_forgotten_with_the_last_handle_on_it(mesh, ending):
     target.run(lambda it: it.agent.shutdown())
     with pytest.raises(PeerUnavailable):
         remote.read().wait(DEADLINE)
+    eventually(lambda: not agent._runtime.mesh.peers[target.alias].wish, "noticing that it left")
     del remote
     eventually(lambda: not known_to(agent), "forgetting the peer")
     with pytest.raises(PeerUnavailable) as caught:
         agent.remote(target.alias, "x")
     assert not isinstance(caught.value, TimeoutError)
+
+
+def test_only_the_latest_declared_peers_that_left_are_awaited(mesh, monkeypatch):
+    monkeypatch.setattr(mesh_module, "_DEPARTED_PEERS_AWAITED", 1)
+    agent = mesh.agent()
+    for _ in range(3):
+        with mesh.agent() as other:
+            agent.connect_to(other.alias).wait(DEADLINE)
+        eventually(lambda it=other: agent._runtime.mesh.peers[it.alias].record is None)
+    eventually(lambda: known_to(agent) == {other.alias}, "forgetting the others")
+
+
+def test_queued_lookups_share_their_requests_for_a_peers_record(mesh, monkeypatch):
+    agent, requests, answer = mesh.agent(), [], threading.Event()
+
+    def lookup(alias):
+        requests.append(alias)
+        answer.wait(DEADLINE)
+
+    monkeypatch.setattr(agent._runtime.presence, "lookup", lookup)
+    lookups = [agent.remote_async("absent", "x", timeout=0.5) for _ in range(50)]
+    eventually(lambda: requests)
+    answer.set()
+    assert all(isinstance(each.exception(DEADLINE), TransferCancelled) for each in lookups)
+    assert len(requests) < 10
 
 
 def test_unread_letters_have_a_cap_over_all_peers(mesh, monkeypatch, caplog):

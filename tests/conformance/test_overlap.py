@@ -141,3 +141,17 @@ def test_the_gaps_of_a_view_cannot_be_reached(pair, view, end):
                 with pytest.raises(OutOfBounds):
                     call(peer, [piece])
     assert agent.remote(peer, "x").read().wait(DEADLINE).size
+
+
+def test_views_that_interleave_on_two_axes_are_cleared_without_listing_them(pair):
+    side = 4098  # more elements than would be listed
+    pair.target.run(
+        lambda it: it.agent.register_tensor("tile", np.ones((side // 2,) * 2, "u1")).name
+    )
+    out, tiles = np.zeros((side, side), np.uint8), pair.agent.remote(pair.peer, ["tile"] * 4)
+    views = [out[row::2, column::2] for row in (0, 1) for column in (0, 1)]
+    (transfer := tiles.read(views)).cancel()
+    transfer.exception(DEADLINE)
+    with pytest.raises(ValueError, match="overlap"):
+        tiles.read([*views[:3], out[: side // 2, : side // 2]])
+    pair.target.run(lambda it: it.agent.unregister_memory_region("tile"))

@@ -4,10 +4,12 @@ import gc
 import itertools
 import signal
 import sys
+import threading
 
 import numpy as np
 import pytest
 
+import meshrdma
 from meshrdma import MeshError
 from tests.support.waiting import DEADLINE, IN_LAB, eventually
 
@@ -104,3 +106,27 @@ def test_a_finalizer_on_the_agents_own_thread_may_notify_unregister_and_shut_dow
     collect(agent.shutdown)
     assert agent.wait_stopped(DEADLINE)
     assert pair.target.run(lambda it: it.agent.next_notification().wait(DEADLINE)[1]) == b"freed"
+
+
+@pytest.mark.parametrize("wait", [lambda it: it.wait(), lambda it: meshrdma.wait([it])])
+def test_a_finalizer_on_the_agents_own_thread_is_refused_a_wait_for_that_thread(pair, wait):
+    def finalize():
+        with pytest.raises(MeshError, match="finalizer"):
+            wait(lookup := pair.agent.remote_async("absent", "x"))
+        refused.append(lookup.cancel())
+
+    refused = []
+    pair.agent._runtime.reactor.post(finalize)
+    eventually(lambda: refused)
+
+
+def test_an_unregistration_that_had_to_wait_spares_the_next_tensor_of_that_name(pair):
+    agent, runtime, goes_on = pair.agent, pair.agent._runtime, threading.Event()
+    agent.register_tensor("x", np.zeros(8))
+    runtime.callbacks.postpone(lambda: goes_on.wait(DEADLINE))
+    runtime.reactor.run(lambda: agent.unregister_memory_region("x"))
+    agent.register_tensor("x", np.ones(8))
+    goes_on.set()
+    runtime.callbacks.postpone((has_run := threading.Event()).set)
+    assert has_run.wait(DEADLINE)
+    assert agent.unregister_memory_region("x")

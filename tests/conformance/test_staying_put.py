@@ -92,6 +92,22 @@ def test_a_torch_parameter_that_gets_other_data_ends_its_registration(pair, torc
     assert pair.agent.unregister_memory_region("w")  # a program's own clean-up still works
 
 
+def test_a_region_may_end_while_a_torch_tensor_of_the_same_batch_is_checked(pair, torch):
+    class Unregistering(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, arguments=(), options=None):
+            if "other" in agent.list_mem_keys():
+                agent.unregister_memory_region("other")
+            return function(*arguments, **options or {})
+
+    agent, name, tensor = pair.agent, pair.regions(8).name, torch.zeros(8)
+    agent.register_tensors({"torch": tensor, "other": np.zeros(8)})
+    batch = [("torch", name, 0, 0, 8), ("other", name, 0, 0, 8)]
+    agent.read(pair.peer, batch).wait(DEADLINE)
+    with Unregistering(), pytest.raises(StaleRegion, match="'other'"):
+        agent.read(pair.peer, batch)
+    agent.unregister_memory_region("torch")
+
+
 def test_a_forked_child_keeps_the_values_of_a_tensor_that_its_parent_drops(pair):
     def fork_and_drop(it):
         def blocks():

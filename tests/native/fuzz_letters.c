@@ -48,10 +48,10 @@ static void post(struct mr_peer *peer, struct step step)
     CHECK(mr_transfer_start(transfer, peer, &caller, &error));
 }
 
-static void let_go(struct mr_transfer *receiver, bool gives_back)
+static void let_go(struct mr_transfer *receiver, enum mr_claim_end how)
 {
     mr_inbox_keep(receiver);
-    mr_inbox_end_claim(receiver, gives_back ? MR_CLAIM_GIVE_BACK : MR_CLAIM_KEEP, NULL);
+    mr_inbox_end_claim(receiver, how, NULL);
 }
 
 static void end(struct mr_transfer *transfer, uint8_t how)
@@ -65,7 +65,7 @@ static void end(struct mr_transfer *transfer, uint8_t how)
     else if (!mr_transfer_is_done(transfer))
         mr_inbox_expire(transfer);
     else
-        let_go(transfer, how % 2);
+        let_go(transfer, how % 2 ? MR_CLAIM_GIVE_BACK : MR_CLAIM_KEEP);
 }
 
 /* False where the monitor would end the link. */
@@ -113,7 +113,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     for (unsigned i = 0; i < count; i++) {
         CHECK(mr_transfer_is_done(transfers[i]));
         if (!transfers[i]->peer)
-            let_go(transfers[i], false);
+            let_go(transfers[i], MR_CLAIM_DROP);
     }
     for (unsigned i = 0; i < count; i++) {
         mr_transfer_unref(transfers[i]);

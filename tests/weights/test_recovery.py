@@ -42,6 +42,13 @@ def test_a_read_uses_a_holder_that_another_has_just_called_up(trainer, reader, m
         assert is_readable(snapshot)
 
 
+def test_the_event_loop_can_drop_a_holder_while_others_are_called_up(trainer, reader):
+    publish(trainer, 1)
+    with weights.open(reader, "model") as snapshot, snapshot._roll._lock:
+        reader._runtime.reactor.post(lose_holders, snapshot)
+        eventually(lambda: not snapshot._roll.sources)
+
+
 def test_a_known_holder_is_called_up_while_the_control_plane_is_down():
     with ControlPlane(10) as server, Mesh(server.url) as mesh:
         publish(mesh.agent(), 1)
