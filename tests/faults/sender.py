@@ -6,6 +6,7 @@ Its arguments are the control plane's URL, the agent's options as JSON, and how 
 import json
 import multiprocessing
 import sys
+import threading
 
 import numpy as np
 
@@ -22,8 +23,13 @@ def submit():
     agent.notify("late", b"hello")
 
 
-if ending == "child":
-    (child := multiprocessing.get_context("fork").Process(target=submit)).start()
+def submit_after_the_main_thread():
+    threading.Thread(target=lambda: (threading.main_thread().join(), submit())).start()
+
+
+if ending in ("child", "late-child"):
+    work = submit if ending == "child" else submit_after_the_main_thread
+    (child := multiprocessing.get_context("fork").Process(target=work)).start()
     child.join()
 else:
     submit()

@@ -48,7 +48,7 @@ def test_exiting_with_transfers_in_flight_is_clean_and_silent(mesh, ending):
     eventually(lambda: stayer.list_agents() == ["stayer"], "its goodbye", PROMPTLY)
 
 
-@pytest.mark.parametrize("ending", ["plain", "child"])
+@pytest.mark.parametrize("ending", ["plain", "child", "late-child"])
 def test_a_normal_exit_first_delivers_what_was_submitted(mesh, ending):
     stayer, late, data = mesh.agent("stayer"), mesh.agent("late"), np.zeros(8 * SIZE, np.uint8)
     stayer.register_tensor("data", data)
