@@ -17,7 +17,8 @@ add_compile_options(-Wall -Wextra -Wshadow -fno-plt -fno-semantic-interposition
                     $<$<BOOL:${MESHRDMA_WERROR}>:-Werror>)
 
 # The data plane is a library of its own, free of Python, which all the extension modules share.
-file(GLOB engine_sources CONFIGURE_DEPENDS csrc/base/*.c csrc/core/*.c csrc/cuda/*.c csrc/stream/*.c)
+file(GLOB engine_sources CONFIGURE_DEPENDS csrc/*/*.c)
+list(FILTER engine_sources EXCLUDE REGEX "/csrc/python/[^/]*$")
 add_library(meshrdma_engine SHARED ${engine_sources})
 target_link_libraries(meshrdma_engine PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 install(TARGETS meshrdma_engine LIBRARY DESTINATION meshrdma)

@@ -1,6 +1,6 @@
 import pytest
 
-from meshrdma._cli import bench_cases
+from meshrdma._cli.bench import cases
 from meshrdma._cli.units import DEFAULT_SIZES, parse_sizes
 from tests.support.mesh import has_rdma_devices
 
@@ -10,7 +10,7 @@ _FIGURES = pytest.StashKey[list[str]]()
 @pytest.fixture(scope="session", params=["local", "tcp", *["rdma"] * has_rdma_devices()])
 def initiator(request):
     """Connected to a target in another process, over each transport that this host has."""
-    with bench_cases.local_pair(request.param, max(parse_sizes(DEFAULT_SIZES))) as initiator:
+    with cases.local_pair(request.param, max(parse_sizes(DEFAULT_SIZES))) as initiator:
         yield initiator
 
 

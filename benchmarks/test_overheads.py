@@ -6,14 +6,14 @@ import pytest
 
 from benchmarks import floors
 from benchmarks.compare import timing
-from meshrdma._cli import bench_cases
+from meshrdma._cli.bench import cases
 
 _ROUNDS = 5
 
 
 @pytest.mark.benchmark(group="8 B", max_time=0.3)
 def test_small_tcp_read_against_a_raw_round_trip(benchmark, report_figure):
-    with bench_cases.local_pair("tcp", 8) as initiator, initiator.case("read", 8) as call:
+    with cases.local_pair("tcp", 8) as initiator, initiator.case("read", 8) as call:
         benchmark(call)
         # In alternation, so that a change of the machine's pace reaches both.
         ratio = statistics.median(

@@ -1,3 +1,3 @@
-from ctrlplane._cli import main
+from ctrlplane._cli.main import main
 
 main()

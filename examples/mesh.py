@@ -10,7 +10,7 @@ import meshrdma
 
 WORKERS = 4
 SHARD = 1 << 18  # elements
-PATIENCE = 60  # seconds
+TIMEOUT = 60  # seconds
 
 
 def shard_of(alias):
@@ -24,9 +24,9 @@ def worker(url, alias, barrier):
         agent.register_tensor("shard", shard, access="r")
         gathered = np.zeros((WORKERS, SHARD), np.float32)
         agent.register_tensor("gathered", gathered, access="none")
-        barrier.wait(PATIENCE)  # every shard is registered
+        barrier.wait(TIMEOUT)  # every shard is registered
 
-        everyone = agent.list_agents({"role": "worker"}, at_least=WORKERS, timeout=PATIENCE)
+        everyone = agent.list_agents({"role": "worker"}, at_least=WORKERS, timeout=TIMEOUT)
         gathered[everyone.index(alias)] = shard
         rows = {peer: row for row, peer in enumerate(everyone) if peer != alias}
         connections = [agent.connect_to(peer) for peer in rows]
@@ -41,7 +41,7 @@ def worker(url, alias, barrier):
 
         assert np.array_equal(gathered, [shard_of(name) for name in everyone])
         transports = ", ".join(sorted({connection.transport for connection in connections}))
-        barrier.wait(PATIENCE)  # nobody needs this shard any more
+        barrier.wait(TIMEOUT)  # nobody needs this shard any more
         return f"{alias} read {len(rows)} shards over {transports}: verified"
 
 

@@ -9,15 +9,16 @@ if _find_spec("meshrdma._core") is None:
     )
 
 from meshrdma import weights
-from meshrdma._agent import PeerAgent
-from meshrdma._completions import wait
-from meshrdma._connection import Connection
+from meshrdma._api.agent import PeerAgent
+from meshrdma._api.connection import Connection
+from meshrdma._api.start import start_peer_agent
 from meshrdma._core import LocalRegion, Notification, RemoteRegion, Transfer
 from meshrdma._errors import (
     AccessDenied,
     AliasInUse,
     AuthError,
     ChecksumMismatch,
+    ConnectTimeout,
     ControlPlaneError,
     DeliveryError,
     InboxFull,
@@ -33,9 +34,11 @@ from meshrdma._errors import (
     VersionUnavailable,
 )
 from meshrdma._fleet.commands import Command
+from meshrdma._futures.completions import wait
 from meshrdma._launch.start import start_rank_agent
-from meshrdma._start import start_peer_agent
 from meshrdma._tensors.remote import RemoteTensor, RemoteTensors
+
+__version__ = "0.1.0"
 
 __all__ = [
     "AccessDenied",
@@ -43,6 +46,7 @@ __all__ = [
     "AuthError",
     "ChecksumMismatch",
     "Command",
+    "ConnectTimeout",
     "Connection",
     "ControlPlaneError",
     "DeliveryError",
@@ -64,6 +68,7 @@ __all__ = [
     "TransferTimeout",
     "TransportUnavailable",
     "VersionUnavailable",
+    "__version__",
     "start_peer_agent",
     "start_rank_agent",
     "wait",

@@ -2,8 +2,7 @@ import weakref
 from collections.abc import Callable, Generator
 from typing import Any, NamedTuple, final
 
-from ctrlplane._models import Region
-from meshrdma._completions import Completions
+from ctrlplane._schema.models import Region
 from meshrdma._errors import MeshError
 
 READ: int
@@ -18,12 +17,12 @@ EVENT_DONE: int
 NOTIFICATION: int
 IMMEDIATE: int
 MESSAGE: int
-RECEIPT: int
-RECALL: int
+RNDV_FIN: int
+RNDV_CANCEL: int
 MAX_PAYLOAD: int
 MAX_THREADS: int
 
-_Letter = tuple[int, int, int, bytes | memoryview]  # kind, number, size, payload
+_ActiveMessage = tuple[int, int, int, bytes | memoryview]  # kind, number, size, payload
 
 def usable_cores() -> int: ...
 def probe_memory(address: int, length: int, /) -> bool: ...
@@ -55,10 +54,11 @@ def copy_with_gpu(
     axes: list[tuple[int, int, int]],
     /,
 ) -> None: ...
-def mark(stream: object, gpus: int, /) -> object | None:
+def set_stream_resolver(resolver: Callable[[Any, int], list[tuple[int, int]]], /) -> None: ...
+def record_events(stream: object, gpus: int, /) -> object | None:
     """The work queued on the stream, or on each current one. None if there is none."""
 
-def is_reached(mark: object, /) -> bool: ...
+def query_events(events: object, /) -> bool: ...
 
 class Notification(NamedTuple):
     peer: str
@@ -80,10 +80,10 @@ class Transfer:
     def path(self) -> str | None: ...
     def _finish(self, result: object, failure: Callable[[], BaseException] | None, /) -> bool: ...
     @property
-    def _ticket(self) -> tuple[int, int, float | None, int] | None:
+    def _rts(self) -> tuple[int, int, float | None, int] | None:
         """The sender's run, its region and its deadline, and the address of a copy or 0."""
 
-    def _copy_ticket(self) -> int: ...
+    def _fetch_rts(self) -> int: ...
     def _end_claim(self, gives_back: bool, /) -> None: ...
     def _pass_claim(self) -> Transfer | None:
         """A receiver to take the next message in its place, if this one is recalled or late."""
@@ -95,7 +95,7 @@ class Transfer:
     @property
     def _uses_memory(self) -> bool: ...
     @property
-    def _takes_a_letter(self) -> bool: ...
+    def _is_receive(self) -> bool: ...
 
 @final
 class Hold:
@@ -140,7 +140,7 @@ class Engine:
         unread_bytes: int,
         locals: dict[str, LocalRegion],
         remotes: dict[str, dict[str, RemoteRegion]],
-        completions: Completions,
+        completions: object,
         /,
     ) -> Engine: ...
     def submit(
@@ -148,7 +148,7 @@ class Engine:
         op: int,
         peer: object,
         assignments: object,
-        letter: _Letter | None = None,
+        am: _ActiveMessage | None = None,
         stream: object = None,
         deadline: float | None = None,
         /,
@@ -161,7 +161,7 @@ class Engine:
         local_offsets: object,
         remote_offsets: object,
         lengths: object,
-        letter: _Letter | None,
+        am: _ActiveMessage | None,
         stream: object,
         deadline: float | None,
         /,
@@ -172,14 +172,14 @@ class Engine:
         views: list[tuple[Any, ...]],
         blocks: tuple[int, Any, Any] | None,
         result: object,
-        letter: _Letter | None,
+        am: _ActiveMessage | None,
         stream: object,
         deadline: float | None,
         is_internal: bool = False,
         /,
     ) -> Transfer: ...
     def post(
-        self, peer: Peer, letter: _Letter, deadline: float | None, is_reported: bool, /
+        self, peer: Peer, am: _ActiveMessage, deadline: float | None, is_reported: bool, /
     ) -> Transfer: ...
     def receive(
         self,
@@ -194,9 +194,9 @@ class Engine:
         /,
     ) -> Transfer: ...
     def poll_notifications(self) -> list[Notification]: ...
-    def awaits_mail(self, sender: str, /) -> bool: ...
+    def has_receivers(self, sender: str, /) -> bool: ...
     def fail_receivers(self, sender: str | None, error: MeshError, /) -> None: ...
-    def promise(
+    def new_future(
         self,
         canceller: Callable[[], bool],
         uses_memory: bool,
@@ -273,13 +273,13 @@ class Link:
     @property
     def failure(self) -> str | None: ...
     @property
-    def pins(self) -> bool: ...
+    def registers_memory(self) -> bool: ...
     def start(self, control_fd: int, heartbeat_period: float, /) -> None: ...
     def attach(self) -> None: ...
     def drain(self) -> bool: ...
     def send(self, message: bytes, /) -> None: ...
     def revoke(self, region: int, /) -> None: ...
     def close(self, reason: str, goodbye: str, /) -> None: ...
-    def is_quiet(self) -> bool: ...
-    def grant(self, region: LocalRegion, /) -> bytes: ...
-    def bind(self, region: RemoteRegion, grant: bytes, /) -> None: ...
+    def is_quiesced(self) -> bool: ...
+    def pack_rkey(self, region: LocalRegion, /) -> bytes: ...
+    def unpack_rkey(self, region: RemoteRegion, packed: bytes, /) -> None: ...

@@ -5,19 +5,18 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from ctrlplane._limits import check_name, check_timeout
-from ctrlplane._models import Holding
-from meshrdma._agent import PeerAgent
+from ctrlplane._schema.arguments import FOREVER, check_integer, check_name, check_seconds
+from ctrlplane._schema.models import ServedVersion
+from meshrdma._api.agent import PeerAgent
 from meshrdma._core import Transfer
-from meshrdma._runtime import Runtime
-from meshrdma._settings import check_integer
+from meshrdma._runtime.runtime import Runtime
 from meshrdma._weights import publishing, pulling
-from meshrdma._weights.finding import LAST_VERSION, find
-from meshrdma._weights.local import as_mapping, let_go_of, locals_of
+from meshrdma._weights.lookup import LAST_VERSION, find
 from meshrdma._weights.packing import check_dtype
 from meshrdma._weights.pulling import Progress, Pulled
-from meshrdma._weights.roll import Roll
 from meshrdma._weights.snapshot import ShardedTensor, Snapshot
+from meshrdma._weights.source_set import SourceSet
+from meshrdma._weights.state import as_mapping, let_go_of, locals_of
 
 __all__ = ["Pulled", "ShardedTensor", "Snapshot", "latest", "open", "publish", "pull", "unpublish"]
 
@@ -53,7 +52,9 @@ def publish(
         raise ValueError("converting to a dtype takes a copy, so it cannot go with copy=False")
     return publishing.publish(
         runtime,
-        Holding(name, check_integer("version", version, 0, LAST_VERSION), 0, "", rank, world_size),
+        ServedVersion(
+            name, check_integer("version", version, 0, LAST_VERSION), 0, "", rank, world_size
+        ),
         as_mapping(state),
         keep=check_integer("keep", keep, 1, LAST_VERSION),
         dtype=None if dtype is None else check_dtype(dtype),
@@ -68,7 +69,10 @@ def latest(
 
     When `timeout` runs out, the error is both a VersionUnavailable and a TimeoutError.
     """
-    runtime, deadline = _runtime_of(agent, name), time.monotonic() + check_timeout(timeout)
+    runtime, deadline = (
+        _runtime_of(agent, name),
+        time.monotonic() + check_seconds("timeout", timeout, if_none=FOREVER),
+    )
     older = (
         -1 if newer_than is None else check_integer("newer_than", newer_than, -1, LAST_VERSION - 1)
     )
@@ -106,9 +110,9 @@ def pull(
         raise TypeError(f"into must be a module or a mapping, not a {type(into).__name__}")
     locals = [] if state is None else list(locals_of(state.items()))
     try:
-        with contextlib.closing(_roll(runtime, name, version, timeout)) as roll:
+        with contextlib.closing(_source_set(runtime, name, version, timeout)) as source_set:
             return pulling.pull(
-                runtime, roll, state, locals, verify=verify, offer=offer, progress=progress
+                runtime, source_set, state, locals, verify=verify, offer=offer, progress=progress
             )
     finally:
         let_go_of(locals)
@@ -119,7 +123,7 @@ def open(
 ) -> Snapshot:
     """Pin a version, to read parts of its tensors. `timeout` is as for `pull`."""
     runtime = _runtime_of(agent, name)
-    return Snapshot(runtime, _roll(runtime, name, version, timeout))
+    return Snapshot(runtime, _source_set(runtime, name, version, timeout))
 
 
 def unpublish(
@@ -131,7 +135,7 @@ def unpublish(
     readers that have them pinned get `timeout` seconds, by default the agent's, and then fail.
     """
     runtime = _runtime_of(agent, name)
-    publishing.unpublish(runtime, name, _version(version), _patience(runtime, timeout))
+    publishing.unpublish(runtime, name, _version(version), _seconds(runtime, timeout))
 
 
 def _runtime_of(agent: PeerAgent, name: str) -> Runtime:
@@ -141,13 +145,15 @@ def _runtime_of(agent: PeerAgent, name: str) -> Runtime:
     return agent._live()
 
 
-def _roll(runtime: Runtime, name: str, version: int | None, timeout: float | None) -> Roll:
-    return Roll(runtime, name, _version(version), _patience(runtime, timeout))
+def _source_set(
+    runtime: Runtime, name: str, version: int | None, timeout: float | None
+) -> SourceSet:
+    return SourceSet(runtime, name, _version(version), _seconds(runtime, timeout))
 
 
 def _version(version: int | None) -> int | None:
     return None if version is None else check_integer("version", version, 0, LAST_VERSION)
 
 
-def _patience(runtime: Runtime, timeout: float | None) -> float:
-    return runtime.settings.timeout if timeout is None else min(check_timeout(timeout), 1e8)
+def _seconds(runtime: Runtime, timeout: float | None) -> float:
+    return check_seconds("timeout", timeout, if_none=runtime.settings.timeout)

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from benchmarks.compare import timing
 from benchmarks.compare.cases import TINY_READ, TRANSFERS
-from meshrdma._cli.bench import percentile
+from meshrdma._cli.bench.command import percentile
 
 from .figure import Figure
 from .node import Fleet, Node

@@ -7,10 +7,10 @@ import numpy as np
 
 from benchmarks.compare import memory, timing
 from benchmarks.compare.cases import KIB, MIB, TINY_READ, Case
-from meshrdma._memory import gpus
-from meshrdma._memory.local import describe
+from meshrdma._cuda import devices as cuda_devices
+from meshrdma._memory.describe import describe
 from meshrdma._memory.strided import Strided, dense
-from meshrdma._transports import rdma_devices
+from meshrdma._transports.rdma import devices
 
 from .figure import Figure
 from .node import TRANSPORTS, Fleet, Node, Reader
@@ -24,7 +24,7 @@ _SECONDS = 1.0
 
 
 def measure() -> Iterator[Figure]:
-    for transport in (*TRANSPORTS, *(["rdma"] if rdma_devices.kernel_devices() else [])):
+    for transport in (*TRANSPORTS, *(["rdma"] if devices.kernel_devices() else [])):
         with Fleet(transport) as fleet:
             reader, target = fleet.pair(*_CASES)
             for case in _CASES:
@@ -63,4 +63,4 @@ def _read(node: Node, peer: str, case: Case) -> tuple[float, str | None, str]:
     _bytes_of(seen).copy_from(_bytes_of(landing))
     if not memory.arrived(seen, case):
         raise AssertionError(f"{case.name}: the wrong bytes arrived from {peer}")
-    return seconds, last.path, gpus.describe(1).name
+    return seconds, last.path, cuda_devices.describe(1).name

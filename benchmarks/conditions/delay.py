@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 from benchmarks.compare.cases import TINY_READ, TRANSFERS
 from meshrdma._cli.children import Child, gather
+from meshrdma._cli.control_plane import Venue, private_venue
 from meshrdma._cli.units import size_text
-from meshrdma._cli.venue import Venue, private_venue
 
 from . import namespaces, plain_tcp
 from .figure import Figure

@@ -12,9 +12,9 @@ from collections.abc import Iterator
 import psutil
 
 import ctrlplane
-from ctrlplane._membership import Membership
+from ctrlplane._client.membership import Membership
 from meshrdma._cli.children import Child
-from meshrdma._cli.venue import Venue
+from meshrdma._cli.control_plane import Venue
 
 from .figure import Figure
 from .node import TRANSPORTS, Fleet

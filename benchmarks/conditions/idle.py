@@ -8,7 +8,7 @@ import psutil
 from benchmarks.compare import timing
 from benchmarks.compare.cases import TINY_READ
 from meshrdma._cli.children import Child
-from meshrdma._cli.venue import Venue
+from meshrdma._cli.control_plane import Venue
 
 from .figure import Figure
 from .node import TRANSPORTS, Fleet, Node

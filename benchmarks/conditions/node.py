@@ -9,7 +9,7 @@ import meshrdma
 from benchmarks.compare import memory, timing
 from benchmarks.compare.cases import Case
 from meshrdma._cli.children import Child
-from meshrdma._cli.venue import Venue, private_venue
+from meshrdma._cli.control_plane import Venue, private_venue
 
 TRANSPORTS = ("tcp", "local")
 

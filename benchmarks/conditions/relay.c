@@ -87,8 +87,8 @@ static void await_work(const struct direction *way)
     if (left <= 0)
         return;
     struct pollfd arrival = {.fd = way->from, .events = queued < SLOTS ? POLLIN : 0};
-    struct timespec patience = {left / NANOSECONDS, left % NANOSECONDS};
-    if (ppoll(&arrival, 1, &patience, NULL) < 0 && errno != EINTR)
+    struct timespec timeout = {left / NANOSECONDS, left % NANOSECONDS};
+    if (ppoll(&arrival, 1, &timeout, NULL) < 0 && errno != EINTR)
         err(1, "ppoll");
 }
 

@@ -14,8 +14,8 @@ from urllib.parse import urlsplit
 
 import msgspec
 
-from ctrlplane import _models as models
-from ctrlplane._protocol import DEFAULT_SCOPE, Beat, Caller, JoinRequest, WatchRequest
+from ctrlplane._schema import models
+from ctrlplane._schema.protocol import DEFAULT_SCOPE, Beat, Caller, JoinRequest, WatchRequest
 
 T = TypeVar("T")
 

@@ -10,16 +10,16 @@
 #include "base/system.h"
 
 enum {
-    MR_COPY_SHORT = 2 * MR_KIB, /* up to this, libc copies with vector instructions */
-    MR_COPY_SLOW_WITHIN = 32,
+    MESH_COPY_SHORT = 2 * MESH_KIB, /* up to this, libc copies with vector instructions */
+    MESH_COPY_SLOW_WITHIN = 32,
 };
 
 /* Only the addresses count, so either may be another process's. */
-static inline bool mr_copy_is_slow(const void *to, const void *from, size_t length)
+static inline bool mesh_copy_is_slow(const void *to, const void *from, size_t length)
 {
 #ifdef __x86_64__
-    size_t distance = ((uintptr_t)to - (uintptr_t)from) % (4 * MR_KIB);
-    return length > MR_COPY_SHORT && distance && distance < MR_COPY_SLOW_WITHIN &&
+    size_t distance = ((uintptr_t)to - (uintptr_t)from) % (4 * MESH_KIB);
+    return length > MESH_COPY_SHORT && distance && distance < MESH_COPY_SLOW_WITHIN &&
            __builtin_cpu_is("amd");
 #else
     (void)to, (void)from, (void)length;
@@ -27,13 +27,13 @@ static inline bool mr_copy_is_slow(const void *to, const void *from, size_t leng
 #endif
 }
 
-static inline void mr_copy(void *to, const void *from, size_t length)
+static inline void mesh_copy(void *to, const void *from, size_t length)
 {
-    if (!mr_copy_is_slow(to, from, length)) {
+    if (!mesh_copy_is_slow(to, from, length)) {
         memcpy(to, from, length);
         return;
     }
     /* Not memcpy, which the compiler would turn into `rep movs` once it knows a bound. */
-    for (size_t at = 0; at < length; at += MR_COPY_SHORT)
-        memmove((char *)to + at, (const char *)from + at, MR_MIN(length - at, MR_COPY_SHORT));
+    for (size_t at = 0; at < length; at += MESH_COPY_SHORT)
+        memmove((char *)to + at, (const char *)from + at, MESH_MIN(length - at, MESH_COPY_SHORT));
 }

@@ -5,36 +5,37 @@
 #include <stdbool.h>
 
 /* One for each public error class, since the agent fails transfers with errors of its own too. */
-enum mr_status {
-    MR_OK,
-    MR_PEER_UNAVAILABLE,
-    MR_TRANSPORT_UNAVAILABLE,
-    MR_STALE_REGION,
-    MR_OUT_OF_BOUNDS,
-    MR_ACCESS_DENIED,
-    MR_REGISTRATION_FAILED,
-    MR_TIMED_OUT, /* before its base class */
-    MR_CANCELLED,
-    MR_INBOX_FULL,
-    MR_AUTH_FAILED,
-    MR_CONTROL_PLANE_FAILED,
-    MR_ALIAS_IN_USE,
-    MR_REGION_NOT_FOUND,
-    MR_VERSION_UNAVAILABLE,
-    MR_CHECKSUM_MISMATCH,
-    MR_OTHER,
-    MR_STATUS_COUNT,
+enum mesh_status {
+    MESH_OK,
+    MESH_PEER_UNAVAILABLE,
+    MESH_TRANSPORT_UNAVAILABLE,
+    MESH_STALE_REGION,
+    MESH_OUT_OF_BOUNDS,
+    MESH_ACCESS_DENIED,
+    MESH_REGISTRATION_FAILED,
+    MESH_TIMED_OUT, /* before its base class */
+    MESH_CANCELLED,
+    MESH_INBOX_FULL,
+    MESH_AUTH_FAILED,
+    MESH_CONTROL_PLANE_FAILED,
+    MESH_ALIAS_IN_USE,
+    MESH_REGION_NOT_FOUND,
+    MESH_VERSION_UNAVAILABLE,
+    MESH_CHECKSUM_MISMATCH,
+    MESH_OTHER,
+    MESH_STATUS_COUNT,
 };
 
-struct mr_error {
-    enum mr_status status;
+struct mesh_error {
+    enum mesh_status status;
     char message[1020];
 };
 
-#define MR_PRINTF(format_index) __attribute__((format(printf, format_index, format_index + 1)))
+#define MESH_PRINTF(format_index) __attribute__((format(printf, format_index, format_index + 1)))
 
-/* These fill `error` and return false, so that `return mr_fail(...)` ends a failing function. */
-bool mr_fail(struct mr_error *error, enum mr_status status, const char *format, ...) MR_PRINTF(3);
-bool mr_vfail(struct mr_error *error, enum mr_status status, const char *format, va_list arguments)
-    __attribute__((format(printf, 3, 0)));
-bool mr_fail_call(struct mr_error *error, enum mr_status status, const char *call, int code);
+/* These fill `error` and return false, so that `return mesh_fail(...)` ends a failing function. */
+bool mesh_fail(struct mesh_error *error, enum mesh_status status, const char *format, ...)
+    MESH_PRINTF(3);
+bool mesh_vfail(struct mesh_error *error, enum mesh_status status, const char *format,
+                va_list arguments) __attribute__((format(printf, 3, 0)));
+bool mesh_fail_call(struct mesh_error *error, enum mesh_status status, const char *call, int code);

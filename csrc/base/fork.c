@@ -8,34 +8,34 @@
 
 enum { TRACKED_FDS = 1 << 20 }; /* the kernel's default ceiling, fs.nr_open */
 
-unsigned mr_fork_depth;
+unsigned mesh_fork_depth;
 static _Atomic uint64_t owned[TRACKED_FDS / 64];
 
-int mr_fd_own(int fd)
+int mesh_fd_own(int fd)
 {
     if (fd >= 0 && fd < TRACKED_FDS)
         atomic_fetch_or(&owned[fd / 64], UINT64_C(1) << fd % 64);
     return fd;
 }
 
-void mr_fd_disown(int fd)
+void mesh_fd_disown(int fd)
 {
     if (fd >= 0 && fd < TRACKED_FDS)
         atomic_fetch_and(&owned[fd / 64], ~(UINT64_C(1) << fd % 64));
 }
 
-void mr_fd_close(int *fd)
+void mesh_fd_close(int *fd)
 {
     if (*fd < 0)
         return;
-    mr_fd_disown(*fd);
+    mesh_fd_disown(*fd);
     close(*fd);
     *fd = -1;
 }
 
 static void enter_child(void)
 {
-    mr_fork_depth++;
+    mesh_fork_depth++;
     int null = open("/dev/null", O_RDWR | O_CLOEXEC);
     for (int word = 0; word < TRACKED_FDS / 64; word++) {
         if (!atomic_load(&owned[word]))

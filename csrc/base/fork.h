@@ -6,8 +6,8 @@
 #pragma once
 
 /* Grows by one in each child. An object that noted another value belongs to an ancestor. */
-extern unsigned mr_fork_depth;
+extern unsigned mesh_fork_depth;
 
-int mr_fd_own(int fd); /* returns `fd`; ignores -1 and keeps errno */
-void mr_fd_disown(int fd);
-void mr_fd_close(int *fd); /* ignores -1, and leaves -1 */
+int mesh_fd_own(int fd); /* returns `fd`; ignores -1 and keeps errno */
+void mesh_fd_disown(int fd);
+void mesh_fd_close(int *fd); /* ignores -1, and leaves -1 */

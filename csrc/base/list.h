@@ -4,34 +4,34 @@
 #include <stdbool.h>
 #include <stddef.h>
 
-struct mr_list {
-    struct mr_list *prev, *next;
+struct mesh_list {
+    struct mesh_list *prev, *next;
 };
 
-#define MR_OWNER(pointer, type, member) ((type *)((char *)(pointer) - offsetof(type, member)))
+#define MESH_OWNER(pointer, type, member) ((type *)((char *)(pointer) - offsetof(type, member)))
 
 /* The body may remove the current item, and no other. */
-#define MR_LIST_EACH(type, item, head, member)                                                     \
-    for (struct mr_list *at_ = (head)->next, *next_ = at_->next; at_ != (head);                    \
+#define MESH_LIST_EACH(type, item, head, member)                                                   \
+    for (struct mesh_list *at_ = (head)->next, *next_ = at_->next; at_ != (head);                  \
          at_ = next_, next_ = at_->next)                                                           \
-        for (type *item = MR_OWNER(at_, type, member); item; item = NULL)
+        for (type *item = MESH_OWNER(at_, type, member); item; item = NULL)
 
-static inline void mr_list_init(struct mr_list *node)
+static inline void mesh_list_init(struct mesh_list *node)
 {
     node->prev = node->next = node;
 }
 
-static inline bool mr_list_is_empty(const struct mr_list *head)
+static inline bool mesh_list_is_empty(const struct mesh_list *head)
 {
     return head->next == head;
 }
 
-static inline bool mr_list_is_linked(const struct mr_list *node)
+static inline bool mesh_list_is_linked(const struct mesh_list *node)
 {
     return node->next != node;
 }
 
-static inline void mr_list_append(struct mr_list *head, struct mr_list *node)
+static inline void mesh_list_append(struct mesh_list *head, struct mesh_list *node)
 {
     node->prev = head->prev;
     node->next = head;
@@ -39,9 +39,9 @@ static inline void mr_list_append(struct mr_list *head, struct mr_list *node)
     head->prev = node;
 }
 
-static inline void mr_list_remove(struct mr_list *node)
+static inline void mesh_list_remove(struct mesh_list *node)
 {
     node->prev->next = node->next;
     node->next->prev = node->prev;
-    mr_list_init(node);
+    mesh_list_init(node);
 }

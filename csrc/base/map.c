@@ -4,13 +4,13 @@
 
 #include "base/system.h"
 
-static size_t home_of(const struct mr_map *map, uint64_t key)
+static size_t home_of(const struct mesh_map *map, uint64_t key)
 {
     return (size_t)(key * UINT64_C(0x9e3779b97f4a7c15) >> 32) & (map->capacity - 1);
 }
 
 /* The slot that holds `key`, or the free one where it would go. */
-static size_t probe(const struct mr_map *map, uint64_t key)
+static size_t probe(const struct mesh_map *map, uint64_t key)
 {
     size_t at = home_of(map, key);
     while (map->slots[at].value && map->slots[at].key != key)
@@ -18,33 +18,33 @@ static size_t probe(const struct mr_map *map, uint64_t key)
     return at;
 }
 
-void *mr_map_get(const struct mr_map *map, uint64_t key)
+void *mesh_map_get(const struct mesh_map *map, uint64_t key)
 {
     return map->count ? map->slots[probe(map, key)].value : NULL;
 }
 
-static void grow(struct mr_map *map)
+static void grow(struct mesh_map *map)
 {
-    struct mr_map old = *map;
+    struct mesh_map old = *map;
     map->capacity = old.capacity ? 2 * old.capacity : 16;
-    map->slots = mr_alloc_zeroed(map->capacity * sizeof *map->slots);
+    map->slots = mesh_alloc_zeroed(map->capacity * sizeof *map->slots);
     for (size_t i = 0; i < old.capacity; i++)
         if (old.slots[i].value)
             map->slots[probe(map, old.slots[i].key)] = old.slots[i];
     free(old.slots);
 }
 
-void mr_map_add(struct mr_map *map, uint64_t key, void *value)
+void mesh_map_add(struct mesh_map *map, uint64_t key, void *value)
 {
     if (2 * map->count >= map->capacity)
         grow(map);
-    map->slots[probe(map, key)] = (struct mr_map_slot){key, value};
+    map->slots[probe(map, key)] = (struct mesh_map_slot){key, value};
     map->count++;
 }
 
-void *mr_map_remove(struct mr_map *map, uint64_t key)
+void *mesh_map_remove(struct mesh_map *map, uint64_t key)
 {
-    void *value = mr_map_get(map, key);
+    void *value = mesh_map_get(map, key);
     if (!value)
         return NULL;
     size_t mask = map->capacity - 1, hole = probe(map, key);
@@ -60,8 +60,8 @@ void *mr_map_remove(struct mr_map *map, uint64_t key)
     return value;
 }
 
-void mr_map_clear(struct mr_map *map)
+void mesh_map_clear(struct mesh_map *map)
 {
     free(map->slots);
-    *map = (struct mr_map){0};
+    *map = (struct mesh_map){0};
 }

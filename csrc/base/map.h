@@ -4,15 +4,15 @@
 #include <stddef.h>
 #include <stdint.h>
 
-struct mr_map {
-    struct mr_map_slot {
+struct mesh_map {
+    struct mesh_map_slot {
         uint64_t key;
         void *value; /* null in a free slot */
     } *slots;
     size_t capacity, count;
 };
 
-void *mr_map_get(const struct mr_map *map, uint64_t key);
-void mr_map_add(struct mr_map *map, uint64_t key, void *value); /* `key` must be new */
-void *mr_map_remove(struct mr_map *map, uint64_t key);
-void mr_map_clear(struct mr_map *map);
+void *mesh_map_get(const struct mesh_map *map, uint64_t key);
+void mesh_map_add(struct mesh_map *map, uint64_t key, void *value); /* `key` must be new */
+void *mesh_map_remove(struct mesh_map *map, uint64_t key);
+void mesh_map_clear(struct mesh_map *map);

@@ -13,7 +13,7 @@
 #endif
 
 /* Faulting in this much is quicker than reading the list of mappings. */
-enum { SMALL_RANGE = 64 * MR_KIB };
+enum { SMALL_RANGE = 64 * MESH_KIB };
 
 static bool is_small_and_writable(uintptr_t start, uint64_t length)
 {
@@ -22,7 +22,7 @@ static bool is_small_and_writable(uintptr_t start, uint64_t length)
            !madvise((void *)(start - skipped), skipped + length, MADV_POPULATE_WRITE);
 }
 
-bool mr_memory_probe(void *base, uint64_t length, bool *writable, struct mr_error *error)
+bool mesh_memory_probe(void *base, uint64_t length, bool *writable, struct mesh_error *error)
 {
     uintptr_t start = (uintptr_t)base, checked = start, from, to;
     *writable = true;
@@ -30,7 +30,7 @@ bool mr_memory_probe(void *base, uint64_t length, bool *writable, struct mr_erro
         return true;
     FILE *maps = fopen("/proc/self/maps", "re");
     if (!maps)
-        return mr_fail_call(error, MR_REGISTRATION_FAILED, "opening /proc/self/maps", errno);
+        return mesh_fail_call(error, MESH_REGISTRATION_FAILED, "opening /proc/self/maps", errno);
     const char *fault = "are not all mapped in this process; check the pointer and the length";
     char rights[5];
     while (checked - start < length &&
@@ -48,6 +48,6 @@ bool mr_memory_probe(void *base, uint64_t length, bool *writable, struct mr_erro
     }
     fclose(maps);
     return checked - start >= length ||
-           mr_fail(error, MR_REGISTRATION_FAILED, "the %" PRIu64 " bytes at %p %s", length, base,
-                   fault);
+           mesh_fail(error, MESH_REGISTRATION_FAILED, "the %" PRIu64 " bytes at %p %s", length,
+                     base, fault);
 }

@@ -6,4 +6,4 @@
 #include "base/error.h"
 
 /* Checks that a raw range is mapped and readable throughout, and tells whether it is writable. */
-bool mr_memory_probe(void *base, uint64_t length, bool *writable, struct mr_error *error);
+bool mesh_memory_probe(void *base, uint64_t length, bool *writable, struct mesh_error *error);

@@ -14,7 +14,7 @@
 
 #include "base/fork.h"
 
-void *mr_alloc_zeroed(size_t bytes)
+void *mesh_alloc_zeroed(size_t bytes)
 {
     void *memory = calloc(1, bytes ? bytes : 1);
     if (!memory) {
@@ -24,36 +24,36 @@ void *mr_alloc_zeroed(size_t bytes)
     return memory;
 }
 
-void *mr_alloc_copy(const void *source, size_t bytes)
+void *mesh_alloc_copy(const void *source, size_t bytes)
 {
-    return memcpy(mr_alloc_zeroed(bytes), source, bytes);
+    return memcpy(mesh_alloc_zeroed(bytes), source, bytes);
 }
 
-void *mr_grow(void *array, size_t *capacity, size_t item_bytes)
+void *mesh_grow(void *array, size_t *capacity, size_t item_bytes)
 {
     size_t old_bytes = *capacity * item_bytes;
     *capacity = 2 * *capacity + 16;
-    void *grown = mr_alloc_zeroed(*capacity * item_bytes);
+    void *grown = mesh_alloc_zeroed(*capacity * item_bytes);
     if (array)
         memcpy(grown, array, old_bytes);
     free(array);
     return grown;
 }
 
-void mr_futex_wait(_Atomic uint32_t *word, uint32_t expected, uint64_t deadline)
+void mesh_futex_wait(_Atomic uint32_t *word, uint32_t expected, uint64_t deadline)
 {
-    struct timespec until = {(time_t)(deadline / MR_SECOND), (long)(deadline % MR_SECOND)};
+    struct timespec until = {(time_t)(deadline / MESH_SECOND), (long)(deadline % MESH_SECOND)};
     syscall(SYS_futex, word, FUTEX_WAIT_BITSET_PRIVATE, expected,
-            deadline == MR_NEVER ? NULL : &until, NULL, FUTEX_BITSET_MATCH_ANY);
+            deadline == MESH_NEVER ? NULL : &until, NULL, FUTEX_BITSET_MATCH_ANY);
 }
 
-void mr_futex_wake(_Atomic uint32_t *word)
+void mesh_futex_wake(_Atomic uint32_t *word)
 {
     syscall(SYS_futex, word, FUTEX_WAKE_PRIVATE, INT_MAX, NULL, NULL, 0);
 }
 
-bool mr_thread_start(pthread_t *thread, const char *name, void *(*run)(void *), void *argument,
-                     struct mr_error *error)
+bool mesh_thread_start(pthread_t *thread, const char *name, void *(*run)(void *), void *argument,
+                       struct mesh_error *error)
 {
     sigset_t all, before;
     sigfillset(&all);
@@ -61,60 +61,60 @@ bool mr_thread_start(pthread_t *thread, const char *name, void *(*run)(void *), 
     int code = pthread_create(thread, NULL, run, argument);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
     if (code)
-        return mr_fail_call(error, MR_OTHER, "pthread_create", code);
+        return mesh_fail_call(error, MESH_OTHER, "pthread_create", code);
     pthread_setname_np(*thread, name);
     return true;
 }
 
-int mr_bell_open(struct mr_error *error)
+int mesh_doorbell_open(struct mesh_error *error)
 {
-    int bell = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
-    if (bell < 0)
-        mr_fail_call(error, MR_OTHER, "eventfd", errno);
-    return mr_fd_own(bell);
+    int doorbell = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+    if (doorbell < 0)
+        mesh_fail_call(error, MESH_OTHER, "eventfd", errno);
+    return mesh_fd_own(doorbell);
 }
 
-void mr_bell_ring(int bell)
+void mesh_doorbell_ring(int doorbell)
 {
-    eventfd_write(bell, 1); /* fails only on a full counter, which has rung already */
+    eventfd_write(doorbell, 1); /* fails only on a full counter, which has rung already */
 }
 
-void mr_bell_clear(int bell)
+void mesh_doorbell_clear(int doorbell)
 {
     eventfd_t rings;
-    eventfd_read(bell, &rings); /* fails only on a silent bell */
+    eventfd_read(doorbell, &rings); /* fails only on a silent bell */
 }
 
-bool mr_poller_open(int *poller, int *bell, struct mr_error *error)
+bool mesh_poller_open(int *poller, int *doorbell, struct mesh_error *error)
 {
-    *poller = mr_fd_own(epoll_create1(EPOLL_CLOEXEC));
+    *poller = mesh_fd_own(epoll_create1(EPOLL_CLOEXEC));
     if (*poller < 0)
-        return mr_fail_call(error, MR_OTHER, "epoll_create1", errno);
-    *bell = mr_bell_open(error);
-    if (*bell >= 0 && mr_poller_add(*poller, *bell, false, NULL, error))
+        return mesh_fail_call(error, MESH_OTHER, "epoll_create1", errno);
+    *doorbell = mesh_doorbell_open(error);
+    if (*doorbell >= 0 && mesh_poller_add(*poller, *doorbell, false, NULL, error))
         return true;
-    mr_fd_close(bell);
-    mr_fd_close(poller);
+    mesh_fd_close(doorbell);
+    mesh_fd_close(poller);
     return false;
 }
 
-bool mr_poller_add(int poller, int fd, bool writes, void *tag, struct mr_error *error)
+bool mesh_poller_add(int poller, int fd, bool writes, void *tag, struct mesh_error *error)
 {
     struct epoll_event event = {EPOLLIN | EPOLLET | (writes ? EPOLLOUT : 0), {.ptr = tag}};
     return !epoll_ctl(poller, EPOLL_CTL_ADD, fd, &event) ||
-           mr_fail_call(error, MR_OTHER, "epoll_ctl", errno);
+           mesh_fail_call(error, MESH_OTHER, "epoll_ctl", errno);
 }
 
-void mr_poller_remove(int poller, int fd)
+void mesh_poller_remove(int poller, int fd)
 {
     epoll_ctl(poller, EPOLL_CTL_DEL, fd, NULL); /* fails only if it was not there */
 }
 
-int mr_poller_timeout(uint64_t now, uint64_t deadline)
+int mesh_poller_timeout(uint64_t now, uint64_t deadline)
 {
-    if (deadline == MR_NEVER)
+    if (deadline == MESH_NEVER)
         return -1;
     if (deadline <= now)
         return 0;
-    return (int)MR_MIN((deadline - now + MR_MILLISECOND - 1) / MR_MILLISECOND, INT_MAX);
+    return (int)MESH_MIN((deadline - now + MESH_MILLISECOND - 1) / MESH_MILLISECOND, INT_MAX);
 }

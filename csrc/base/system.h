@@ -8,28 +8,28 @@
 
 #include "base/error.h"
 
-#define MR_MIN(a, b) ((a) < (b) ? (a) : (b))
-#define MR_MAX(a, b) ((a) > (b) ? (a) : (b))
-#define MR_COUNT(array) (sizeof(array) / sizeof *(array))
+#define MESH_MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MESH_MAX(a, b) ((a) > (b) ? (a) : (b))
+#define MESH_COUNT(array) (sizeof(array) / sizeof *(array))
 
-#define MR_KIB 1024u
-#define MR_MIB (1024u * MR_KIB)
-#define MR_CACHE_LINE 128 /* x86 prefetches lines in pairs */
+#define MESH_KIB 1024u
+#define MESH_MIB (1024u * MESH_KIB)
+#define MESH_CACHE_LINE 128 /* x86 prefetches lines in pairs */
 
-#define MR_MICROSECOND UINT64_C(1000)
-#define MR_MILLISECOND (1000 * MR_MICROSECOND)
-#define MR_SECOND (1000 * MR_MILLISECOND)
-#define MR_NEVER UINT64_MAX
+#define MESH_MICROSECOND UINT64_C(1000)
+#define MESH_MILLISECOND (1000 * MESH_MICROSECOND)
+#define MESH_SECOND (1000 * MESH_MILLISECOND)
+#define MESH_NEVER UINT64_MAX
 
-static inline uint64_t mr_now(void)
+static inline uint64_t mesh_now(void)
 {
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);
-    return (uint64_t)now.tv_sec * MR_SECOND + (uint64_t)now.tv_nsec;
+    return (uint64_t)now.tv_sec * MESH_SECOND + (uint64_t)now.tv_nsec;
 }
 
 /* Adds to a counter that has one writer at a time, without a locked instruction. */
-static inline void mr_count(_Atomic uint64_t *counter, int64_t change)
+static inline void mesh_count(_Atomic uint64_t *counter, int64_t change)
 {
     uint64_t value = atomic_load_explicit(counter, memory_order_relaxed);
     atomic_store_explicit(counter, value + (uint64_t)change, memory_order_relaxed);
@@ -37,35 +37,35 @@ static inline void mr_count(_Atomic uint64_t *counter, int64_t change)
 
 /* For small bookkeeping, where failure could not be reported: these abort when memory is out.
  * Whatever is sized by a caller or a peer uses malloc, and fails with an error. */
-void *mr_alloc_zeroed(size_t bytes);
-void *mr_alloc_copy(const void *source, size_t bytes);
-void *mr_grow(void *array, size_t *capacity, size_t item_bytes); /* frees the old array */
+void *mesh_alloc_zeroed(size_t bytes);
+void *mesh_alloc_copy(const void *source, size_t bytes);
+void *mesh_grow(void *array, size_t *capacity, size_t item_bytes); /* frees the old array */
 
 /* Sleeps while `*word == expected`. May return early, for instance on a signal. */
-void mr_futex_wait(_Atomic uint32_t *word, uint32_t expected, uint64_t deadline);
-void mr_futex_wake(_Atomic uint32_t *word);
+void mesh_futex_wait(_Atomic uint32_t *word, uint32_t expected, uint64_t deadline);
+void mesh_futex_wake(_Atomic uint32_t *word);
 
 /* The thread blocks all signals, so that they reach the application's own threads. */
-bool mr_thread_start(pthread_t *thread, const char *name, void *(*run)(void *), void *argument,
-                     struct mr_error *error);
+bool mesh_thread_start(pthread_t *thread, const char *name, void *(*run)(void *), void *argument,
+                       struct mesh_error *error);
 
 /* A bell is an eventfd. Opening returns -1 on failure. */
-int mr_bell_open(struct mr_error *error);
-void mr_bell_ring(int bell);
-void mr_bell_clear(int bell);
+int mesh_doorbell_open(struct mesh_error *error);
+void mesh_doorbell_ring(int doorbell);
+void mesh_doorbell_clear(int doorbell);
 
 /* Opens an edge-triggered epoll set with a bell, whose events carry a null pointer. */
-bool mr_poller_open(int *poller, int *bell, struct mr_error *error);
-bool mr_poller_add(int poller, int fd, bool writes, void *tag, struct mr_error *error);
-void mr_poller_remove(int poller, int fd);
-int mr_poller_timeout(uint64_t now, uint64_t deadline);
+bool mesh_poller_open(int *poller, int *doorbell, struct mesh_error *error);
+bool mesh_poller_add(int poller, int fd, bool writes, void *tag, struct mesh_error *error);
+void mesh_poller_remove(int poller, int fd);
+int mesh_poller_timeout(uint64_t now, uint64_t deadline);
 
-enum { MR_PREFETCH_AHEAD = 3 }; /* pieces */
+enum { MESH_PREFETCH_AHEAD = 3 }; /* pieces */
 
 /* For a later one of many scattered pieces: the CPU cannot guess where it begins. */
-static inline void mr_prefetch(const char *bytes, size_t length)
+static inline void mesh_prefetch(const char *bytes, size_t length)
 {
-    enum { LINE = 64, MOST = 2 * MR_KIB };
-    for (size_t at = 0; at < MR_MIN(length, MOST); at += LINE)
+    enum { LINE = 64, MOST = 2 * MESH_KIB };
+    for (size_t at = 0; at < MESH_MIN(length, MOST); at += LINE)
         __builtin_prefetch(bytes + at, 0, 2);
 }

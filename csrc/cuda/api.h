@@ -10,8 +10,8 @@ typedef struct CUevent_st *cu_event;
 typedef unsigned long long cu_pointer;
 typedef unsigned cu_enum; /* also the result of every call, where 0 is success */
 
-/* MR_ and a name of cuda.h. */
-#define MR_CUDA_CONSTANTS(X)                                                                       \
+/* MESH_ and a name of cuda.h. */
+#define MESH_CUDA_CONSTANTS(X)                                                                     \
     X(CUDA_ERROR_INVALID_CONTEXT, 201)                                                             \
     X(CUDA_ERROR_NOT_READY, 600)                                                                   \
     X(CU_MEMORYTYPE_DEVICE, 2)                                                                     \
@@ -36,9 +36,9 @@ typedef unsigned cu_enum; /* also the result of every call, where 0 is success *
     X(CU_EVENT_DISABLE_TIMING, 2)                                                                  \
     X(CU_CTX_SYNC_MEMOPS, 0x80)
 
-#define MR_DEFINE(name, value) MR_##name = value,
-enum { MR_CUDA_CONSTANTS(MR_DEFINE) };
-#undef MR_DEFINE
+#define MESH_DEFINE(name, value) MESH_##name = value,
+enum { MESH_CUDA_CONSTANTS(MESH_DEFINE) };
+#undef MESH_DEFINE
 
 struct cu_ipc_handle {
     char reserved[64];
@@ -63,7 +63,7 @@ struct cu_copy_attributes {
 };
 
 /* By exported symbol. Drivers before CUDA 12.8 lack some of the optional ones. */
-#define MR_CUDA_CALLS(X, OPTIONAL)                                                                 \
+#define MESH_CUDA_CALLS(X, OPTIONAL)                                                               \
     X(cuInit, unsigned)                                                                            \
     X(cuGetErrorName, cu_enum, const char **)                                                      \
     X(cuDeviceGetCount, int *)                                                                     \

@@ -9,12 +9,12 @@ enum {
     LEAST_ROW = 8, /* evenly spaced pieces that are worth a call of their own */
 };
 
-struct mr_copier {
-    struct mr_copier *next; /* in its pool */
+struct mesh_copier {
+    struct mesh_copier *next; /* in its pool */
     char *stage;
     bool is_pinned, has_failed;
-    struct mr_error error;
-    cu_stream streams[MR_MAX_GPUS];
+    struct mesh_error error;
+    cu_stream streams[MESH_MAX_GPUS];
     uint32_t busy_gpus;
 
     /* Not started yet. */
@@ -25,20 +25,20 @@ struct mr_copier {
 };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static struct mr_copier *pools[2]; /* those without a pinned stage, and with */
-static atomic_uint pinned_count;   /* never freed: that would wait for the whole device */
+static struct mesh_copier *pools[2]; /* those without a pinned stage, and with */
+static atomic_uint pinned_count;     /* never freed: that would wait for the whole device */
 
-struct mr_copier *mr_copier_take(void)
+struct mesh_copier *mesh_copier_take(void)
 {
     pthread_mutex_lock(&lock);
-    struct mr_copier **pool = &pools[pools[true] != NULL], *copier = *pool;
+    struct mesh_copier **pool = &pools[pools[true] != NULL], *copier = *pool;
     if (copier)
         *pool = copier->next;
     pthread_mutex_unlock(&lock);
-    return copier ? copier : mr_alloc_zeroed(sizeof *copier);
+    return copier ? copier : mesh_alloc_zeroed(sizeof *copier);
 }
 
-void mr_copier_give_back(struct mr_copier *copier)
+void mesh_copier_give_back(struct mesh_copier *copier)
 {
     if (!copier->is_pinned) {
         free(copier->stage);
@@ -50,20 +50,20 @@ void mr_copier_give_back(struct mr_copier *copier)
     pthread_mutex_unlock(&lock);
 }
 
-static bool pin_stage(struct mr_copier *copier, unsigned gpu)
+static bool pin_stage(struct mesh_copier *copier, unsigned gpu)
 {
-    struct mr_error unused; /* pageable memory does as well, more slowly */
+    struct mesh_error unused; /* pageable memory does as well, more slowly */
     void *memory;
-    if (!mr_gpu_enter(gpu, &unused))
+    if (!mesh_gpu_enter(gpu, &unused))
         return false;
-    bool ok = !mr_cuda.cuMemHostAlloc(&memory, MR_STAGE_BYTES, MR_CU_MEMHOSTALLOC_PORTABLE);
-    mr_gpu_leave();
+    bool ok = !mesh_cuda.cuMemHostAlloc(&memory, MESH_STAGE_BYTES, MESH_CU_MEMHOSTALLOC_PORTABLE);
+    mesh_gpu_leave();
     if (ok)
         copier->stage = memory;
     return ok;
 }
 
-char *mr_copier_stage(struct mr_copier *copier, unsigned gpu)
+char *mesh_copier_stage(struct mesh_copier *copier, unsigned gpu)
 {
     if (copier->stage)
         return copier->stage;
@@ -71,16 +71,16 @@ char *mr_copier_stage(struct mr_copier *copier, unsigned gpu)
     copier->is_pinned = atomic_fetch_add(&pinned_count, 1) < MOST_PINNED && pin_stage(copier, gpu);
     if (!copier->is_pinned) {
         atomic_fetch_sub(&pinned_count, 1);
-        copier->stage = mr_alloc_zeroed(MR_STAGE_BYTES);
+        copier->stage = mesh_alloc_zeroed(MESH_STAGE_BYTES);
     }
     return copier->stage;
 }
 
-void mr_copier_add(struct mr_copier *copier, unsigned gpu, char *target, const char *source,
-                   size_t length, bool on_device)
+void mesh_copier_add(struct mesh_copier *copier, unsigned gpu, char *target, const char *source,
+                     size_t length, bool on_device)
 {
     if (copier->count == BATCH || gpu != copier->gpu || on_device != copier->on_device)
-        mr_copier_start(copier);
+        mesh_copier_start(copier);
     copier->gpu = gpu;
     copier->on_device = on_device;
     copier->targets[copier->count] = (uintptr_t)target;
@@ -89,15 +89,15 @@ void mr_copier_add(struct mr_copier *copier, unsigned gpu, char *target, const c
 }
 
 /* How many pieces from `first` on make a rectangle. Within a device the driver may refuse one. */
-static size_t row_from(const struct mr_copier *copier, size_t first)
+static size_t row_from(const struct mesh_copier *copier, size_t first)
 {
     const cu_pointer *targets = copier->targets + first, *sources = copier->sources + first;
     const size_t *lengths = copier->lengths + first, most = copier->count - first;
     if (copier->on_device || most < LEAST_ROW)
         return 1;
     cu_pointer target_pitch = targets[1] - targets[0], source_pitch = sources[1] - sources[0];
-    if (MR_MIN(target_pitch, source_pitch) < *lengths ||
-        MR_MAX(target_pitch, source_pitch) > INT_MAX)
+    if (MESH_MIN(target_pitch, source_pitch) < *lengths ||
+        MESH_MAX(target_pitch, source_pitch) > INT_MAX)
         return 1;
     size_t count = 1;
     while (count < most && lengths[count] == *lengths &&
@@ -108,39 +108,40 @@ static size_t row_from(const struct mr_copier *copier, size_t first)
 }
 
 /* The driver may refuse a rectangle whose rows lie in several allocations. */
-static bool copy_row(struct mr_copier *copier, size_t first, size_t count, cu_stream stream)
+static bool copy_row(struct mesh_copier *copier, size_t first, size_t count, cu_stream stream)
 {
     const cu_pointer *targets = copier->targets + first, *sources = copier->sources + first;
     struct cu_copy_2d copy = {
-        .source = {.memory_type = MR_CU_MEMORYTYPE_UNIFIED,
+        .source = {.memory_type = MESH_CU_MEMORYTYPE_UNIFIED,
                    .device = sources[0],
                    .pitch = sources[1] - sources[0]},
-        .target = {.memory_type = MR_CU_MEMORYTYPE_UNIFIED,
+        .target = {.memory_type = MESH_CU_MEMORYTYPE_UNIFIED,
                    .device = targets[0],
                    .pitch = targets[1] - targets[0]},
         .width = copier->lengths[first],
         .height = count,
     };
-    return !mr_cuda.cuMemcpy2DAsync_v2(&copy, stream);
+    return !mesh_cuda.cuMemcpy2DAsync_v2(&copy, stream);
 }
 
-static bool copy_scattered(struct mr_copier *copier, size_t count, cu_stream stream)
+static bool copy_scattered(struct mesh_copier *copier, size_t count, cu_stream stream)
 {
-    struct cu_copy_attributes attributes = {.source_order = MR_CU_MEMCPY_SRC_ACCESS_ORDER_STREAM};
-    if (count > 1 && mr_cuda.cuMemcpyBatchAsync)
-        return MR_CUDA(&copier->error, cuMemcpyBatchAsync, copier->targets, copier->sources,
-                       copier->lengths, count, &attributes, &(size_t){0}, 1, &(size_t){0}, stream);
+    struct cu_copy_attributes attributes = {.source_order = MESH_CU_MEMCPY_SRC_ACCESS_ORDER_STREAM};
+    if (count > 1 && mesh_cuda.cuMemcpyBatchAsync)
+        return MESH_CUDA(&copier->error, cuMemcpyBatchAsync, copier->targets, copier->sources,
+                         copier->lengths, count, &attributes, &(size_t){0}, 1, &(size_t){0},
+                         stream);
     bool ok = true;
     for (size_t i = 0; ok && i < count; i++)
-        ok = MR_CUDA(&copier->error, cuMemcpyAsync, copier->targets[i], copier->sources[i],
-                     copier->lengths[i], stream);
+        ok = MESH_CUDA(&copier->error, cuMemcpyAsync, copier->targets[i], copier->sources[i],
+                       copier->lengths[i], stream);
     return ok;
 }
 
-static bool issue(struct mr_copier *copier)
+static bool issue(struct mesh_copier *copier)
 {
     cu_stream *stream = &copier->streams[copier->gpu];
-    if (!*stream && !MR_CUDA(&copier->error, cuStreamCreate, stream, MR_CU_STREAM_NON_BLOCKING))
+    if (!*stream && !MESH_CUDA(&copier->error, cuStreamCreate, stream, MESH_CU_STREAM_NON_BLOCKING))
         return false;
     copier->busy_gpus |= 1u << copier->gpu;
     size_t scattered = 0; /* gathered at the front */
@@ -159,29 +160,29 @@ static bool issue(struct mr_copier *copier)
     return copy_scattered(copier, scattered, *stream);
 }
 
-void mr_copier_start(struct mr_copier *copier)
+void mesh_copier_start(struct mesh_copier *copier)
 {
     if (copier->count && !copier->has_failed) {
-        copier->has_failed = !mr_gpu_enter(copier->gpu, &copier->error);
+        copier->has_failed = !mesh_gpu_enter(copier->gpu, &copier->error);
         if (!copier->has_failed) {
             copier->has_failed = !issue(copier);
-            mr_gpu_leave();
+            mesh_gpu_leave();
         }
     }
     copier->count = 0;
 }
 
-bool mr_copier_finish(struct mr_copier *copier, struct mr_error *error)
+bool mesh_copier_finish(struct mesh_copier *copier, struct mesh_error *error)
 {
-    mr_copier_start(copier);
+    mesh_copier_start(copier);
     bool ok = !copier->has_failed;
     if (!ok)
         *error = copier->error;
     for (; copier->busy_gpus; copier->busy_gpus &= copier->busy_gpus - 1) {
         unsigned gpu = (unsigned)__builtin_ctz(copier->busy_gpus);
-        if (mr_gpu_enter(gpu, error)) {
-            ok &= MR_CUDA(error, cuStreamSynchronize, copier->streams[gpu]);
-            mr_gpu_leave();
+        if (mesh_gpu_enter(gpu, error)) {
+            ok &= MESH_CUDA(error, cuStreamSynchronize, copier->streams[gpu]);
+            mesh_gpu_leave();
         } else {
             ok = false;
         }

@@ -4,22 +4,22 @@
 
 #include "cuda/driver.h"
 
-enum { MR_STAGE_BYTES = 2 * MR_MIB + 64 * MR_KIB };
+enum { MESH_STAGE_BYTES = 2 * MESH_MIB + 64 * MESH_KIB };
 
-struct mr_copier;
+struct mesh_copier;
 
-struct mr_copier *mr_copier_take(void);
+struct mesh_copier *mesh_copier_take(void);
 /* Only after a finish. */
-void mr_copier_give_back(struct mr_copier *copier);
+void mesh_copier_give_back(struct mesh_copier *copier);
 
 /* The copy happens at some time before the next finish, in no order with the others. `gpu` is the
  * device of one side. `on_device` says that both sides are device memory. */
-void mr_copier_add(struct mr_copier *copier, unsigned gpu, char *target, const char *source,
-                   size_t length, bool on_device);
+void mesh_copier_add(struct mesh_copier *copier, unsigned gpu, char *target, const char *source,
+                     size_t length, bool on_device);
 /* Sets going those that were added. */
-void mr_copier_start(struct mr_copier *copier);
+void mesh_copier_start(struct mesh_copier *copier);
 /* Afterwards they are visible to every kernel, and none is under way, even if it has failed. */
-bool mr_copier_finish(struct mr_copier *copier, struct mr_error *error);
+bool mesh_copier_finish(struct mesh_copier *copier, struct mesh_error *error);
 
-/* MR_STAGE_BYTES that are the copier's until it is given back. Pinned while the pool lasts. */
-char *mr_copier_stage(struct mr_copier *copier, unsigned gpu);
+/* MESH_STAGE_BYTES that are the copier's until it is given back. Pinned while the pool lasts. */
+char *mesh_copier_stage(struct mesh_copier *copier, unsigned gpu);

@@ -7,22 +7,22 @@
 
 #include "base/error.h"
 
-struct mr_link;
-struct mr_peer;
+struct mesh_link;
+struct mesh_peer;
 
-#define MR_API_CAPSULE "meshrdma._core._api"
+#define MESH_API_CAPSULE "meshrdma._core._api"
 
 /* All need the GIL. Those that return null have set an exception. */
-struct mr_python_api {
-    PyObject *(*raise)(const struct mr_error *error); /* always null */
-    struct mr_peer *(*peer_of)(PyObject *object);
-    struct mr_link *(*link_of)(PyObject *object);
+struct mesh_python_api {
+    PyObject *(*raise)(const struct mesh_error *error); /* always null */
+    struct mesh_peer *(*peer_of)(PyObject *object);
+    struct mesh_link *(*link_of)(PyObject *object);
     /* Takes over the reference. Dropping the object closes the link. */
-    PyObject *(*wrap_link)(struct mr_link *link);
+    PyObject *(*wrap_link)(struct mesh_link *link);
 };
 
 /* Runs a statement that may block, and that touches no Python object. */
-#define MR_WITHOUT_GIL(statement)                                                                  \
+#define MESH_WITHOUT_GIL(statement)                                                                \
     do {                                                                                           \
         PyThreadState *saved_ = PyEval_SaveThread();                                               \
         statement;                                                                                 \
@@ -30,32 +30,32 @@ struct mr_python_api {
     } while (0)
 
 /* Method tables hold every signature under one type. */
-#define MR_METHOD(function) ((PyCFunction)(void (*)(void))(function))
+#define MESH_METHOD(function) ((PyCFunction)(void (*)(void))(function))
 
-#define MR_INTERNAL_TYPE (Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION)
+#define MESH_INTERNAL_TYPE (Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION)
 
-static inline void mr_python_free(void *object)
+static inline void mesh_python_free(void *object)
 {
     PyObject *type = (PyObject *)Py_TYPE((PyObject *)object);
     PyObject_Free(object);
     Py_DECREF(type);
 }
 
-static inline bool mr_python_add_type(PyObject *module, PyType_Spec *spec, PyTypeObject **type)
+static inline bool mesh_python_add_type(PyObject *module, PyType_Spec *spec, PyTypeObject **type)
 {
     *type = (PyTypeObject *)PyType_FromSpec(spec);
     return *type && !PyModule_AddType(module, *type);
 }
 
 /* Messages can quote a peer, or be cut in the middle of a character. */
-static inline PyObject *mr_python_text(const char *text)
+static inline PyObject *mesh_python_text(const char *text)
 {
     return PyUnicode_DecodeUTF8(text, (Py_ssize_t)strlen(text), "replace");
 }
 
-static inline const struct mr_python_api *mr_python_import_api(void)
+static inline const struct mesh_python_api *mesh_python_import_api(void)
 {
     PyObject *core = PyImport_ImportModule("meshrdma._core");
     Py_XDECREF(core); /* a capsule is found only in a module that has been imported */
-    return core ? PyCapsule_Import(MR_API_CAPSULE, 0) : NULL;
+    return core ? PyCapsule_Import(MESH_API_CAPSULE, 0) : NULL;
 }

@@ -15,8 +15,8 @@ static PyObject *engine_new(PyTypeObject *type, PyObject *arguments, PyObject *k
     self->locals = Py_NewRef(locals);
     self->remotes = Py_NewRef(remotes);
     self->completions = Py_NewRef(completions);
-    struct mr_error error;
-    if ((self->engine = mr_engine_start(threads, to_nanoseconds(timeout), &error))) {
+    struct mesh_error error;
+    if ((self->engine = mesh_engine_start(threads, to_nanoseconds(timeout), &error))) {
         self->engine->inbox.unread_limit = unread_limit;
         return (PyObject *)self;
     }
@@ -26,34 +26,34 @@ static PyObject *engine_new(PyTypeObject *type, PyObject *arguments, PyObject *k
 
 static void engine_dealloc(EngineObject *self)
 {
-    if (self->engine && !mr_engine_is_inherited(self->engine)) {
-        mr_engine_stop(self->engine);
-        mr_engine_unref(self->engine);
+    if (self->engine && !mesh_engine_is_inherited(self->engine)) {
+        mesh_engine_stop(self->engine);
+        mesh_engine_unref(self->engine);
     }
-    mr_map_clear(&self->orphans); /* the agent's shutdown has released them */
-    mr_map_clear(&self->listened);
+    mesh_map_clear(&self->orphans); /* the agent's shutdown has released them */
+    mesh_map_clear(&self->listened);
     Py_DECREF(self->locals);
     Py_DECREF(self->remotes);
     Py_DECREF(self->completions);
-    mr_python_free(self);
+    mesh_python_free(self);
 }
 
 static PyObject *engine_stop(EngineObject *self, PyObject *unused)
 {
-    MR_WITHOUT_GIL(mr_engine_stop(self->engine));
+    MESH_WITHOUT_GIL(mesh_engine_stop(self->engine));
     Py_RETURN_NONE;
 }
 
 static PyObject *engine_begin_closing(EngineObject *self, PyObject *unused)
 {
     self->is_closing = true;
-    mr_deliveries_begin_closing(&self->engine->deliveries);
+    mesh_deliveries_begin_closing(&self->engine->deliveries);
     Py_RETURN_NONE;
 }
 
 static PyObject *engine_deliveries(EngineObject *self, PyObject *unused)
 {
-    struct mr_deliveries *deliveries = &self->engine->deliveries;
+    struct mesh_deliveries *deliveries = &self->engine->deliveries;
     unsigned long long succeeded = deliveries->succeeded, ended = succeeded + deliveries->failed;
     return Py_BuildValue("KK", deliveries->begun - ended, succeeded);
 }
@@ -61,11 +61,12 @@ static PyObject *engine_deliveries(EngineObject *self, PyObject *unused)
 /* For an engine that has stopped, whose list no longer changes. */
 static PyObject *engine_losses(EngineObject *self, PyObject *unused)
 {
-    struct mr_deliveries *deliveries = &self->engine->deliveries;
+    struct mesh_deliveries *deliveries = &self->engine->deliveries;
     PyObject *list = PyList_New(0);
-    MR_LIST_EACH (struct mr_loss, loss, &deliveries->losses, node) {
+    MESH_LIST_EACH(struct mesh_loss, loss, &deliveries->losses, node)
+    {
         PyObject *item = list ? Py_BuildValue("sKNN", loss->alias, (unsigned long long)loss->count,
-                                              mr_python_text(loss->latest.message),
+                                              mesh_python_text(loss->latest.message),
                                               PyBool_FromLong(loss->excused == loss->count))
                               : NULL;
         if (!item || PyList_Append(list, item))
@@ -77,15 +78,15 @@ static PyObject *engine_losses(EngineObject *self, PyObject *unused)
 
 static PyObject *engine_fileno(EngineObject *self, PyObject *unused)
 {
-    return PyLong_FromLong(self->engine->events.bell);
+    return PyLong_FromLong(self->engine->events.doorbell);
 }
 
 static PyObject *engine_next_event(EngineObject *self, PyObject *unused)
 {
-    struct mr_event *event = mr_events_take(&self->engine->events);
+    struct mesh_event *event = mesh_events_take(&self->engine->events);
     if (!event)
         Py_RETURN_NONE;
-    if (event->kind == MR_EVENT_DONE)
+    if (event->kind == MESH_EVENT_DONE)
         announce_done(self, event->subject);
     PyObject *tuple = Py_BuildValue(
         "iKKN", event->kind, (unsigned long long)event->subject, (unsigned long long)event->detail,
@@ -96,39 +97,39 @@ static PyObject *engine_next_event(EngineObject *self, PyObject *unused)
 
 static PyObject *engine_close_events(EngineObject *self, PyObject *unused)
 {
-    mr_events_close(&self->engine->events);
+    mesh_events_close(&self->engine->events);
     Py_RETURN_NONE;
 }
 
 static PyObject *engine_new_peer(EngineObject *self, PyObject *alias)
 {
     const char *text = PyUnicode_AsUTF8AndSize(alias, NULL);
-    return text ? wrap_peer(mr_peer_new(self->engine, text), alias) : NULL;
+    return text ? wrap_peer(mesh_peer_new(self->engine, text), alias) : NULL;
 }
 
 static PyMethodDef methods[] = {
-    {"submit", MR_METHOD(engine_submit), METH_FASTCALL, NULL},
-    {"submit_arrays", MR_METHOD(engine_submit_arrays), METH_FASTCALL, NULL},
-    {"submit_views", MR_METHOD(engine_submit_views), METH_FASTCALL, NULL},
-    {"post", MR_METHOD(engine_post), METH_VARARGS, NULL},
-    {"receive", MR_METHOD(engine_receive), METH_VARARGS, NULL},
-    {"poll_notifications", MR_METHOD(engine_poll_notifications), METH_NOARGS, NULL},
-    {"awaits_mail", MR_METHOD(engine_awaits_mail), METH_VARARGS, NULL},
-    {"fail_receivers", MR_METHOD(engine_fail_receivers), METH_VARARGS, NULL},
-    {"promise", MR_METHOD(engine_promise), METH_VARARGS, NULL},
-    {"unread", MR_METHOD(engine_unread), METH_NOARGS, NULL},
-    {"deliveries", MR_METHOD(engine_deliveries), METH_NOARGS, NULL},
-    {"losses", MR_METHOD(engine_losses), METH_NOARGS, NULL},
-    {"begin_closing", MR_METHOD(engine_begin_closing), METH_NOARGS, NULL},
-    {"add_region", MR_METHOD(engine_add_region), METH_VARARGS, NULL},
-    {"owns", MR_METHOD(engine_owns), METH_O, NULL},
-    {"withdraw", MR_METHOD(engine_withdraw), METH_VARARGS, NULL},
-    {"retire", MR_METHOD(engine_retire), METH_VARARGS, NULL},
-    {"new_peer", MR_METHOD(engine_new_peer), METH_O, NULL},
-    {"fileno", MR_METHOD(engine_fileno), METH_NOARGS, NULL},
-    {"next_event", MR_METHOD(engine_next_event), METH_NOARGS, NULL},
-    {"close_events", MR_METHOD(engine_close_events), METH_NOARGS, NULL},
-    {"stop", MR_METHOD(engine_stop), METH_NOARGS, NULL},
+    {"submit", MESH_METHOD(engine_submit), METH_FASTCALL, NULL},
+    {"submit_arrays", MESH_METHOD(engine_submit_arrays), METH_FASTCALL, NULL},
+    {"submit_views", MESH_METHOD(engine_submit_views), METH_FASTCALL, NULL},
+    {"post", MESH_METHOD(engine_post), METH_VARARGS, NULL},
+    {"receive", MESH_METHOD(engine_receive), METH_VARARGS, NULL},
+    {"poll_notifications", MESH_METHOD(engine_poll_notifications), METH_NOARGS, NULL},
+    {"has_receivers", MESH_METHOD(engine_has_receivers), METH_VARARGS, NULL},
+    {"fail_receivers", MESH_METHOD(engine_fail_receivers), METH_VARARGS, NULL},
+    {"new_future", MESH_METHOD(engine_new_future), METH_VARARGS, NULL},
+    {"unread", MESH_METHOD(engine_unread), METH_NOARGS, NULL},
+    {"deliveries", MESH_METHOD(engine_deliveries), METH_NOARGS, NULL},
+    {"losses", MESH_METHOD(engine_losses), METH_NOARGS, NULL},
+    {"begin_closing", MESH_METHOD(engine_begin_closing), METH_NOARGS, NULL},
+    {"add_region", MESH_METHOD(engine_add_region), METH_VARARGS, NULL},
+    {"owns", MESH_METHOD(engine_owns), METH_O, NULL},
+    {"withdraw", MESH_METHOD(engine_withdraw), METH_VARARGS, NULL},
+    {"retire", MESH_METHOD(engine_retire), METH_VARARGS, NULL},
+    {"new_peer", MESH_METHOD(engine_new_peer), METH_O, NULL},
+    {"fileno", MESH_METHOD(engine_fileno), METH_NOARGS, NULL},
+    {"next_event", MESH_METHOD(engine_next_event), METH_NOARGS, NULL},
+    {"close_events", MESH_METHOD(engine_close_events), METH_NOARGS, NULL},
+    {"stop", MESH_METHOD(engine_stop), METH_NOARGS, NULL},
     {0},
 };
 

@@ -1,7 +1,7 @@
 /* Keeps a tensor's bytes alive and in place. It is in C so that no signal handler, finalizer or
  * other thread can come between its steps. The garbage collector does not track it, since a
  * model has thousands. meshrdma/_memory makes these. */
-#include "python/submission.h"
+#include "python/submit_common.h"
 
 typedef struct {
     PyObject ob_base;
@@ -12,15 +12,15 @@ typedef struct {
 } HoldObject;
 
 /* By the address of a `resizable` flag: twice the number of holds, plus its value before them. */
-static struct mr_map counts;
+static struct mesh_map counts;
 static unsigned generation; /* of `counts` */
 
 static uintptr_t add_to_count(bool *resizable, int change)
 {
-    uintptr_t count = (uintptr_t)mr_map_remove(&counts, (uintptr_t)resizable);
+    uintptr_t count = (uintptr_t)mesh_map_remove(&counts, (uintptr_t)resizable);
     count = (count ? count : *resizable) + 2 * (uintptr_t)change;
     if (count > 1)
-        mr_map_add(&counts, (uintptr_t)resizable, (void *)count);
+        mesh_map_add(&counts, (uintptr_t)resizable, (void *)count);
     return count;
 }
 
@@ -71,13 +71,14 @@ static PyObject *hold_release(HoldObject *self, PyObject *unused)
 static void hold_dealloc(HoldObject *self)
 {
     Py_DECREF(hold_release(self, NULL));
-    mr_python_free(self);
+    mesh_python_free(self);
 }
 
 static PyObject *is_held(PyObject *module, PyObject *address)
 {
     void *flag = PyLong_AsVoidPtr(address);
-    return PyErr_Occurred() ? NULL : PyBool_FromLong(mr_map_get(&counts, (uintptr_t)flag) != NULL);
+    return PyErr_Occurred() ? NULL
+                            : PyBool_FromLong(mesh_map_get(&counts, (uintptr_t)flag) != NULL);
 }
 
 /* For a forked child, whose copies no transfer uses. */
@@ -86,7 +87,7 @@ static PyObject *forget_holds(PyObject *module, PyObject *unused)
     for (size_t i = 0; i < counts.capacity; i++)
         if (counts.slots[i].value)
             *(bool *)(uintptr_t)counts.slots[i].key = (uintptr_t)counts.slots[i].value & 1;
-    mr_map_clear(&counts);
+    mesh_map_clear(&counts);
     generation++;
     Py_RETURN_NONE;
 }
@@ -94,8 +95,8 @@ static PyObject *forget_holds(PyObject *module, PyObject *unused)
 bool add_hold_functions(PyObject *module)
 {
     static PyMethodDef functions[] = {
-        {"hold", MR_METHOD(hold), METH_FASTCALL, NULL},
-        {"hold_storage", MR_METHOD(hold_storage), METH_FASTCALL, NULL},
+        {"hold", MESH_METHOD(hold), METH_FASTCALL, NULL},
+        {"hold_storage", MESH_METHOD(hold_storage), METH_FASTCALL, NULL},
         {"is_held", is_held, METH_O, NULL},
         {"forget_holds", forget_holds, METH_NOARGS, NULL},
         {0},
@@ -104,8 +105,8 @@ bool add_hold_functions(PyObject *module)
 }
 
 static PyMethodDef methods[] = {
-    {"copy", MR_METHOD(hold_copy), METH_NOARGS, NULL},
-    {"release", MR_METHOD(hold_release), METH_NOARGS, NULL},
+    {"copy", MESH_METHOD(hold_copy), METH_NOARGS, NULL},
+    {"release", MESH_METHOD(hold_release), METH_NOARGS, NULL},
     {0},
 };
 
@@ -115,4 +116,4 @@ static PyType_Slot slots[] = {
     {0},
 };
 
-PyType_Spec hold_spec = {"meshrdma._core.Hold", sizeof(HoldObject), 0, MR_INTERNAL_TYPE, slots};
+PyType_Spec hold_spec = {"meshrdma._core.Hold", sizeof(HoldObject), 0, MESH_INTERNAL_TYPE, slots};

@@ -2,17 +2,17 @@
 
 typedef struct {
     PyObject ob_base;
-    struct mr_link *link;
+    struct mesh_link *link;
 } LinkObject;
 
-static void discard(struct mr_link *link)
+static void discard(struct mesh_link *link)
 {
-    mr_link_fail(link, "it was abandoned");
-    mr_link_close(link);
-    mr_link_unref(link);
+    mesh_link_fail(link, "it was abandoned");
+    mesh_link_close(link);
+    mesh_link_unref(link);
 }
 
-PyObject *wrap_link(struct mr_link *link)
+PyObject *wrap_link(struct mesh_link *link)
 {
     LinkObject *self = PyObject_New(LinkObject, link_type);
     if (self)
@@ -22,7 +22,7 @@ PyObject *wrap_link(struct mr_link *link)
     return (PyObject *)self;
 }
 
-struct mr_link *link_of(PyObject *object)
+struct mesh_link *link_of(PyObject *object)
 {
     if (Py_IS_TYPE(object, link_type))
         return ((LinkObject *)object)->link;
@@ -32,9 +32,9 @@ struct mr_link *link_of(PyObject *object)
 
 static void link_dealloc(LinkObject *self)
 {
-    if (!mr_engine_is_inherited(self->link->peer->engine))
+    if (!mesh_engine_is_inherited(self->link->peer->engine))
         discard(self->link);
-    mr_python_free(self);
+    mesh_python_free(self);
 }
 
 static PyObject *link_start(LinkObject *self, PyObject *arguments)
@@ -43,22 +43,22 @@ static PyObject *link_start(LinkObject *self, PyObject *arguments)
     double heartbeat_period;
     if (!PyArg_ParseTuple(arguments, "id", &control_fd, &heartbeat_period))
         return NULL;
-    struct mr_error error;
-    uint64_t period = MR_MAX(to_nanoseconds(heartbeat_period), MR_MILLISECOND);
-    if (!mr_link_start(self->link, control_fd, period, &error))
+    struct mesh_error error;
+    uint64_t period = MESH_MAX(to_nanoseconds(heartbeat_period), MESH_MILLISECOND);
+    if (!mesh_link_start(self->link, control_fd, period, &error))
         return raise_error(&error);
     Py_RETURN_NONE;
 }
 
 static PyObject *link_attach(LinkObject *self, PyObject *unused)
 {
-    mr_peer_attach(self->link);
+    mesh_peer_attach(self->link);
     Py_RETURN_NONE;
 }
 
 static PyObject *link_drain(LinkObject *self, PyObject *unused)
 {
-    return PyBool_FromLong(mr_peer_drain(self->link));
+    return PyBool_FromLong(mesh_peer_drain(self->link));
 }
 
 static PyObject *link_send(LinkObject *self, PyObject *message)
@@ -67,7 +67,7 @@ static PyObject *link_send(LinkObject *self, PyObject *message)
     Py_ssize_t length;
     if (PyBytes_AsStringAndSize(message, &bytes, &length))
         return NULL;
-    mr_control_send(&self->link->control, MR_FRAME_MESSAGE, bytes, (size_t)length);
+    mesh_control_send(&self->link->control, MESH_FRAME_MESSAGE, bytes, (size_t)length);
     Py_RETURN_NONE;
 }
 
@@ -76,8 +76,8 @@ static PyObject *link_revoke(LinkObject *self, PyObject *arguments)
     unsigned long long id;
     if (!PyArg_ParseTuple(arguments, "K", &id))
         return NULL;
-    mr_control_send(&self->link->control, MR_FRAME_REVOKE, &id, sizeof id);
-    mr_link_notify_lanes(self->link);
+    mesh_control_send(&self->link->control, MESH_FRAME_REVOKE, &id, sizeof id);
+    mesh_link_notify_lanes(self->link);
     Py_RETURN_NONE;
 }
 
@@ -87,16 +87,16 @@ static PyObject *link_close(LinkObject *self, PyObject *arguments)
     if (!PyArg_ParseTuple(arguments, "ss", &reason, &goodbye) ||
         !check_not_inherited(self->link->peer->engine))
         return NULL;
-    mr_link_part(self->link, reason, goodbye);
-    MR_WITHOUT_GIL(mr_link_close(self->link));
+    mesh_link_part(self->link, reason, goodbye);
+    MESH_WITHOUT_GIL(mesh_link_close(self->link));
     Py_RETURN_NONE;
 }
 
-static PyObject *link_is_quiet(LinkObject *self, PyObject *unused)
+static PyObject *link_is_quiesced(LinkObject *self, PyObject *unused)
 {
-    bool is_quiet;
-    MR_WITHOUT_GIL(is_quiet = mr_link_is_quiet(self->link));
-    return PyBool_FromLong(is_quiet);
+    bool is_quiesced;
+    MESH_WITHOUT_GIL(is_quiesced = mesh_link_is_quiesced(self->link));
+    return PyBool_FromLong(is_quiesced);
 }
 
 static PyObject *link_grant(LinkObject *self, PyObject *arguments)
@@ -104,13 +104,13 @@ static PyObject *link_grant(LinkObject *self, PyObject *arguments)
     LocalRegionObject *handle;
     if (!PyArg_ParseTuple(arguments, "O!", local_region_type, &handle))
         return NULL;
-    struct mr_error error;
+    struct mesh_error error;
     void *grant;
     size_t length;
     struct lazy_gil gil = {{lazy_gil_release}, NULL};
     if (self->link->transport->pin)
         lazy_gil_release(&gil.caller);
-    bool granted = mr_link_grant(self->link, handle->region, &grant, &length, &error);
+    bool granted = mesh_link_grant(self->link, handle->region, &grant, &length, &error);
     lazy_gil_restore(&gil);
     if (!granted)
         return raise_error(&error);
@@ -125,9 +125,9 @@ static PyObject *link_bind(LinkObject *self, PyObject *arguments)
     PyObject *grant;
     if (!PyArg_ParseTuple(arguments, "O!S", remote_region_type, &handle, &grant))
         return NULL;
-    struct mr_error error;
-    if (!mr_remote_bind(handle->remote, self->link, PyBytes_AsString(grant),
-                        (size_t)PyBytes_Size(grant), &error))
+    struct mesh_error error;
+    if (!mesh_remote_bind(handle->remote, self->link, PyBytes_AsString(grant),
+                          (size_t)PyBytes_Size(grant), &error))
         return raise_error(&error);
     Py_RETURN_NONE;
 }
@@ -141,7 +141,7 @@ static PyObject *link_failure(LinkObject *self, void *unused)
 {
     if (!atomic_load(&self->link->failed))
         Py_RETURN_NONE;
-    return mr_python_text(self->link->error.message);
+    return mesh_python_text(self->link->error.message);
 }
 
 static PyObject *link_pins(LinkObject *self, void *unused)
@@ -150,22 +150,22 @@ static PyObject *link_pins(LinkObject *self, void *unused)
 }
 
 static PyMethodDef methods[] = {
-    {"start", MR_METHOD(link_start), METH_VARARGS, NULL},
-    {"attach", MR_METHOD(link_attach), METH_NOARGS, NULL},
-    {"drain", MR_METHOD(link_drain), METH_NOARGS, NULL},
-    {"send", MR_METHOD(link_send), METH_O, NULL},
-    {"revoke", MR_METHOD(link_revoke), METH_VARARGS, NULL},
-    {"close", MR_METHOD(link_close), METH_VARARGS, NULL},
-    {"is_quiet", MR_METHOD(link_is_quiet), METH_NOARGS, NULL},
-    {"grant", MR_METHOD(link_grant), METH_VARARGS, NULL},
-    {"bind", MR_METHOD(link_bind), METH_VARARGS, NULL},
+    {"start", MESH_METHOD(link_start), METH_VARARGS, NULL},
+    {"attach", MESH_METHOD(link_attach), METH_NOARGS, NULL},
+    {"drain", MESH_METHOD(link_drain), METH_NOARGS, NULL},
+    {"send", MESH_METHOD(link_send), METH_O, NULL},
+    {"revoke", MESH_METHOD(link_revoke), METH_VARARGS, NULL},
+    {"close", MESH_METHOD(link_close), METH_VARARGS, NULL},
+    {"is_quiesced", MESH_METHOD(link_is_quiesced), METH_NOARGS, NULL},
+    {"pack_rkey", MESH_METHOD(link_grant), METH_VARARGS, NULL},
+    {"unpack_rkey", MESH_METHOD(link_bind), METH_VARARGS, NULL},
     {0},
 };
 
 static PyGetSetDef fields[] = {
     {"id", (getter)link_id, NULL, NULL, NULL},
     {"failure", (getter)link_failure, NULL, NULL, NULL},
-    {"pins", (getter)link_pins, NULL, NULL, NULL},
+    {"registers_memory", (getter)link_pins, NULL, NULL, NULL},
     {0},
 };
 
@@ -176,4 +176,4 @@ static PyType_Slot slots[] = {
     {0},
 };
 
-PyType_Spec link_spec = {"meshrdma._core.Link", sizeof(LinkObject), 0, MR_INTERNAL_TYPE, slots};
+PyType_Spec link_spec = {"meshrdma._core.Link", sizeof(LinkObject), 0, MESH_INTERNAL_TYPE, slots};

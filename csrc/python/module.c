@@ -9,7 +9,7 @@ PyTypeObject *engine_type, *local_region_type, *remote_region_type, *peer_type, 
 
 static PyObject *usable_cores(PyObject *module, PyObject *unused)
 {
-    return PyLong_FromUnsignedLong(mr_usable_cores());
+    return PyLong_FromUnsignedLong(mesh_usable_cores());
 }
 
 static PyObject *probe_memory(PyObject *module, PyObject *arguments)
@@ -17,9 +17,9 @@ static PyObject *probe_memory(PyObject *module, PyObject *arguments)
     unsigned long long address, length;
     if (!PyArg_ParseTuple(arguments, "KK", &address, &length))
         return NULL;
-    struct mr_error error;
+    struct mesh_error error;
     bool writable;
-    if (!mr_memory_probe((void *)(uintptr_t)address, length, &writable, &error))
+    if (!mesh_memory_probe((void *)(uintptr_t)address, length, &writable, &error))
         return raise_error(&error);
     return PyBool_FromLong(writable);
 }
@@ -72,24 +72,24 @@ static bool add_constants(PyObject *module)
         const char *name;
         long value;
     } constants[] = {
-        {"READ", MR_READ},
-        {"WRITE", MR_WRITE},
-        {"EVENT_MESSAGE", MR_EVENT_MESSAGE},
-        {"EVENT_LINK_DOWN", MR_EVENT_LINK_DOWN},
-        {"EVENT_RELEASED", MR_EVENT_RELEASED},
-        {"EVENT_REVOKED", MR_EVENT_REVOKED},
-        {"EVENT_PARKED", MR_EVENT_PARKED},
-        {"EVENT_INBOX_FULL", MR_EVENT_INBOX_FULL},
-        {"EVENT_DONE", MR_EVENT_DONE},
-        {"NOTIFICATION", MR_LETTER_NOTIFICATION},
-        {"IMMEDIATE", MR_LETTER_IMMEDIATE},
-        {"MESSAGE", MR_LETTER_MESSAGE},
-        {"RECEIPT", MR_LETTER_RECEIPT},
-        {"RECALL", MR_LETTER_RECALL},
-        {"MAX_PAYLOAD", MR_MAX_PAYLOAD},
-        {"MAX_THREADS", MR_MAX_LOOPS},
+        {"READ", MESH_READ},
+        {"WRITE", MESH_WRITE},
+        {"EVENT_MESSAGE", MESH_EVENT_MESSAGE},
+        {"EVENT_LINK_DOWN", MESH_EVENT_LINK_DOWN},
+        {"EVENT_RELEASED", MESH_EVENT_RELEASED},
+        {"EVENT_REVOKED", MESH_EVENT_REVOKED},
+        {"EVENT_PARKED", MESH_EVENT_PARKED},
+        {"EVENT_INBOX_FULL", MESH_EVENT_INBOX_FULL},
+        {"EVENT_DONE", MESH_EVENT_DONE},
+        {"NOTIFICATION", MESH_AM_NOTIFICATION},
+        {"IMMEDIATE", MESH_AM_IMMEDIATE},
+        {"MESSAGE", MESH_AM_MESSAGE},
+        {"RNDV_FIN", MESH_AM_RNDV_FIN},
+        {"RNDV_CANCEL", MESH_AM_RNDV_CANCEL},
+        {"MAX_PAYLOAD", MESH_MAX_PAYLOAD},
+        {"MAX_THREADS", MESH_MAX_LOOPS},
     };
-    for (size_t i = 0; i < MR_COUNT(constants); i++)
+    for (size_t i = 0; i < MESH_COUNT(constants); i++)
         if (PyModule_AddIntConstant(module, constants[i].name, constants[i].value))
             return false;
     return true;
@@ -97,8 +97,8 @@ static bool add_constants(PyObject *module)
 
 static bool add_api(PyObject *module)
 {
-    static struct mr_python_api api = {raise_error, peer_of, link_of, wrap_link};
-    PyObject *capsule = PyCapsule_New(&api, MR_API_CAPSULE, NULL);
+    static struct mesh_python_api api = {raise_error, peer_of, link_of, wrap_link};
+    PyObject *capsule = PyCapsule_New(&api, MESH_API_CAPSULE, NULL);
     bool added = !PyModule_AddObjectRef(module, "_api", capsule);
     Py_XDECREF(capsule);
     return added;
@@ -111,14 +111,14 @@ PyMODINIT_FUNC PyInit__core(void)
     PyObject *module = PyModule_Create(&definition);
     if (module && import_errors() && add_constants(module) && add_api(module) &&
         add_cuda_functions(module) && add_hold_functions(module) && add_notification_type(module) &&
-        mr_python_add_type(module, &engine_spec, &engine_type) &&
-        mr_python_add_type(module, &local_region_spec, &local_region_type) &&
-        mr_python_add_type(module, &remote_region_spec, &remote_region_type) &&
-        mr_python_add_type(module, &block_spec, &block_type) &&
-        mr_python_add_type(module, &hold_spec, &hold_type) &&
-        mr_python_add_type(module, &peer_spec, &peer_type) &&
-        mr_python_add_type(module, &link_spec, &link_type) &&
-        mr_python_add_type(module, &transfer_spec, &transfer_type))
+        mesh_python_add_type(module, &engine_spec, &engine_type) &&
+        mesh_python_add_type(module, &local_region_spec, &local_region_type) &&
+        mesh_python_add_type(module, &remote_region_spec, &remote_region_type) &&
+        mesh_python_add_type(module, &block_spec, &block_type) &&
+        mesh_python_add_type(module, &hold_spec, &hold_type) &&
+        mesh_python_add_type(module, &peer_spec, &peer_type) &&
+        mesh_python_add_type(module, &link_spec, &link_type) &&
+        mesh_python_add_type(module, &transfer_spec, &transfer_type))
         return module;
     Py_XDECREF(module);
     return NULL;

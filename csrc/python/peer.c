@@ -2,15 +2,15 @@
 
 typedef struct {
     PyObject ob_base;
-    struct mr_peer *peer;
+    struct mesh_peer *peer;
     PyObject *alias;
 } PeerObject;
 
-PyObject *wrap_peer(struct mr_peer *peer, PyObject *alias)
+PyObject *wrap_peer(struct mesh_peer *peer, PyObject *alias)
 {
     PeerObject *self = PyObject_New(PeerObject, peer_type);
     if (!self) {
-        mr_peer_unref(peer);
+        mesh_peer_unref(peer);
         return NULL;
     }
     self->peer = peer;
@@ -18,7 +18,7 @@ PyObject *wrap_peer(struct mr_peer *peer, PyObject *alias)
     return (PyObject *)self;
 }
 
-struct mr_peer *peer_of(PyObject *object)
+struct mesh_peer *peer_of(PyObject *object)
 {
     if (Py_IS_TYPE(object, peer_type))
         return ((PeerObject *)object)->peer;
@@ -28,10 +28,10 @@ struct mr_peer *peer_of(PyObject *object)
 
 static void peer_dealloc(PeerObject *self)
 {
-    if (!mr_engine_is_inherited(self->peer->engine))
-        mr_peer_unref(self->peer);
+    if (!mesh_engine_is_inherited(self->peer->engine))
+        mesh_peer_unref(self->peer);
     Py_DECREF(self->alias);
-    mr_python_free(self);
+    mesh_python_free(self);
 }
 
 static PyObject *peer_adopt(PeerObject *self, PyObject *arguments)
@@ -41,7 +41,7 @@ static PyObject *peer_adopt(PeerObject *self, PyObject *arguments)
     unsigned access;
     int is_on_gpu;
     PyObject *description;
-    struct mr_elements *elements;
+    struct mesh_elements *elements;
     if (!PyArg_ParseTuple(arguments, "KsKKIpO", &id, &name, &address, &length, &access, &is_on_gpu,
                           &description) ||
         !elements_from(description, length, &elements))
@@ -51,7 +51,8 @@ static PyObject *peer_adopt(PeerObject *self, PyObject *arguments)
         free(elements);
         return NULL;
     }
-    struct mr_remote *remote = mr_remote_adopt(mr_peer_ref(self->peer), id, name, length, access);
+    struct mesh_remote *remote =
+        mesh_remote_adopt(mesh_peer_ref(self->peer), id, name, length, access);
     remote->is_on_gpu = is_on_gpu;
     remote->address = address;
     free(remote->elements); /* only a thread with the GIL reads them */
@@ -66,37 +67,37 @@ static PyObject *peer_forget(PeerObject *self, PyObject *arguments)
     unsigned long long id;
     if (!PyArg_ParseTuple(arguments, "K", &id))
         return NULL;
-    mr_remote_forget(self->peer, id);
+    mesh_remote_forget(self->peer, id);
     Py_RETURN_NONE;
 }
 
 static PyObject *peer_resume(PeerObject *self, PyObject *unused)
 {
-    MR_WITHOUT_GIL(mr_peer_resume(self->peer));
+    MESH_WITHOUT_GIL(mesh_peer_resume(self->peer));
     Py_RETURN_NONE;
 }
 
 static PyObject *peer_purge(PeerObject *self, PyObject *unused)
 {
-    mr_peer_purge(self->peer);
+    mesh_peer_purge(self->peer);
     Py_RETURN_NONE;
 }
 
 static PyObject *peer_fail_parked(PeerObject *self, PyObject *exception)
 {
-    struct mr_error error;
+    struct mesh_error error;
     if (!error_from(exception, &error))
         return NULL;
-    mr_peer_fail_parked(self->peer, &error);
+    mesh_peer_fail_parked(self->peer, &error);
     Py_RETURN_NONE;
 }
 
 static PyObject *peer_end(PeerObject *self, PyObject *exception)
 {
-    struct mr_error error;
+    struct mesh_error error;
     if (!error_from(exception, &error))
         return NULL;
-    mr_peer_end(self->peer, &error);
+    mesh_peer_end(self->peer, &error);
     Py_RETURN_NONE;
 }
 
@@ -110,25 +111,25 @@ static bool append_count(PyObject *list, PyObject *item)
 static PyObject *peer_take_counts(PeerObject *self, PyObject *unused)
 {
     pthread_mutex_lock(&self->peer->lock);
-    struct mr_counts counts = self->peer->tally.counts;
-    self->peer->tally.counts = (struct mr_counts){0};
+    struct mesh_counts counts = self->peer->stats.counts;
+    self->peer->stats.counts = (struct mesh_counts){0};
     pthread_mutex_unlock(&self->peer->lock);
-    if (!memcmp(&counts, &(struct mr_counts){0}, sizeof counts))
+    if (!memcmp(&counts, &(struct mesh_counts){0}, sizeof counts))
         Py_RETURN_NONE;
 
     typedef unsigned long long count;
     PyObject *errors = PyList_New(0), *latencies = PyList_New(0);
     bool ok = errors && latencies;
-    for (enum mr_status status = 0; ok && status < MR_STATUS_COUNT; status++)
+    for (enum mesh_status status = 0; ok && status < MESH_STATUS_COUNT; status++)
         if (counts.errors[status])
             ok = append_count(errors, Py_BuildValue("sK", error_class_name(status),
                                                     (count)counts.errors[status]));
-    for (int i = 0; ok && i < MR_LATENCY_BUCKETS; i++)
+    for (int i = 0; ok && i < MESH_LATENCY_BUCKETS; i++)
         ok = append_count(latencies, PyLong_FromUnsignedLongLong(counts.latencies[i]));
     PyObject *result =
         ok ? Py_BuildValue("KKKKOdO", (count)counts.transfers[0], (count)counts.transfers[1],
                            (count)counts.bytes[0], (count)counts.bytes[1], errors,
-                           (double)counts.nanoseconds / MR_SECOND, latencies)
+                           (double)counts.nanoseconds / MESH_SECOND, latencies)
            : NULL;
     Py_XDECREF(errors);
     Py_XDECREF(latencies);
@@ -143,7 +144,7 @@ static PyObject *peer_id(PeerObject *self, void *unused)
 static PyObject *peer_has_parked(PeerObject *self, void *unused)
 {
     pthread_mutex_lock(&self->peer->lock);
-    bool has_parked = !mr_list_is_empty(&self->peer->parked);
+    bool has_parked = !mesh_list_is_empty(&self->peer->parked);
     pthread_mutex_unlock(&self->peer->lock);
     return PyBool_FromLong(has_parked);
 }
@@ -151,20 +152,20 @@ static PyObject *peer_has_parked(PeerObject *self, void *unused)
 static PyObject *peer_is_busy(PeerObject *self, void *unused)
 {
     pthread_mutex_lock(&self->peer->lock);
-    struct mr_link *link = self->peer->link;
+    struct mesh_link *link = self->peer->link;
     bool is_busy = link && (link->slices_in_flight || atomic_load(&self->peer->waiting));
     pthread_mutex_unlock(&self->peer->lock);
     return PyBool_FromLong(is_busy);
 }
 
 static PyMethodDef methods[] = {
-    {"adopt", MR_METHOD(peer_adopt), METH_VARARGS, NULL},
-    {"forget", MR_METHOD(peer_forget), METH_VARARGS, NULL},
-    {"resume", MR_METHOD(peer_resume), METH_NOARGS, NULL},
-    {"purge", MR_METHOD(peer_purge), METH_NOARGS, NULL},
-    {"fail_parked", MR_METHOD(peer_fail_parked), METH_O, NULL},
-    {"take_counts", MR_METHOD(peer_take_counts), METH_NOARGS, NULL},
-    {"end", MR_METHOD(peer_end), METH_O, NULL},
+    {"adopt", MESH_METHOD(peer_adopt), METH_VARARGS, NULL},
+    {"forget", MESH_METHOD(peer_forget), METH_VARARGS, NULL},
+    {"resume", MESH_METHOD(peer_resume), METH_NOARGS, NULL},
+    {"purge", MESH_METHOD(peer_purge), METH_NOARGS, NULL},
+    {"fail_parked", MESH_METHOD(peer_fail_parked), METH_O, NULL},
+    {"take_counts", MESH_METHOD(peer_take_counts), METH_NOARGS, NULL},
+    {"end", MESH_METHOD(peer_end), METH_O, NULL},
     {0},
 };
 
@@ -182,4 +183,4 @@ static PyType_Slot slots[] = {
     {0},
 };
 
-PyType_Spec peer_spec = {"meshrdma._core.Peer", sizeof(PeerObject), 0, MR_INTERNAL_TYPE, slots};
+PyType_Spec peer_spec = {"meshrdma._core.Peer", sizeof(PeerObject), 0, MESH_INTERNAL_TYPE, slots};

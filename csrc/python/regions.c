@@ -3,12 +3,13 @@
 
 #include <structmember.h>
 
-bool elements_from(PyObject *description, uint64_t length, struct mr_elements **elements)
+bool elements_from(PyObject *description, uint64_t length, struct mesh_elements **elements)
 {
-    struct mr_stride axes[MR_MAX_AXES];
+    struct mesh_stride axes[MESH_MAX_AXES];
     PyObject *shape = PyObject_GetAttrString(description, "shape");
     PyObject *strides = shape ? PyObject_GetAttrString(description, "strides") : NULL;
-    Py_ssize_t rank = strides && strides != Py_None ? MR_MIN(PyList_Size(shape), MR_MAX_AXES) : 0;
+    Py_ssize_t rank =
+        strides && strides != Py_None ? MESH_MIN(PyList_Size(shape), MESH_MAX_AXES) : 0;
     for (Py_ssize_t i = 0; i < rank && !PyErr_Occurred(); i++) {
         PyObject *stride = PyList_GetItem(strides, i);
         axes[i].count = PyLong_AsUnsignedLongLongMask(PyList_GetItem(shape, i));
@@ -16,7 +17,7 @@ bool elements_from(PyObject *description, uint64_t length, struct mr_elements **
     }
     Py_XDECREF(shape);
     Py_XDECREF(strides);
-    *elements = PyErr_Occurred() ? NULL : mr_elements_new(length, axes, (unsigned)rank);
+    *elements = PyErr_Occurred() ? NULL : mesh_elements_new(length, axes, (unsigned)rank);
     return !PyErr_Occurred();
 }
 
@@ -28,7 +29,7 @@ PyObject *engine_add_region(EngineObject *self, PyObject *arguments)
     int writable;
     long long arena_offset;
     PyObject *description, *tensor;
-    struct mr_elements *elements;
+    struct mesh_elements *elements;
     if (!PyArg_ParseTuple(arguments, "sKKIpLIOO", &name, &address, &length, &access, &writable,
                           &arena_offset, &gpu, &description, &tensor) ||
         !elements_from(description, length, &elements))
@@ -38,7 +39,7 @@ PyObject *engine_add_region(EngineObject *self, PyObject *arguments)
         free(elements);
         return NULL;
     }
-    struct mr_region model = {
+    struct mesh_region model = {
         .name = (char *)name,
         .base = (char *)(uintptr_t)address,
         .length = length,
@@ -49,8 +50,8 @@ PyObject *engine_add_region(EngineObject *self, PyObject *arguments)
         .arena_offset = arena_offset,
         .elements = elements,
     };
-    handle->engine = mr_engine_ref(self->engine);
-    handle->region = mr_region_add(&self->engine->regions, &model);
+    handle->engine = mesh_engine_ref(self->engine);
+    handle->region = mesh_region_add(&self->engine->regions, &model);
     handle->is_retired = false;
     handle->tensor = tensor == Py_None ? NULL : Py_NewRef(tensor);
     return Py_BuildValue("NK", handle, (unsigned long long)handle->region->id);
@@ -80,8 +81,8 @@ PyObject *engine_retire(EngineObject *self, PyObject *arguments)
     if (!PyArg_ParseTuple(arguments, "O!d", local_region_type, &handle, &timeout))
         return NULL;
     bool is_retired;
-    MR_WITHOUT_GIL(is_retired =
-                       mr_region_retire(handle->region, mr_now() + to_nanoseconds(timeout)));
+    MESH_WITHOUT_GIL(is_retired =
+                         mesh_region_retire(handle->region, mesh_now() + to_nanoseconds(timeout)));
     handle->is_retired |= is_retired;
     if (is_retired)
         Py_CLEAR(handle->tensor); /* torch will not swap a tensor that has a weak reference */
@@ -119,11 +120,11 @@ static void local_dealloc(LocalRegionObject *self)
 {
     Py_XDECREF(self->tensor);
     /* One that could not be retired may still be in use, so it is left allocated. */
-    if (self->is_retired && !mr_engine_is_inherited(self->engine)) {
-        mr_region_free(self->region);
-        mr_engine_unref(self->engine);
+    if (self->is_retired && !mesh_engine_is_inherited(self->engine)) {
+        mesh_region_free(self->region);
+        mesh_engine_unref(self->engine);
     }
-    mr_python_free(self);
+    mesh_python_free(self);
 }
 
 static PyObject *local_name(LocalRegionObject *self, void *unused)
@@ -158,20 +159,20 @@ static PyType_Slot local_slots[] = {
 };
 
 PyType_Spec local_region_spec = {"meshrdma.LocalRegion", sizeof(LocalRegionObject), 0,
-                                 MR_INTERNAL_TYPE, local_slots};
+                                 MESH_INTERNAL_TYPE, local_slots};
 
 static void remote_dealloc(RemoteRegionObject *self)
 {
-    struct mr_peer *peer = self->remote->peer;
+    struct mesh_peer *peer = self->remote->peer;
     if (self->weak_references)
         PyObject_ClearWeakRefs((PyObject *)self);
-    if (!mr_engine_is_inherited(peer->engine)) {
-        mr_remote_unref(self->remote);
-        mr_peer_unref(peer);
+    if (!mesh_engine_is_inherited(peer->engine)) {
+        mesh_remote_unref(self->remote);
+        mesh_peer_unref(peer);
     }
     Py_DECREF(self->alias);
     Py_DECREF(self->description);
-    mr_python_free(self);
+    mesh_python_free(self);
 }
 
 static PyObject *remote_name(RemoteRegionObject *self, void *unused)
@@ -230,4 +231,4 @@ static PyType_Slot remote_slots[] = {
 };
 
 PyType_Spec remote_region_spec = {"meshrdma.RemoteRegion", sizeof(RemoteRegionObject), 0,
-                                  MR_INTERNAL_TYPE, remote_slots};
+                                  MESH_INTERNAL_TYPE, remote_slots};

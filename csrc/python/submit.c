@@ -3,7 +3,7 @@
  * Only the plain forms are read here, so no Python code runs that could change them halfway. For
  * anything else these return None; the agent then resolves, converts or explains, and calls again.
  */
-#include "python/submission.h"
+#include "python/submit_common.h"
 
 static enum outcome note_handles(struct submission *work, PyObject *local, PyObject *remote)
 {
@@ -26,14 +26,14 @@ static enum outcome select_pair(struct submission *work, PyObject *local, PyObje
     if (!local || !Py_IS_TYPE(local, local_region_type) ||
         ((LocalRegionObject *)local)->engine != work->engine->engine)
         return NOT_PLAIN;
-    struct mr_remote *there;
+    struct mesh_remote *there;
     enum outcome outcome = select_remote(work, remote, &there);
     if (outcome != PLANNED)
         return outcome;
-    struct mr_region *here = ((LocalRegionObject *)local)->region;
-    struct mr_plan *plan = &work->transfer->plan;
+    struct mesh_region *here = ((LocalRegionObject *)local)->region;
+    struct mesh_plan *plan = &work->transfer->plan;
     size_t known = plan->pair_count;
-    if (!mr_plan_select(plan, here, there, &work->error))
+    if (!mesh_plan_select(plan, here, there, &work->error))
         return REFUSED;
     return plan->pair_count > known ? note_handles(work, local, remote) : PLANNED;
 }
@@ -83,8 +83,8 @@ static enum outcome add_assignment(struct submission *work, PyObject *alias, PyO
     if (outcome != PLANNED)
         return outcome;
     /* By name the local offset comes first, and by handle the remote one. */
-    return mr_plan_add(&work->transfer->plan, index, 1, by_name ? &first_offset : &second_offset,
-                       by_name ? &second_offset : &first_offset, &length, 0, &work->error)
+    return mesh_plan_add(&work->transfer->plan, index, 1, by_name ? &first_offset : &second_offset,
+                         by_name ? &second_offset : &first_offset, &length, 0, &work->error)
                ? PLANNED
                : REFUSED;
 }
@@ -130,9 +130,9 @@ PyObject *engine_submit_arrays(EngineObject *self, PyObject *const *arguments, P
                                 arguments + 6)) {
         enum outcome outcome = select_pair(&work, arguments[1], arguments[2]);
         if (outcome == PLANNED &&
-            !mr_plan_add(&work.transfer->plan, 0, (size_t)views[0].shape[0], views[0].buf,
-                         views[1].buf, viewed == 3 ? views[2].buf : &common_length, viewed == 3,
-                         &work.error))
+            !mesh_plan_add(&work.transfer->plan, 0, (size_t)views[0].shape[0], views[0].buf,
+                           views[1].buf, viewed == 3 ? views[2].buf : &common_length, viewed == 3,
+                           &work.error))
             outcome = REFUSED;
         result = finish_submission(&work, outcome);
     }

@@ -3,9 +3,9 @@
 #include <math.h>
 
 /* A wait looks for Ctrl-C this often, in case another thread took the signal. */
-#define SIGNAL_CHECK_PERIOD (100 * MR_MILLISECOND)
+#define SIGNAL_CHECK_PERIOD (100 * MESH_MILLISECOND)
 
-TransferObject *wrap_transfer(EngineObject *engine, struct mr_transfer *transfer)
+TransferObject *wrap_transfer(EngineObject *engine, struct mesh_transfer *transfer)
 {
     TransferObject *self = PyObject_GC_New(TransferObject, transfer_type);
     if (self) {
@@ -19,7 +19,7 @@ TransferObject *wrap_transfer(EngineObject *engine, struct mr_transfer *transfer
         self->canceller = self->undoer = self->recipient = self->listeners = NULL;
         Py_INCREF((PyObject *)engine);
     } else if (transfer) {
-        mr_transfer_unref(transfer);
+        mesh_transfer_unref(transfer);
     }
     return self;
 }
@@ -27,7 +27,7 @@ TransferObject *wrap_transfer(EngineObject *engine, struct mr_transfer *transfer
 TransferObject *new_idle_transfer(EngineObject *engine, enum transfer_role role)
 {
     TransferObject *self = check_running(engine->engine) ? wrap_transfer(engine, NULL) : NULL;
-    if (self && !(self->transfer = mr_transfer_new_idle(engine->engine))) {
+    if (self && !(self->transfer = mesh_transfer_new_idle(engine->engine))) {
         Py_DECREF(self);
         return (TransferObject *)PyErr_NoMemory();
     }
@@ -39,7 +39,7 @@ TransferObject *new_idle_transfer(EngineObject *engine, enum transfer_role role)
 }
 
 /* (canceller, uses_memory, recipient[, undoer, keeper]). The last two make it a fetch. */
-PyObject *engine_promise(EngineObject *self, PyObject *arguments)
+PyObject *engine_new_future(EngineObject *self, PyObject *arguments)
 {
     PyObject *canceller, *undoer = NULL, *keeper = NULL;
     int uses_memory;
@@ -58,36 +58,36 @@ PyObject *engine_promise(EngineObject *self, PyObject *arguments)
         promise->recipient = Py_NewRef(PyTuple_GetItem(arguments, 2)); /* which owns the text */
         promise->transfer->recipient = recipient;
         promise->transfer->is_delivery = true;
-        mr_deliveries_begin(&self->engine->deliveries, promise->transfer);
+        mesh_deliveries_begin(&self->engine->deliveries, promise->transfer);
     }
     return (PyObject *)promise;
 }
 
-static bool is_promise(TransferObject *self)
+static bool is_future(TransferObject *self)
 {
     return self->role == PROMISES || self->role == FETCHES;
 }
 
 static void abandon(TransferObject *self)
 {
-    struct mr_transfer *transfer = self->transfer;
+    struct mesh_transfer *transfer = self->transfer;
     if (self->role == COLLECTS && !self->is_seen)
-        mr_inbox_discard(transfer);
+        mesh_inbox_discard(transfer);
     if (self->role == RECEIVES && !self->keepers)
-        mr_inbox_cancel(transfer);
-    if (is_promise(self) && !mr_transfer_is_done(transfer))
-        mr_transfer_finish(transfer);
+        mesh_inbox_cancel(transfer);
+    if (is_future(self) && !mesh_transfer_is_done(transfer))
+        mesh_transfer_finish(transfer);
     if (adopt_orphan(self))
         return;
     if (self->role == RECEIVES)
         let_go_of_receiver(transfer);
-    mr_transfer_unref(transfer);
+    mesh_transfer_unref(transfer);
 }
 
 static void transfer_dealloc(TransferObject *self)
 {
     PyObject_GC_UnTrack(self);
-    if (self->transfer && !mr_engine_is_inherited(self->engine->engine))
+    if (self->transfer && !mesh_engine_is_inherited(self->engine->engine))
         abandon(self);
     Py_XDECREF(self->keepers);
     Py_XDECREF(self->result);
@@ -102,7 +102,7 @@ static void transfer_dealloc(TransferObject *self)
 
 static bool is_done(TransferObject *self)
 {
-    return !self->transfer || mr_transfer_is_done(self->transfer);
+    return !self->transfer || mesh_transfer_is_done(self->transfer);
 }
 
 /* Under way it hides its tensors, so that the collector cannot clear them. */
@@ -126,9 +126,9 @@ static bool see_done(TransferObject *self)
     if (!is_done(self))
         return false;
     if (is_receiver(self) && !self->is_seen) {
-        if (mr_engine_is_inherited(self->engine->engine))
+        if (mesh_engine_is_inherited(self->engine->engine))
             return false; /* which letter it gets is the parent's to settle */
-        mr_inbox_keep(self->transfer);
+        mesh_inbox_keep(self->transfer);
     }
     self->is_seen = true;
     Py_CLEAR(self->undoer);
@@ -139,9 +139,9 @@ static bool see_done(TransferObject *self)
 /* For one that is done, whose program has its error or does not want it. */
 static void acknowledge(TransferObject *self)
 {
-    struct mr_engine *engine = self->engine->engine;
-    if (self->transfer && self->transfer->is_loss && !mr_engine_is_inherited(engine))
-        mr_deliveries_acknowledge(&engine->deliveries, self->transfer);
+    struct mesh_engine *engine = self->engine->engine;
+    if (self->transfer && self->transfer->is_loss && !mesh_engine_is_inherited(engine))
+        mesh_deliveries_acknowledge(&engine->deliveries, self->transfer);
 }
 
 /* These need it to be done. A new exception each time, or its traceback would keep the transfer. */
@@ -167,13 +167,13 @@ static PyObject *outcome_of(TransferObject *self)
         return NULL;
     }
     if (is_receiver(self))
-        return open_letter(self->transfer->letter);
+        return open_am(self->transfer->am);
     return Py_NewRef(self->result ? self->result : Py_None);
 }
 
-static void raise_timeout(TransferObject *self, uint64_t patience)
+static void raise_timeout(TransferObject *self, uint64_t timeout)
 {
-    unsigned long long waited = patience / MR_MILLISECOND;
+    unsigned long long waited = timeout / MESH_MILLISECOND;
     if (self->role == MOVES)
         PyErr_Format(PyExc_TimeoutError,
                      "the transfer with peer '%s' is not done after %llu ms; it goes on, so "
@@ -182,13 +182,13 @@ static void raise_timeout(TransferObject *self, uint64_t patience)
     else
         PyErr_Format(PyExc_TimeoutError,
                      "%s after %llu ms; the transfer goes on, so wait again or cancel it",
-                     is_promise(self) ? "not done" : "nothing has arrived", waited);
+                     is_future(self) ? "not done" : "nothing has arrived", waited);
 }
 
 static bool parse_timeout(PyObject *const *arguments, Py_ssize_t count, PyObject *keywords,
-                          uint64_t *patience)
+                          uint64_t *timeout)
 {
-    *patience = MR_NEVER;
+    *timeout = MESH_NEVER;
     Py_ssize_t given = count + (keywords ? Py_SIZE(keywords) : 0);
     if (given > 1 || (given > count &&
                       PyUnicode_CompareWithASCIIString(PyTuple_GetItem(keywords, 0), "timeout"))) {
@@ -202,43 +202,43 @@ static bool parse_timeout(PyObject *const *arguments, Py_ssize_t count, PyObject
         PyErr_SetString(PyExc_ValueError, "timeout must be a number of seconds or None, not NaN");
     if (PyErr_Occurred())
         return false;
-    *patience = to_nanoseconds(seconds);
+    *timeout = to_nanoseconds(seconds);
     return true;
 }
 
 static bool await_done(TransferObject *self, PyObject *const *arguments, Py_ssize_t count,
                        PyObject *keywords)
 {
-    uint64_t patience;
-    if (!parse_timeout(arguments, count, keywords, &patience))
+    uint64_t timeout;
+    if (!parse_timeout(arguments, count, keywords, &timeout))
         return false;
     if (see_done(self))
         return true;
     if (!check_not_inherited(self->engine->engine))
         return false;
-    if (is_promise(self) && patience) {
+    if (is_future(self) && timeout) {
         PyObject *none = PyObject_CallMethod(self->engine->completions, "check_may_wait", NULL);
         if (!none)
             return false;
         Py_DECREF(none);
     }
-    uint64_t deadline = patience == MR_NEVER ? MR_NEVER : mr_now() + patience;
-    for (uint64_t left = patience;;) {
+    uint64_t deadline = timeout == MESH_NEVER ? MESH_NEVER : mesh_now() + timeout;
+    for (uint64_t left = timeout;;) {
         struct lazy_gil gil = {{lazy_gil_release}, NULL};
-        mr_transfer_wait(self->transfer, MR_MIN(left, SIGNAL_CHECK_PERIOD), &gil.caller);
+        mesh_transfer_wait(self->transfer, MESH_MIN(left, SIGNAL_CHECK_PERIOD), &gil.caller);
         lazy_gil_restore(&gil);
         if (see_done(self))
             return true;
         if (PyErr_CheckSignals())
             break;
-        uint64_t now = mr_now();
+        uint64_t now = mesh_now();
         if (now >= deadline) {
-            raise_timeout(self, patience);
+            raise_timeout(self, timeout);
             break;
         }
         left = deadline - now;
     }
-    mr_transfer_leave_unattended(self->transfer);
+    mesh_transfer_leave_unattended(self->transfer);
     return false;
 }
 
@@ -263,7 +263,7 @@ static PyObject *transfer_done(TransferObject *self, PyObject *unused)
         Py_RETURN_TRUE;
     if (!check_not_inherited(self->engine->engine))
         return NULL;
-    mr_transfer_leave_unattended(self->transfer);
+    mesh_transfer_leave_unattended(self->transfer);
     Py_RETURN_FALSE;
 }
 
@@ -275,9 +275,10 @@ static PyObject *undo_fetch(TransferObject *self)
     self->undoer = NULL;
     TransferObject *arrival = (TransferObject *)PyObject_CallNoArgs(undoer);
     bool is_undone = arrival && !self->is_seen &&
-                     mr_inbox_end_claim(arrival->transfer, MR_CLAIM_GIVE_BACK, NULL);
+                     mesh_inbox_end_claim(arrival->transfer, MESH_CLAIM_GIVE_BACK, NULL);
     if (is_undone)
-        self->transfer->error = mr_alloc_copy(arrival->transfer->error, sizeof(struct mr_error));
+        self->transfer->error =
+            mesh_alloc_copy(arrival->transfer->error, sizeof(struct mesh_error));
     Py_XDECREF((PyObject *)arrival);
     Py_XDECREF(keepers);
     Py_DECREF(undoer);
@@ -296,9 +297,9 @@ static PyObject *transfer_cancel(TransferObject *self, PyObject *unused)
     if (is_fetched)
         return undo_fetch(self);
     if (self->role == MOVES)
-        return PyBool_FromLong(mr_transfer_cancel(self->transfer));
+        return PyBool_FromLong(mesh_transfer_cancel(self->transfer));
     if (is_receiver(self))
-        return PyBool_FromLong(mr_inbox_cancel(self->transfer));
+        return PyBool_FromLong(mesh_inbox_cancel(self->transfer));
     PyObject *canceller = Py_NewRef(self->canceller); /* it may finish the promise */
     PyObject *in_time = PyObject_CallNoArgs(canceller);
     Py_DECREF(canceller);
@@ -318,7 +319,7 @@ static PyObject *transfer_imm_data(TransferObject *self, PyObject *unused)
         return NULL;
     }
     if (self->role == COLLECTS &&
-        (has_failed(self) || self->transfer->letter->envelope.kind == MR_LETTER_IMMEDIATE))
+        (has_failed(self) || self->transfer->am->envelope.kind == MESH_AM_IMMEDIATE))
         return outcome_of(self);
     PyErr_SetString(PyExc_TypeError, "only the transfer that imm_recv returns has imm_data");
     return NULL;
@@ -330,7 +331,7 @@ static PyObject *transfer_finish(TransferObject *self, PyObject *arguments)
     PyObject *result, *failure;
     if (!PyArg_ParseTuple(arguments, "OO", &result, &failure))
         return NULL;
-    struct mr_error error;
+    struct mesh_error error;
     if (failure != Py_None && self->recipient) {
         PyObject *exception = PyObject_CallNoArgs(failure);
         bool is_known = exception && error_from(exception, &error);
@@ -338,13 +339,13 @@ static PyObject *transfer_finish(TransferObject *self, PyObject *arguments)
         if (!is_known)
             return NULL;
     }
-    if (!is_promise(self) || is_done(self))
+    if (!is_future(self) || is_done(self))
         Py_RETURN_FALSE;
     self->result = Py_NewRef(result);
     self->failure = failure == Py_None ? NULL : Py_NewRef(failure);
     if (self->failure && self->recipient)
-        self->transfer->error = mr_alloc_copy(&error, sizeof error);
-    mr_transfer_finish(self->transfer);
+        self->transfer->error = mesh_alloc_copy(&error, sizeof error);
+    mesh_transfer_finish(self->transfer);
     Py_CLEAR(self->canceller);
     Py_RETURN_TRUE;
 }
@@ -353,11 +354,11 @@ static PyObject *transfer_uses_memory(TransferObject *self, void *unused)
 {
     if (is_done(self))
         Py_RETURN_FALSE;
-    return PyBool_FromLong(self->role == MOVES ? mr_transfer_uses_memory(self->transfer)
+    return PyBool_FromLong(self->role == MOVES ? mesh_transfer_uses_memory(self->transfer)
                                                : self->uses_memory);
 }
 
-static PyObject *transfer_takes_a_letter(TransferObject *self, void *unused)
+static PyObject *transfer_is_receive(TransferObject *self, void *unused)
 {
     return PyBool_FromLong(is_receiver(self) || self->role == FETCHES);
 }
@@ -399,36 +400,36 @@ static PyObject *transfer_repr(TransferObject *self)
 }
 
 static PyMethodDef methods[] = {
-    {"wait", MR_METHOD(transfer_wait), METH_FASTCALL | METH_KEYWORDS,
+    {"wait", MESH_METHOD(transfer_wait), METH_FASTCALL | METH_KEYWORDS,
      "wait($self, /, timeout=None)\n--\n\n"
      "Block until it is done. Return its result, or raise its error.\n\n"
      "When `timeout` seconds run out this raises TimeoutError, and the transfer goes on."},
-    {"exception", MR_METHOD(transfer_exception), METH_FASTCALL | METH_KEYWORDS,
+    {"exception", MESH_METHOD(transfer_exception), METH_FASTCALL | METH_KEYWORDS,
      "exception($self, /, timeout=None)\n--\n\n"
      "Block like `wait`, but return the error, or None, instead of raising it."},
-    {"done", MR_METHOD(transfer_done), METH_NOARGS,
+    {"done", MESH_METHOD(transfer_done), METH_NOARGS,
      "done($self, /)\n--\n\nWhether it has finished, failed or been cancelled. Never blocks."},
-    {"cancel", MR_METHOD(transfer_cancel), METH_NOARGS,
+    {"cancel", MESH_METHOD(transfer_cancel), METH_NOARGS,
      "cancel($self, /)\n--\n\n"
      "Stop it. False if it is too late for that.\n\n"
      "The buffer is yours again once it is done. A read is done at once, and a write\n"
      "when the target has answered, so that no byte of it lands later."},
-    {"add_done_callback", MR_METHOD(transfer_add_done_callback), METH_O,
+    {"add_done_callback", MESH_METHOD(transfer_add_done_callback), METH_O,
      "add_done_callback($self, callback, /)\n--\n\n"
      "Call `callback(transfer)` once it is done: on the agent's callback thread, or at once\n"
      "on this thread if it is done already."},
-    {"__array__", MR_METHOD(transfer_array), METH_VARARGS | METH_KEYWORDS, NULL},
-    {"imm_data", MR_METHOD(transfer_imm_data), METH_NOARGS,
+    {"__array__", MESH_METHOD(transfer_array), METH_VARARGS | METH_KEYWORDS, NULL},
+    {"imm_data", MESH_METHOD(transfer_imm_data), METH_NOARGS,
      "imm_data($self, /)\n--\n\nThe value that a finished `imm_recv` received."},
-    {"send", MR_METHOD(transfer_send), METH_O, "For asyncio, which runs it as a coroutine."},
-    {"throw", MR_METHOD(transfer_throw), METH_O, "For asyncio, which runs it as a coroutine."},
-    {"close", MR_METHOD(transfer_cancel), METH_NOARGS, "For asyncio; the same as `cancel`."},
-    {"_finish", MR_METHOD(transfer_finish), METH_VARARGS, NULL},
-    {"_end_claim", MR_METHOD(transfer_end_claim), METH_O, NULL},
-    {"_copy_ticket", MR_METHOD(transfer_copy_ticket), METH_NOARGS, NULL},
-    {"_pass_claim", MR_METHOD(transfer_pass_claim), METH_NOARGS, NULL},
-    {"_listen", MR_METHOD(transfer_listen), METH_O, NULL},
-    {"_unlisten", MR_METHOD(transfer_unlisten), METH_O, NULL},
+    {"send", MESH_METHOD(transfer_send), METH_O, "For asyncio, which runs it as a coroutine."},
+    {"throw", MESH_METHOD(transfer_throw), METH_O, "For asyncio, which runs it as a coroutine."},
+    {"close", MESH_METHOD(transfer_cancel), METH_NOARGS, "For asyncio; the same as `cancel`."},
+    {"_finish", MESH_METHOD(transfer_finish), METH_VARARGS, NULL},
+    {"_end_claim", MESH_METHOD(transfer_end_claim), METH_O, NULL},
+    {"_fetch_rts", MESH_METHOD(transfer_fetch_rts), METH_NOARGS, NULL},
+    {"_pass_claim", MESH_METHOD(transfer_pass_claim), METH_NOARGS, NULL},
+    {"_listen", MESH_METHOD(transfer_listen), METH_O, NULL},
+    {"_unlisten", MESH_METHOD(transfer_unlisten), METH_O, NULL},
     {0},
 };
 
@@ -438,8 +439,8 @@ static PyGetSetDef fields[] = {
      "\"cuda-ipc\", \"cuda-direct\", \"dma-buf\" or \"peer-memory\". Otherwise None.",
      NULL},
     {"_uses_memory", (getter)transfer_uses_memory, NULL, NULL, NULL},
-    {"_takes_a_letter", (getter)transfer_takes_a_letter, NULL, NULL, NULL},
-    {"_ticket", (getter)transfer_ticket, NULL, NULL, NULL},
+    {"_is_receive", (getter)transfer_is_receive, NULL, NULL, NULL},
+    {"_rts", (getter)transfer_rts, NULL, NULL, NULL},
     {0},
 };
 
@@ -456,4 +457,4 @@ static PyType_Slot slots[] = {
 };
 
 PyType_Spec transfer_spec = {"meshrdma.Transfer", sizeof(TransferObject), 0,
-                             MR_INTERNAL_TYPE | Py_TPFLAGS_HAVE_GC, slots};
+                             MESH_INTERNAL_TYPE | Py_TPFLAGS_HAVE_GC, slots};

@@ -1,5 +1,5 @@
 /* Builds a plan from strided views, which meshrdma/_tensors has checked and described. */
-#include "python/submission.h"
+#include "python/submit_common.h"
 
 /* The fields of a view's tuple. Those from SHAPE on make its grid. */
 enum {
@@ -36,19 +36,19 @@ static int64_t integer_at(PyObject *tuple, Py_ssize_t index)
 }
 
 /* Copies (axis, local_blocks, remote_blocks), since the caller may reuse its arrays. */
-static enum outcome take_blocks(struct mr_plan *plan, PyObject *tuple, struct blocks *blocks)
+static enum outcome take_blocks(struct mesh_plan *plan, PyObject *tuple, struct blocks *blocks)
 {
-    PyObject *arrays[MR_SIDES];
-    if (!PyArg_ParseTuple(tuple, "iOO", &blocks->axis, &arrays[MR_LOCAL], &arrays[MR_REMOTE]))
+    PyObject *arrays[MESH_SIDES];
+    if (!PyArg_ParseTuple(tuple, "iOO", &blocks->axis, &arrays[MESH_LOCAL], &arrays[MESH_REMOTE]))
         return RAISED;
-    for (int side = 0; side < MR_SIDES; side++) {
+    for (int side = 0; side < MESH_SIDES; side++) {
         Py_buffer view;
         if (!view_integers(arrays[side], &view))
             return malformed();
         size_t bytes = (size_t)view.len;
         if (!side) {
             blocks->count = bytes / sizeof *plan->blocks;
-            plan->blocks = malloc(MR_SIDES * bytes + 1);
+            plan->blocks = malloc(MESH_SIDES * bytes + 1);
         }
         bool fits = plan->blocks && bytes == blocks->count * sizeof *plan->blocks;
         if (fits && bytes)
@@ -63,28 +63,28 @@ static enum outcome take_blocks(struct mr_plan *plan, PyObject *tuple, struct bl
 }
 
 static enum outcome make_grid(struct submission *work, PyObject *view, struct blocks blocks,
-                              const struct mr_grid **grid)
+                              const struct mesh_grid **grid)
 {
-    struct mr_plan *plan = &work->transfer->plan;
+    struct mesh_plan *plan = &work->transfer->plan;
     PyObject *shape = PyTuple_GetItem(view, SHAPE);
     Py_ssize_t rank = PyTuple_Size(shape);
-    if (rank < 0 || rank > MR_MAX_AXES || blocks.axis >= rank)
+    if (rank < 0 || rank > MESH_MAX_AXES || blocks.axis >= rank)
         return malformed();
     int64_t itemsize = integer_at(view, ITEMSIZE), unit = integer_at(view, LOCAL_STRIDE_UNIT);
-    struct mr_axis axes[MR_MAX_AXES];
+    struct mesh_axis axes[MESH_MAX_AXES];
     for (Py_ssize_t i = 0; i < rank; i++)
-        axes[i] = (struct mr_axis){
+        axes[i] = (struct mesh_axis){
             .count = (uint64_t)integer_at(shape, i),
-            .strides[MR_LOCAL] = integer_at(PyTuple_GetItem(view, LOCAL_STRIDES), i) * unit,
-            .strides[MR_REMOTE] = integer_at(PyTuple_GetItem(view, REMOTE_STRIDES), i),
+            .strides[MESH_LOCAL] = integer_at(PyTuple_GetItem(view, LOCAL_STRIDES), i) * unit,
+            .strides[MESH_REMOTE] = integer_at(PyTuple_GetItem(view, REMOTE_STRIDES), i),
         };
     if (PyErr_Occurred())
         return RAISED;
-    for (int side = 0; blocks.axis >= 0 && side < MR_SIDES; side++) {
+    for (int side = 0; blocks.axis >= 0 && side < MESH_SIDES; side++) {
         axes[blocks.axis].count = blocks.count;
         axes[blocks.axis].blocks[side] = plan->blocks + side * blocks.count;
     }
-    *grid = mr_plan_new_grid(plan, (uint64_t)itemsize, axes, (unsigned)rank, &work->error);
+    *grid = mesh_plan_new_grid(plan, (uint64_t)itemsize, axes, (unsigned)rank, &work->error);
     return *grid ? PLANNED : REFUSED;
 }
 
@@ -99,12 +99,12 @@ static bool share_a_grid(PyObject *view, PyObject *other)
 
 static enum outcome add_views(struct submission *work, PyObject *views, struct blocks blocks)
 {
-    const struct mr_grid *grid = NULL;
+    const struct mesh_grid *grid = NULL;
     for (Py_ssize_t i = 0; i < Py_SIZE(views); i++) {
         PyObject *view = PyList_GetItem(views, i);
         if (!PyTuple_CheckExact(view) || Py_SIZE(view) != VIEW_FIELDS)
             return malformed();
-        struct mr_remote *remote;
+        struct mesh_remote *remote;
         enum outcome outcome = select_remote(work, PyTuple_GetItem(view, REMOTE), &remote);
         if (outcome == PLANNED && !(i && share_a_grid(view, PyList_GetItem(views, i - 1))))
             outcome = make_grid(work, view, blocks, &grid);
@@ -113,10 +113,10 @@ static enum outcome add_views(struct submission *work, PyObject *views, struct b
         char *local_origin = PyLong_AsVoidPtr(PyTuple_GetItem(view, LOCAL_ORIGIN));
         int64_t remote_origin = integer_at(view, REMOTE_ORIGIN);
         uint64_t gpu = (uint64_t)integer_at(view, LOCAL_GPU);
-        if (PyErr_Occurred() || gpu >= MR_MAX_GPUS)
+        if (PyErr_Occurred() || gpu >= MESH_MAX_GPUS)
             return malformed();
-        if (!mr_plan_add_grid(&work->transfer->plan, grid, local_origin, (unsigned)gpu, remote,
-                              remote_origin, &work->error))
+        if (!mesh_plan_add_grid(&work->transfer->plan, grid, local_origin, (unsigned)gpu, remote,
+                                remote_origin, &work->error))
             return REFUSED;
     }
     return PLANNED;
@@ -156,8 +156,8 @@ PyObject *find_extremes(PyObject *module, PyObject *array)
     long long lowest = 0, highest = -1;
     for (Py_ssize_t i = 0; i < view.shape[0]; i++) {
         long long index = ((const int64_t *)view.buf)[i];
-        lowest = MR_MIN(lowest, index);
-        highest = MR_MAX(highest, index);
+        lowest = MESH_MIN(lowest, index);
+        highest = MESH_MAX(highest, index);
     }
     PyBuffer_Release(&view);
     return Py_BuildValue("LL", lowest, highest);

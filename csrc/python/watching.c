@@ -4,17 +4,17 @@
 
 bool adopt_orphan(TransferObject *self)
 {
-    bool is_under_way = self->keepers && mr_transfer_watch(self->transfer);
+    bool is_under_way = self->keepers && mesh_transfer_watch(self->transfer);
     if (is_under_way)
-        mr_map_add(&self->engine->orphans, (uintptr_t)self->transfer, Py_NewRef(self->keepers));
+        mesh_map_add(&self->engine->orphans, (uintptr_t)self->transfer, Py_NewRef(self->keepers));
     return is_under_way;
 }
 
-void let_go_of_receiver(struct mr_transfer *receiver)
+void let_go_of_receiver(struct mesh_transfer *receiver)
 {
-    mr_inbox_keep(receiver);
+    mesh_inbox_keep(receiver);
     if (receiver->claims)
-        mr_inbox_end_claim(receiver, MR_CLAIM_DROP, NULL);
+        mesh_inbox_end_claim(receiver, MESH_CLAIM_DROP, NULL);
 }
 
 PyObject *transfer_listen(TransferObject *self, PyObject *listener)
@@ -24,10 +24,11 @@ PyObject *transfer_listen(TransferObject *self, PyObject *listener)
     PyObject *fresh = PyList_New(0); /* first, since allocating may run a finalizer */
     if (!fresh)
         return NULL;
-    bool is_under_way = self->transfer && mr_transfer_watch(self->transfer);
+    bool is_under_way = self->transfer && mesh_transfer_watch(self->transfer);
     if (is_under_way && !self->listeners) {
         self->listeners = Py_NewRef(fresh);
-        mr_map_add(&self->engine->listened, (uintptr_t)self->transfer, Py_NewRef((PyObject *)self));
+        mesh_map_add(&self->engine->listened, (uintptr_t)self->transfer,
+                     Py_NewRef((PyObject *)self));
     }
     Py_DECREF(fresh);
     if (is_under_way && PyList_Append(self->listeners, listener))
@@ -40,7 +41,7 @@ static PyObject *take_listeners(TransferObject *self)
 {
     PyObject *listeners = self->listeners;
     self->listeners = NULL;
-    mr_map_remove(&self->engine->listened, (uintptr_t)self->transfer);
+    mesh_map_remove(&self->engine->listened, (uintptr_t)self->transfer);
     return listeners;
 }
 
@@ -60,16 +61,16 @@ PyObject *transfer_unlisten(TransferObject *self, PyObject *listener)
 
 void announce_done(EngineObject *engine, uint64_t cookie)
 {
-    struct mr_transfer *transfer = (struct mr_transfer *)(uintptr_t)cookie;
-    TransferObject *self = mr_map_get(&engine->listened, cookie);
+    struct mesh_transfer *transfer = (struct mesh_transfer *)(uintptr_t)cookie;
+    TransferObject *self = mesh_map_get(&engine->listened, cookie);
     /* The event may be that of an earlier transfer at the same address. */
-    if ((!self && !mr_map_get(&engine->orphans, cookie)) || !mr_transfer_is_done(transfer))
+    if ((!self && !mesh_map_get(&engine->orphans, cookie)) || !mesh_transfer_is_done(transfer))
         return;
     if (!self) {
-        PyObject *keepers = mr_map_remove(&engine->orphans, cookie);
+        PyObject *keepers = mesh_map_remove(&engine->orphans, cookie);
         if (!transfer->peer)
             let_go_of_receiver(transfer);
-        mr_transfer_unref(transfer);
+        mesh_transfer_unref(transfer);
         Py_DECREF(keepers);
         return;
     }

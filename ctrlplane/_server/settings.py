@@ -5,9 +5,10 @@ import ssl
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ctrlplane._limits import MAX_LEASE_SECONDS, MIN_LEASE_SECONDS, check_name, check_token
-from ctrlplane._protocol import DEFAULT_KEEP_SECONDS, DEFAULT_LEASE_SECONDS
-from ctrlplane._store import MEMORY_URL
+from ctrlplane._schema.arguments import check_name, check_token
+from ctrlplane._schema.limits import MAX_LEASE_SECONDS, MIN_LEASE_SECONDS
+from ctrlplane._schema.protocol import DEFAULT_KEEP_SECONDS, DEFAULT_LEASE_SECONDS
+from ctrlplane._server.store import MEMORY_URL
 
 
 @dataclass

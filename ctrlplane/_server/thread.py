@@ -6,7 +6,7 @@ import threading
 from concurrent.futures import Future
 from typing import Self
 
-from ctrlplane._server.serving import serving
+from ctrlplane._server.run import serving
 from ctrlplane._server.settings import Settings
 
 

@@ -6,10 +6,10 @@ from typing import Annotated, TypeVar
 
 import typer
 
-from meshrdma import MeshError
+from meshrdma import MeshError, __version__
+from meshrdma._cli.control_plane import Venue
 from meshrdma._cli.errors import CommandFailed
 from meshrdma._cli.units import DEFAULT_SIZES, parse_sizes
-from meshrdma._cli.venue import Venue
 
 T = TypeVar("T")
 
@@ -39,9 +39,7 @@ Token = Annotated[str | None, typer.Option(envvar="MESHRDMA_TOKEN", help="The sh
 @app.command()
 def version() -> None:
     """Print the installed version."""
-    from importlib import metadata
-
-    typer.echo(metadata.version("meshrdma"))
+    typer.echo(__version__)
 
 
 @app.command()
@@ -52,7 +50,7 @@ def demo(
     as_json: Json = False,
 ) -> None:
     """Form a full mesh of processes, exchange tensors and verify every byte."""
-    from meshrdma._cli import demo
+    from meshrdma._cli.demo import command as demo
 
     with _one_line_errors():
         report = demo.run(agents, transport, force_numpy=numpy)
@@ -78,7 +76,7 @@ def bench(
     as_json: Json = False,
 ) -> None:
     """Measure latency and bandwidth, between two local processes or against another host."""
-    from meshrdma._cli import bench
+    from meshrdma._cli.bench import command as bench
 
     venue = Venue(url, scope, token)
     with _one_line_errors():
@@ -108,7 +106,7 @@ def doctor(
     as_json: Json = False,
 ) -> None:
     """Say what this host can do, and how to get the rest. Fails if PEER, --url or a token does."""
-    from meshrdma._cli import doctor
+    from meshrdma._cli.doctor import command as doctor
 
     with _one_line_errors():
         report = doctor.run(Venue(url, scope, token), peer)

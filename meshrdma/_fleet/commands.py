@@ -13,15 +13,15 @@ import traceback
 from collections.abc import Callable
 from typing import Any, final
 
-from ctrlplane._json import plain_json
-from ctrlplane._limits import MAX_COMMAND_NAMES, MAX_ERROR_LENGTH, MAX_VALUE_BYTES
-from ctrlplane._models import Task
-from meshrdma._presence import Presence
-from meshrdma._threads import own_work
+from ctrlplane._schema.json_values import plain_json
+from ctrlplane._schema.limits import MAX_COMMAND_NAMES, MAX_ERROR_LENGTH, MAX_VALUE_BYTES
+from ctrlplane._schema.models import Task
+from meshrdma._base.threads import own_work
+from meshrdma._control.presence import Presence
 
 _log = logging.getLogger("meshrdma")
 
-_SHUTDOWN_PATIENCE = 1.0
+_SHUTDOWN_TIMEOUT = 1.0
 
 
 @final
@@ -116,7 +116,7 @@ class Commands:
             for command in self._unfinished.values():
                 command._is_cancelled = True
             caller = {threading.current_thread()}
-            self._changed.wait_for(lambda: self._threads <= caller, _SHUTDOWN_PATIENCE)
+            self._changed.wait_for(lambda: self._threads <= caller, _SHUTDOWN_TIMEOUT)
             self._is_closed = True
             self._changed.notify_all()
 

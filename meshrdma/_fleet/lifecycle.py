@@ -4,10 +4,10 @@ import logging
 import threading
 from collections.abc import Callable
 
-from ctrlplane._models import AgentState, Order
+from ctrlplane._schema.models import AgentState, Order
+from meshrdma._base.threads import Wakeups, own_work
 from meshrdma._errors import MeshError
 from meshrdma._fleet.commands import Commands
-from meshrdma._threads import Wakeups, own_work
 
 _log = logging.getLogger("meshrdma")
 

@@ -12,16 +12,16 @@ from typing import Any
 
 import msgspec
 
-from ctrlplane._counters import combine
-from ctrlplane._json import plain_json
-from ctrlplane._limits import MAX_STATUS_BYTES, MAX_WISHES, MAX_WORD_LENGTH
-from ctrlplane._models import LATENCY_BOUNDS, Capabilities, Counters, Load, Report
+from ctrlplane._schema.counters import combine
+from ctrlplane._schema.json_values import plain_json
+from ctrlplane._schema.limits import MAX_SPECS, MAX_STATUS_BYTES, MAX_WORD_LENGTH
+from ctrlplane._schema.models import LATENCY_BOUNDS, Capabilities, Counters, Load, Report
 from meshrdma import _core
 from meshrdma._fleet.commands import Commands
 from meshrdma._fleet.lifecycle import Lifecycle
 from meshrdma._links.context import Context
-from meshrdma._links.ledger import Balance
-from meshrdma._links.mesh import Mesh
+from meshrdma._links.manager import LinkManager
+from meshrdma._links.stats import Balance
 
 _NVIDIA_GPUS = Path("/proc/driver/nvidia/gpus")  # asking CUDA would start it, and break a fork
 _MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
@@ -43,9 +43,9 @@ class Reporter:
     """Thread-safe. Only `report` is not for a program's threads, since it takes a lock."""
 
     def __init__(
-        self, context: Context, mesh: Mesh, commands: Commands, lifecycle: Lifecycle
+        self, context: Context, link_manager: LinkManager, commands: Commands, lifecycle: Lifecycle
     ) -> None:
-        self._context, self._mesh = context, mesh
+        self._context, self._link_manager = context, link_manager
         self._commands, self._lifecycle = commands, lifecycle
         self._lock = threading.RLock()
         self._serials = itertools.count(1)
@@ -57,12 +57,12 @@ class Reporter:
         if not isinstance(status, Mapping):
             raise TypeError(f"status must be a mapping, not {type(status).__name__}")
         self._status = plain_json("status", dict(status), MAX_STATUS_BYTES, nan_as_null=True)
-        self._context.reactor.post(self._context.presence.report_soon)
+        self._context.event_loop.post(self._context.presence.report_soon)
 
     def report(self) -> Report:
         with self._lock:  # so that a later serial never carries older counts
-            counters, _ = self._context.ledger.balance()
-            links = dict(itertools.islice(self._mesh.standings.copy().items(), MAX_WISHES))
+            counters, _ = self._context.transfer_stats.balance()
+            links = dict(itertools.islice(self._link_manager.standings.copy().items(), MAX_SPECS))
             state = self._lifecycle.state
             return Report(next(self._serials), state, self._status, self._load(), counters, links)
 

@@ -11,14 +11,14 @@ import time
 from pathlib import Path
 from typing import Any
 
+from meshrdma._base.settings import environment_integer
 from meshrdma._errors import ControlPlaneError
-from meshrdma._settings import environment_integer
 
 _STEP = ("CLUSTER_NAME", "JOB_ID", "STEP_ID", "RESTART_COUNT")
 _POLL_SECONDS = 0.05
 _MOST_RANKS = 2**31
 
-_meetings = itertools.count()
+_handshakes = itertools.count()
 _stores: list[object] = []  # rank 0 may be serving one, which torch comes to share
 
 
@@ -52,7 +52,7 @@ class Torchrun(Launch):
     def __init__(self, timeout: float) -> None:
         super().__init__("RANK", "WORLD_SIZE", "LOCAL_RANK", timeout)
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        self._prefix = f"meshrdma/{attempt}/{next(_meetings)}/"
+        self._prefix = f"meshrdma/{attempt}/{next(_handshakes)}/"
         self._store: Any = None
 
     def own_host(self) -> str | None:
@@ -75,10 +75,10 @@ class Torchrun(Launch):
             distributed = importlib.import_module("torch.distributed")
             host, port = os.environ.get("MASTER_ADDR", ""), _required("MASTER_PORT", 1, 65535)
             serves = self.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
-            patience = datetime.timedelta(seconds=self.timeout)
+            timeout = datetime.timedelta(seconds=self.timeout)
             try:
                 self._store = distributed.TCPStore(
-                    host, port, None, serves, patience, wait_for_workers=False, multi_tenant=True
+                    host, port, None, serves, timeout, wait_for_workers=False, multi_tenant=True
                 )
             except RuntimeError as error:
                 raise ControlPlaneError(
@@ -96,7 +96,7 @@ class Slurm(Launch):
         super().__init__("SLURM_PROCID", "SLURM_NTASKS", "SLURM_LOCALID", timeout)
         parts = [os.environ.get(f"SLURM_{name}", "0") for name in _STEP]
         shared = os.environ.get("MESHRDMA_SHARED_DIR") or Path.home() / ".cache" / "meshrdma"
-        self._folder = Path(shared, "-".join(["slurm", *parts, str(next(_meetings))]))
+        self._folder = Path(shared, "-".join(["slurm", *parts, str(next(_handshakes))]))
 
     def own_host(self) -> str | None:
         nodes = os.environ.get("SLURM_STEP_NUM_NODES") or os.environ.get("SLURM_NNODES")

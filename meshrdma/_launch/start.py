@@ -14,13 +14,13 @@ import msgspec
 import psutil
 
 import ctrlplane
-from ctrlplane._limits import check_labels
-from meshrdma import _exit, _network
-from meshrdma._agent import PeerAgent
+from ctrlplane._schema.arguments import check_labels, check_seconds
+from meshrdma._api.agent import PeerAgent
+from meshrdma._api.start import start_peer_agent
+from meshrdma._base import network
 from meshrdma._errors import ControlPlaneError
 from meshrdma._launch.ranks import Launch, current_launch
-from meshrdma._settings import check_seconds
-from meshrdma._start import start_peer_agent
+from meshrdma._runtime import at_exit
 
 _log = logging.getLogger("meshrdma")
 
@@ -42,12 +42,12 @@ def start_rank_agent(
     MESHRDMA_CTRL_URL and MESHRDMA_TOKEN set. Ranks wait `launch_timeout` seconds for each other.
     The other arguments are those of `start_peer_agent`.
     """
-    launch = current_launch(check_seconds("launch_timeout", launch_timeout))
+    launch = current_launch(check_seconds("launch_timeout", launch_timeout, allow_zero=False))
     ranks = {"rank": launch.rank, "local_rank": launch.local_rank, "world_size": launch.world_size}
     options |= {
         "alias": f"rank-{launch.rank}" if alias is None else alias,
         "labels": check_labels(ranks) | check_labels(labels),
-        "timeout": check_seconds("timeout", timeout),
+        "timeout": check_seconds("timeout", timeout, allow_zero=False),
     }
     if (
         options.get("ctrl_url")
@@ -100,12 +100,12 @@ def _join(url: str, token: str, options: dict[str, Any]) -> PeerAgent:
     return agent
 
 
-def _outlast_others(pid: int, agent: PeerAgent, client: ctrlplane.Client, patience: float) -> None:
+def _outlast_others(pid: int, agent: PeerAgent, client: ctrlplane.Client, timeout: float) -> None:
     """Slower ranks may still need to find each other."""
-    if pid != os.getpid() or _exit.has_crashed():  # a crash should end the job at once
+    if pid != os.getpid() or at_exit.has_crashed():  # a crash should end the job at once
         return
-    _exit.shut_down({agent._runtime})
-    deadline = time.monotonic() + patience
+    at_exit.shut_down({agent._runtime})
+    deadline = time.monotonic() + timeout
     while (others := client.list_agents()) and time.monotonic() < deadline:
         time.sleep(_POLL_SECONDS)
     if others:
@@ -131,6 +131,6 @@ def _own_address(name: str | None) -> str:
     ]
     for address in [*named, *present]:
         parsed = ipaddress.ip_address(address)
-        if not (parsed.is_loopback or parsed.is_link_local) and _network.interface_with(address):
+        if not (parsed.is_loopback or parsed.is_link_local) and network.interface_with(address):
             return address
     return "127.0.0.1"

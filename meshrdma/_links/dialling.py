@@ -2,16 +2,16 @@
 
 import socket
 
-from ctrlplane._models import AgentRecord, Wish
+from ctrlplane._schema.models import AgentRecord, ConnectionSpec
+from meshrdma._base.network import is_numeric
 from meshrdma._errors import PeerUnavailable
-from meshrdma._links.channel import Channel, tune
 from meshrdma._links.context import Context
-from meshrdma._links.handshake import Meeting
 from meshrdma._links.link import Link
-from meshrdma._links.messages import Offer, PeerGone
-from meshrdma._links.negotiation import Setup
-from meshrdma._links.run import Run
-from meshrdma._network import is_numeric
+from meshrdma._links.peer import Peer
+from meshrdma._wireup.auth import Handshake
+from meshrdma._wireup.channel import Channel, tune
+from meshrdma._wireup.negotiation import Setup
+from meshrdma._wireup.protocol import LinkRequest, PeerGone
 
 _CONNECT_TIMEOUT = 3.0  # dialling again beats the kernel's ever longer pauses between SYNs
 _LEAST_STEP_TIMEOUT = 10.0  # an RDMA probe takes seconds to fail, however short `timeout` is
@@ -23,9 +23,19 @@ def step_timeout(context: Context) -> float:
     return max(context.settings.timeout, _LEAST_STEP_TIMEOUT)
 
 
-def make_offer(context: Context, wish: Wish, *, dials: int = 0, rival: str | None = None) -> Offer:
-    cards, unusable = context.transports.cards()
-    return Offer(dials, context.settings.timeout, context.interface, wish, cards, unusable, rival)
+def make_request(
+    context: Context, spec: ConnectionSpec, *, dials: int = 0, current_transport: str | None = None
+) -> LinkRequest:
+    params_by_transport, unusable = context.transports.params_by_transport()
+    return LinkRequest(
+        dials,
+        context.settings.timeout,
+        context.interface,
+        spec,
+        params_by_transport,
+        unusable,
+        current_transport,
+    )
 
 
 async def connect(context: Context, peer: AgentRecord) -> Channel:
@@ -37,14 +47,14 @@ async def connect(context: Context, peer: AgentRecord) -> Channel:
 
     failures = []
     for family, address in (
-        resolve() if is_numeric(host) else await context.reactor.offload(resolve)
+        resolve() if is_numeric(host) else await context.event_loop.offload(resolve)
     ):
         try:
             channel = await Channel.connect(family, address, _CONNECT_TIMEOUT)
         except OSError as error:
             failures.append(error)
         else:
-            channel.patience = step_timeout(context)
+            channel.timeout = step_timeout(context)
             tune(channel.socket)
             return channel
     if all(isinstance(error, ConnectionRefusedError) for error in failures):
@@ -55,15 +65,15 @@ async def connect(context: Context, peer: AgentRecord) -> Channel:
     )
 
 
-async def start_link(context: Context, meeting: Meeting, mine: Offer, run: Run) -> Link:
+async def start_link(context: Context, handshake: Handshake, mine: LinkRequest, run: Peer) -> Link:
     """On success the link owns the meeting's socket."""
-    setup = Setup(meeting, mine, run.core, context.reactor, context.listener)
+    setup = Setup(handshake, mine, run.core, context.event_loop, context.listener)
     choice = await context.transports.negotiate(setup)
-    shorter_timeout = min(mine.timeout, meeting.offer.timeout)
+    shorter_timeout = min(mine.timeout, handshake.request.timeout)
     period = min(shorter_timeout / _HEARTBEATS_PER_TIMEOUT, _LONGEST_HEARTBEAT_PERIOD)
-    link = Link(context, run, choice, mine.wish, meeting.offer.dials, period)
+    link = Link(context, run, choice, mine.spec, handshake.request.dials, period)
     try:
-        link.core.start(meeting.channel.socket.detach(), period)
+        link.core.start(handshake.channel.socket.detach(), period)
     except BaseException:
         link.close("it could not be started", "it could not start the link")
         raise

@@ -9,12 +9,17 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 
 import msgspec
 
-from ctrlplane._models import Wish
+from ctrlplane._schema.models import ConnectionSpec
 from meshrdma import _core
+from meshrdma._base.event_loop import poll
 from meshrdma._errors import MeshError, PeerUnavailable, RegistrationError, StaleRegion
-from meshrdma._links.channel import decode
 from meshrdma._links.context import Context
-from meshrdma._links.messages import (
+from meshrdma._links.peer import Peer
+from meshrdma._memory.registry import Registration
+from meshrdma._memory.test_pattern import SAMPLE_KEY
+from meshrdma._wireup.channel import decode
+from meshrdma._wireup.negotiation import Choice
+from meshrdma._wireup.protocol import (
     MAX_KEYS_PER_LOOKUP,
     Answer,
     Busy,
@@ -22,13 +27,8 @@ from meshrdma._links.messages import (
     Failure,
     Grant,
     Lookup,
-    Pinned,
+    Retained,
 )
-from meshrdma._links.negotiation import Choice
-from meshrdma._links.run import Run
-from meshrdma._memory.registry import Registration
-from meshrdma._memory.sample import SAMPLE_KEY
-from meshrdma._reactor import poll
 
 _log = logging.getLogger("meshrdma")
 
@@ -44,19 +44,19 @@ class Link:
     def __init__(
         self,
         context: Context,
-        run: Run,
+        run: Peer,
         choice: Choice,
-        wish: Wish,
+        spec: ConnectionSpec,
         peer_dials: int,
         heartbeat_period: float,
     ) -> None:
         self.core = choice.lanes.core
-        self.run = run
+        self.peer = run
         self.choice = choice
         self.is_draining = False  # new transfers are parked for the next link
         self.was_attached = False
         self.nudged = asyncio.Event()  # our NICs have changed, or the link has closed
-        self.wish = wish  # ours, at the time
+        self.spec = spec  # ours, at the time
         self.peer_dials = peer_dials  # a dial of the peer's up to this number is no news
         self._context = context
         self._heartbeat_period = heartbeat_period
@@ -64,6 +64,10 @@ class Link:
         self._requests: dict[int, asyncio.Future[list[Found]]] = {}
         self._granted: set[int] = set()  # our regions that the peer may be using
         self._released = asyncio.Event()
+
+    @property
+    def open_requests(self) -> int:
+        return len(self._requests)
 
     def close(self, reason: str, goodbye: str) -> None:
         """Our lanes are dead on return. A same-host peer may still be finishing a copy."""
@@ -78,35 +82,35 @@ class Link:
         """Close it once both ends have finished their transfers, so that none of them fails."""
         if not self.is_draining:
             self.is_draining = True
-            self._context.reactor.spawn(self._renew(reason))
+            self._context.event_loop.spawn(self._renew(reason))
 
     async def settle(self) -> None:
         """Wait until both ends have finished the transfers that they have begun."""
         self.renew("its agent is draining")
         await poll(lambda: self.core.failure is not None)
 
-    async def until_quiet(self) -> None:
+    async def until_quiesced(self) -> None:
         """For a closed link: wait until the peer cannot be touching our memory."""
-        await poll(self.core.is_quiet)
+        await poll(self.core.is_quiesced)
 
     def receive(self, payload: bytes) -> None:
         try:
-            message = decode(payload, Lookup | Drain | Busy | Pinned | Answer)
+            message = decode(payload, Lookup | Drain | Busy | Retained | Answer)
         except PeerUnavailable as error:
             self.close(str(error), "it could not read a message")
             return
         if isinstance(message, Lookup):
-            self._context.reactor.spawn(self._answer(message))
+            self._context.event_loop.spawn(self._answer(message))
             return
         if isinstance(message, Busy):
-            self.run.busy_at = time.monotonic()
+            self.peer.busy_at = time.monotonic()
             return
-        if isinstance(message, Pinned):
-            self._context.pins.set(self.run.alias, self.run.nonce, message.regions)
+        if isinstance(message, Retained):
+            self._context.retentions.set(self.peer.alias, self.peer.run_id, message.regions)
             return
         if isinstance(message, Drain):
             self.is_draining = True
-            self._context.reactor.spawn(self._drain(answering=message.serial))
+            self._context.event_loop.spawn(self._drain(answering=message.serial))
             return
         # Adopted now, in the order of events: a revocation may be right behind its grant.
         found = [self._adopt(result) for result in message.results]
@@ -127,21 +131,21 @@ class Link:
 
         def say() -> None:
             nonlocal timer
-            self.run.busy_at = time.monotonic()
+            self.peer.busy_at = time.monotonic()
             self.core.send(msgspec.msgpack.encode(Busy()))
             timer = loop.call_later(self._heartbeat_period, say)
 
-        loop = self._context.reactor.loop
+        loop = self._context.event_loop.loop
         timer = loop.call_later(self._heartbeat_period, say)
         try:
             yield
         finally:
             timer.cancel()
 
-    def send_pins(self) -> None:
+    def send_retentions(self) -> None:
         """They hold for every lookup that is sent after this."""
-        if self.run.pins is not None:
-            self.core.send(msgspec.msgpack.encode(Pinned(list(self.run.pins))))
+        if self.peer.retentions is not None:
+            self.core.send(msgspec.msgpack.encode(Retained(list(self.peer.retentions))))
 
     def note_released(self, region: int) -> None:
         self._granted.discard(region)
@@ -153,7 +157,9 @@ class Link:
             self.core.revoke(region)
         if expires is None:
             return self._until_released(held)
-        return self._until_expired(held, expires + (_NIC_GRACE if self.core.pins else 0))
+        return self._until_expired(
+            held, expires + (_NIC_GRACE if self.core.registers_memory else 0)
+        )
 
     async def _until_expired(self, held: set[int], expires: float) -> None:
         with contextlib.suppress(TimeoutError):  # it discards what it has read by now
@@ -167,10 +173,10 @@ class Link:
                     self._released.clear()
                     await self._released.wait()
         except TimeoutError:
-            _log.warning("peer %r did not let go of a region; dropping its link", self.run.alias)
+            _log.warning("peer %r did not let go of a region; dropping its link", self.peer.alias)
         if not held.isdisjoint(self._granted):
             self.close("it did not let go of a region in time", "it revoked a region")
-            await self.until_quiet()
+            await self.until_quiesced()
 
     def holds_any(self, regions: list[int]) -> bool:
         return not self._granted.isdisjoint(regions)
@@ -188,7 +194,7 @@ class Link:
     async def _request(self, make: Callable[[int], object]) -> list[Found]:
         """The results of the answer, or none if the link closes first."""
         serial = next(self._serials)
-        answer: asyncio.Future[list[Found]] = self._context.reactor.loop.create_future()
+        answer: asyncio.Future[list[Found]] = self._context.event_loop.loop.create_future()
         self._requests[serial] = answer
         try:
             self.core.send(msgspec.msgpack.encode(make(serial)))
@@ -203,18 +209,18 @@ class Link:
                 found = await self._request(lambda serial: Lookup(serial, keys))
         except TimeoutError:
             raise PeerUnavailable(
-                f"peer {self.run.alias!r} did not answer a lookup within {timeout:g} s; "
+                f"peer {self.peer.alias!r} did not answer a lookup within {timeout:g} s; "
                 "it is frozen, or one of its threads never releases the GIL"
             ) from None
         if len(found) != len(keys):
-            raise PeerUnavailable(self.core.failure or f"peer {self.run.alias!r} answered in part")
+            raise PeerUnavailable(self.core.failure or f"peer {self.peer.alias!r} answered in part")
         return found
 
     def _adopt(self, result: Grant | Failure) -> Found:
         if isinstance(result, Failure):
             return result.error()
         try:
-            return self.run.adopt(self.core, result)
+            return self.peer.adopt(self.core, result)
         except MeshError as error:
             return error
 
@@ -242,7 +248,11 @@ class Link:
         def grant_all() -> list[Grant | Failure]:
             return [self._grant(*pair, known) for pair in zip(keys, entries, strict=True)]
 
-        return await self._context.reactor.offload(grant_all) if self.core.pins else grant_all()
+        return (
+            await self._context.event_loop.offload(grant_all)
+            if self.core.registers_memory
+            else grant_all()
+        )
 
     def _grant(
         self, key: str | int, entry: Registration | None, known: list[str]
@@ -251,7 +261,7 @@ class Link:
         if entry is None:
             return Failure.of(self._context.registry.not_found(str(key), me, known))
         try:
-            access = self.core.grant(entry.handle)
+            access = self.core.pack_rkey(entry.handle)
             return Grant(entry.id, entry.description, entry.span.address, access)
         except RegistrationError as error:
             return Failure.of(RegistrationError(f"{me}: {error}"))

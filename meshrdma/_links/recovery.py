@@ -9,14 +9,15 @@ import contextlib
 import logging
 from collections.abc import Callable
 
-from ctrlplane._models import AgentRecord, Wish
+from ctrlplane._schema.models import AgentRecord, ConnectionSpec
 from meshrdma._errors import MeshError
-from meshrdma._links import dialling, handshake
+from meshrdma._links import dialling
 from meshrdma._links.context import Context
-from meshrdma._links.handshake import Meeting
 from meshrdma._links.link import Link
-from meshrdma._links.messages import Offer, Welcome
-from meshrdma._links.negotiation import Setup
+from meshrdma._wireup import auth
+from meshrdma._wireup.auth import Handshake
+from meshrdma._wireup.negotiation import Setup
+from meshrdma._wireup.protocol import LinkRequest, Welcome
 
 _log = logging.getLogger("meshrdma")
 
@@ -52,33 +53,37 @@ async def watch_over(
             return
 
 
-async def accept_trial(context: Context, meeting: Meeting, wish: Wish) -> None:
-    offer = dialling.make_offer(context, wish, rival=meeting.offer.rival)
-    meeting.channel.patience = dialling.step_timeout(context)
+async def accept_trial(context: Context, handshake: Handshake, spec: ConnectionSpec) -> None:
+    request = dialling.make_request(
+        context, spec, current_transport=handshake.request.current_transport
+    )
+    handshake.channel.timeout = dialling.step_timeout(context)
     try:
-        await meeting.channel.send(Welcome(offer))
-        await _run_trial(context, meeting, offer)
+        await handshake.channel.send(Welcome(request))
+        await _run_trial(context, handshake, request)
     except (MeshError, OSError) as error:
-        _log.debug("a trial by %r came to nothing: %s", meeting.alias, error)
+        _log.debug("a trial by %r came to nothing: %s", handshake.alias, error)
     finally:
-        meeting.channel.close()
+        handshake.channel.close()
 
 
 async def _dial_trial(context: Context, link: Link, peer: AgentRecord) -> bool:
-    offer = dialling.make_offer(context, link.wish, rival=link.choice.transport)
+    request = dialling.make_request(context, link.spec, current_transport=link.choice.transport)
     try:
         with contextlib.closing(await dialling.connect(context, peer)) as channel:
-            meeting = await handshake.introduce(channel, context.identity, peer, offer)
-            transport, rails = await _run_trial(context, meeting, offer)
+            handshake = await auth.introduce(channel, context.identity, peer, request)
+            transport, rails = await _run_trial(context, handshake, request)
     except (MeshError, OSError) as error:
         _log.debug("a trial with %r came to nothing: %s", peer.alias, error)
         return False
     return transport != link.choice.transport or rails > len(link.choice.lanes.rails)
 
 
-async def _run_trial(context: Context, meeting: Meeting, offer: Offer) -> tuple[str, int]:
-    nobody = context.engine.new_peer(meeting.alias)  # the lanes are never started
-    setup = Setup(meeting, offer, nobody, context.reactor, context.listener)
+async def _run_trial(
+    context: Context, handshake: Handshake, request: LinkRequest
+) -> tuple[str, int]:
+    nobody = context.engine.new_peer(handshake.alias)  # the lanes are never started
+    setup = Setup(handshake, request, nobody, context.event_loop, context.listener)
     choice = await context.transports.negotiate(setup)
     choice.lanes.core.close("it was only a trial", "")
     return choice.transport, len(choice.lanes.rails)

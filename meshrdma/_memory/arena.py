@@ -10,9 +10,10 @@ import sys
 import weakref
 from typing import Any
 
-from meshrdma import _core, _forks
+from meshrdma import _core
+from meshrdma._base import fork_safety
+from meshrdma._base.event_loop import EventLoop
 from meshrdma._errors import RegistrationError
-from meshrdma._reactor import Reactor
 
 _HUGE_PAGE = 2 * 2**20
 _RETRY_SECONDS = 1.0
@@ -28,8 +29,8 @@ class Arena:
     last copy of the mapping has gone, here and in every forked child.
     """
 
-    def __init__(self, reactor: Reactor) -> None:
-        self._reactor = reactor
+    def __init__(self, event_loop: EventLoop) -> None:
+        self._event_loop = event_loop
         self._pid = os.getpid()
         self._end = 0
         self._file: _File | None = _File()
@@ -66,7 +67,7 @@ class Arena:
         if nbytes > installed:
             raise RegistrationError(f"cannot allocate {nbytes} bytes: this host has {installed}")
         try:
-            return self._reactor.run(lambda: self._map(nbytes))
+            return self._event_loop.run(lambda: self._map(nbytes))
         except OSError as error:
             raise RegistrationError(f"cannot allocate {nbytes} bytes: {error}") from error
 
@@ -84,18 +85,18 @@ class Arena:
 
     def _on_unmapped(self, file: "_File", offset: int, length: int) -> None:
         if self._pid == os.getpid() and not file.free(offset, length):
-            self._reactor.post(self._free_later, offset, length)
+            self._event_loop.post(self._free_later, offset, length)
 
     def _free_later(self, offset: int, length: int) -> None:
         if not self._inherited:
-            self._reactor.loop.call_later(_RETRY_SECONDS, self._retry)
+            self._event_loop.loop.call_later(_RETRY_SECONDS, self._retry)
         self._inherited.append((offset, length))
 
     def _retry(self) -> None:
         assert self._file is not None
         self._inherited = [each for each in self._inherited if not self._file.free(*each)]
         if self._inherited:
-            self._reactor.loop.call_later(_RETRY_SECONDS, self._retry)
+            self._event_loop.loop.call_later(_RETRY_SECONDS, self._retry)
 
 
 class _File:
@@ -103,7 +104,7 @@ class _File:
         self._fd = os.memfd_create("meshrdma-arena", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
         weakref.finalize(self, os.close, self._fd).atexit = False
         fcntl.fcntl(self._fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
-        _forks.shield(self)
+        fork_safety.shield(self)
 
     def fileno(self) -> int:
         return self._fd

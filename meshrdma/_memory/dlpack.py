@@ -3,10 +3,10 @@
 import ctypes
 from typing import Any, NamedTuple
 
+from meshrdma._cuda import devices
+from meshrdma._cuda.streams import current_stream
 from meshrdma._errors import RegistrationError
-from meshrdma._memory import gpus
-from meshrdma._memory.span import dense_strides
-from meshrdma._streams import current_stream
+from meshrdma._memory.strides import dense_strides
 
 _HOST_DEVICES = (1, 3, 11)  # CPU, and memory pinned for CUDA or ROCm
 _CUDA_DEVICES = (2, 13)  # the second is managed memory
@@ -112,7 +112,7 @@ def _open(capsule: object) -> tuple[_Tensor, bool]:
 
 def _gpu_of(device: int, index: int) -> int:
     if device in _CUDA_DEVICES:
-        return gpus.checked(index + 1)
+        return devices.checked(index + 1)
     if device not in _HOST_DEVICES:
         raise RegistrationError(
             f"the tensor is on DLPack device {int(device)}:{index}; only host and CUDA memory "

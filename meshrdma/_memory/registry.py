@@ -6,16 +6,16 @@ from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping, S
 from dataclasses import dataclass
 from typing import Any
 
-from ctrlplane._limits import MAX_REGIONS
-from ctrlplane._models import Access, Region
+from ctrlplane._schema.limits import MAX_REGIONS
+from ctrlplane._schema.models import Access, Region
 from meshrdma import _core
+from meshrdma._base.event_loop import EventLoop, poll
+from meshrdma._control.presence import Presence
+from meshrdma._cuda import devices
 from meshrdma._errors import MeshError, PeerUnavailable, RegionNotFound, RegistrationError
-from meshrdma._memory import gpus
-from meshrdma._memory.sample import SAMPLE_KEY, sample_of
 from meshrdma._memory.span import Span, span_of
+from meshrdma._memory.test_pattern import SAMPLE_KEY, sample_of
 from meshrdma._memory.tracking import Tracker
-from meshrdma._presence import Presence
-from meshrdma._reactor import Reactor, poll
 
 ACCESS_BITS: dict[str, int] = {"rw": _core.READ | _core.WRITE, "r": _core.READ, "none": 0}
 
@@ -45,16 +45,16 @@ class Registry:
         engine: _core.Engine,
         handles: dict[str, _core.LocalRegion],
         presence: Presence,
-        reactor: Reactor,
+        event_loop: EventLoop,
         revoke: Callable[[list[int], bool, float | None], Awaitable[None]],
         timeout: float,
     ) -> None:
         self._engine = engine
         self._handles = handles  # the engine resolves names in this
         self._presence = presence
-        self._reactor = reactor
+        self._event_loop = event_loop
         self._revoke = revoke
-        self._patience = 2 * timeout  # by then a silent peer's transfers have failed
+        self._timeout = 2 * timeout  # by then a silent peer's transfers have failed
         self._by_name: dict[str, Registration] = {}
         self._by_id: dict[int, Registration] = {}
         self._ending: set[Registration] = set()
@@ -62,7 +62,7 @@ class Registry:
         self._named_bytes = 0
         self._sample: Registration | None = None
         self._closed = False
-        self.tracker = Tracker(reactor, self.end_moved)
+        self.tracker = Tracker(event_loop, self.end_moved)
 
     def find(self, key: str | int) -> Registration | None:
         if key == SAMPLE_KEY and self._sample is not None:
@@ -71,6 +71,10 @@ class Registry:
 
     def names(self) -> list[str]:
         return list(self._by_name.copy())
+
+    def entries(self) -> list[tuple[Registration, bool]]:
+        """Return every registration that holds memory, and whether it is ending."""
+        return [(entry, entry in self._ending) for entry in {*self._by_id.values(), *self._ending}]
 
     def totals(self) -> tuple[int, int]:
         """How many regions have names, and their bytes."""
@@ -110,7 +114,7 @@ class Registry:
             return replaced, version
 
         try:
-            replaced, version = self._reactor.call(swap())
+            replaced, version = self._event_loop.call(swap())
         except MeshError:
             for span in [] if handles else spans.values():
                 span.release()
@@ -137,7 +141,7 @@ class Registry:
             await self._cut_off(ending)
             return ending, version
 
-        ending, version = self._reactor.call(remove())
+        ending, version = self._event_loop.call(remove())
         self._retire(ending)
         self._presence.await_published(version, 1)
 
@@ -147,7 +151,7 @@ class Registry:
             return ending
 
         if not self._closed:
-            self._retire(self._reactor.call(cut_off()))
+            self._retire(self._event_loop.call(cut_off()))
 
     def lend(self, span: Span) -> Registration:
         """From any thread: let peers that are told its id read a span, which gets no name."""
@@ -180,7 +184,7 @@ class Registry:
 
         async def finish() -> None:
             await answers
-            deadline = time.monotonic() + self._patience
+            deadline = time.monotonic() + self._timeout
             for entry in entries:
                 await poll(lambda it=entry: self._has_retired(it, deadline))  # type: ignore[misc]
 
@@ -196,21 +200,21 @@ class Registry:
         ending = self.end([self._unlist(name) for name in moved])
         self._moved.update(moved)
         self._presence.publish_regions(dict.fromkeys(moved))
-        self._reactor.spawn(ending)
+        self._event_loop.spawn(ending)
         _log.warning(
             "%d registrations have ended, %r among them, since their tensors were given other "
             "memory, as by `param.data = ...` or `module.to()`; register them again",
             *(len(moved), moved[0]),
         )
 
-    def close(self, *, peers_are_quiet: bool) -> None:
+    def close(self, *, peers_are_quiesced: bool) -> None:
         """End every registration. All links must be closed, and the event loop stopped."""
         self._closed, self._named_bytes = True, 0
         self._ending.update(self._by_id.copy().values())
         for table in (self._by_name, self._by_id, self._handles):
             table.clear()
         for entry in self._ending.copy():
-            if peers_are_quiet and self._engine.retire(entry.handle, self._patience):
+            if peers_are_quiesced and self._engine.retire(entry.handle, self._timeout):
                 self._release(entry)
             else:
                 _held_for_good.append(entry.span)
@@ -228,7 +232,7 @@ class Registry:
             name,
             span.nbytes,
             access,
-            gpus.name_of(span.gpu),
+            devices.name_of(span.gpu),
             span.dtype,
             span.shape,
             span.strides,
@@ -273,7 +277,7 @@ class Registry:
         self, entries: list[Registration], expires: float | None = None
     ) -> Awaitable[None]:
         if not entries:
-            (nothing := self._reactor.loop.create_future()).set_result(None)
+            (nothing := self._event_loop.loop.create_future()).set_result(None)
             return nothing
         for entry in entries:
             self._engine.withdraw(entry.handle)
@@ -283,7 +287,7 @@ class Registry:
 
     def _retire(self, entries: list[Registration]) -> None:
         for entry in entries:
-            if not self._engine.retire(entry.handle, self._patience):
+            if not self._engine.retire(entry.handle, self._timeout):
                 raise _still_in_use(entry)
             self._release(entry)
 

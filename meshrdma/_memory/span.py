@@ -1,7 +1,5 @@
 """Finds the bytes behind a tensor or a pointer, and holds them in place."""
 
-import itertools
-import operator
 import sys
 import warnings
 import weakref
@@ -9,12 +7,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ctrlplane._limits import MAX_DIMENSIONS, MAX_DTYPE_LENGTH
-from meshrdma import _core, _streams
+from ctrlplane._schema.arguments import check_integer
+from ctrlplane._schema.limits import MAX_DIMENSIONS, MAX_DTYPE_LENGTH
+from meshrdma import _core
+from meshrdma._cuda import devices, streams
 from meshrdma._errors import RegistrationError
-from meshrdma._memory import dtypes, gpus, holds
+from meshrdma._memory import dtypes, holds
 from meshrdma._memory.libraries import is_from
-from meshrdma._settings import check_integer
+from meshrdma._memory.strides import dense_strides
 
 
 @dataclass(slots=True)
@@ -52,7 +52,7 @@ def span_of_pointer(ptr: int, offset: int, length: int, *, stacklevel: int) -> S
             stacklevel=stacklevel,
         )
     if gpu := _core.locate_gpu(ptr, length):
-        return Span(ptr, length, writable=True, origin=ptr, gpu=gpus.checked(gpu))
+        return Span(ptr, length, writable=True, origin=ptr, gpu=devices.checked(gpu))
     return Span(ptr, length, writable=_core.probe_memory(ptr, length), origin=ptr)
 
 
@@ -159,13 +159,9 @@ def _span_of_cuda_array(array: Any) -> Span:
     span = _strided(origin, dtype.itemsize, dtypes.name_of(dtype), shape, strides, None)
     span.writable, span.hold = not is_read_only, _core.hold(array)
     if gpu := _core.locate_gpu(span.address, span.nbytes):
-        span.gpu = gpus.checked(gpu)
+        span.gpu = devices.checked(gpu)
         if (producer := facts.get("stream")) is not None:
-            _streams.wait_for(_core.mark(producer, _streams.mask_of([gpu])))
+            streams.wait_for(_core.record_events(producer, streams.mask_of([gpu])))
     else:
         _core.probe_memory(span.address, span.nbytes)  # pinned host memory, or a bad pointer
     return span
-
-
-def dense_strides(shape: Sequence[int], itemsize: int) -> tuple[int, ...]:
-    return tuple(itertools.accumulate(shape[::-1], operator.mul, initial=itemsize))[-2::-1]

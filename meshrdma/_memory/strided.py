@@ -8,7 +8,7 @@ import xxhash
 from msgspec import Struct, structs
 
 from meshrdma import _core
-from meshrdma._memory.span import dense_strides
+from meshrdma._memory.strides import dense_strides
 
 _HASHED_AT_ONCE = 4 * 2**20  # of elements that must be gathered first
 

@@ -14,8 +14,9 @@ from typing import Any
 import torch
 
 from meshrdma import _core
+from meshrdma._cuda import devices
 from meshrdma._errors import RegistrationError
-from meshrdma._memory import dtypes, gpus
+from meshrdma._memory import dtypes
 
 _STORAGE_BYTES_SEARCHED = 64  # fewer than a c10::StorageImpl has
 
@@ -77,7 +78,7 @@ def gpu_of(tensor: torch.Tensor) -> int:
     if tensor.is_cpu:
         return 0
     if tensor.is_cuda and not torch.version.hip:
-        return gpus.checked(tensor.device.index + 1)
+        return devices.checked(tensor.device.index + 1)
     raise RegistrationError(
         f"the tensor is on device '{tensor.device}'{' of ROCm' if tensor.is_cuda else ''}; only "
         "host and CUDA memory can be registered, so copy it to the CPU first"

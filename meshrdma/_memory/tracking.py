@@ -10,20 +10,20 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from meshrdma._base.event_loop import EventLoop
 from meshrdma._core import LocalRegion
-from meshrdma._reactor import Reactor
 
 _SHORTEST_PERIOD = 0.1
 _TIMER_SHARE = 0.002
-_LETTER_SHARE = 0.05
-_LETTER_BURST = 0.01  # seconds of checks that may be saved up, so that sparse letters all get one
+_AM_SHARE = 0.05
+_AM_BURST = 0.01  # seconds of checks that may be saved up, so that sparse letters all get one
 
 
 class Tracker:
     """For the event loop's thread, but for `review`. `on_moved` is called there."""
 
-    def __init__(self, reactor: Reactor, on_moved: Callable[[list[str]], None]) -> None:
-        self._reactor, self._on_moved = reactor, on_moved
+    def __init__(self, event_loop: EventLoop, on_moved: Callable[[list[str]], None]) -> None:
+        self._event_loop, self._on_moved = event_loop, on_moved
         self._tensors: dict[LocalRegion, weakref.ref[Any]] = {}
         self._is_ticking = False
         self._paid_off_at = self._cost = 0.0
@@ -33,24 +33,21 @@ class Tracker:
         self._paid_off_at = self._cost = 0.0
         if not self._is_ticking:
             self._is_ticking = True
-            self._reactor.loop.call_later(_SHORTEST_PERIOD, self._tick)
+            self._event_loop.loop.call_later(_SHORTEST_PERIOD, self._tick)
 
     def discard(self, handle: LocalRegion) -> None:
         self._tensors.pop(handle, None)
 
     def review(self) -> None:
         """From any thread. Peers hear of an ending before any letter that is sent after this."""
-        if (
-            not self._tensors
-            or self._paid_off_at - time.monotonic() > _LETTER_BURST / _LETTER_SHARE
-        ):
+        if not self._tensors or self._paid_off_at - time.monotonic() > _AM_BURST / _AM_SHARE:
             return
         began = time.thread_time()
         moved = [handle.name for handle in self._tensors.copy() if handle._has_moved]
         self._cost = time.thread_time() - began
-        self._paid_off_at = max(self._paid_off_at, time.monotonic()) + self._cost / _LETTER_SHARE
+        self._paid_off_at = max(self._paid_off_at, time.monotonic()) + self._cost / _AM_SHARE
         if moved:
-            self._reactor.run_soon(lambda: self._on_moved(moved))
+            self._event_loop.run_soon(lambda: self._on_moved(moved))
 
     def _tick(self) -> None:
         self._tensors = {it: tensor for it, tensor in self._tensors.items() if tensor() is not None}
@@ -58,4 +55,4 @@ class Tracker:
         self._is_ticking = bool(self._tensors)
         if self._is_ticking:
             period = max(self._cost / _TIMER_SHARE, _SHORTEST_PERIOD)
-            self._reactor.loop.call_later(period, self._tick)
+            self._event_loop.loop.call_later(period, self._tick)

@@ -5,8 +5,8 @@ from typing import Any
 
 from msgspec import Struct
 
-from ctrlplane._limits import MAX_DIMENSIONS
-from ctrlplane._models import Region
+from ctrlplane._schema.limits import MAX_DIMENSIONS
+from ctrlplane._schema.models import Region
 from meshrdma._errors import PeerUnavailable
 
 

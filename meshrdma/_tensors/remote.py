@@ -4,12 +4,12 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NoReturn, final
 
+from meshrdma._base.settings import deadline_of
 from meshrdma._core import READ, WRITE, Engine, RemoteRegion, Transfer
-from meshrdma._mail.letters import notification
+from meshrdma._cuda.streams import AndCurrent
 from meshrdma._memory import dtypes
-from meshrdma._memory.local import allocate
-from meshrdma._settings import deadline_of
-from meshrdma._streams import AndCurrent
+from meshrdma._memory.describe import allocate
+from meshrdma._messaging.active_messages import notification
 from meshrdma._tensors.layout import Layout, layout_of
 from meshrdma._tensors.views import Blocks, View, choose_blocks, view_of
 
@@ -282,9 +282,9 @@ def _submit(
     timeout: float | None,
 ) -> Transfer:
     deadline = None if timeout is None else deadline_of(timeout)
-    letter = None if notify is None else notification(notify)
+    am = None if notify is None else notification(notify)
     chosen = None if blocks is None else blocks[:3]
-    return engine.submit_views(op, views, chosen, result, letter, stream, deadline)
+    return engine.submit_views(op, views, chosen, result, am, stream, deadline)
 
 
 def _for_new_tensors(stream: Any) -> Any:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from meshrdma import _core
 from meshrdma._core import READ, RemoteRegion
 from meshrdma._errors import AccessDenied, OutOfBounds
-from meshrdma._memory.local import describe
+from meshrdma._memory.describe import describe
 from meshrdma._tensors.layout import Layout
 
 View = tuple[Any, ...]  # the fields are listed in csrc/python/views.c

@@ -1,24 +1,24 @@
 """The agent's half of a transport: finding out whether it works for a pair, and setting it up.
 
-The other half, which moves the bytes, is csrc/core/transport.h.
+The other half, which moves the bytes, is csrc/link/transport.h.
 """
 
 import abc
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ctrlplane._models import Nic
-from meshrdma._links.negotiation import Lanes, Setup
+from ctrlplane._schema.models import Nic
+from meshrdma._base.event_loop import EventLoop
+from meshrdma._base.settings import Settings
 from meshrdma._memory.arena import Arena
-from meshrdma._reactor import Reactor
-from meshrdma._settings import Settings
+from meshrdma._wireup.negotiation import Lanes, Setup
 
 
 @dataclass(frozen=True)
-class Surroundings:
+class TransportContext:
     settings: Settings
     interface: str  # the one that tcp uses
-    reactor: Reactor
+    event_loop: EventLoop
     arena: Arena
     on_nics_changed: Callable[[], None]  # call it on the event loop
 
@@ -33,7 +33,7 @@ class Transport(abc.ABC):
         return []
 
     @abc.abstractmethod
-    def card(self) -> object:
+    def params(self) -> object:
         """What the peer's `establish` needs to know before the first exchange."""
 
     @abc.abstractmethod

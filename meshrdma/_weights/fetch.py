@@ -6,13 +6,13 @@ import random
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from ctrlplane._models import Holder
+from ctrlplane._schema.models import Holder
 from meshrdma._core import Transfer
+from meshrdma._cuda.streams import NO_WAIT
 from meshrdma._errors import MeshError, PeerUnavailable, StaleRegion
-from meshrdma._streams import NO_WAIT
 from meshrdma._weights.moves import Move, split
-from meshrdma._weights.roll import Roll
 from meshrdma._weights.source import Source
+from meshrdma._weights.source_set import SourceSet
 
 _MOST_BATCH_BYTES = 128 * 2**20  # what a lost holder wastes, and the step of a progress bar
 _LEAST_PART_BYTES = 256 * 2**10
@@ -33,10 +33,12 @@ class Batch(NamedTuple):
 class Fetch:
     """For one thread at a time."""
 
-    def __init__(self, roll: Roll, on_bytes: Callable[[int], object] = lambda _: None) -> None:
+    def __init__(
+        self, source_set: SourceSet, on_bytes: Callable[[int], object] = lambda _: None
+    ) -> None:
         self.bytes_by_holder: collections.Counter[str] = collections.Counter()
         self.batches: collections.deque[Batch] = collections.deque()
-        self._roll = roll
+        self._source_set = source_set
         self._on_bytes = on_bytes
         self._orphans: list[Move] = []
         self._tries: collections.Counter[Holder] = collections.Counter()
@@ -84,14 +86,14 @@ class Fetch:
         # Even if none answers this call, another read's may have brought what is needed.
         if (
             self._is_covered(orphans)
-            or self._roll.reinforce(self._tries)
+            or self._source_set.add_sources(self._tries)
             or self._is_covered(orphans)
         ):
             return orphans
-        raise self._roll.unavailable(self._loss)
+        raise self._source_set.unavailable(self._loss)
 
     def _is_covered(self, moves: list[Move]) -> bool:
-        sources = self._roll.sources
+        sources = self._source_set.sources
         return all(any(source.has(move) for source in sources) for move in moves)
 
     def _drain(self) -> None:
@@ -111,13 +113,13 @@ class Fetch:
             self._on_bytes(nbytes)
 
     def _lose(self, source: Source, moves: list[Move], error: MeshError) -> None:
-        self._roll.drop(source, error)
+        self._source_set.drop(source, error)
         self._orphans += moves
         withdrawn = f"{source.holder.alias!r} has withdrawn it"
         self._loss = withdrawn if isinstance(error, StaleRegion) else str(error)
 
     def _share_out(self, moves: Sequence[Move]) -> dict[Source, list[Move]]:
-        random.shuffle(sources := self._roll.sources)
+        random.shuffle(sources := self._source_set.sources)
         shares: dict[Source, list[Move]] = {source: [] for source in sources}
         busy = dict.fromkeys(sources, 0.0)
         most = _MOST_BATCH_BYTES
@@ -144,7 +146,7 @@ class Fetch:
 
 
 def _speed_of(source: Source) -> float:
-    share = 1.0 if source.holder.holding.rank is None else _PUBLISHER_SHARE
+    share = 1.0 if source.holder.served.rank is None else _PUBLISHER_SHARE
     return share * _NEAR_SHARE if source.is_near else share
 
 

@@ -5,22 +5,22 @@ from typing import Any
 
 from msgspec import structs
 
+from meshrdma._cuda.streams import wait_for
 from meshrdma._memory import dtypes
 from meshrdma._memory.libraries import is_from
 from meshrdma._memory.registry import Registration, Registry
 from meshrdma._memory.span import span_of
 from meshrdma._memory.strided import Strided, dense
-from meshrdma._streams import wait_for
-from meshrdma._weights.footprint import Footprint
-from meshrdma._weights.local import Local, Locals, mark_of
 from meshrdma._weights.manifest import Shard
+from meshrdma._weights.overlap import Footprint
+from meshrdma._weights.state import Local, Locals, record_events_of
 
 _ALIGNMENT = 64
 _FIRST_SLAB = 2**20
 _LARGEST_GUESS = 256 * 2**20
 
 
-class Parcel:
+class VersionBuffers:
     """Shards, and the loans behind them. Whoever makes one must see the loans taken back."""
 
     def __init__(self, registry: Registry) -> None:
@@ -65,7 +65,7 @@ class Parcel:
         for key, local in locals:
             first = firsts.get(identity := local.identity)
             if is_stream:  # its producer may have filled the same memory anew
-                wait_for(mark_of([(key, local)]))
+                wait_for(record_events_of([(key, local)]))
                 digest, before = local.memory.digest(), sources.get(identity)
                 sources[identity], first = digest, first if digest == before else None
             if first is not None:

@@ -6,34 +6,34 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ctrlplane._models import Holding
+from ctrlplane._schema.models import ServedVersion
 from meshrdma._core import Transfer
-from meshrdma._promises import promise
-from meshrdma._runtime import Runtime
-from meshrdma._shelf import Shelf
-from meshrdma._streams import wait_for
+from meshrdma._cuda.streams import wait_for
+from meshrdma._futures.coroutines import run_as_transfer
+from meshrdma._runtime.runtime import Runtime
 from meshrdma._weights import manifest
-from meshrdma._weights.local import Local, Locals, let_go_of, locals_of, mark_of
 from meshrdma._weights.manifest import Catalogue, Manifest
-from meshrdma._weights.packing import Parcel
+from meshrdma._weights.packing import VersionBuffers
+from meshrdma._weights.state import Local, Locals, let_go_of, locals_of, record_events_of
+from meshrdma._weights.version_store import VersionStore
 
 
 def publish(
-    runtime: Runtime, draft: Holding, state: Any, *, keep: int, dtype: Any, copy: bool
+    runtime: Runtime, draft: ServedVersion, state: Any, *, keep: int, dtype: Any, copy: bool
 ) -> Transfer:
     """`draft` lacks its manifest and digest."""
-    shelf, is_mapping = runtime.shelf, isinstance(state, Mapping)
+    versions, is_mapping = runtime.extension(VersionStore), isinstance(state, Mapping)
     locals: Locals = _checked(locals_of(state.items() if is_mapping else _pairs(state)), draft)
     if isinstance(state, Sized) or not copy:
         locals = list(locals)
-    mark = mark_of(locals) if isinstance(locals, list) else None
-    with shelf.queueing():
-        if draft.version <= (newest := shelf.newest.get(draft.name, -1)):
+    mark = record_events_of(locals) if isinstance(locals, list) else None
+    with versions.queueing():
+        if draft.version <= (newest := versions.newest.get(draft.name, -1)):
             raise ValueError(
                 f"this agent has published version {newest} of {draft.name!r}, so the next must be "
                 f"above that and not {draft.version}; to go back, unpublish first"
             )
-        earlier = shelf.last_publish
+        earlier = versions.last_publish
 
         def work() -> None:
             if earlier is not None:
@@ -42,91 +42,92 @@ def publish(
                 wait_for(mark)
                 _publish(runtime, draft, locals, keep, dtype, copy)
             except BaseException:
-                if shelf.newest.get(draft.name) == draft.version:
-                    shelf.newest[draft.name] = newest
+                if versions.newest.get(draft.name) == draft.version:
+                    versions.newest[draft.name] = newest
                 raise
             finally:
                 let_go_of(locals if isinstance(locals, list) else ())
 
         async def in_background() -> None:
             if isinstance(locals, list):
-                await runtime.reactor.offload_whole(work)
+                await runtime.event_loop.offload_whole(work)
 
-        shelf.newest[draft.name] = draft.version
+        versions.newest[draft.name] = draft.version
         if not isinstance(locals, list):
             work()  # a generator may make collective calls, which belong on its caller's thread
-        shelf.last_publish = promise(
+        versions.last_publish = run_as_transfer(
             runtime.engine,
-            runtime.reactor,
+            runtime.event_loop,
             in_background,
             "the publish",
             on_cancel=lambda: False,
             uses_memory=True,
         )
-        return shelf.last_publish
+        return versions.last_publish
 
 
 def offer(
-    runtime: Runtime, draft: Holding, catalogue: Catalogue, locals: list[tuple[str, Local]]
+    runtime: Runtime, draft: ServedVersion, catalogue: Catalogue, locals: list[tuple[str, Local]]
 ) -> None:
-    parcel = Parcel(runtime.registry)
-    with runtime.shelf.changing(), runtime.shelf.filling(parcel):
-        parcel.add_in_place(locals, with_digests=False)
+    versions, buffers = runtime.extension(VersionStore), VersionBuffers(runtime.registry)
+    with versions.changing(), versions.filling(buffers):
+        buffers.add_in_place(locals, with_digests=False)
         published = list(itertools.chain.from_iterable(catalogue.values()))
-        loan = parcel.lend(manifest.encode(Manifest(parcel.shards, published)))
-        whole = sum(shard.size == shard.shape for shard in parcel.shards) == len(catalogue)
-        runtime.shelf.add(replace(draft, manifest=loan.id, is_whole=whole), parcel)
+        loan = buffers.lend(manifest.encode(Manifest(buffers.shards, published)))
+        whole = sum(shard.size == shard.shape for shard in buffers.shards) == len(catalogue)
+        versions.add(replace(draft, manifest=loan.id, is_whole=whole), buffers)
 
 
-def unpublish(runtime: Runtime, name: str, version: int | None, patience: float) -> None:
-    shelf = runtime.shelf
-    with shelf.queueing():
-        if shelf.last_publish is not None:
-            shelf.last_publish.exception()
-        with shelf.changing():
-            candidates = {*shelf.listed(name), *shelf.in_place(lambda it: it.holding.name == name)}
-            chosen = [it for it in candidates if version in (None, it.holding.version)]
-            shelf.withdraw(chosen, patience)
-            versions = [
-                it.holding.version for it in shelf.listed(name) if it.holding.rank is not None
-            ]
-        shelf.newest[name] = max(versions, default=-1)
-        if not versions:
-            del shelf.newest[name]
+def unpublish(runtime: Runtime, name: str, version: int | None, timeout: float) -> None:
+    versions = runtime.extension(VersionStore)
+    with versions.queueing():
+        if versions.last_publish is not None:
+            versions.last_publish.exception()
+        with versions.changing():
+            candidates = {
+                *versions.listed(name),
+                *versions.in_place(lambda it: it.served.name == name),
+            }
+            chosen = [it for it in candidates if version in (None, it.served.version)]
+            versions.withdraw(chosen, timeout)
+            left = [it.served.version for it in versions.listed(name) if it.served.rank is not None]
+        versions.newest[name] = max(left, default=-1)
+        if not left:
+            del versions.newest[name]
 
 
 def _publish(
-    runtime: Runtime, draft: Holding, locals: Locals, keep: int, dtype: Any, copy: bool
+    runtime: Runtime, draft: ServedVersion, locals: Locals, keep: int, dtype: Any, copy: bool
 ) -> None:
-    shelf, parcel = runtime.shelf, Parcel(runtime.registry)
-    with shelf.changing(), shelf.filling(parcel):
+    versions, buffers = runtime.extension(VersionStore), VersionBuffers(runtime.registry)
+    with versions.changing(), versions.filling(buffers):
         if isinstance(locals, list):
-            _end_stale(shelf, draft.name, locals)
+            _end_stale(versions, draft.name, locals)
         else:
-            locals = _ending_stale(shelf, draft.name, locals)
-        published = [it for it in shelf.listed(draft.name) if it.holding.rank is not None]
+            locals = _ending_stale(versions, draft.name, locals)
+        published = [it for it in versions.listed(draft.name) if it.served.rank is not None]
         # Before the copy, so that there are never more than `keep` and their memory can be reused.
-        spare_slabs = shelf.withdraw(published[: max(len(published) - keep + 1, 0)])
+        spare_slabs = versions.withdraw(published[: max(len(published) - keep + 1, 0)])
         if copy:
-            parcel.add_copies(locals, dtype, spare_slabs)
+            buffers.add_copies(locals, dtype, spare_slabs)
         else:
-            parcel.add_in_place(list(locals), with_digests=True)
-        loan = parcel.lend(manifest.encode(Manifest(parcel.shards)))
-        digest = manifest.digest_of_rank(parcel.shards)
-        shelf.add(replace(draft, manifest=loan.id, digest=digest), parcel)
+            buffers.add_in_place(list(locals), with_digests=True)
+        loan = buffers.lend(manifest.encode(Manifest(buffers.shards)))
+        digest = manifest.digest_of_rank(buffers.shards)
+        versions.add(replace(draft, manifest=loan.id, digest=digest), buffers)
 
 
-def _end_stale(shelf: Shelf, name: str, locals: list[tuple[str, Local]]) -> None:
+def _end_stale(versions: VersionStore, name: str, locals: list[tuple[str, Local]]) -> None:
     """The same tensors under a new number have changed, so the old number is a lie."""
-    stale = shelf.in_place(
-        lambda it: it.holding.name == name and it.parcel.footprint.touches(locals)
+    stale = versions.in_place(
+        lambda it: it.served.name == name and it.buffers.footprint.touches(locals)
     )
-    shelf.withdraw(stale, 0)
+    versions.withdraw(stale, 0)
 
 
-def _ending_stale(shelf: Shelf, name: str, stream: Locals) -> Iterator[tuple[str, Local]]:
+def _ending_stale(versions: VersionStore, name: str, stream: Locals) -> Iterator[tuple[str, Local]]:
     for pair in stream:
-        _end_stale(shelf, name, [pair])
+        _end_stale(versions, name, [pair])
         yield pair
         let_go_of([pair])  # before its producer, which may free it, makes the next
 
@@ -144,7 +145,7 @@ def _pairs(state: Any) -> Iterator[tuple[str, Any]]:
     return map(check, state)
 
 
-def _checked(locals: Locals, draft: Holding) -> Iterator[tuple[str, Local]]:
+def _checked(locals: Locals, draft: ServedVersion) -> Iterator[tuple[str, Local]]:
     keys = set()
     for key, local in locals:
         if key in keys:

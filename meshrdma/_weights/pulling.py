@@ -6,21 +6,21 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from ctrlplane._models import Holding
+from ctrlplane._schema.models import ServedVersion
+from meshrdma._cuda.streams import wait_for
 from meshrdma._errors import ChecksumMismatch
 from meshrdma._memory import dtypes
-from meshrdma._memory.local import allocate
+from meshrdma._memory.describe import allocate
 from meshrdma._memory.strided import Strided, dense
-from meshrdma._runtime import Runtime
-from meshrdma._shelf import Held
-from meshrdma._streams import wait_for
+from meshrdma._runtime.runtime import Runtime
 from meshrdma._weights import moves, publishing
 from meshrdma._weights.fetch import Fetch
-from meshrdma._weights.footprint import overlapping
-from meshrdma._weights.local import Local, locals_of, mark_of
 from meshrdma._weights.manifest import Catalogue, Shard, contents_of, ties_of
 from meshrdma._weights.moves import Move
-from meshrdma._weights.roll import Roll
+from meshrdma._weights.overlap import overlapping
+from meshrdma._weights.source_set import SourceSet
+from meshrdma._weights.state import Local, locals_of, record_events_of
+from meshrdma._weights.version_store import Entry, VersionStore
 
 Progress = bool | Callable[[int, int], object]
 
@@ -38,7 +38,7 @@ class Pulled:
 
 def pull(
     runtime: Runtime,
-    roll: Roll,
+    holders: SourceSet,
     into: Mapping[str, Any] | None,
     locals: list[tuple[str, Local]],
     *,
@@ -47,43 +47,43 @@ def pull(
     progress: Progress,
 ) -> Pulled:
     if into is None:
-        into = _allocate(roll.catalogue)
+        into = _allocate(holders.catalogue)
         locals += locals_of(into.items())
-    _check(roll, locals)
+    _check(holders, locals)
     if verify or offer:
-        _check_ties(roll.catalogue, locals)
-    wait_for(mark_of(locals))
-    shelf = runtime.shelf
-    own = next((it for it in shelf.offers(roll.name) if _is_offer_of(it, roll)), None)
-    needed = locals if own is None else _not_in_place(own, roll.catalogue, locals, verify=verify)
-    if offer and own is not None and not needed and len(own.parcel.shards) == len(locals):
-        return Pulled(roll.version, into, {})
-    _end_what_uses(runtime, roll, needed)
+        _check_ties(holders.catalogue, locals)
+    wait_for(record_events_of(locals))
+    versions = runtime.extension(VersionStore)
+    own = next((it for it in versions.offers(holders.name) if _is_offer_of(it, holders)), None)
+    needed = locals if own is None else _not_in_place(own, holders.catalogue, locals, verify=verify)
+    if offer and own is not None and not needed and len(own.buffers.shards) == len(locals):
+        return Pulled(holders.version, into, {})
+    _end_what_uses(runtime, holders, needed)
     try:
-        sources = _fetch(roll, needed, verify=verify, progress=progress)
+        sources = _fetch(holders, needed, verify=verify, progress=progress)
     finally:
         # Its pins go first: a replica whose offer it has pinned may be waiting in the same way.
-        roll.close()
+        holders.close()
         if own is not None:
-            with shelf.changing():
-                shelf.withdraw(shelf.offers(roll.name), runtime.settings.timeout)
+            with versions.changing():
+                versions.withdraw(versions.offers(holders.name), runtime.settings.timeout)
     if offer:
-        draft = Holding(roll.name, roll.version, 0, roll.digest, None)
-        publishing.offer(runtime, draft, roll.catalogue, locals)
-    return Pulled(roll.version, into, sources)
+        draft = ServedVersion(holders.name, holders.version, 0, holders.digest, None)
+        publishing.offer(runtime, draft, holders.catalogue, locals)
+    return Pulled(holders.version, into, sources)
 
 
 def _fetch(
-    roll: Roll, locals: list[tuple[str, Local]], *, verify: bool, progress: Progress
+    holders: SourceSet, locals: list[tuple[str, Local]], *, verify: bool, progress: Progress
 ) -> dict[str, int]:
-    wanted, copies = _plan(roll.catalogue, locals)
+    wanted, copies = _plan(holders.catalogue, locals)
     partial: list[Move] = []
     if verify:
         partial = [move for move in wanted if move.ranges is not None]
         wanted = [move for move in wanted if move.ranges is None]
     total = sum(move.nbytes for move in wanted) + sum(_bytes_of(move.shard) for move in partial)
-    with _reporting(progress, f"{roll.name} v{roll.version}", total) as on_bytes:
-        fetch = Fetch(roll, on_bytes)
+    with _reporting(progress, f"{holders.name} v{holders.version}", total) as on_bytes:
+        fetch = Fetch(holders, on_bytes)
         fetch.begin(wanted)
         fetch.finish()
         wrong = [move for move in wanted if verify and move.into.digest() != move.shard.digest]
@@ -93,7 +93,8 @@ def _fetch(
             map(repr, list(dict.fromkeys(it.shard.key for it in wrong))[:_PROBLEMS_LISTED])
         )
         raise ChecksumMismatch(
-            f"in version {roll.version} of {roll.name!r}, what arrived is not what was published "
+            f"in version {holders.version} of {holders.name!r}, "
+            f"what arrived is not what was published "
             f"for {keys}; a holder may have changed tensors that it serves in place"
         )
     for target, source in copies:
@@ -112,11 +113,11 @@ def _allocate(catalogue: Catalogue) -> dict[str, Any]:
     return state
 
 
-def _check(roll: Roll, locals: list[tuple[str, Local]]) -> None:
+def _check(holders: SourceSet, locals: list[tuple[str, Local]]) -> None:
     problems = []
     for key, local in locals:
         memory = local.memory
-        if (shards := roll.catalogue.get(key)) is None:
+        if (shards := holders.catalogue.get(key)) is None:
             problems.append(f"{key!r} is not in it")
         elif (first := shards[0]).shape != local.shape or first.dtype != local.dtype:
             problems.append(
@@ -128,7 +129,9 @@ def _check(roll: Roll, locals: list[tuple[str, Local]]) -> None:
     if problems:
         if len(problems) > _PROBLEMS_LISTED:
             problems[_PROBLEMS_LISTED:] = [f"and {len(problems) - _PROBLEMS_LISTED} more"]
-        heading = f"version {roll.version} of {roll.name!r} does not fit `into`; nothing was moved:"
+        heading = (
+            f"version {holders.version} of {holders.name!r} does not fit `into`; nothing was moved:"
+        )
         raise ValueError("\n  ".join([heading, *problems]))
 
 
@@ -176,18 +179,21 @@ def _check_ties(catalogue: Catalogue, locals: list[tuple[str, Local]]) -> None:
             raise ValueError(f"{names} are tied here, but were published with different values")
 
 
-def _is_offer_of(held: Held, roll: Roll) -> bool:
-    holding = held.holding
-    return holding.rank is None and (holding.version, holding.digest) == (roll.version, roll.digest)
+def _is_offer_of(entry: Entry, holders: SourceSet) -> bool:
+    served = entry.served
+    return served.rank is None and (served.version, served.digest) == (
+        holders.version,
+        holders.digest,
+    )
 
 
 def _not_in_place(
-    own: Held, catalogue: Catalogue, locals: list[tuple[str, Local]], *, verify: bool
+    own: Entry, catalogue: Catalogue, locals: list[tuple[str, Local]], *, verify: bool
 ) -> list[tuple[str, Local]]:
     """Those that must move, though this agent has an offer of the same version."""
 
     def is_in_place(key: str, local: Local) -> bool:
-        if not own.parcel.footprint.has(key, local):
+        if not own.buffers.footprint.has(key, local):
             return False
         parts = moves.cut(catalogue[key], moves.box(local.start, local.memory.shape), local.memory)
         return not verify or all(
@@ -195,28 +201,28 @@ def _not_in_place(
         )
 
     rest = [pair for pair in locals if not is_in_place(*pair)]
-    return locals if own.parcel.footprint.touches(rest) else rest
+    return locals if own.buffers.footprint.touches(rest) else rest
 
 
-def _end_what_uses(runtime: Runtime, roll: Roll, locals: list[tuple[str, Local]]) -> None:
+def _end_what_uses(runtime: Runtime, holders: SourceSet, locals: list[tuple[str, Local]]) -> None:
     """Nothing may be served from memory that is about to change, nor an old offer be kept."""
-    shelf = runtime.shelf
-    if not shelf.in_place(lambda _: True) and not shelf.offers(roll.name):
+    versions = runtime.extension(VersionStore)
+    if not versions.in_place(lambda _: True) and not versions.offers(holders.name):
         return
-    read = {it.holder.holding for it in roll.sources if it.holder.alias == runtime.alias}
-    with shelf.changing():
-        for held in shelf.in_place(lambda it: it.holding in read):
-            footprint = held.parcel.footprint
+    read = {it.holder.served for it in holders.sources if it.holder.alias == runtime.alias}
+    with versions.changing():
+        for entry in versions.in_place(lambda it: it.served in read):
+            footprint = entry.buffers.footprint
             if footprint.touches(pair for pair in locals if not footprint.has(*pair)):
                 raise ValueError(
-                    f"`into` would overwrite version {roll.version} of {roll.name!r} in the "
+                    f"`into` would overwrite version {holders.version} of {holders.name!r} in the "
                     "memory that this agent serves it from; nothing was moved"
                 )
-        offers = [it for it in shelf.offers(roll.name) if not _is_offer_of(it, roll)]
-        overwritten = shelf.in_place(
-            lambda it: it.holding not in read and it.parcel.footprint.touches(locals)
+        offers = [it for it in versions.offers(holders.name) if not _is_offer_of(it, holders)]
+        overwritten = versions.in_place(
+            lambda it: it.served not in read and it.buffers.footprint.touches(locals)
         )
-        shelf.withdraw(list({*offers, *overwritten}), runtime.settings.timeout)
+        versions.withdraw(list({*offers, *overwritten}), runtime.settings.timeout)
 
 
 def _bytes_of(shard: Shard) -> int:

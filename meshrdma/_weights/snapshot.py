@@ -8,37 +8,37 @@ from collections.abc import Iterator, Mapping
 from typing import Any, Self, final
 
 from meshrdma import _core
-from meshrdma._completions import cancel_all
+from meshrdma._base.settings import deadline_of
 from meshrdma._core import Transfer
+from meshrdma._cuda.streams import mask_of, reach
 from meshrdma._errors import AccessDenied
+from meshrdma._futures.completions import cancel_all
+from meshrdma._futures.coroutines import run_as_transfer
 from meshrdma._memory import dtypes
-from meshrdma._memory.local import allocate, describe
+from meshrdma._memory.describe import allocate, describe
 from meshrdma._memory.strided import Strided
-from meshrdma._promises import promise
-from meshrdma._runtime import Runtime
-from meshrdma._settings import deadline_of
-from meshrdma._streams import mask_of, reach
+from meshrdma._runtime.runtime import Runtime
 from meshrdma._tensors.layout import spell_out
 from meshrdma._tensors.views import refuse_broadcast
 from meshrdma._weights import moves
 from meshrdma._weights.fetch import HOLDER_LOST, Fetch
 from meshrdma._weights.moves import Ranges
-from meshrdma._weights.roll import Roll
+from meshrdma._weights.source_set import SourceSet
 
 
 @final
 class Snapshot(Mapping[str, "ShardedTensor"]):
     """One version by key, pinned until `close` or the end of a `with` block. Thread-safe."""
 
-    def __init__(self, runtime: Runtime, roll: Roll) -> None:
-        self._runtime, self._roll = runtime, roll
+    def __init__(self, runtime: Runtime, source_set: SourceSet) -> None:
+        self._runtime, self._source_set = runtime, source_set
         self._reads: set[object] = set()  # they keep the pin past `close`
         self._is_closed = False
-        self._unpin = weakref.finalize(self, roll.close)
+        self._unpin = weakref.finalize(self, source_set.close)
 
     @property
     def version(self) -> int:
-        return self._roll.version
+        return self._source_set.version
 
     def close(self) -> None:
         self._is_closed = True
@@ -52,17 +52,19 @@ class Snapshot(Mapping[str, "ShardedTensor"]):
         self.close()
 
     def __getitem__(self, key: str) -> "ShardedTensor":
-        shape = self._roll.catalogue[key][0].shape
+        shape = self._source_set.catalogue[key][0].shape
         return ShardedTensor(self, key, tuple(map(range, shape)), tuple(range(len(shape))))
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._roll.catalogue)
+        return iter(self._source_set.catalogue)
 
     def __len__(self) -> int:
-        return len(self._roll.catalogue)
+        return len(self._source_set.catalogue)
 
     def __repr__(self) -> str:
-        return f"<Snapshot of {self._roll.name!r}, version {self.version}, {len(self)} tensors>"
+        return (
+            f"<Snapshot of {self._source_set.name!r}, version {self.version}, {len(self)} tensors>"
+        )
 
     def _read(
         self,
@@ -74,8 +76,8 @@ class Snapshot(Mapping[str, "ShardedTensor"]):
         stream: Any,
         deadline: float | None,
     ) -> Transfer:
-        runtime, fetch = self._runtime, Fetch(self._roll)
-        mark = _core.mark(stream, mask_of([into.gpu])) if stream or into.gpu else None
+        runtime, fetch = self._runtime, Fetch(self._source_set)
+        mark = _core.record_events(stream, mask_of([into.gpu])) if stream or into.gpu else None
 
         def release() -> None:
             hold.release()
@@ -93,8 +95,8 @@ class Snapshot(Mapping[str, "ShardedTensor"]):
                     if not fetch.has_orphans:
                         return result
                     await reach(mark)  # a second try is not made on the caller's thread
-                    orphans = await runtime.reactor.offload(fetch.find_holders)
-                    await runtime.reactor.offload_whole(functools.partial(fetch.begin, orphans))
+                    orphans = await runtime.event_loop.offload(fetch.find_holders)
+                    await runtime.event_loop.offload_whole(functools.partial(fetch.begin, orphans))
             finally:
                 try:
                     await cancel_all([batch.transfer for batch in fetch.batches])
@@ -106,13 +108,13 @@ class Snapshot(Mapping[str, "ShardedTensor"]):
         try:
             if self._is_closed:
                 raise ValueError("the snapshot is closed; read within its `with` block")
-            fetch.begin(list(moves.cut(self._roll.catalogue[key], ranges, into)), stream)
+            fetch.begin(list(moves.cut(self._source_set.catalogue[key], ranges, into)), stream)
         except BaseException:
             release()
             raise
         what = f"the read of {key!r}"
-        return promise(
-            runtime.engine, runtime.reactor, complete, what, deadline=deadline, uses_memory=True
+        return run_as_transfer(
+            runtime.engine, runtime.event_loop, complete, what, deadline=deadline, uses_memory=True
         )
 
 
@@ -124,7 +126,7 @@ class ShardedTensor:
         self, snapshot: Snapshot, key: str, ranges: Ranges, axes: tuple[int | None, ...]
     ) -> None:
         self._snapshot, self._key = snapshot, key
-        self._facts = snapshot._roll.catalogue[key][0]
+        self._facts = snapshot._source_set.catalogue[key][0]
         self._ranges = ranges
         self._axes = axes  # for each of its own, that of the whole tensor; None for a new one
 

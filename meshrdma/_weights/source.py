@@ -5,17 +5,18 @@ from collections.abc import Sequence
 import msgspec
 from msgspec import structs
 
-from ctrlplane._models import Holder
+from ctrlplane._schema.models import Holder
 from meshrdma import _core
 from meshrdma._core import READ, RemoteRegion, Transfer
+from meshrdma._cuda.streams import mask_of, wait_for
 from meshrdma._errors import MeshError, RegionNotFound, StaleRegion, VersionUnavailable
 from meshrdma._links.link import Link
 from meshrdma._memory.strided import Strided
-from meshrdma._runtime import Runtime
-from meshrdma._streams import mask_of, wait_for
+from meshrdma._runtime.runtime import Runtime
 from meshrdma._weights import manifest
 from meshrdma._weights.manifest import Manifest, Shard
 from meshrdma._weights.moves import Move, within
+from meshrdma._weights.version_store import VersionStore
 
 
 class Source:
@@ -29,18 +30,22 @@ class Source:
         self._places: dict[str, Shard] = {}
         self._handles: dict[int, RemoteRegion] = {}
         self._link: Link | None = None
-        self._is_pinned = False
+        self._is_retained = False
 
-    async def open(self, *, pinned: bool) -> None:
+    async def open(self, *, retained: bool) -> None:
         """Follow it with `unpin`, whatever happens."""
-        mesh, alias, holding = self._runtime.mesh, self.holder.alias, self.holder.holding
-        link = self._link = await mesh.link_for_use(alias)
-        if link.run.nonce != self.holder.run:
+        link_manager, alias, served = (
+            self._runtime.link_manager,
+            self.holder.alias,
+            self.holder.served,
+        )
+        link = self._link = await link_manager.link_for_use(alias)
+        if link.peer.run_id != self.holder.run:
             raise VersionUnavailable(f"{alias!r} has restarted")
         self.is_near = link.choice.transport == "local"
-        if pinned:
+        if retained:
             self.pin()
-        (handle,) = await self._look_up([holding.manifest])
+        (handle,) = await self._look_up([served.manifest])
         content = bytearray(handle.nbytes)
         size, address = (len(content),), _core.buffer_address(content)
         views = [(handle, 0, address, 0, content, size, 1, (1,), (1,), 1)]
@@ -48,7 +53,9 @@ class Source:
         def read() -> Transfer:
             return self._runtime.engine.submit_views(READ, views, None, None, None, None, None)
 
-        await (await self._runtime.reactor.offload(read) if link.core.pins else read())
+        await (
+            await self._runtime.event_loop.offload(read) if link.core.registers_memory else read()
+        )
         try:
             self._adopt(manifest.decode(content))
         except msgspec.DecodeError as error:
@@ -57,16 +64,16 @@ class Source:
         self._handles = dict(zip(regions, await self._look_up(regions), strict=True))
 
     def pin(self) -> None:
-        if not self._is_pinned:
-            self._is_pinned = True
-            self._pins().append(self.holder.holding.manifest)
-            self._announce_pins()
+        if not self._is_retained:
+            self._is_retained = True
+            self._retentions().append(self.holder.served.manifest)
+            self._announce_retentions()
 
     def unpin(self) -> None:
-        if self._is_pinned:
-            self._is_pinned = False
-            self._pins().remove(self.holder.holding.manifest)
-            self._announce_pins()
+        if self._is_retained:
+            self._is_retained = False
+            self._retentions().remove(self.holder.served.manifest)
+            self._announce_retentions()
 
     def has(self, move: Move) -> bool:
         shard = move.shard
@@ -113,21 +120,21 @@ class Source:
     def _adopt(self, found: Manifest) -> None:
         self.manifest, self._places = found, {shard.key: shard for shard in found.shards}
 
-    def _pins(self) -> list[int]:
+    def _retentions(self) -> list[int]:
         assert self._link is not None
-        if (run := self._link.run).pins is None:
-            run.pins = []
-        return run.pins
+        if (run := self._link.peer).retentions is None:
+            run.retentions = []
+        return run.retentions
 
-    def _announce_pins(self) -> None:
+    def _announce_retentions(self) -> None:
         assert self._link is not None
-        self._runtime.mesh.send_pins(self._link.run)
+        self._runtime.link_manager.send_retentions(self._link.peer)
 
     async def _look_up(self, regions: list[int]) -> list[RemoteRegion]:
         alias, handles = self.holder.alias, []
-        link, results = await self._runtime.mesh.look_up(alias, regions)
+        link, results = await self._runtime.link_manager.look_up(alias, regions)
         for result in results:
-            if link.run.nonce != self.holder.run or isinstance(
+            if link.peer.run_id != self.holder.run or isinstance(
                 result, RegionNotFound | StaleRegion
             ):
                 raise VersionUnavailable(f"{alias!r} has withdrawn it")
@@ -140,27 +147,32 @@ class Source:
 class OwnSource(Source):
     """This agent itself, which has no link to read through."""
 
-    async def open(self, *, pinned: bool) -> None:
+    async def open(self, *, retained: bool) -> None:
         self.pin()
-        if (held := self._runtime.shelf.find(self.holder.holding.manifest)) is None:
+        if (
+            entry := self._runtime.extension(VersionStore).find(self.holder.served.manifest)
+        ) is None:
             raise VersionUnavailable("this agent has withdrawn it")
-        self.is_near, self._held = True, held
-        self._bases = {loan.id: (loan.span.address, loan.span.gpu) for loan in held.parcel.loans}
-        self._keepers = [it.span.hold.copy() for it in held.parcel.loans if it.span.hold]
-        self._adopt(Manifest(held.parcel.shards))
+        self.is_near, self._held = True, entry
+        self._bases = {loan.id: (loan.span.address, loan.span.gpu) for loan in entry.buffers.loans}
+        self._keepers = [it.span.hold.copy() for it in entry.buffers.loans if it.span.hold]
+        self._adopt(Manifest(entry.buffers.shards))
 
     def submit(self, moves: Sequence[Move], stream: object) -> Transfer:
-        wait_for(_core.mark(stream, mask_of(move.into.gpu for move in moves)))
+        wait_for(_core.record_events(stream, mask_of(move.into.gpu for move in moves)))
         for move in moves:
             place = self._places[move.shard.key]
             base, gpu = self._bases[place.region]
             move.into.copy_from(structs.replace(self._elements(place, base, move), gpu=gpu))
-        if self._runtime.shelf.find(self.holder.holding.manifest) is not self._held:
+        if (
+            self._runtime.extension(VersionStore).find(self.holder.served.manifest)
+            is not self._held
+        ):
             raise StaleRegion("this agent has withdrawn it")
         return self._runtime.engine.submit_views(READ, [], None, None, None, None, None)
 
-    def _pins(self) -> list[int]:
-        return self._runtime.shelf.own_pins
+    def _retentions(self) -> list[int]:
+        return self._runtime.extension(VersionStore).own_retentions
 
-    def _announce_pins(self) -> None:
-        self._runtime.pins.set(self.holder.alias, self.holder.run, self._pins())
+    def _announce_retentions(self) -> None:
+        self._runtime.retentions.set(self.holder.alias, self.holder.run, self._retentions())

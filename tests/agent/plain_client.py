@@ -6,16 +6,16 @@ import struct
 
 import msgspec
 
-from ctrlplane._models import Wish
-from meshrdma._links import handshake
-from meshrdma._links.messages import (
+from ctrlplane._schema.models import ConnectionSpec
+from meshrdma._wireup import auth
+from meshrdma._wireup.protocol import (
     MAGIC,
     PROTOCOL_VERSION,
     Challenge,
     Failure,
     Hello,
     LaneHello,
-    Offer,
+    LinkRequest,
     Proof,
     Step,
     Welcome,
@@ -65,8 +65,8 @@ class PlainClient(contextlib.ExitStack):
         super().__init__()
         self.record = record_of(agent)
         self.hello = Hello(scope, "plain-client", "0" * 32, self.record.run, bytes(16))
-        cards = {"tcp": msgspec.Raw(msgspec.msgpack.encode(1))}
-        self.offer = Offer(1, 30.0, "lo", Wish(), cards, {})
+        params_by_transport = {"tcp": msgspec.Raw(msgspec.msgpack.encode(1))}
+        self.request = LinkRequest(1, 30.0, "lo", ConnectionSpec(), params_by_transport, {})
 
     def connect(self, data=b""):
         address = "127.0.0.1", self.record.contact.port
@@ -81,8 +81,8 @@ class PlainClient(contextlib.ExitStack):
 
     def sign(self, challenge, purpose, secret=None):
         secret = self.record.contact.secret if secret is None else secret
-        key = handshake._meeting_key(None, secret, self.hello, challenge.nonce)
-        return handshake._sign(key, purpose)
+        key = auth._handshake_key(None, secret, self.hello, challenge.nonce)
+        return auth._sign(key, purpose)
 
     def open_lane(self):
         """Set up a tcp link as a member would. Returns a socket that takes data requests."""
@@ -92,11 +92,11 @@ class PlainClient(contextlib.ExitStack):
             control.sendall(frame(Step(msgspec.Raw(msgspec.msgpack.encode(None)))))
             receive(control, Step)
 
-        control.sendall(frame(Proof(self.sign(challenge, "dialler"), self.offer)))
+        control.sendall(frame(Proof(self.sign(challenge, "dialler"), self.request)))
         receive(control, Welcome)
         exchange()
         tickets = [self.sign(challenge, f"socket {index}") for index in range(4)]
-        lanes = [self.connect(frame(LaneHello(ticket))) for ticket in tickets]
+        lanes = [self.connect(frame(LaneHello(lane_token))) for lane_token in tickets]
         exchange()
         exchange()
         return lanes[0]

@@ -6,6 +6,7 @@ import socket
 
 import numpy as np
 
+from meshrdma._testing import Hooks
 from tests.support.mesh import random_bytes
 from tests.support.waiting import DEADLINE
 
@@ -22,7 +23,7 @@ def closed_port():
 
 def record_of(agent):
     """What the control plane tells members about `agent`, its port and secret included."""
-    return agent._runtime.presence.lookup(agent.alias)
+    return Hooks(agent).record()
 
 
 def fetch(reader, owner, name):

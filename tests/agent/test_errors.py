@@ -3,13 +3,15 @@
 import pytest
 
 import meshrdma
+from meshrdma._testing import Hooks
 from tests.support.waiting import DEADLINE
 
 EXPORTED = [
     value
     for value in map(vars(meshrdma).get, meshrdma.__all__)
     if isinstance(value, type) and issubclass(value, meshrdma.MeshError)
-    if value is not meshrdma.DeliveryError  # which only a shutdown raises
+    # Only Python raises these two, in `shutdown` and in `Connection.wait`.
+    if value not in (meshrdma.DeliveryError, meshrdma.ConnectTimeout)
 ]
 
 
@@ -17,7 +19,7 @@ EXPORTED = [
 def test_the_data_plane_can_carry_every_exported_class(mesh, kind):
     agent = mesh.agent()
     waiting = agent.next_notification()
-    agent._engine.fail_receivers(None, kind("why"))
+    Hooks(agent).fail_receives(kind("why"))
     error = waiting.exception(DEADLINE)
     assert (type(error), str(error)) == (kind, "why")
 

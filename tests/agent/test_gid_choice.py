@@ -4,7 +4,7 @@ from ipaddress import IPv6Address
 
 import pytest
 
-from meshrdma._transports.rdma_devices import choose_gid
+from meshrdma._transports.rdma.devices import choose_gid
 
 IB, ROCE_V1, ROCE_V2 = range(3)
 LINK_LOCAL, GLOBAL, IPV4, HOLE = "fe80::1", "2001:db8::1", "::ffff:192.0.2.1", "::"

@@ -3,7 +3,7 @@
 import msgspec
 import pytest
 
-from meshrdma._links.messages import MAGIC, PROTOCOL_VERSION, LaneHello, Proof, Welcome
+from meshrdma._wireup.protocol import MAGIC, PROTOCOL_VERSION, LaneHello, Proof, Welcome
 from tests.agent.plain_client import HEADER, PlainClient, frame, is_hung_up, receive, refusal
 from tests.agent.support import check_reads
 from tests.support.mesh import random_bytes
@@ -41,7 +41,7 @@ def test_a_greeting_meant_for_another_agent_gets_no_challenge(client, field):
 
 
 def test_a_proof_cannot_come_before_its_challenge(client):
-    assert "malformed" in refusal(client.connect(frame(Proof(bytes(32), client.offer)))).message
+    assert "malformed" in refusal(client.connect(frame(Proof(bytes(32), client.request)))).message
 
 
 @pytest.mark.parametrize(
@@ -57,17 +57,17 @@ def test_a_proof_cannot_come_before_its_challenge(client):
 )
 def test_a_wrong_proof_is_refused(client, prove):
     sock, challenge = client.greet()
-    sock.sendall(frame(Proof(prove(client, challenge), client.offer)))
+    sock.sendall(frame(Proof(prove(client, challenge), client.request)))
     assert refusal(sock).kind == "AuthError"
 
 
 def test_a_proof_holds_only_for_its_own_challenge(client):
     (first, challenge), (second, _) = client.greet(), client.greet()
-    proof = frame(Proof(client.sign(challenge, "dialler"), client.offer))
+    proof = frame(Proof(client.sign(challenge, "dialler"), client.request))
     second.sendall(proof)
     assert refusal(second).kind == "AuthError"
     first.sendall(proof)
-    assert "tcp" in receive(first, Welcome).offer.cards
+    assert "tcp" in receive(first, Welcome).request.params_by_transport
 
 
 def test_a_client_may_hang_up_anywhere_in_its_greeting(client):

@@ -1,7 +1,7 @@
 """Which NICs of two agents are paired, and in what order the pairs are probed."""
 
-from ctrlplane._models import Port, Wish
-from meshrdma._transports.rdma_rails import End, Nic, candidates, eligible, next_round
+from ctrlplane._schema.models import ConnectionSpec, Port
+from meshrdma._transports.rdma.rails import End, Nic, candidates, eligible, next_round
 
 
 def port(gid="::ffff:192.0.2.1", number=1, link_type="RoCE"):
@@ -24,17 +24,21 @@ def eligible_ports(own, other):
 
 
 def test_by_default_each_nic_offers_its_first_active_port():
-    assert eligible_ports(Wish(), Wish()) == [("a", 1), ("b", 2), ("c", 1)]
+    assert eligible_ports(ConnectionSpec(), ConnectionSpec()) == [("a", 1), ("b", 2), ("c", 1)]
 
 
 def test_either_side_may_name_the_device():
-    assert eligible_ports(Wish(local_device="b", peer_device="a"), Wish()) == [("b", 2)]
-    assert eligible_ports(Wish(), Wish(local_device="a", peer_device="c")) == [("c", 1)]
+    assert eligible_ports(ConnectionSpec(local_device="b", peer_device="a"), ConnectionSpec()) == [
+        ("b", 2)
+    ]
+    assert eligible_ports(ConnectionSpec(), ConnectionSpec(local_device="a", peer_device="c")) == [
+        ("c", 1)
+    ]
 
 
 def test_either_side_may_name_the_port():
-    assert eligible_ports(Wish(ib_port=2), Wish()) == [("a", 2), ("b", 2)]
-    assert eligible_ports(Wish(), Wish(ib_port=3)) == []
+    assert eligible_ports(ConnectionSpec(ib_port=2), ConnectionSpec()) == [("a", 2), ("b", 2)]
+    assert eligible_ports(ConnectionSpec(), ConnectionSpec(ib_port=3)) == []
 
 
 def test_a_shared_subnet_counts_for_more_than_a_shared_name():

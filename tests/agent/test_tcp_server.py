@@ -8,6 +8,7 @@ import pytest
 
 from meshrdma import AccessDenied, OutOfBounds, StaleRegion
 from meshrdma._core import READ, WRITE
+from meshrdma._testing import Hooks
 from tests.agent.plain_client import PlainClient, is_hung_up, read_exactly
 from tests.agent.support import check_reads
 from tests.support.mesh import random_bytes
@@ -23,10 +24,10 @@ def target(mesh):
     """One region for each access mode. No test may change them or the bytes around them."""
     agent, memory = mesh.agent(transports=["tcp"]), random_bytes(SIZE + 2 * GUARD, 0)
     agent.register_tensor("columns", memory[GUARD:-GUARD].reshape(10, 10)[:, :4])
-    ids = {"absent": 2**40, "columns": agent._runtime.registry.find("columns").id}
+    ids = {"absent": 2**40, "columns": Hooks(agent).region("columns").id}
     for access in ("rw", "r", "none"):
         agent.register_tensor(access, memory[GUARD:-GUARD], access)
-        ids[access] = agent._runtime.registry.find(access).id
+        ids[access] = Hooks(agent).region(access).id
     yield types.SimpleNamespace(agent=agent, ids=ids, contents=memory[GUARD:-GUARD].tobytes())
     check_reads(mesh.agent(), agent)
     assert memory.tobytes() == random_bytes(SIZE + 2 * GUARD, 0).tobytes()
@@ -39,7 +40,7 @@ def lane(mesh, target):
 
 
 def request(op, rows, expires=2**64 - 1):
-    """The head of a request, as in csrc/stream/wire.h."""
+    """The head of a request, as in csrc/bytestream/wire.h."""
 
     def pack(region, offset, length, count=1, stride=0):
         return struct.pack("<QQiIH", region, offset, stride, length, count)
@@ -56,19 +57,6 @@ def reply(lane):
     return struct.unpack("<II", read_exactly(lane, 8))
 
 
-def forge_handle(agent, peer, region):
-    """A handle that claims far more bytes and rights than the region has."""
-
-    async def forge():
-        link = agent._runtime.mesh.peers[peer].link
-        description = types.SimpleNamespace(shape=None, strides=None)
-        handle = link.run.core.adopt(region, "forged", 0, 2**40, READ | WRITE, False, description)
-        link.core.bind(handle, b"")
-        return handle
-
-    return agent._runtime.reactor.call(forge())
-
-
 @pytest.mark.parametrize(
     ("op", "name", "offset", "error"),
     [
@@ -82,13 +70,16 @@ def forge_handle(agent, peer, region):
 def test_a_handle_that_lies_is_refused_and_the_link_lives(mesh, target, op, name, offset, error):
     agent, peer, here = mesh.agent(), target.agent.alias, random_bytes(SIZE, 1)
     agent.connect_to(peer).wait(DEADLINE)
-    link = agent._runtime.mesh.peers[peer].link
-    local, forged = agent.register_tensor("here", here), forge_handle(agent, peer, target.ids[name])
+    link = Hooks(agent).peers()[peer].link
+    local, forged = (
+        agent.register_tensor("here", here),
+        Hooks(agent).forge_handle(peer, target.ids[name]),
+    )
     with pytest.raises(error, match=f"peer '{peer}' refused"):
         getattr(agent, op)(peer, [(local, forged, offset, 0, SIZE)]).wait(DEADLINE)
     assert here.tobytes() == random_bytes(SIZE, 1).tobytes()
     check_reads(agent, target.agent)
-    assert link.core.failure is None
+    assert Hooks(agent).peers()[peer].link == link
 
 
 @pytest.mark.parametrize("op", [READ, WRITE], ids=["read", "write"])
@@ -125,7 +116,7 @@ def test_a_write_that_has_expired_is_dropped_and_the_stream_stays_in_step(target
 def test_the_bytes_of_a_long_frame_start_on_a_cache_line(target, lane, size, row_count):
     memory, sent = random_bytes(size, 3), random_bytes(size, 4).tobytes()
     target.agent.register_tensor("long", memory)
-    region, last = target.agent._runtime.registry.find("long").id, row_count - 1
+    region, last = Hooks(target.agent).region("long").id, row_count - 1
     rows = [*((region, i, 1) for i in range(last)), (region, last, size - last)]
     lane.sendall(request(WRITE, rows) + sent)
     assert reply(lane) == (OK, 0)

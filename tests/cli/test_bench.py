@@ -1,9 +1,9 @@
 import pytest
 
 import ctrlplane
-from meshrdma._cli import bench_cases
+from meshrdma._cli.bench import cases
+from meshrdma._cli.control_plane import Venue
 from meshrdma._cli.errors import CommandFailed
-from meshrdma._cli.venue import Venue
 from tests.cli.support import TIMEOUT, error_of, output_of, report_of, running, venue_of
 
 
@@ -53,8 +53,8 @@ def test_wrong_arguments(arguments, complaint):
 
 @pytest.mark.parametrize("direction", ["read", "write"])
 def test_a_transfer_that_moved_nothing_is_noticed(mesh, direction):
-    with bench_cases.target(Venue(mesh.url, mesh.scope), "far", None, 64):
-        initiator = bench_cases.Initiator(mesh.agent(), "far", 64)
+    with cases.target(Venue(mesh.url, mesh.scope), "far", None, 64):
+        initiator = cases.Initiator(mesh.agent(), "far", 64)
         with initiator.case(direction, 64) as call:
             call()
         with pytest.raises(CommandFailed, match="wrong bytes"), initiator.case(direction, 64):

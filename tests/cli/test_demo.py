@@ -1,7 +1,7 @@
 import psutil
 import pytest
 
-from meshrdma._cli.demo_member import Member
+from meshrdma._cli.demo.member import Member
 from meshrdma._cli.errors import CommandFailed
 from tests.cli.support import TIMEOUT, error_of, output_of, report_of, running
 from tests.support.waiting import eventually

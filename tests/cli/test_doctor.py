@@ -3,11 +3,11 @@ import sys
 import pytest
 
 import ctrlplane
-from ctrlplane._models import Nic, Port
-from meshrdma._cli import doctor_host, doctor_peer
-from meshrdma._cli.venue import Venue
-from meshrdma._memory.sample import sample_of
-from meshrdma._transports import rdma_devices
+from ctrlplane._schema.models import Nic, Port
+from meshrdma._cli.control_plane import Venue
+from meshrdma._cli.doctor import host, peer
+from meshrdma._memory.test_pattern import sample_of
+from meshrdma._transports.rdma import devices
 from tests.cli.support import error_of, output_of, report_of, venue_of
 from tests.support.mesh import has_rdma_devices
 
@@ -38,18 +38,18 @@ def test_a_peer_with_another_token(mesh):
 
 
 def test_a_peer_that_never_answers(mesh, monkeypatch):
-    monkeypatch.setattr(doctor_peer, "_PATIENCE", 0.5)
+    monkeypatch.setattr(peer, "_TIMEOUT", 0.5)
     mesh.target("far").freeze()
-    *_, last = doctor_peer.Walk(Venue(mesh.url, mesh.scope), "far").checks()
+    *_, last = peer.Walk(Venue(mesh.url, mesh.scope), "far").checks()
     assert (last.name, last.status, "stopped" in last.remedy) == ("link", "failed", True)
 
 
 def test_wrong_bytes_fail_the_read_and_the_visit_disturbs_no_topology(mesh, monkeypatch):
-    monkeypatch.setattr(doctor_peer, "sample_of", lambda run: sample_of(f"not {run}"))
+    monkeypatch.setattr(peer, "sample_of", lambda run: sample_of(f"not {run}"))
     mesh.agent("far")
     with ctrlplane.Client(mesh.url, mesh.scope) as client:
         client.apply_topology({"links": [{"kind": "full-mesh"}]})
-        for check in doctor_peer.Walk(Venue(mesh.url, mesh.scope), "far").checks():
+        for check in peer.Walk(Venue(mesh.url, mesh.scope), "far").checks():
             assert client.topology_status()["rules"][0]["selected"] == 1
             assert (check.status == "failed") == (check.name == "read")
 
@@ -73,7 +73,7 @@ def test_a_wrong_token():
 
 def test_a_build_without_the_rdma_module(monkeypatch):
     monkeypatch.setitem(sys.modules, "meshrdma._transports._rdma", None)
-    check = next(doctor_host.checks())
+    check = next(host.checks())
     assert (check.name, check.status) == ("rdma module", "lacking")
     assert "libibverbs-dev" in check.remedy
 
@@ -86,9 +86,9 @@ def test_a_build_without_the_rdma_module(monkeypatch):
     ],
 )
 def test_ports_are_described(monkeypatch, port, status, detail):
-    device = rdma_devices.Device(Nic("nic0", "rdma", "AVAILABLE", [port]))
-    monkeypatch.setattr(rdma_devices, "discover", lambda wanted: [device])
-    check = next(check for check in doctor_host.checks() if check.name == "device nic0 port 1")
+    device = devices.Device(Nic("nic0", "rdma", "AVAILABLE", [port]))
+    monkeypatch.setattr(devices, "discover", lambda wanted: [device])
+    check = next(check for check in host.checks() if check.name == "device nic0 port 1")
     assert check.status == status
     assert detail in check.detail
 

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
+from meshrdma._testing import Hooks
 from tests.conformance.seccomp import forbid_cross_process_copies
 from tests.support.mesh import Mesh, random_bytes
 from tests.support.needs import IS_THOROUGH
@@ -54,21 +55,17 @@ class Pair:
     def __init__(self, mesh, agent, target):
         self.mesh, self.agent, self.target, self.peer = mesh, agent, target, target.alias
 
-    def connect(self, **wish):
-        self.connection = self.agent.connect_to(self.peer, **wish).wait(DEADLINE)
+    def connect(self, **spec):
+        self.connection = self.agent.connect_to(self.peer, **spec).wait(DEADLINE)
         assert self.connection.transport == self.mesh.transport
         if self.mesh.mode == "local-ring":
             assert "process_vm_readv does not work" in self.connection.note
 
     def link_id(self):
-        return self.agent._runtime.mesh.peers[self.peer].link.core.id
+        return Hooks(self.agent).peers()[self.peer].link.id
 
     def renew(self):
-        """Begin to replace the link, as a better path or another `qp_num` would."""
-        link = self.agent._runtime.mesh.peers[self.peer].link
-        self.agent._runtime.reactor.post(link.renew, "the test wants another")
-        eventually(lambda: link.is_draining, "the start of the drain")
-        link.core.drain()
+        Hooks(self.agent).replace_link(self.peer)
 
     def regions(self, size, remote_size=None, access="rw"):
         return Regions(self, size, size if remote_size is None else remote_size, access)

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from meshrdma import MeshError, PeerUnavailable, TransferCancelled, TransferTimeout
+from meshrdma._testing import Hooks
 from tests.conformance.pair import KIB, MIB, assert_same
 from tests.support.mesh import random_bytes
 from tests.support.waiting import DEADLINE, IN_LAB, eventually
@@ -169,7 +170,10 @@ def test_a_large_send_ends_by_its_deadline_though_its_receiver_froze_in_mid_read
     def receive_and_freeze(it):
         it.buffer = np.zeros(size, np.uint8)
         it.arrival = it.agent.recv(me, it.buffer)
-        eventually(lambda: it.agent._runtime.mesh.peers[me].run.handles, "the start of the read")
+        eventually(
+            lambda: Hooks(it.agent).peers()[me].handles,
+            "the start of the read",
+        )
         os.kill(os.getpid(), signal.SIGSTOP)
         return it.arrival.wait(DEADLINE), it.buffer.max()
 

@@ -170,10 +170,10 @@ def test_large_recvs_that_keep_timing_out_lose_and_reorder_nothing(pair):
     count, buffer = 4 if IN_LAB else 40, random_bytes(MIB + 1, 0)
 
     async def collect():
-        seen, patience = [], itertools.cycle([0, 1e-4, 3e-4, 1e-3, 3e-3, DEADLINE])
+        seen, seconds = [], itertools.cycle([0, 1e-4, 3e-4, 1e-3, 3e-3, DEADLINE])
         while len(seen) < count:
             try:
-                await asyncio.wait_for(pair.agent.recv(pair.peer, buffer), next(patience))
+                await asyncio.wait_for(pair.agent.recv(pair.peer, buffer), next(seconds))
             except TimeoutError:
                 continue
             seen.append((buffer.min(), buffer.max()))

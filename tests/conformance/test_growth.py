@@ -8,15 +8,16 @@ import pytest
 
 import meshrdma
 from meshrdma import InboxFull, PeerUnavailable, TransferCancelled
-from meshrdma._links import mesh as mesh_module
-from meshrdma._mail import outgoing
+from meshrdma._links import manager as mesh_module
+from meshrdma._messaging import send_queue
+from meshrdma._testing import Hooks
 from tests.conformance.pair import MIB
 from tests.support.waiting import DEADLINE, IN_LAB, eventually
 
 
 def known_to(agent):
     gc.collect()
-    return set(agent.stats()["peers"]) | set(agent._runtime.mesh.peers.copy())
+    return set(agent.stats()["peers"]) | set(Hooks(agent).peers())
 
 
 @pytest.mark.parametrize("ending", ["leaves", "is disconnected"])
@@ -30,7 +31,10 @@ def test_a_peer_is_forgotten_with_the_last_handle_on_it(mesh, ending):
     target.run(lambda it: it.agent.shutdown())
     with pytest.raises(PeerUnavailable):
         remote.read().wait(DEADLINE)
-    eventually(lambda: not agent._runtime.mesh.peers[target.alias].wish, "noticing that it left")
+    eventually(
+        lambda: not Hooks(agent).peers()[target.alias].is_wanted,
+        "noticing that it left",
+    )
     del remote
     eventually(lambda: not known_to(agent), "forgetting the peer")
     with pytest.raises(PeerUnavailable) as caught:
@@ -44,18 +48,18 @@ def test_only_the_latest_declared_peers_that_left_are_awaited(mesh, monkeypatch)
     for _ in range(3):
         with mesh.agent() as other:
             agent.connect_to(other.alias).wait(DEADLINE)
-        eventually(lambda it=other: agent._runtime.mesh.peers[it.alias].record is None)
+        eventually(lambda it=other: not Hooks(agent).peers()[it.alias].is_listed)
     eventually(lambda: known_to(agent) == {other.alias}, "forgetting the others")
 
 
-def test_queued_lookups_share_their_requests_for_a_peers_record(mesh, monkeypatch):
+def test_queued_lookups_share_their_requests_for_a_peers_record(mesh):
     agent, requests, answer = mesh.agent(), [], threading.Event()
 
     def lookup(alias):
         requests.append(alias)
         answer.wait(DEADLINE)
 
-    monkeypatch.setattr(agent._runtime.presence, "lookup", lookup)
+    Hooks(agent).replace_lookups(lookup)
     lookups = [agent.remote_async("absent", "x", timeout=0.5) for _ in range(50)]
     eventually(lambda: requests)
     answer.set()
@@ -84,7 +88,7 @@ def test_unread_letters_have_a_cap_over_all_peers(mesh, monkeypatch, caplog):
 
 def test_cancelling_what_is_queued_does_no_work_for_the_rest_of_the_queue(pair, monkeypatch):
     comparisons = []
-    monkeypatch.setattr(outgoing._Held, "__eq__", lambda *both: comparisons.append(both))
+    monkeypatch.setattr(send_queue._Held, "__eq__", lambda *both: comparisons.append(both))
     queued = [pair.agent.notify("absent", b"") for _ in range(100)]
     assert all(transfer.cancel() for transfer in reversed(queued))
     assert len(comparisons) < len(queued)

@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
+from meshrdma._testing import Hooks
 from tests.conformance.pair import KIB, MIB
 from tests.support.waiting import DEADLINE
 
@@ -47,8 +48,8 @@ def test_pieces_that_lie_nearly_alike_in_their_pages_move_exactly(pair, op, size
     stride = (size // PAGE + 2) * PAGE
     regions = pair.regions(count * stride + PAGE)
     name = regions.name
-    address = pair.target.run(lambda it: it.agent._runtime.registry.find(name).span.address)
-    alike = (address - pair.agent._runtime.registry.find(name).span.address) % PAGE
+    address = pair.target.run(lambda it: Hooks(it.agent).region(name).address)
+    alike = (address - Hooks(pair.agent).region(name).address) % PAGE
     distances = itertools.cycle([1, -16, 0, 31, -1, 32, 16, -31])
     starts = range(64, count * stride, stride)
     regions.move(op, [(at + alike + next(distances), at, size) for at in starts])

@@ -11,6 +11,7 @@ import pytest
 
 import meshrdma
 from meshrdma import MeshError
+from meshrdma._testing import Hooks
 from tests.support.waiting import DEADLINE, IN_LAB, eventually
 
 
@@ -99,7 +100,7 @@ def test_a_finalizer_on_the_agents_own_thread_may_notify_unregister_and_shut_dow
             self.call()
 
     def collect(call):
-        agent._runtime.reactor.post(lambda: (Garbage(call) and None, gc.collect(0)))
+        Hooks(agent).post_to_event_loop(lambda: (Garbage(call) and None, gc.collect(0)))
 
     collect(lambda: (agent.notify(peer, b"freed"), agent.unregister_memory_region("x")))
     eventually(lambda: agent.list_mem_keys() == [], "the end of the registration")
@@ -116,17 +117,19 @@ def test_a_finalizer_on_the_agents_own_thread_is_refused_a_wait_for_that_thread(
         refused.append(lookup.cancel())
 
     refused = []
-    pair.agent._runtime.reactor.post(finalize)
+    Hooks(pair.agent).post_to_event_loop(finalize)
     eventually(lambda: refused)
 
 
 def test_an_unregistration_that_had_to_wait_spares_the_next_tensor_of_that_name(pair):
-    agent, runtime, goes_on = pair.agent, pair.agent._runtime, threading.Event()
+    agent, hooks, goes_on = pair.agent, Hooks(pair.agent), threading.Event()
     agent.register_tensor("x", np.zeros(8))
-    runtime.callbacks.postpone(lambda: goes_on.wait(DEADLINE))
-    runtime.reactor.run(lambda: agent.unregister_memory_region("x"))
+    hooks.post_to_callback_thread(lambda: goes_on.wait(DEADLINE))
+    hooks.post_to_event_loop(lambda: agent.unregister_memory_region("x"))
+    hooks.post_to_event_loop((has_asked := threading.Event()).set)
+    assert has_asked.wait(DEADLINE)
     agent.register_tensor("x", np.ones(8))
     goes_on.set()
-    runtime.callbacks.postpone((has_run := threading.Event()).set)
+    hooks.post_to_callback_thread((has_run := threading.Event()).set)
     assert has_run.wait(DEADLINE)
     assert agent.unregister_memory_region("x")

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from meshrdma import RegionNotFound, RegistrationError, StaleRegion, TransferCancelled, weights
+from meshrdma._testing import Hooks
 from tests.conformance.pair import MIB
 from tests.support.waiting import DEADLINE, eventually
 
@@ -111,7 +112,7 @@ def test_a_region_may_end_while_a_torch_tensor_of_the_same_batch_is_checked(pair
 def test_a_forked_child_keeps_the_values_of_a_tensor_that_its_parent_drops(pair):
     def fork_and_drop(it):
         def blocks():
-            return os.fstat(it.agent._runtime.arena.fileno()).st_blocks
+            return Hooks(it.agent).arena_bytes()
 
         before, tensor = blocks(), it.agent.empty("w", MIB, np.uint8)
         tensor[:] = 5

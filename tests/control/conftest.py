@@ -5,12 +5,12 @@ from contextlib import ExitStack
 import pytest
 
 import ctrlplane
-from ctrlplane._membership import Membership
-from ctrlplane._models import Changes
+from ctrlplane._client.membership import Membership
+from ctrlplane._schema.models import Changes
 from ctrlplane._server.settings import Settings
 from ctrlplane._server.thread import ServerThread
 
-from .support import PATIENCE, Follower, ServerProcess, record
+from .support import TIMEOUT, Follower, ServerProcess, record
 
 
 @pytest.fixture(autouse=True)
@@ -71,7 +71,7 @@ def client(connect):
 def join(request):
     """Joins an agent: through the `client` fixture, unless given another."""
 
-    def join(alias, changes=None, *, via=None, replace=False, timeout=PATIENCE, **labels):
+    def join(alias, changes=None, *, via=None, replace=False, timeout=TIMEOUT, **labels):
         member = Membership(via or request.getfixturevalue("client"), timeout=timeout)
         member.join(record(alias, **labels), changes or Changes(), replace=replace)
         return member

@@ -11,11 +11,20 @@ import time
 from pathlib import Path
 
 from ctrlplane import ControlPlaneError
-from ctrlplane._models import AgentRecord, Changes, Contact, Host, Nic, Port, Region, Wish
+from ctrlplane._schema.models import (
+    AgentRecord,
+    Changes,
+    ConnectionSpec,
+    Contact,
+    Host,
+    Nic,
+    Port,
+    Region,
+)
 
 ROOT = Path(__file__).parents[2]
 COMMAND = [sys.executable, "-m", "ctrlplane"]
-PATIENCE = 15.0
+TIMEOUT = 15.0
 CONTACT_SECRET = "the-contact-secret"
 
 
@@ -35,12 +44,12 @@ def regions(*names):
     return Changes(regions={name: Region(name, 64, "rw") for name in names})
 
 
-def wishes(*peers):
-    return Changes(wishes={peer: Wish() for peer in peers})
+def specs(*peers):
+    return Changes(specs={peer: ConnectionSpec() for peer in peers})
 
 
 def wait_until(condition):
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + TIMEOUT
     while not condition():
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.005)
@@ -57,14 +66,14 @@ class Follower:
 
     def step(self):
         """The next batch, the error that ended the watch, or None if it ended normally."""
-        return self._steps.get(timeout=PATIENCE)
+        return self._steps.get(timeout=TIMEOUT)
 
     def views(self):
         return {view.alias: view for view in self.step().views}
 
     def close(self):
         self.watch.close()
-        self._thread.join(PATIENCE)
+        self._thread.join(TIMEOUT)
         assert not self._thread.is_alive()
 
     def _run(self):
@@ -88,7 +97,7 @@ class ServerProcess:
         )
 
     def wait_ready(self):
-        assert select.select([self.process.stdout], [], [], PATIENCE)[0], "no line was printed"
+        assert select.select([self.process.stdout], [], [], TIMEOUT)[0], "no line was printed"
         line = self.process.stdout.readline()
         assert line, self.process.stderr.read()
         self.url = re.search(r"https?://\S+", line).group()
@@ -97,4 +106,4 @@ class ServerProcess:
     def stop(self, signal):
         """Returns what the server wrote after its first line."""
         self.process.send_signal(signal)
-        return "".join(self.process.communicate(timeout=PATIENCE))
+        return "".join(self.process.communicate(timeout=TIMEOUT))

@@ -6,11 +6,11 @@ from urllib.parse import urlsplit
 import pytest
 from typer.testing import CliRunner
 
-from ctrlplane._cli import app
-from ctrlplane._errors import Unauthorized, Unreachable
+from ctrlplane._cli.main import app
+from ctrlplane._schema.errors import Unauthorized, Unreachable
 from ctrlplane._server.settings import default_store
 
-from .support import CONTACT_SECRET, PATIENCE
+from .support import CONTACT_SECRET, TIMEOUT
 
 
 def run(*arguments):
@@ -31,7 +31,7 @@ def test_a_signal_stops_a_busy_server(spawn, connect, join, follow, threads, mon
     assert time.monotonic() - began < 3
     assert server.process.returncode == 0
     assert isinstance(follower.step(), Unreachable)
-    assert isinstance(waiting.exception(PATIENCE), Unreachable)
+    assert isinstance(waiting.exception(TIMEOUT), Unreachable)
 
 
 def test_the_default_store_is_named_by_port(tmp_path, monkeypatch):

@@ -8,10 +8,11 @@ import threading
 import pytest
 
 import ctrlplane
-from ctrlplane import Client, ControlPlaneError, _client
-from ctrlplane._errors import Unreachable
+from ctrlplane import Client, ControlPlaneError
+from ctrlplane._client import client
+from ctrlplane._schema.errors import Unreachable
 
-from .support import CONTACT_SECRET, PATIENCE, ROOT, regions, wait_until
+from .support import CONTACT_SECRET, ROOT, TIMEOUT, regions, wait_until
 
 
 def test_importing_loads_no_server():
@@ -64,16 +65,16 @@ def test_listing_is_sorted_selected_and_scoped(client, connect, join):
 
 @pytest.mark.parametrize("round_seconds", [0.01, 30])
 def test_listing_waits_for_enough_matches(connect, join, threads, monkeypatch, round_seconds):
-    monkeypatch.setattr(_client, "MAX_WAIT_SECONDS", round_seconds)
+    monkeypatch.setattr(client, "MAX_WAIT_SECONDS", round_seconds)
     waiter = connect()
     waiting = threads.submit(waiter.list_agents, {"role": "x"}, at_least=2)
     wait_until(waiter._pool.sockets.descriptors)
-    join("gone", role="x").leave(PATIENCE)
+    join("gone", role="x").leave(TIMEOUT)
     join("other", role="y")
     join("a", role="x")
     assert not waiting.done()
     join("b", role="x")
-    assert waiting.result(PATIENCE) == ["a", "b"]
+    assert waiting.result(TIMEOUT) == ["a", "b"]
 
 
 @pytest.mark.parametrize("timeout", [0, 0.05])
@@ -102,7 +103,7 @@ def test_close_wakes_a_waiting_call(client, threads):
     waiting = threads.submit(client.list_agents, at_least=1)
     wait_until(client._pool.sockets.descriptors)
     client.close()
-    assert "is closed" in str(waiting.exception(PATIENCE))
+    assert "is closed" in str(waiting.exception(TIMEOUT))
     with pytest.raises(ControlPlaneError, match="is closed"):
         client.get_resource("a")
 
@@ -128,7 +129,7 @@ def test_threads_share_a_client(client, join, threads):
             member.update(regions(f"{alias}{number}"))
             assert len(client.get_resource(alias)["memory_keys"]) == number + 1
 
-    list(threads.map(publish, "abcdefgh", timeout=PATIENCE))
+    list(threads.map(publish, "abcdefgh", timeout=TIMEOUT))
     assert len(client._pool.sockets.descriptors()) <= 8
 
 

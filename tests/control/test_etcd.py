@@ -5,10 +5,10 @@ import contextlib
 
 import pytest
 
-from ctrlplane._store import etcd_cluster, open_store
-from ctrlplane._store.interface import ABSENT, Delete, Put, StoreError
+from ctrlplane._server.store import etcd_cluster, open_store
+from ctrlplane._server.store.interface import ABSENT, Delete, Put, StoreError
 
-from .support import PATIENCE
+from .support import TIMEOUT
 
 
 def run(scenario, *urls):
@@ -17,7 +17,7 @@ def run(scenario, *urls):
             stores = [await open_store(url) for url in urls]
             for store in stores:
                 stack.push_async_callback(store.close)
-            await asyncio.wait_for(scenario(*stores), PATIENCE)
+            await asyncio.wait_for(scenario(*stores), TIMEOUT)
 
     asyncio.run(main())
 
@@ -67,7 +67,7 @@ def test_another_schema_version_is_refused(etcd):
 def test_a_dead_member_is_passed_over_and_a_dead_cluster_is_named(etcd, closed_port, monkeypatch):
     dead = f"etcd://127.0.0.1:{closed_port}"
     run(lambda store: store.get("k"), etcd.url().replace("etcd://", f"{dead},"))
-    monkeypatch.setattr(etcd_cluster, "_PATIENCE_SECONDS", 0.1)
+    monkeypatch.setattr(etcd_cluster, "_TIMEOUT_SECONDS", 0.1)
     with pytest.raises(StoreError, match=f"etcd does not answer at .*{closed_port}"):
         run(None, dead)
 

@@ -1,6 +1,6 @@
 import pytest
 
-from ctrlplane._limits import check_labels, check_name
+from ctrlplane._schema.arguments import check_labels, check_name
 
 
 @pytest.mark.parametrize(

@@ -4,18 +4,18 @@ import time
 import psutil
 import pytest
 
-from ctrlplane._errors import AliasTaken, LeaseLost, Rejected, Replaced, Unreachable
-from ctrlplane._membership import Membership
-from ctrlplane._models import Changes, Region, Wish
-from ctrlplane._protocol import UpdateRequest
-from ctrlplane._server import registry
+from ctrlplane._client.membership import Membership
+from ctrlplane._schema.errors import AliasTaken, LeaseLost, Rejected, Replaced, Unreachable
+from ctrlplane._schema.models import Changes, ConnectionSpec, Region
+from ctrlplane._schema.protocol import UpdateRequest
+from ctrlplane._server.services import registry
 
-from .support import PATIENCE, record, regions, wait_until, wishes
+from .support import TIMEOUT, record, regions, specs, wait_until
 
 
 @pytest.fixture
 def member(client):
-    return Membership(client, timeout=PATIENCE)
+    return Membership(client, timeout=TIMEOUT)
 
 
 def names(client, alias):
@@ -24,7 +24,7 @@ def names(client, alias):
 
 def test_joining_again_replaces_what_was_published(client, member, follow):
     mine = record("a")
-    joined = member.join(mine, Changes(regions("old").regions, {"b": Wish()}))
+    joined = member.join(mine, Changes(regions("old").regions, {"b": ConnectionSpec()}))
     assert (joined.alias, joined.lease) == ("a", 60)
     assert member.join(mine, regions("new")) == joined
     assert member.lookup("a") == mine
@@ -38,7 +38,7 @@ def test_a_given_name_is_stable_and_never_reused(start, connect, member):
     alias = member.join(mine, Changes()).alias
     assert member.join(mine, Changes()).alias == alias
     assert member.lookup(alias).alias == alias
-    elsewhere = Membership(connect(start()), timeout=PATIENCE)
+    elsewhere = Membership(connect(start()), timeout=TIMEOUT)
     assert elsewhere.join(record(""), Changes()).alias != alias
 
 
@@ -46,7 +46,7 @@ def test_a_given_name_is_stable_and_never_reused(start, connect, member):
 def test_any_printable_name_works(connect, join, follow, name):
     client = connect(scope=name)
     member = join(name, regions(name), via=client)
-    member.update(wishes(name + "/"))
+    member.update(specs(name + "/"))
     assert client.list_agents() == [name]
     assert names(client, name) == [name]
     assert member.lookup(name).alias == name
@@ -55,13 +55,13 @@ def test_any_printable_name_works(connect, join, follow, name):
 
 def test_a_slash_does_not_reach_into_another_agent(client, join):
     join("a/b", regions("c"))
-    join("a", regions("b/c")).leave(PATIENCE)
+    join("a", regions("b/c")).leave(TIMEOUT)
     assert names(client, "a/b") == ["c"]
 
 
 def test_one_of_many_contenders_wins(join, client, threads):
     attempts = [threads.submit(join, "a", via=client) for _ in range(8)]
-    outcomes = [type(attempt.exception(PATIENCE)) for attempt in attempts]
+    outcomes = [type(attempt.exception(TIMEOUT)) for attempt in attempts]
     assert (outcomes.count(type(None)), outcomes.count(AliasTaken)) == (1, 7)
 
 
@@ -72,7 +72,7 @@ def test_a_replaced_agent_can_touch_nothing(client, join):
         old.heartbeat()
     with pytest.raises(Replaced):
         old.update(regions("late"))
-    old.leave(PATIENCE)
+    old.leave(TIMEOUT)
     assert names(client, "a") == ["new"]
 
 
@@ -84,10 +84,10 @@ def test_knowing_the_run_is_not_owning_it(client, join, member):
 
 
 def test_leaving_removes_everything(client, join, follow, member):
-    member.leave(PATIENCE)  # never joined
-    member.join(record("a"), Changes(regions("r").regions, {"b": Wish()}))
-    member.leave(PATIENCE)
-    member.leave(PATIENCE)
+    member.leave(TIMEOUT)  # never joined
+    member.join(record("a"), Changes(regions("r").regions, {"b": ConnectionSpec()}))
+    member.leave(TIMEOUT)
+    member.leave(TIMEOUT)
     with pytest.raises(LeaseLost, match="join again"):
         member.heartbeat()
     assert client.get_resource("a") is None
@@ -127,7 +127,7 @@ def test_an_abandoned_update_cannot_undo_a_later_one(start, connect, join, tmp_p
     start(store=store, port=int(server.url.rpartition(":")[2]))
     member.update(Changes(regions={"r": None}))
     with pytest.raises(Unreachable, match="overtook"):
-        client._pool.call("/v1/update", delayed, object, PATIENCE)
+        client._pool.call("/v1/update", delayed, object, TIMEOUT)
     assert names(client, "a") == []
 
 
@@ -154,16 +154,16 @@ def test_a_bad_update_changes_nothing(client, join, bad):
 
 def test_limits_count_what_is_held_not_what_was_sent(client, join, monkeypatch):
     monkeypatch.setattr(registry, "MAX_REGIONS", 2)
-    monkeypatch.setattr(registry, "MAX_WISHES", 2)
+    monkeypatch.setattr(registry, "MAX_SPECS", 2)
     member = join("a")
-    for build in (regions, wishes):
+    for build in (regions, specs):
         with pytest.raises(Rejected, match="the limit is 2"):
             join("b", build("1", "2", "3"))
         for _ in range(3):
             member.update(build("1", "2"))
         with pytest.raises(Rejected, match=r"have 3 .* the limit is 2"):
             member.update(build("3"))
-    member.update(Changes({"1": None, **regions("3").regions}, {"1": None, "3": Wish()}))
+    member.update(Changes({"1": None, **regions("3").regions}, {"1": None, "3": ConnectionSpec()}))
     assert names(client, "a") == ["2", "3"]
 
 
@@ -215,6 +215,6 @@ def test_a_forked_child_closes_nothing_of_its_parent(server, client, join, follo
         finally:
             os._exit(status)
     assert os.waitpid(pid, 0)[1] == 0
-    member.update(wishes("b"))
+    member.update(specs("b"))
     assert list(follower.views()) == ["b"]
     assert member.descriptors() == before

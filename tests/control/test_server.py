@@ -10,13 +10,13 @@ import pytest
 
 import ctrlplane
 from ctrlplane import ControlPlaneError
-from ctrlplane._errors import Rejected, Unauthorized
-from ctrlplane._limits import MAX_BODY_BYTES
-from ctrlplane._membership import Membership
-from ctrlplane._models import Changes, Host
-from ctrlplane._server.routes import ROUTES
+from ctrlplane._client.membership import Membership
+from ctrlplane._schema.errors import Rejected, Unauthorized
+from ctrlplane._schema.limits import MAX_BODY_BYTES
+from ctrlplane._schema.models import Changes, Host
+from ctrlplane._server.http.routes import ROUTES
 
-from .support import PATIENCE, record, regions, wishes
+from .support import TIMEOUT, record, regions, specs
 
 
 @pytest.fixture
@@ -27,7 +27,7 @@ def http():
 
 def send_raw(server, data):
     address = ("127.0.0.1", urlsplit(server.url).port)
-    with socket.create_connection(address, PATIENCE) as sock:
+    with socket.create_connection(address, TIMEOUT) as sock:
         sock.sendall(data)
         return sock.recv(4096)
 
@@ -106,12 +106,12 @@ def test_an_oversized_body_is_refused_unread(server):
         (record("a", note="x" * 1025), Changes()),
         (msgspec.structs.replace(record("a"), host=Host("x" * 2**18, "")), Changes()),
         (record("a"), regions("x" * 1025)),
-        (record("a"), wishes("x" * 257)),
+        (record("a"), specs("x" * 257)),
     ],
 )
 def test_the_server_holds_the_limits_itself(client, mine, changes):
     with pytest.raises(Rejected, match="the limit is"):
-        Membership(client, timeout=PATIENCE).join(mine, changes)
+        Membership(client, timeout=TIMEOUT).join(mine, changes)
     assert client.list_agents() == []
 
 
@@ -129,7 +129,7 @@ def test_tls(start, connect, join, follow, tmp_path, monkeypatch):
     monkeypatch.setenv("SSL_CERT_FILE", str(cert))
     member = join("a", via=connect(server))
     follower = follow(member)
-    member.update(wishes("b"))
+    member.update(specs("b"))
     assert list(follower.views()) == ["b"]
     assert len(member.descriptors()) == 2
     follower.close()

@@ -5,10 +5,10 @@ import time
 
 import pytest
 
-from ctrlplane._store import MEMORY_URL, open_store
-from ctrlplane._store.interface import ABSENT, Delete, DeletePrefix, Entry, Put
+from ctrlplane._server.store import MEMORY_URL, open_store
+from ctrlplane._server.store.interface import ABSENT, Delete, DeletePrefix, Entry, Put
 
-from .support import PATIENCE
+from .support import TIMEOUT
 
 
 @pytest.fixture(params=["sqlite-memory", "sqlite-file", "etcd"])
@@ -20,7 +20,7 @@ def run(request, tmp_path):
     async def main(scenario):
         store = await open_store(url)
         try:
-            await asyncio.wait_for(scenario(store), PATIENCE)
+            await asyncio.wait_for(scenario(store), TIMEOUT)
         finally:
             await store.close()
 

@@ -5,10 +5,10 @@ from contextlib import closing
 
 import pytest
 
-from ctrlplane._errors import AliasTaken
-from ctrlplane._store.interface import StoreError
+from ctrlplane._schema.errors import AliasTaken
+from ctrlplane._server.store.interface import StoreError
 
-from .support import regions, wait_until, wishes
+from .support import regions, specs, wait_until
 
 
 @pytest.fixture
@@ -29,7 +29,7 @@ def test_everything_survives_kill_9(spawn, start, connect, join, follow, store):
     first = spawn("--port", 0, "--store", store)
     client = connect(first)
     member = join("a", regions("r"), via=client)
-    member.update(wishes("b"))
+    member.update(specs("b"))
     with pytest.raises(StoreError, match="in use by another ctrlplane"):
         start(store=store)
     first.stop(signal.SIGKILL)

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from ctrlplane._topology import Rule, Topology
-from ctrlplane._topology_file import read_topology
+from ctrlplane._client.topology_file import read_topology
+from ctrlplane._schema.topology import Rule, Topology
 
 PLAIN = """\
 links:

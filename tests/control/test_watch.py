@@ -6,25 +6,25 @@ from types import SimpleNamespace
 
 import pytest
 
-from ctrlplane._errors import LeaseLost, Replaced, Unreachable
-from ctrlplane._membership import Membership
-from ctrlplane._models import Changes, Joined, PeerView, Wish
-from ctrlplane._protocol import Caller, JoinRequest
-from ctrlplane._server import audience
-from ctrlplane._server.registry import Registry
-from ctrlplane._store import MEMORY_URL, open_store
+from ctrlplane._client.membership import Membership
+from ctrlplane._schema.errors import LeaseLost, Replaced, Unreachable
+from ctrlplane._schema.models import Changes, ConnectionSpec, Joined, PeerView
+from ctrlplane._schema.protocol import Caller, JoinRequest
+from ctrlplane._server.services import watchers
+from ctrlplane._server.services.registry import Registry
+from ctrlplane._server.store import MEMORY_URL, open_store
 
-from .support import PATIENCE, record, regions, wait_until, wishes
+from .support import TIMEOUT, record, regions, specs, wait_until
 
 
 def test_the_snapshot_covers_wishes_in_both_directions(join, follow):
-    me = join("me", wishes("wanted", "absent"))
+    me = join("me", specs("wanted", "absent"))
     join("wanted")
-    join("suitor", Changes(wishes={"me": Wish(qp_num=4)}))
-    join("stranger", wishes("wanted"))
+    join("suitor", Changes(specs={"me": ConnectionSpec(qp_num=4)}))
+    join("stranger", specs("wanted"))
     assert follow(me).snapshot == {
         "absent": PeerView("absent", None, None),
-        "suitor": PeerView("suitor", me.lookup("suitor"), Wish(qp_num=4)),
+        "suitor": PeerView("suitor", me.lookup("suitor"), ConnectionSpec(qp_num=4)),
         "wanted": PeerView("wanted", me.lookup("wanted"), None),
     }
     assert set(follow(me, everyone=True).snapshot) == {"absent", "suitor", "wanted", "stranger"}
@@ -33,52 +33,52 @@ def test_the_snapshot_covers_wishes_in_both_directions(join, follow):
 def test_a_wished_for_alias_is_followed_through_its_runs(join, follow):
     me = join("me")
     follower = follow(me)
-    me.update(wishes("peer"))
+    me.update(specs("peer"))
     assert follower.views() == {"peer": PeerView("peer", None, None)}
     join("peer")
     first = follower.views()["peer"].record
     successor = join("peer", replace=True)
     assert follower.views()["peer"].record.run != first.run
-    successor.leave(PATIENCE)
+    successor.leave(TIMEOUT)
     assert follower.views() == {"peer": PeerView("peer", None, None)}
 
 
 def test_a_removed_wish_sends_a_last_view_and_then_nothing(connect, join, follow):
     me, peer = join("me"), join("peer")
     follower = follow(me)
-    peer.update(wishes("me"))
-    assert follower.views()["peer"].wish == Wish()
-    peer.update(Changes(wishes={"me": None}))
+    peer.update(specs("me"))
+    assert follower.views()["peer"].spec == ConnectionSpec()
+    peer.update(Changes(specs={"me": None}))
     assert follower.views() == {"peer": PeerView("peer", me.lookup("peer"), None)}
-    peer.leave(PATIENCE)
+    peer.leave(TIMEOUT)
     join("stranger")
-    me.update(wishes("marker"))
+    me.update(specs("marker"))
     assert list(follower.views()) == ["marker"]
 
 
 def test_everyone_means_other_agents_of_the_scope_and_not_their_regions(connect, join, follow):
-    me, peer = join("me"), join("peer", wishes("me"))
+    me, peer = join("me"), join("peer", specs("me"))
     follower = follow(me, everyone=True)
     peer.update(regions("r"))
     peer.heartbeat()
-    join("foreign", wishes("me"), via=connect(scope="other"))
+    join("foreign", specs("me"), via=connect(scope="other"))
     join("newcomer")
     assert list(follower.views()) == ["newcomer"]
-    peer.leave(PATIENCE)
+    peer.leave(TIMEOUT)
     assert follower.views() == {"peer": PeerView("peer", None, None)}
 
 
 def test_a_watch_outlasts_a_repeated_join(client, follow):
-    member, mine = Membership(client, timeout=PATIENCE), record("me")
+    member, mine = Membership(client, timeout=TIMEOUT), record("me")
     member.join(mine, Changes())
     follower = follow(member)
-    member.join(mine, wishes("peer"))
+    member.join(mine, specs("peer"))
     assert list(follower.views()) == ["peer"]
 
 
 def test_a_large_batch_arrives_whole(join, follow):
     peers = [f"peer-{number:05}" for number in range(5000)]
-    assert list(follow(join("me", wishes(*peers))).snapshot) == peers
+    assert list(follow(join("me", specs(*peers))).snapshot) == peers
 
 
 def test_replacement_ends_the_watch(join, follow):
@@ -144,7 +144,7 @@ def test_a_watch_closed_before_iteration_sends_nothing(server, join):
 
 
 def test_an_unread_watch_coalesces_and_is_ended_when_too_far_behind(monkeypatch):
-    monkeypatch.setattr(audience, "MAX_WATCH_BACKLOG", 2)
+    monkeypatch.setattr(watchers, "MAX_WATCH_BACKLOG", 2)
 
     async def scenario():
         store = await open_store(MEMORY_URL)
@@ -160,12 +160,12 @@ def test_an_unread_watch_coalesces_and_is_ended_when_too_far_behind(monkeypatch)
         async with registry.watch(await join("me"), everyone=True) as (watcher, _):
             for generation in "12345":
                 await join("peer", generation=generation)
-            (view,) = (await watcher.next_batch(PATIENCE)).views
+            (view,) = (await watcher.next_batch(TIMEOUT)).views
             assert view.record.labels == {"generation": "5"}
             for alias in "abc":
                 await join(alias)
             with pytest.raises(Unreachable, match="behind"):
-                await watcher.next_batch(PATIENCE)
+                await watcher.next_batch(TIMEOUT)
         await store.close()
 
     asyncio.run(scenario())

@@ -4,7 +4,7 @@
 #include "cuda/api.h"
 
 #define SAME_NUMBER(name, value) _Static_assert(name == (value), #name);
-MR_CUDA_CONSTANTS(SAME_NUMBER)
+MESH_CUDA_CONSTANTS(SAME_NUMBER)
 
 #define SAME_FIELD(ours, field, theirs, their_field)                                               \
     _Static_assert(offsetof(struct ours, field) == offsetof(theirs, their_field) &&                \
@@ -32,4 +32,4 @@ _Static_assert(sizeof(struct cu_ipc_handle) == sizeof(CUipcMemHandle), "CUipcMem
 #define cu_ipc_handle CUipcMemHandle_st
 #define SAME_CALL(name, ...)                                                                       \
     _Static_assert(__builtin_types_compatible_p(__typeof__(name), cu_enum(__VA_ARGS__)), #name);
-MR_CUDA_CALLS(SAME_CALL, SAME_CALL)
+MESH_CUDA_CALLS(SAME_CALL, SAME_CALL)

@@ -7,11 +7,11 @@ page-locked host memory is passed off as the device's, and the real driver makes
 
 import numpy as np
 
-from meshrdma._memory import local, span
+from meshrdma._memory import describe, span
 from tests.cuda import driver
 from tests.support import mesh
 
-_host_span, _host_description = span._span_of_numpy, local._describe_numpy
+_host_span, _host_description = span._span_of_numpy, describe._describe_numpy
 _DISPLACEMENT = 0 if driver.IS_REAL else driver.DEVICE_BIT
 
 
@@ -44,6 +44,6 @@ def _describe(array):
 def put_on(is_on_device, **settings):
     """For this process, until the next call."""
     driver.configure(**settings)
-    span._span_of_numpy, local._describe_numpy = _span, _describe
-    local._describers.clear()
+    span._span_of_numpy, describe._describe_numpy = _span, _describe
+    describe._describers.clear()
     mesh.allocate_bytes = (lambda size: np.asarray(_Memory(size))) if is_on_device else mesh.on_host

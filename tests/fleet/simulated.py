@@ -2,8 +2,8 @@
 
 import msgspec
 
-from ctrlplane._membership import Membership
-from ctrlplane._models import Changes, LinkReport, Report
+from ctrlplane._client.membership import Membership
+from ctrlplane._schema.models import Changes, LinkReport, Report
 from tests.control.support import record
 from tests.support.waiting import DEADLINE
 

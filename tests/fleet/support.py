@@ -1,6 +1,7 @@
 import subprocess
 import sys
 
+from meshrdma._testing import Hooks
 from tests.support.waiting import eventually
 
 
@@ -9,7 +10,7 @@ def links_of(agents):
     ends = {
         (agent.alias, alias)
         for agent in agents
-        for alias, peer in agent._runtime.mesh.peers.copy().items()
+        for alias, peer in Hooks(agent).peers().items()
         if peer.link is not None
     }
     return {tuple(sorted(end)) for end in ends}

@@ -8,9 +8,10 @@ import pytest
 
 import ctrlplane
 from ctrlplane import CommandFailed, ControlPlaneError
-from ctrlplane._server import dispatcher, jobs
+from ctrlplane._server.services import dispatcher, jobs
 from ctrlplane._server.settings import Settings
 from ctrlplane._server.thread import ServerThread
+from meshrdma._testing import Hooks
 from tests.support.mesh import Mesh
 from tests.support.waiting import DEADLINE, eventually
 
@@ -169,7 +170,7 @@ def test_what_a_shutdown_cuts_short_is_retried_and_not_taken_for_a_result(mesh, 
     first = mesh.agent()
     first.on_command("work", lambda command: eventually(lambda: command.cancelled) and "partial")
     job = client.submit("work", retries=1)
-    eventually(lambda: first._runtime.commands.count)
+    eventually(lambda: Hooks(first).running_commands())
     first.shutdown()
     mesh.agent().on_command("work", lambda command: "whole")
     assert job.result(DEADLINE) == "whole"
@@ -205,7 +206,7 @@ def test_a_frozen_agent_loses_its_job_and_its_late_result_is_ignored():
         mesh.agent().on_command("work", gate := Gate())
         assert gate.next().attempt == 2
         slow.thaw()
-        eventually(lambda: slow.run(lambda it: not it.agent._runtime.commands.count))
+        eventually(lambda: slow.run(lambda it: not Hooks(it.agent).running_commands()))
         assert job.state == "running"
         gate.open.set()
         assert job.result(DEADLINE) is None

@@ -9,6 +9,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import ctrlplane
 from meshrdma import TransferCancelled
+from meshrdma._testing import Hooks
 from tests.faults.control_plane import ControlPlane
 from tests.fleet.support import command
 from tests.fleet.test_commands import Gate
@@ -62,7 +63,7 @@ def test_a_drain_waits_for_a_peers_transfer(mesh, client):
 
     reader.run(begin)
     client.drain("owner")
-    eventually(lambda: owner._runtime.mesh.peers["reader"].link.is_draining)
+    eventually(lambda: Hooks(owner).peers()["reader"].link.is_draining)
     assert not owner.wait_stopped(0.1)
     assert reader.run(lambda it: it.endless.cancel())
     assert owner.wait_stopped(DEADLINE)

@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, Phase, given, settings
 from schemathesis.specs.openapi import checks
 
 import ctrlplane
-from ctrlplane._server.routes import ROUTES
+from ctrlplane._server.http.routes import ROUTES
 from tests.support.mesh import Mesh
 from tests.support.waiting import eventually
 

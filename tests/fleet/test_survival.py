@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import ctrlplane
+from meshrdma._testing import Hooks
 from tests.faults.control_plane import ControlPlane
 from tests.fleet.support import converged
 from tests.support.etcd import Etcd
@@ -110,14 +111,13 @@ def test_an_agent_that_moves_to_another_replica_is_not_taken_for_dead(etcd):
         ctrlplane.Client(first.url, mesh.scope) as client,
     ):
         mover, doomed = mesh.agent("mover"), mesh.target("doomed")
-        presence = mover._runtime.presence
         converged(client, 0)
-        presence.client._pool.move_on(presence.client._pool.endpoint)
+        Hooks(mover).switch_replica()
         mover.on_command("ping", lambda command: "pong")  # which makes it watch again
         assert client.submit("ping").result(DEADLINE) == "pong"
         doomed.kill()
         eventually(lambda: client.list_agents() == ["mover"], "the end of a later grace")
-        assert presence._joins == 0
+        assert Hooks(mover).rejoins() == 0
 
 
 def test_a_killed_sqlite_server_keeps_what_it_acknowledged():

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import ctrlplane
+from meshrdma._testing import Hooks
 from tests.fleet.support import command, converged, links_of, pairs
 from tests.support.mesh import Mesh
 from tests.support.waiting import DEADLINE, eventually
@@ -30,7 +31,10 @@ def test_agents_follow_each_kind_of_rule_in_turn(fleet):
         status = converged(client, len(pairs(expected)))
         assert {tuple(link["agents"]) for link in status["links"]} == pairs(expected)
         eventually(lambda expected=expected: links_of(agents) == pairs(expected), expected)
-    eventually(lambda: not any(agent._runtime.mesh.peers for agent in agents), "no peer is kept")
+    eventually(
+        lambda: not any(Hooks(agent).peers() for agent in agents),
+        "no peer is kept",
+    )
 
 
 def test_a_ring_closes_around_joins_departures_and_restarts(fleet):
@@ -51,7 +55,7 @@ def test_a_rule_sets_transport_and_lanes_unless_connect_to_names_a_path(mesh, cl
     one.connect_to("other").wait(DEADLINE)
     client.apply_topology({"links": [{"kind": "full-mesh", "transport": "tcp", "qp_num": 3}]})
     assert converged(client, 1)["by_transport"] == {"tcp": 1}
-    assert other._runtime.mesh.peers["one"].link.choice.lanes.width == 3
+    assert Hooks(other).peers()["one"].link.lanes == 3
     connection = one.connect_to("other", transport="local")
     eventually(lambda: connection.transport == "local")
     eventually(lambda: converged(client, 1)["by_transport"] == {"local": 1})
@@ -62,11 +66,11 @@ def test_a_link_that_is_no_longer_wanted_finishes_its_transfers_first(mesh, clie
     expected = owner.register("data", 2**20)
     client.apply_topology(FULL_MESH)
     converged(client, 1)
-    remote, link = reader.remote("owner", "data"), reader._runtime.mesh.peers["owner"].link
+    remote = reader.remote("owner", "data")
     owner.freeze()
     transfer = remote.read()
     client.apply_topology({"links": []})
-    eventually(lambda: link.is_draining)
+    eventually(lambda: Hooks(reader).peers()["owner"].link.is_draining)
     assert not transfer.done()
     owner.thaw()
     assert np.array_equal(transfer.wait(DEADLINE), expected)
@@ -79,10 +83,10 @@ def test_a_link_that_an_agent_declared_outlives_the_topology(mesh, client):
     client.apply_topology(FULL_MESH)
     agents[0].connect_to("b")
     converged(client, 3)
-    link = agents[1]._runtime.mesh.peers["a"].link
+    link = Hooks(agents[1]).peers()["a"].link
     client.apply_topology({"links": []})
     assert converged(client, 1)["links"][0]["wanted_by"] == "agent"
-    assert agents[1]._runtime.mesh.peers["a"].link is link
+    assert Hooks(agents[1]).peers()["a"].link == link
 
 
 def test_planned_links_outlive_their_control_plane():

@@ -22,16 +22,11 @@ def _runtime_folder():
 def compile_engine(folder, sanitizers):
     """Object files for everything that needs neither Python nor libibverbs."""
     require_sanitizers()
-    patterns = (
-        "base/*.c",
-        "core/*.c",
-        "cuda/*.c",
-        "stream/*.c",
-        "transports/tcp/*.c",
-        "transports/local/*.c",
-    )
-    sources = [path for pattern in patterns for path in (ROOT / "csrc").glob(pattern)]
-    sources = [path for path in sources if not path.name.startswith("module")]
+    sources = [
+        path
+        for path in (ROOT / "csrc").rglob("*.c")
+        if path.parent.name not in ("python", "rdma") and not path.name.startswith("module")
+    ]
     subprocess.run([*_clang(sanitizers), "-c", *sources], cwd=folder, check=True)
     return sorted(folder.glob("*.o"))
 

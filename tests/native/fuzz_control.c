@@ -12,15 +12,15 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     size_t portion = 1 + (size_t)*data * *data, sent = 1, parsed = 1;
     int sockets[2], code = EAGAIN;
     CHECK(!socketpair(AF_UNIX, SOCK_STREAM, 0, sockets));
-    struct mr_control control = {0};
-    mr_control_init(&control, sockets[0]);
+    struct mesh_control control = {0};
+    mesh_control_init(&control, sockets[0]);
 
     while (sent < size && code == EAGAIN) {
-        ssize_t length = write(sockets[1], data + sent, MR_MIN(portion, size - sent));
+        ssize_t length = write(sockets[1], data + sent, MESH_MIN(portion, size - sent));
         CHECK(length > 0);
         sent += (size_t)length;
-        struct mr_frame frame;
-        while (!(code = mr_control_receive(&control, &frame))) {
+        struct mesh_frame frame;
+        while (!(code = mesh_control_receive(&control, &frame))) {
             uint32_t header[2] = {frame.type, frame.length};
             CHECK(parsed + sizeof header + frame.length <= sent);
             CHECK(!memcmp(header, data + parsed, sizeof header));
@@ -29,7 +29,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
         }
     }
     CHECK(code == EAGAIN || code == EMSGSIZE);
-    mr_control_close(&control);
+    mesh_control_close(&control);
     close(sockets[1]);
     return 0;
 }

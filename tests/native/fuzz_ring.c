@@ -2,7 +2,7 @@
 #include <errno.h>
 
 #include "rig.h"
-#include "transports/local/ring.h"
+#include "transports/shm/ring.h"
 
 struct step {
     uint8_t action, end;
@@ -14,18 +14,18 @@ enum { SEND, RECEIVE, FORGE_PRODUCED, FORGE_CONSUMED, ACTIONS };
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
-    static const int no_bells[2] = {-1, -1};
-    struct mr_duplex *duplex = aligned_alloc(MR_CACHE_LINE, sizeof *duplex);
+    static const int no_doorbells[2] = {-1, -1};
+    struct mesh_duplex *duplex = aligned_alloc(MESH_CACHE_LINE, sizeof *duplex);
     memset(duplex, 0, sizeof *duplex);
-    struct mr_pipe *pipes[2] = {mr_ring_pipe(duplex, MR_RING_CLIENT, no_bells),
-                                mr_ring_pipe(duplex, MR_RING_SERVER, no_bells)};
+    struct mesh_pipe *pipes[2] = {mesh_ring_pipe(duplex, MESH_RING_CLIENT, no_doorbells),
+                                  mesh_ring_pipe(duplex, MESH_RING_SERVER, no_doorbells)};
     uint64_t sent[2] = {0}, received[2] = {0};
     bool is_honest = true;
     for (struct step step; size >= sizeof step; data += sizeof step, size -= sizeof step) {
         memcpy(&step, data, sizeof step);
         int end = step.end & 1, action = step.action % ACTIONS;
         if (action >= FORGE_PRODUCED) {
-            struct mr_ring *ring = &duplex->from[end];
+            struct mesh_ring *ring = &duplex->from[end];
             atomic_store(action == FORGE_PRODUCED ? &ring->produced : &ring->consumed,
                          (uint64_t)(int32_t)step.value);
             is_honest = false;
@@ -34,7 +34,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
         size_t length = 1 + 5 * (size_t)step.length, split = step.value % length;
         uint8_t *bytes = malloc(length);
         struct iovec parts[2] = {{bytes, split}, {bytes + split, length - split}};
-        struct mr_pipe *pipe = pipes[end];
+        struct mesh_pipe *pipe = pipes[end];
         uint64_t *position = action == SEND ? &sent[end] : &received[end];
         /* Every 251st byte says where in the stream it is. */
         for (size_t i = (251 - *position % 251) % 251; action == SEND && i < length; i += 251)
@@ -43,7 +43,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
         CHECK(moved <= (ssize_t)length && (moved >= 0 || (moved == -EPROTO && !is_honest)));
         for (ssize_t i = (251 - *position % 251) % 251; is_honest && i < moved; i += 251)
             CHECK(bytes[i] == (uint8_t)((*position + (uint64_t)i) / 251));
-        *position += (uint64_t)MR_MAX(moved, 0);
+        *position += (uint64_t)MESH_MAX(moved, 0);
         free(bytes);
     }
     for (int end = 0; end < 2; end++)

@@ -1,29 +1,29 @@
 /* A run written past the caches must equal one written by memcpy, however it is cut. The ring does
  * that on some processors only; this runs on all. */
 #include "rig.h"
-#include "transports/local/uncached.h"
+#include "transports/shm/uncached.h"
 
-enum { ROOM = 16 * MR_KIB, FLUSH = 0 };
+enum { ROOM = 16 * MESH_KIB, FLUSH = 0 };
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
-    static _Alignas(MR_UNCACHED_LINE) char got[ROOM], expected[ROOM];
+    static _Alignas(MESH_UNCACHED_LINE) char got[ROOM], expected[ROOM];
     memset(got, 0, ROOM);
     memset(expected, 0, ROOM);
-    struct mr_uncached run = {0};
+    struct mesh_uncached run = {0};
     for (size_t step = 0, at = 0; step < size && at + data[step] <= ROOM; at += data[step++]) {
         size_t length = data[step];
         if (length == FLUSH) {
-            mr_uncached_flush(&run);
+            mesh_uncached_flush(&run);
             continue;
         }
         char *piece = malloc(length); /* so that AddressSanitizer guards both ends */
         for (size_t i = 0; i < length; i++)
             expected[at + i] = piece[i] = (char)(1 + (at + i) % 251);
-        mr_uncached_write(&run, got + at, piece, length);
+        mesh_uncached_write(&run, got + at, piece, length);
         free(piece);
     }
-    mr_uncached_flush(&run);
+    mesh_uncached_flush(&run);
     CHECK(!memcmp(got, expected, ROOM));
     return 0;
 }

@@ -8,91 +8,91 @@
 #include <unistd.h>
 
 #include "rig.h"
-#include "transports/local/life.h"
-#include "transports/local/local.h"
-#include "transports/local/shared.h"
+#include "transports/shm/life.h"
+#include "transports/shm/shared.h"
+#include "transports/shm/shm.h"
 #include "transports/tcp/tcp.h"
 
-enum { WORKERS = 4, SHARE = 3 * MR_MIB, FILL = 0x77, TRANSFERS_PER_ROUND = 150 };
+enum { WORKERS = 4, SHARE = 3 * MESH_MIB, FILL = 0x77, TRANSFERS_PER_ROUND = 150 };
 
 struct side {
-    struct mr_engine *engine;
-    struct mr_peer *peer;
-    struct mr_link *link;
+    struct mesh_engine *engine;
+    struct mesh_peer *peer;
+    struct mesh_link *link;
 };
 
 static struct side sides[2];
-static struct mr_region *landing;
-static struct mr_remote *remote;
+static struct mesh_region *landing;
+static struct mesh_remote *remote;
 static atomic_uint successes, notified, collected;
 static atomic_bool is_over;
 static int arena = -1; /* if open, it holds the source, as for `agent.empty` */
 
 static void open_tcp(void)
 {
-    struct mr_error error;
+    struct mesh_error error;
     for (int i = 0; i < 2; i++)
-        sides[i].link = mr_tcp_link_new(sides[i].peer);
+        sides[i].link = mesh_tcp_link_new(sides[i].peer);
     for (int pair = 0; pair < 3; pair++) {
         int there[2], back[2];
         CHECK(!socketpair(AF_UNIX, SOCK_STREAM, 0, there));
         CHECK(!socketpair(AF_UNIX, SOCK_STREAM, 0, back));
-        CHECK(mr_tcp_add_sockets(sides[0].link, there[0], back[0], &error));
-        CHECK(mr_tcp_add_sockets(sides[1].link, back[1], there[1], &error));
+        CHECK(mesh_tcp_add_sockets(sides[0].link, there[0], back[0], &error));
+        CHECK(mesh_tcp_add_sockets(sides[1].link, back[1], there[1], &error));
         for (int i = 0; i < 2; i++)
             close(there[i]), close(back[i]);
     }
 }
 
-static void open_local(struct mr_life *life)
+static void open_local(struct mesh_life *life)
 {
-    struct mr_error error;
-    int sockets[2], offers[2][MR_LOCAL_FDS], probe_error;
+    struct mesh_error error;
+    int sockets[2], offers[2][MESH_SHM_FDS], probe_error;
     CHECK(!socketpair(AF_UNIX, SOCK_SEQPACKET, 0, sockets));
     for (int i = 0; i < 2; i++) {
-        struct mr_local_link *link;
-        CHECK(mr_local_link_new(sides[i].peer, &link, &error));
-        int fds[] = {dup(link->own_gate_fd), link->own_bells[0], link->own_bells[1], life->fd,
-                     arena < 0 ? life->fd : arena};
+        struct mesh_shm_link *link;
+        CHECK(mesh_shm_link_new(sides[i].peer, &link, &error));
+        int fds[] = {dup(link->own_gate_fd), link->own_doorbells[0], link->own_doorbells[1],
+                     life->fd, arena < 0 ? life->fd : arena};
         memcpy(offers[i], fds, sizeof fds);
         sides[i].link = &link->link;
     }
     for (int i = 0; i < 2; i++) {
-        CHECK(mr_local_link_join((struct mr_local_link *)sides[i].link, sockets[i], offers[!i],
+        CHECK(mesh_shm_link_join((struct mesh_shm_link *)sides[i].link, sockets[i], offers[!i],
                                  getpid(), &probe_error, &error));
         close(sockets[i]);
-        close(offers[!i][MR_LOCAL_GATE]);
+        close(offers[!i][MESH_SHM_GATE]);
     }
 }
 
-static void start_links(struct mr_region *source)
+static void start_links(struct mesh_region *source)
 {
-    struct mr_error error;
+    struct mesh_error error;
     int control[2];
     CHECK(!socketpair(AF_UNIX, SOCK_STREAM, 0, control));
     for (int i = 0; i < 2; i++)
-        CHECK(mr_link_start(sides[i].link, control[i], MR_MILLISECOND, &error));
+        CHECK(mesh_link_start(sides[i].link, control[i], MESH_MILLISECOND, &error));
     void *grant;
     size_t length;
-    CHECK(mr_link_grant(sides[1].link, source, &grant, &length, &error));
-    remote = mr_remote_adopt(sides[0].peer, source->id, "source", source->length, source->access);
-    CHECK(mr_remote_bind(remote, sides[0].link, grant, length, &error));
+    CHECK(mesh_link_grant(sides[1].link, source, &grant, &length, &error));
+    remote = mesh_remote_adopt(sides[0].peer, source->id, "source", source->length, source->access);
+    CHECK(mesh_remote_bind(remote, sides[0].link, grant, length, &error));
     free(grant);
-    mr_peer_attach(sides[0].link);
+    mesh_peer_attach(sides[0].link);
 }
 
-static void finish(struct mr_transfer *transfer, unsigned manner)
+static void finish(struct mesh_transfer *transfer, unsigned manner)
 {
-    struct mr_caller caller = {ignore_blocking};
+    struct mesh_caller caller = {ignore_blocking};
     if (manner == 0)
-        mr_transfer_cancel(transfer);
+        mesh_transfer_cancel(transfer);
     if (manner == 1)
-        mr_transfer_watch(transfer);
+        mesh_transfer_watch(transfer);
     if (manner == 2)
-        mr_transfer_leave_unattended(transfer);
-    for (uint64_t deadline = mr_now() + 30 * MR_SECOND; !mr_transfer_is_done(transfer);) {
-        CHECK(mr_now() < deadline);
-        mr_transfer_wait(transfer, 30 * MR_SECOND, &caller);
+        mesh_transfer_leave_unattended(transfer);
+    for (uint64_t deadline = mesh_now() + 30 * MESH_SECOND; !mesh_transfer_is_done(transfer);) {
+        CHECK(mesh_now() < deadline);
+        mesh_transfer_wait(transfer, 30 * MESH_SECOND, &caller);
     }
 }
 
@@ -104,21 +104,21 @@ static void *work(void *argument)
         size_t count;
     } shapes[] = {{8, 1}, {8, 1}, {8, 1}, {100, 40}, {300, 2000}, {20000, 30}, {SHARE / 2, 1}};
     int64_t start = (intptr_t)argument * SHARE;
-    unsigned seed = (unsigned)mr_now();
+    unsigned seed = (unsigned)mesh_now();
     for (;;) {
-        size_t shape = (size_t)rand_r(&seed) % MR_COUNT(shapes);
+        size_t shape = (size_t)rand_r(&seed) % MESH_COUNT(shapes);
         size_t length = (size_t)shapes[shape].length;
         bool writes = rand_r(&seed) % 3 == 0;
         bool notifies = rand_r(&seed) % 3 == 0;
         /* A letter may arrive just as its transfer times out, which would spoil the count. */
         bool is_hurried = !notifies && rand_r(&seed) % 4 == 0;
         uint64_t deadline =
-            is_hurried ? mr_now() + (uint64_t)rand_r(&seed) % MR_MILLISECOND : MR_NEVER;
+            is_hurried ? mesh_now() + (uint64_t)rand_r(&seed) % MESH_MILLISECOND : MESH_NEVER;
         memset(landing->base + start, 0, length);
-        struct mr_transfer *transfer = start_transfer(
-            writes ? MR_WRITE : MR_READ, landing, remote, start, start + writes * SHARE / 2,
+        struct mesh_transfer *transfer = start_transfer(
+            writes ? MESH_WRITE : MESH_READ, landing, remote, start, start + writes * SHARE / 2,
             shapes[shape].length, shapes[shape].count,
-            notifies ? mr_letter_new((struct mr_envelope){0}, "", 0) : NULL, deadline);
+            notifies ? mesh_am_new((struct mesh_am_header){0}, "", 0) : NULL, deadline);
         if (!transfer)
             return NULL; /* the region has been revoked, or the peer has ended */
         finish(transfer, (unsigned)rand_r(&seed) % 8);
@@ -127,47 +127,47 @@ static void *work(void *argument)
             successes++;
             notified += notifies;
         }
-        mr_transfer_unref(transfer);
+        mesh_transfer_unref(transfer);
     }
 }
 
 /* Its waits are brief, so that cancelling them races with arrivals. */
 static void *collect(void *engine)
 {
-    struct mr_caller caller = {ignore_blocking};
+    struct mesh_caller caller = {ignore_blocking};
     while (!is_over) {
-        struct mr_transfer *receiver = mr_transfer_new_idle(engine);
-        mr_inbox_receive(receiver, (struct mr_address){.kind = MR_LETTER_NOTIFICATION}, NULL, 0);
-        mr_transfer_wait(receiver, 200 * MR_MICROSECOND, &caller);
-        if (mr_transfer_is_done(receiver) || !mr_inbox_cancel(receiver)) {
-            mr_inbox_keep(receiver);
+        struct mesh_transfer *receiver = mesh_transfer_new_idle(engine);
+        mesh_inbox_receive(receiver, (struct mesh_address){.kind = MESH_AM_NOTIFICATION}, NULL, 0);
+        mesh_transfer_wait(receiver, 200 * MESH_MICROSECOND, &caller);
+        if (mesh_transfer_is_done(receiver) || !mesh_inbox_cancel(receiver)) {
+            mesh_inbox_keep(receiver);
             collected++;
         }
-        mr_transfer_unref(receiver);
+        mesh_transfer_unref(receiver);
     }
     return NULL;
 }
 
-static void revoke_and_await(struct mr_region *source)
+static void revoke_and_await(struct mesh_region *source)
 {
-    struct mr_events *events = &sides[1].engine->events;
-    mr_control_send(&sides[1].link->control, MR_FRAME_REVOKE, &source->id, sizeof source->id);
+    struct mesh_events *events = &sides[1].engine->events;
+    mesh_control_send(&sides[1].link->control, MESH_FRAME_REVOKE, &source->id, sizeof source->id);
     for (bool released = false; !released;) {
-        struct pollfd bell = {events->bell, POLLIN, 0};
-        CHECK(poll(&bell, 1, 30000) == 1);
-        struct mr_event *event = mr_events_take(events);
-        released = event->kind == MR_EVENT_RELEASED;
+        struct pollfd doorbell = {events->doorbell, POLLIN, 0};
+        CHECK(poll(&doorbell, 1, 30000) == 1);
+        struct mesh_event *event = mesh_events_take(events);
+        released = event->kind == MESH_EVENT_RELEASED;
         free(event);
     }
 }
 
-static struct mr_region *add_source(void)
+static struct mesh_region *add_source(void)
 {
-    struct mr_region *source =
-        add_region(sides[1].engine, WORKERS * SHARE, MR_READ | MR_WRITE, FILL);
+    struct mesh_region *source =
+        add_region(sides[1].engine, WORKERS * SHARE, MESH_READ | MESH_WRITE, FILL);
     if (arena >= 0) {
-        struct mr_error error;
-        void *mapping = mr_shared_map(arena, 0, source->length, true, &error);
+        struct mesh_error error;
+        void *mapping = mesh_shared_map(arena, 0, source->length, true, &error);
         CHECK(mapping);
         munmap(memset(mapping, FILL, source->length), source->length);
         source->arena_offset = 0;
@@ -175,41 +175,41 @@ static struct mr_region *add_source(void)
     return source;
 }
 
-static void play_round(struct mr_life *life, int ending)
+static void play_round(struct mesh_life *life, int ending)
 {
     for (int i = 0; i < 2; i++)
-        sides[i].peer = mr_peer_new(sides[i].engine, "other");
+        sides[i].peer = mesh_peer_new(sides[i].engine, "other");
     life ? open_local(life) : open_tcp();
-    struct mr_region *source = add_source();
+    struct mesh_region *source = add_source();
     start_links(source);
 
     pthread_t workers[WORKERS];
     successes = 0;
     for (intptr_t i = 0; i < WORKERS; i++)
         CHECK(!pthread_create(&workers[i], NULL, work, (void *)i));
-    for (uint64_t deadline = mr_now() + 60 * MR_SECOND; successes < TRANSFERS_PER_ROUND;) {
-        CHECK(mr_now() < deadline);
+    for (uint64_t deadline = mesh_now() + 60 * MESH_SECOND; successes < TRANSFERS_PER_ROUND;) {
+        CHECK(mesh_now() < deadline);
         usleep(1000);
     }
 
     if (ending == 0)
         revoke_and_await(source);
-    struct mr_error gone;
-    mr_fail(&gone, MR_PEER_UNAVAILABLE, "gone");
+    struct mesh_error gone;
+    mesh_fail(&gone, MESH_PEER_UNAVAILABLE, "gone");
     for (int i = 0; i < 2; i++) {
         struct side *side = &sides[(i + ending) % 2];
-        mr_link_fail(side->link, "the round is over");
-        mr_link_close(side->link);
-        mr_peer_end(side->peer, &gone);
+        mesh_link_fail(side->link, "the round is over");
+        mesh_link_close(side->link);
+        mesh_peer_end(side->peer, &gone);
     }
-    CHECK(mr_link_is_quiet(sides[1].link));
+    CHECK(mesh_link_is_quiesced(sides[1].link));
     remove_region(source);
     for (int i = 0; i < WORKERS; i++)
         pthread_join(workers[i], NULL);
-    mr_remote_unref(remote);
+    mesh_remote_unref(remote);
     for (int i = 0; i < 2; i++) {
-        mr_link_unref(sides[i].link);
-        mr_peer_unref(sides[i].peer);
+        mesh_link_unref(sides[i].link);
+        mesh_peer_unref(sides[i].peer);
         discard_events(sides[i].engine);
     }
 }
@@ -217,12 +217,12 @@ static void play_round(struct mr_life *life, int ending)
 int main(int count, char **arguments)
 {
     CHECK(count == 3);
-    struct mr_error error;
-    struct mr_life *life = NULL;
+    struct mesh_error error;
+    struct mesh_life *life = NULL;
     if (strcmp(arguments[1], "tcp"))
-        CHECK((life = mr_life_begin(&error)));
+        CHECK((life = mesh_life_begin(&error)));
     if (!strcmp(arguments[1], "mapped"))
-        CHECK((arena = mr_shared_create("arena", WORKERS * SHARE, &error)) >= 0);
+        CHECK((arena = mesh_shared_create("arena", WORKERS * SHARE, &error)) >= 0);
     sides[0].engine = start_engine(2);
     sides[1].engine = start_engine(1); /* so that no two threads race on the payload itself */
     landing = add_region(sides[0].engine, WORKERS * SHARE, 0, 0);
@@ -230,17 +230,17 @@ int main(int count, char **arguments)
     CHECK(!pthread_create(&collector, NULL, collect, sides[1].engine));
     for (int round = 0; round < atoi(arguments[2]); round++)
         play_round(life, round % 3);
-    for (uint64_t deadline = mr_now() + 30 * MR_SECOND; collected < notified; usleep(1000))
-        CHECK(mr_now() < deadline);
+    for (uint64_t deadline = mesh_now() + 30 * MESH_SECOND; collected < notified; usleep(1000))
+        CHECK(mesh_now() < deadline);
     is_over = true;
     pthread_join(collector, NULL);
     CHECK(notified);
     remove_region(landing);
     for (int i = 0; i < 2; i++) {
-        mr_engine_stop(sides[i].engine);
-        mr_engine_unref(sides[i].engine);
+        mesh_engine_stop(sides[i].engine);
+        mesh_engine_unref(sides[i].engine);
     }
     if (life)
-        mr_life_end(life);
+        mesh_life_end(life);
     return 0;
 }

@@ -26,7 +26,7 @@ SEEDS = {
         b"\x05\x06",
     ],
     "fuzz_control": [b"\x02" + struct.pack("<II", 5, 4) + b"body" + struct.pack("<II", 1, 0)],
-    "fuzz_letters": [
+    "fuzz_am": [
         b"".join(bytes([action, kind, 0, 4, 36]) for kind in range(5) for action in (3, 0, 4, 1, 5))
     ],
     "fuzz_ring": [struct.pack("<BBHI", 0, 0, 40000, 9) * 2 + struct.pack("<BBHI", 1, 1, 60000, 5)],

@@ -15,7 +15,7 @@ _SLOW = {"control_plane", "doctor", "exit", "freeze", "leaks", "weights"}
 _NEVER_THINNED = ("conformance",) if driver.KIND is None else ()
 if driver.KIND is not None:
     _SLOW |= {"departures", "progress", "stand_in", "streams"}
-    _SLOW |= {"concurrency", "letters", "remote_tensors", "transfer"}
+    _SLOW |= {"concurrency", "messaging", "remote_tensors", "transfer"}
 
 
 def pytest_collection_modifyitems(config, items):

@@ -16,7 +16,7 @@ from tests.support.needs import IS_THOROUGH, require
 
 _PYTEST = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider"]
 _PYTEST += ["--disable-plugin-autoload", "-p", "timeout"]  # the others take minutes under emulation
-_PATIENCE = 1500  # several times what an idle machine takes
+_TIMEOUT = 1500  # several times what an idle machine takes
 
 
 def require_the_lab():
@@ -42,7 +42,7 @@ def compile_on_the_host(folders, settings):
         assert done.returncode == 0, done.stdout + done.stderr
 
 
-@pytest.mark.timeout(_PATIENCE + 600)
+@pytest.mark.timeout(_TIMEOUT + 600)
 @pytest.mark.parametrize(
     ("suites", "settings"),
     [
@@ -60,7 +60,7 @@ def test_the_rdma_suites_pass_on_soft_roce(
 
     options = ["-p", "tests.rdma.selection", "--durations=10", "--junitxml=$LAB_OUT/junit.xml"]
     settings = settings | {"MESHRDMA_THOROUGH": str(int(IS_THOROUGH))}
-    guest = lab.run([*_PYTEST, *options, *folders], timeout=_PATIENCE, env=settings, out=tmp_path)
+    guest = lab.run([*_PYTEST, *options, *folders], timeout=_TIMEOUT, env=settings, out=tmp_path)
 
     def fail(reason):
         pytest.fail(f"{reason}. The guest printed:\n{guest.stdout}{guest.stderr}", pytrace=False)

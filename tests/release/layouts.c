@@ -1,11 +1,11 @@
 /* Prints the layouts and numbers that two agents must agree on. */
 #include <stdio.h>
 
-#include "core/control.h"
-#include "core/heartbeat.h"
-#include "core/letter.h"
-#include "stream/wire.h"
-#include "transports/local/local.h"
+#include "bytestream/wire.h"
+#include "link/am.h"
+#include "link/control.h"
+#include "link/heartbeat.h"
+#include "transports/shm/shm.h"
 
 #define SIZE(name) printf("struct %s: %zu bytes\n", #name, sizeof(struct name))
 #define FIELD(name, field) printf("%s.%s at %zu\n", #name, #field, offsetof(struct name, field))
@@ -13,20 +13,21 @@
 
 int main(void)
 {
-    SIZE(mr_wire_request), FIELD(mr_wire_request, rows), FIELD(mr_wire_request, expires);
-    SIZE(mr_wire_row), FIELD(mr_wire_row, offset), FIELD(mr_wire_row, stride);
-    FIELD(mr_wire_row, length), FIELD(mr_wire_row, count);
-    SIZE(mr_wire_reply), FIELD(mr_wire_reply, piece);
-    SIZE(mr_envelope), FIELD(mr_envelope, number), FIELD(mr_envelope, size);
-    FIELD(mr_envelope, expires), SIZE(mr_heartbeat), FIELD(mr_heartbeat, echo);
-    SIZE(mr_credit), FIELD(mr_credit, bytes);
-    SIZE(mr_gate), FIELD(mr_gate, nonce), FIELD(mr_gate, slots), FIELD(mr_gate, duplex);
-    SIZE(mr_duplex), FIELD(mr_duplex, from);
-    SIZE(mr_ring), FIELD(mr_ring, consumed), FIELD(mr_ring, bytes);
-    SIZE(mr_device_grant), FIELD(mr_device_grant, offset), FIELD(mr_device_grant, handle);
-    NUMBER(MR_READ), NUMBER(MR_WRITE), NUMBER(MR_WIRE_MAX_PIECES), NUMBER(MR_WIRE_MAX_BYTES);
-    NUMBER(MR_WIRE_PAD_FROM), NUMBER(MR_WIRE_PAD_TO);
-    NUMBER(MR_WIRE_EXPIRED), NUMBER(MR_LETTER_REFUSED), NUMBER(MR_FRAME_CREDIT),
-        NUMBER(MR_LOCAL_FDS);
-    NUMBER(MR_LETTER_KINDS), NUMBER(MR_LETTER_WINDOW), NUMBER(MR_MAX_PAYLOAD);
+    SIZE(mesh_wire_request), FIELD(mesh_wire_request, rows), FIELD(mesh_wire_request, expires);
+    SIZE(mesh_wire_row), FIELD(mesh_wire_row, offset), FIELD(mesh_wire_row, stride);
+    FIELD(mesh_wire_row, length), FIELD(mesh_wire_row, count);
+    SIZE(mesh_wire_reply), FIELD(mesh_wire_reply, piece);
+    SIZE(mesh_am_header), FIELD(mesh_am_header, number), FIELD(mesh_am_header, size);
+    FIELD(mesh_am_header, expires), SIZE(mesh_heartbeat), FIELD(mesh_heartbeat, echo);
+    SIZE(mesh_credit), FIELD(mesh_credit, bytes);
+    SIZE(mesh_gate), FIELD(mesh_gate, nonce), FIELD(mesh_gate, slots), FIELD(mesh_gate, duplex);
+    SIZE(mesh_duplex), FIELD(mesh_duplex, from);
+    SIZE(mesh_ring), FIELD(mesh_ring, consumed), FIELD(mesh_ring, bytes);
+    SIZE(mesh_device_grant), FIELD(mesh_device_grant, offset), FIELD(mesh_device_grant, handle);
+    NUMBER(MESH_READ), NUMBER(MESH_WRITE), NUMBER(MESH_WIRE_MAX_PIECES),
+        NUMBER(MESH_WIRE_MAX_BYTES);
+    NUMBER(MESH_WIRE_PAD_FROM), NUMBER(MESH_WIRE_PAD_TO);
+    NUMBER(MESH_WIRE_EXPIRED), NUMBER(MESH_AM_REFUSED), NUMBER(MESH_FRAME_CREDIT),
+        NUMBER(MESH_SHM_FDS);
+    NUMBER(MESH_AM_KINDS), NUMBER(MESH_AM_WINDOW), NUMBER(MESH_MAX_PAYLOAD);
 }

@@ -11,9 +11,9 @@ import typer.main
 
 import ctrlplane
 import meshrdma
-from ctrlplane import _cli as ctrlplane_cli
-from ctrlplane._server import openapi
-from ctrlplane._server.routes import ROUTES
+from ctrlplane._cli import main as ctrlplane_cli
+from ctrlplane._server.http import openapi
+from ctrlplane._server.http.routes import ROUTES
 from meshrdma._cli import main as meshrdma_cli
 
 LISTING = Path(__file__).with_name("frozen") / "api.txt"

@@ -53,7 +53,11 @@ def test_the_wheel_is_one_for_all_pythons_and_whole(built):
     assert "-cp311-abi3-" in built["wheel"].name
     with zipfile.ZipFile(built["wheel"]) as wheel:
         names = set(wheel.namelist())
-    assert {"meshrdma/py.typed", "ctrlplane/py.typed", "ctrlplane/_page/index.html"} <= names
+    assert {
+        "meshrdma/py.typed",
+        "ctrlplane/py.typed",
+        "ctrlplane/_server/http/page/index.html",
+    } <= names
     assert "meshrdma/_transports/_rdma.abi3.so" in names
     assert any(name.endswith("/LICENSE") for name in names)
     with tarfile.open(built["sdist"]) as sdist:

@@ -6,15 +6,16 @@ from pathlib import Path
 
 import msgspec
 
-from meshrdma._links import messages
-from meshrdma._transports import local, rdma, rdma_rails, tcp
+from meshrdma._transports import shm, tcp
+from meshrdma._transports.rdma import rails, transport
+from meshrdma._wireup import protocol
 from tests.native.building import ROOT
 
 _HERE = Path(__file__).parent
 
 
 def describe_messages():
-    for module in (messages, local, rdma, rdma_rails, tcp):
+    for module in (protocol, shm, transport, rails, tcp):
         for name, kind in inspect.getmembers(module, inspect.isclass):
             if issubclass(kind, msgspec.Struct) and kind.__module__ == module.__name__:
                 yield f"{name}: {', '.join(kind.__struct_fields__)}\n"
@@ -27,7 +28,7 @@ def describe_layouts(folder):
 
 
 def test_the_formats_are_those_of_their_version(tmp_path):
-    frozen = _HERE / "frozen" / f"link-protocol-{messages.PROTOCOL_VERSION}.txt"
+    frozen = _HERE / "frozen" / f"link-protocol-{protocol.PROTOCOL_VERSION}.txt"
     (found := tmp_path / frozen.name).write_text(
         "".join(describe_messages()) + describe_layouts(tmp_path)
     )

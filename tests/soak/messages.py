@@ -16,7 +16,7 @@ from tests.support.waiting import DEADLINE
 
 _HEAD = struct.Struct("<QQQQ")  # the series, the number, the last number that succeeded, and a key
 _SIZES = [_HEAD.size, 5000, 2**20 + 77]
-_PATIENCE = [0, 1e-3, 0.01, 0.3, 0.3]
+_TIMEOUTS = [0, 1e-3, 0.01, 0.3, 0.3]
 
 
 class Sender:
@@ -63,10 +63,10 @@ class Receiver(threading.Thread):
                 return
 
     def _receive(self, buffer):
-        patience = self._rng.choice(_PATIENCE)
+        seconds = self._rng.choice(_TIMEOUTS)
         if self._rng.random() < 0.8:
-            return self._agent.recv(self._peer, buffer, timeout=patience).wait(DEADLINE)
-        cancel_a_task(transfer := self._agent.recv(self._peer, buffer), patience)
+            return self._agent.recv(self._peer, buffer, timeout=seconds).wait(DEADLINE)
+        cancel_a_task(transfer := self._agent.recv(self._peer, buffer), seconds)
         return transfer.wait()
 
     def _check(self, message):

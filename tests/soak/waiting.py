@@ -14,12 +14,12 @@ FAULT_ERRORS = (
 )
 
 
-def cancel_a_task(transfer, patience):
+def cancel_a_task(transfer, seconds):
     """Awaits it for that long. Its outcome is left for the caller to look at."""
 
     async def main():
         with contextlib.suppress(TimeoutError, meshrdma.MeshError):
-            await asyncio.wait_for(transfer, patience)
+            await asyncio.wait_for(transfer, seconds)
         if not transfer.done():
             raise Violation("a cancelled task ended before its transfer")
 

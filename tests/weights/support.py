@@ -1,6 +1,7 @@
 import numpy as np
 
 from meshrdma import weights
+from meshrdma._testing import Hooks
 from tests.support.waiting import DEADLINE
 
 
@@ -24,4 +25,4 @@ def assert_same(state, expected):
 
 
 def bytes_lent(agent):
-    return sum(loan.span.nbytes for loan in agent._runtime.registry._by_id.copy().values())
+    return sum(it.nbytes for it in Hooks(agent).regions() if not it.is_ending)

@@ -8,7 +8,7 @@ import pytest
 from meshrdma import VersionUnavailable, weights
 from meshrdma._weights import pulling
 from tests.support.waiting import DEADLINE
-from tests.weights.support import assert_same, publish, state_of
+from tests.weights.support import assert_same, bytes_lent, publish, state_of
 
 
 @pytest.mark.parametrize("verify", [False, True])
@@ -37,7 +37,7 @@ def test_two_replicas_that_have_pinned_each_other_both_finish(
     for pulled in [it.result(DEADLINE) for it in pulls]:
         assert_same(pulled.state, state_of(1))
         assert bool(pulled.sources) == (memory == "new")
-    assert [len(it._runtime.shelf.listed("model")) for it in replicas] == [offer, offer]
+    assert [bool(bytes_lent(it)) for it in replicas] == [offer, offer]
 
 
 def test_only_what_the_offer_lacks_moves_and_verify_mends_the_rest(trainer, reader):

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from meshrdma import PeerUnavailable, weights
-from meshrdma._weights.roll import Roll
+from meshrdma._testing import Hooks
+from meshrdma._weights.source_set import SourceSet
 from tests.faults.control_plane import ControlPlane
 from tests.support.mesh import Mesh
 from tests.support.waiting import DEADLINE, eventually
@@ -12,8 +13,8 @@ from tests.weights.support import assert_same, publish, state_of
 
 
 def lose_holders(snapshot):
-    for source in snapshot._roll.sources:
-        snapshot._roll.drop(source, PeerUnavailable("its link broke"))
+    for source in snapshot._source_set.sources:
+        snapshot._source_set.drop(source, PeerUnavailable("its link broke"))
 
 
 def is_readable(snapshot):
@@ -30,13 +31,13 @@ def test_a_snapshot_outlasts_any_number_of_broken_links(trainer, reader):
 
 def test_a_read_uses_a_holder_that_another_has_just_called_up(trainer, reader, monkeypatch):
     publish(trainer, 1)
-    reinforce = Roll.reinforce
+    add_sources = SourceSet.add_sources
 
     def come_second(*arguments):
-        reinforce(*arguments)
-        return reinforce(*arguments)
+        add_sources(*arguments)
+        return add_sources(*arguments)
 
-    monkeypatch.setattr(Roll, "reinforce", come_second)
+    monkeypatch.setattr(SourceSet, "add_sources", come_second)
     with weights.open(reader, "model") as snapshot:
         lose_holders(snapshot)
         assert is_readable(snapshot)
@@ -44,9 +45,9 @@ def test_a_read_uses_a_holder_that_another_has_just_called_up(trainer, reader, m
 
 def test_the_event_loop_can_drop_a_holder_while_others_are_called_up(trainer, reader):
     publish(trainer, 1)
-    with weights.open(reader, "model") as snapshot, snapshot._roll._lock:
-        reader._runtime.reactor.post(lose_holders, snapshot)
-        eventually(lambda: not snapshot._roll.sources)
+    with weights.open(reader, "model") as snapshot, snapshot._source_set._lock:
+        Hooks(reader).post_to_event_loop(lambda: lose_holders(snapshot))
+        eventually(lambda: not snapshot._source_set.sources)
 
 
 def test_a_known_holder_is_called_up_while_the_control_plane_is_down():
@@ -58,10 +59,18 @@ def test_a_known_holder_is_called_up_while_the_control_plane_is_down():
             assert is_readable(snapshot)
 
 
+def addresses(agent, *, is_ending=False):
+    return {it.address for it in Hooks(agent).regions() if it.is_ending == is_ending}
+
+
+def largest_region(agent):
+    return max((it.nbytes, it.address) for it in Hooks(agent).regions())
+
+
 def freeze_a_past_reader(mesh, trainer):
     frozen = mesh.target()
     frozen.run(lambda it: weights.pull(it.agent, "model").version)
-    eventually(lambda: trainer._runtime.pins.run_of(frozen.alias) is None)
+    eventually(lambda: not Hooks(trainer).is_retaining_for(frozen.alias))
     frozen.freeze()
     return frozen
 
@@ -69,16 +78,14 @@ def freeze_a_past_reader(mesh, trainer):
 @pytest.mark.parametrize("copy", [True, False])
 def test_an_eviction_does_not_wait_for_a_frozen_reader(mesh, trainer, reader, copy):
     publish(trainer, 1, keep=1, copy=copy)
-    (old,) = trainer._runtime.shelf.listed("model")
-    addresses = {loan.span.address for loan in old.parcel.loans}
+    old = addresses(trainer)
     frozen = freeze_a_past_reader(mesh, trainer)
     publish(trainer, 2, keep=1)
-    assert trainer._runtime.registry._ending == set(old.parcel.loans)
-    (new,) = trainer._runtime.shelf.listed("model")
-    assert addresses.isdisjoint(loan.span.address for loan in new.parcel.loans)
+    assert addresses(trainer, is_ending=True) == old
+    assert old.isdisjoint(addresses(trainer))
     assert_same(weights.pull(reader, "model").state, state_of(2))
     frozen.thaw()
-    eventually(lambda: not trainer._runtime.registry._ending)
+    eventually(lambda: not addresses(trainer, is_ending=True))
 
 
 def test_unpublish_waits_for_tensors_that_an_eviction_has_yet_to_get_back(mesh):
@@ -87,17 +94,17 @@ def test_unpublish_waits_for_tensors_that_an_eviction_has_yet_to_get_back(mesh):
     freeze_a_past_reader(mesh, trainer)
     publish(trainer, 2, keep=1)
     weights.unpublish(trainer, "model", 1)
-    assert not trainer._runtime.registry._ending
+    assert not addresses(trainer, is_ending=True)
 
 
 def test_an_evicted_versions_memory_is_reused(trainer, reader, monkeypatch):
-    monkeypatch.setattr("meshrdma._shelf._REUSE_SECONDS", DEADLINE)
+    monkeypatch.setattr("meshrdma._weights.version_store._REUSE_SECONDS", DEADLINE)
     publish(trainer, 1, keep=1)
-    (slab,) = trainer._runtime.shelf.listed("model")[0].parcel.slabs
+    slab = largest_region(trainer)
     weights.pull(reader, "model")
-    eventually(lambda: trainer._runtime.pins.run_of(reader.alias) is None)
+    eventually(lambda: not Hooks(trainer).is_retaining_for(reader.alias))
     publish(trainer, 2, keep=1)
-    assert trainer._runtime.shelf.listed("model")[0].parcel.slabs[0] is slab
+    assert largest_region(trainer) == slab
 
 
 def test_a_read_of_a_snapshot_ends_at_its_timeout(mesh, reader):

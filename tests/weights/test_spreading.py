@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from meshrdma import VersionUnavailable, weights
-from meshrdma._weights import roll
+from meshrdma._weights import source_set
 from meshrdma._weights.fetch import Fetch
 from tests.support.waiting import DEADLINE, eventually
 from tests.weights.support import assert_same, publish, state_of
@@ -18,7 +18,7 @@ def offer(it):
 
 
 def test_later_readers_spread_over_all_holders(mesh, trainer, monkeypatch):
-    monkeypatch.setattr(roll, "_STRAGGLER_SECONDS", DEADLINE)
+    monkeypatch.setattr(source_set, "_STRAGGLER_SECONDS", DEADLINE)
     publish(trainer, 1, state_of(1, *SHAPE))
     sent = collections.Counter()
     for index in range(6):

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from meshrdma import ChecksumMismatch, MeshError, VersionUnavailable, weights
+from meshrdma._testing import Hooks
 from tests.faults.control_plane import ControlPlane
 from tests.support.mesh import Mesh
 from tests.support.waiting import DEADLINE, eventually
@@ -98,7 +99,7 @@ def test_a_read_keeps_its_pin_past_the_snapshots_end(mesh, reader):
         trainer.run(lambda it: weights.unpublish(it.agent, "model"))
         trainer.freeze()
         transfer = snapshot["w0"].read()
-    assert reader._runtime.mesh.peers[trainer.alias].run.pins
+    assert Hooks(reader).peers()[trainer.alias].retained
     trainer.thaw()
     assert np.array_equal(transfer.wait(DEADLINE), state_of(1)["w0"])
     eventually(lambda: not trainer.run(lambda it: bytes_lent(it.agent)))

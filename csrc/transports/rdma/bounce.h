@@ -4,27 +4,27 @@
 
 #include "transports/rdma/rdma.h"
 
-enum { MR_RDMA_BOUNCE_BYTES = 32 * MR_KIB, MR_RDMA_BOUNCE_SLOTS = 8 };
+enum { MESH_RDMA_BOUNCE_BYTES = 32 * MESH_KIB, MESH_RDMA_BOUNCE_SLOTS = 8 };
 
-struct mr_rdma_bounce {
-    struct mr_region *region;
-    char bytes[MR_RDMA_BOUNCE_SLOTS * MR_RDMA_BOUNCE_BYTES];
+struct mesh_rdma_bounce {
+    struct mesh_region *region;
+    char bytes[MESH_RDMA_BOUNCE_SLOTS * MESH_RDMA_BOUNCE_BYTES];
 };
 
-static inline bool mr_rdma_bounces(const struct mr_plan *plan)
+static inline bool mesh_rdma_bounces(const struct mesh_plan *plan)
 {
-    return plan->bytes <= MR_RDMA_BOUNCE_BYTES && plan->has_passing_memory && !plan->gpus;
+    return plan->bytes <= MESH_RDMA_BOUNCE_BYTES && plan->has_passing_memory && !plan->gpus;
 }
 
-static inline uint64_t mr_rdma_bounce_offset(unsigned serial)
+static inline uint64_t mesh_rdma_bounce_offset(unsigned serial)
 {
-    return serial % MR_RDMA_BOUNCE_SLOTS * MR_RDMA_BOUNCE_BYTES;
+    return serial % MESH_RDMA_BOUNCE_SLOTS * MESH_RDMA_BOUNCE_BYTES;
 }
 
 /* Any thread that has entered the link. Does nothing if it is open. */
-bool mr_rdma_bounce_open(struct mr_rdma_link *link, struct mr_error *error);
-void mr_rdma_bounce_close(struct mr_rdma_link *link);
+bool mesh_rdma_bounce_open(struct mesh_rdma_link *link, struct mesh_error *error);
+void mesh_rdma_bounce_close(struct mesh_rdma_link *link);
 
 /* Packs a write's pieces at `offset`, or unpacks a read's from there. */
-void mr_rdma_bounce_copy(struct mr_rdma_bounce *bounce, uint64_t offset,
-                         const struct mr_slice *slice);
+void mesh_rdma_bounce_copy(struct mesh_rdma_bounce *bounce, uint64_t offset,
+                           const struct mesh_slice *slice);

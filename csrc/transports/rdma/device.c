@@ -23,33 +23,34 @@ static bool may_be_memlock(int code, uint64_t *limit)
     return memlock.rlim_cur != RLIM_INFINITY;
 }
 
-bool mr_rdma_fail(struct mr_error *error, const struct mr_rdma_device *device, const char *call,
-                  int code)
+bool mesh_rdma_fail(struct mesh_error *error, const struct mesh_rdma_device *device,
+                    const char *call, int code)
 {
     uint64_t limit;
     if (may_be_memlock(code, &limit))
-        return mr_fail(error, MR_TRANSPORT_UNAVAILABLE,
-                       "%s on %s failed: %s. RLIMIT_MEMLOCK is %" PRIu64 " bytes; " MEMLOCK_REMEDY,
-                       call, mr_rdma_device_name(device), strerror(code), limit);
-    return mr_fail(error, MR_TRANSPORT_UNAVAILABLE, "%s on %s failed: %s", call,
-                   mr_rdma_device_name(device), strerror(code));
+        return mesh_fail(error, MESH_TRANSPORT_UNAVAILABLE,
+                         "%s on %s failed: %s. RLIMIT_MEMLOCK is %" PRIu64
+                         " bytes; " MEMLOCK_REMEDY,
+                         call, mesh_rdma_device_name(device), strerror(code), limit);
+    return mesh_fail(error, MESH_TRANSPORT_UNAVAILABLE, "%s on %s failed: %s", call,
+                     mesh_rdma_device_name(device), strerror(code));
 }
 
-bool mr_rdma_fail_to_register(struct mr_error *error, const struct mr_rdma_device *device,
-                              const char *what, uint64_t bytes, int code)
+bool mesh_rdma_fail_to_register(struct mesh_error *error, const struct mesh_rdma_device *device,
+                                const char *what, uint64_t bytes, int code)
 {
     uint64_t limit;
     if (may_be_memlock(code, &limit))
-        return mr_fail(error, MR_REGISTRATION_FAILED,
-                       "cannot pin the %" PRIu64 " bytes of '%s' for %s: %s. RLIMIT_MEMLOCK is "
-                       "%" PRIu64 " bytes, and every registration counts; " MEMLOCK_REMEDY,
-                       bytes, what, mr_rdma_device_name(device), strerror(code), limit);
-    return mr_fail(error, MR_REGISTRATION_FAILED,
-                   "ibv_reg_mr of the %" PRIu64 " bytes of '%s' on %s failed: %s", bytes, what,
-                   mr_rdma_device_name(device), strerror(code));
+        return mesh_fail(error, MESH_REGISTRATION_FAILED,
+                         "cannot pin the %" PRIu64 " bytes of '%s' for %s: %s. RLIMIT_MEMLOCK is "
+                         "%" PRIu64 " bytes, and every registration counts; " MEMLOCK_REMEDY,
+                         bytes, what, mesh_rdma_device_name(device), strerror(code), limit);
+    return mesh_fail(error, MESH_REGISTRATION_FAILED,
+                     "ibv_reg_mr of the %" PRIu64 " bytes of '%s' on %s failed: %s", bytes, what,
+                     mesh_rdma_device_name(device), strerror(code));
 }
 
-bool mr_rdma_set_nonblocking(int fd)
+bool mesh_rdma_set_nonblocking(int fd)
 {
     int flags = fcntl(fd, F_GETFL);
     return flags >= 0 && !fcntl(fd, F_SETFL, flags | O_NONBLOCK);
@@ -65,7 +66,7 @@ static void prepare_for_forks(void)
     }
 }
 
-struct ibv_device **mr_rdma_list_devices(int *count)
+struct ibv_device **mesh_rdma_list_devices(int *count)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     struct ibv_device **devices = ibv_get_device_list(count);
@@ -76,61 +77,61 @@ struct ibv_device **mr_rdma_list_devices(int *count)
     return devices;
 }
 
-static struct ibv_context *open_by_name(const char *name, struct mr_error *error)
+static struct ibv_context *open_by_name(const char *name, struct mesh_error *error)
 {
     int count;
-    struct ibv_device **devices = mr_rdma_list_devices(&count);
+    struct ibv_device **devices = mesh_rdma_list_devices(&count);
     struct ibv_context *context = NULL;
-    mr_fail(error, MR_TRANSPORT_UNAVAILABLE, "there is no RDMA device '%s'", name);
+    mesh_fail(error, MESH_TRANSPORT_UNAVAILABLE, "there is no RDMA device '%s'", name);
     for (int i = 0; i < count; i++)
         if (!strcmp(ibv_get_device_name(devices[i]), name) &&
             !(context = ibv_open_device(devices[i])))
-            mr_fail(error, MR_TRANSPORT_UNAVAILABLE,
-                    "ibv_open_device on %s failed: %s; is /dev/infiniband accessible?", name,
-                    strerror(errno));
+            mesh_fail(error, MESH_TRANSPORT_UNAVAILABLE,
+                      "ibv_open_device on %s failed: %s; is /dev/infiniband accessible?", name,
+                      strerror(errno));
     if (devices)
         ibv_free_device_list(devices);
     return context;
 }
 
-static bool set_up(struct mr_rdma_device *device, struct mr_error *error)
+static bool set_up(struct mesh_rdma_device *device, struct mesh_error *error)
 {
-    if (!mr_rdma_set_nonblocking(device->context->async_fd))
-        return mr_rdma_fail(error, device, "fcntl", errno);
+    if (!mesh_rdma_set_nonblocking(device->context->async_fd))
+        return mesh_rdma_fail(error, device, "fcntl", errno);
     int code = ibv_query_device(device->context, &device->limits);
     if (code)
-        return mr_rdma_fail(error, device, "ibv_query_device", code);
+        return mesh_rdma_fail(error, device, "ibv_query_device", code);
     if (!(device->pd = ibv_alloc_pd(device->context)))
-        return mr_rdma_fail(error, device, "ibv_alloc_pd", errno);
+        return mesh_rdma_fail(error, device, "ibv_alloc_pd", errno);
 
     /* A page of its own, since fork protection hides whole pages from a child. */
     void *page = mmap(NULL, sizeof *device->scratch, PROT_READ | PROT_WRITE,
                       MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (page == MAP_FAILED)
-        return mr_rdma_fail(error, device, "mmap", errno);
+        return mesh_rdma_fail(error, device, "mmap", errno);
     device->scratch = page;
     device->scratch_mr = ibv_reg_mr(device->pd, page, sizeof *device->scratch,
                                     IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_READ);
-    return device->scratch_mr || mr_rdma_fail(error, device, "ibv_reg_mr", errno);
+    return device->scratch_mr || mesh_rdma_fail(error, device, "ibv_reg_mr", errno);
 }
 
-struct mr_rdma_device *mr_rdma_device_open(const char *name, struct mr_error *error)
+struct mesh_rdma_device *mesh_rdma_device_open(const char *name, struct mesh_error *error)
 {
     struct ibv_context *context = open_by_name(name, error);
     if (!context)
         return NULL;
-    struct mr_rdma_device *device = mr_alloc_zeroed(sizeof *device);
+    struct mesh_rdma_device *device = mesh_alloc_zeroed(sizeof *device);
     atomic_init(&device->refs, 1);
     device->context = context;
-    mr_fd_own(context->cmd_fd);
-    mr_fd_own(context->async_fd);
+    mesh_fd_own(context->cmd_fd);
+    mesh_fd_own(context->async_fd);
     if (set_up(device, error))
         return device;
-    mr_rdma_device_unref(device);
+    mesh_rdma_device_unref(device);
     return NULL;
 }
 
-void mr_rdma_device_unref(struct mr_rdma_device *device)
+void mesh_rdma_device_unref(struct mesh_rdma_device *device)
 {
     if (atomic_fetch_sub(&device->refs, 1) != 1)
         return;
@@ -139,8 +140,8 @@ void mr_rdma_device_unref(struct mr_rdma_device *device)
         ibv_dereg_mr(device->scratch_mr);
     if (device->pd)
         ibv_dealloc_pd(device->pd);
-    mr_fd_disown(device->context->cmd_fd);
-    mr_fd_disown(device->context->async_fd);
+    mesh_fd_disown(device->context->cmd_fd);
+    mesh_fd_disown(device->context->async_fd);
     ibv_close_device(device->context);
     if (device->scratch)
         munmap(device->scratch, sizeof *device->scratch);

@@ -6,44 +6,44 @@
 #include "base/system.h"
 
 /* A page that is registered on every device, for traffic that is not the user's. */
-struct mr_rdma_scratch {
+struct mesh_rdma_scratch {
     uint64_t probed;  /* a peer reads this to prove that a rail works */
     uint64_t landing; /* our own probes and flushes land here */
 };
 
-struct mr_rdma_device {
+struct mesh_rdma_device {
     atomic_uint refs;
     struct ibv_context *context;
     struct ibv_pd *pd;
     struct ibv_device_attr limits;
-    struct mr_rdma_scratch *scratch;
+    struct mesh_rdma_scratch *scratch;
     struct ibv_mr *scratch_mr;
 };
 
 /* The result must go to ibv_free_device_list. A kernel without RDMA gives an empty list, as null.
  */
-struct ibv_device **mr_rdma_list_devices(int *count);
+struct ibv_device **mesh_rdma_list_devices(int *count);
 
-struct mr_rdma_device *mr_rdma_device_open(const char *name, struct mr_error *error);
-void mr_rdma_device_unref(struct mr_rdma_device *device);
+struct mesh_rdma_device *mesh_rdma_device_open(const char *name, struct mesh_error *error);
+void mesh_rdma_device_unref(struct mesh_rdma_device *device);
 
-static inline struct mr_rdma_device *mr_rdma_device_ref(struct mr_rdma_device *device)
+static inline struct mesh_rdma_device *mesh_rdma_device_ref(struct mesh_rdma_device *device)
 {
     atomic_fetch_add(&device->refs, 1);
     return device;
 }
 
-static inline const char *mr_rdma_device_name(const struct mr_rdma_device *device)
+static inline const char *mesh_rdma_device_name(const struct mesh_rdma_device *device)
 {
     return ibv_get_device_name(device->context->device);
 }
 
 /* Reports a failed verbs call, naming the device. */
-bool mr_rdma_fail(struct mr_error *error, const struct mr_rdma_device *device, const char *call,
-                  int code);
+bool mesh_rdma_fail(struct mesh_error *error, const struct mesh_rdma_device *device,
+                    const char *call, int code);
 
 /* Reports a failed ibv_reg_mr, with the memlock limit and its remedy if that may be the cause. */
-bool mr_rdma_fail_to_register(struct mr_error *error, const struct mr_rdma_device *device,
-                              const char *what, uint64_t bytes, int code);
+bool mesh_rdma_fail_to_register(struct mesh_error *error, const struct mesh_rdma_device *device,
+                                const char *what, uint64_t bytes, int code);
 
-bool mr_rdma_set_nonblocking(int fd);
+bool mesh_rdma_set_nonblocking(int fd);

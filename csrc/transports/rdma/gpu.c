@@ -9,23 +9,23 @@
 #include "cuda/driver.h"
 
 /* Or the program's own "synchronous" copies could return before they land, and race the NIC. */
-static bool make_copies_synchronous(const struct mr_region *region)
+static bool make_copies_synchronous(const struct mesh_region *region)
 {
     unsigned yes = 1, flags;
-    if (!mr_cuda.cuPointerSetAttribute(&yes, MR_CU_POINTER_ATTRIBUTE_SYNC_MEMOPS,
-                                       (uintptr_t)region->base))
+    if (!mesh_cuda.cuPointerSetAttribute(&yes, MESH_CU_POINTER_ATTRIBUTE_SYNC_MEMOPS,
+                                         (uintptr_t)region->base))
         return true;
     /* Remappable memory takes no attributes, so the whole context must. */
-    return mr_cuda.cuCtxSetFlags && !mr_cuda.cuCtxGetFlags(&flags) &&
-           !mr_cuda.cuCtxSetFlags(flags | MR_CU_CTX_SYNC_MEMOPS);
+    return mesh_cuda.cuCtxSetFlags && !mesh_cuda.cuCtxGetFlags(&flags) &&
+           !mesh_cuda.cuCtxSetFlags(flags | MESH_CU_CTX_SYNC_MEMOPS);
 }
 
 /* Its pages migrate, and a NIC would go on using the old ones. */
-static bool is_managed(const struct mr_region *region)
+static bool is_managed(const struct mesh_region *region)
 {
     unsigned answer = 0;
-    return mr_cuda.cuPointerGetAttributes(1, &(cu_enum){MR_CU_POINTER_ATTRIBUTE_IS_MANAGED},
-                                          (void *[]){&answer}, (uintptr_t)region->base) ||
+    return mesh_cuda.cuPointerGetAttributes(1, &(cu_enum){MESH_CU_POINTER_ATTRIBUTE_IS_MANAGED},
+                                            (void *[]){&answer}, (uintptr_t)region->base) ||
            answer;
 }
 
@@ -35,8 +35,8 @@ static struct ibv_mr *register_dma_buf(struct ibv_pd *pd, char *start, uint64_t 
     uint64_t page = (uint64_t)sysconf(_SC_PAGESIZE), skipped = (uintptr_t)start % page;
     uint64_t rounded = (skipped + length + page - 1) / page * page;
     int fd;
-    if (mr_cuda.cuMemGetHandleForAddressRange(&fd, (uintptr_t)start - skipped, rounded,
-                                              MR_CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD, 0))
+    if (mesh_cuda.cuMemGetHandleForAddressRange(&fd, (uintptr_t)start - skipped, rounded,
+                                                MESH_CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD, 0))
         return NULL;
     struct ibv_mr *chunk =
         ibv_reg_dmabuf_mr(pd, skipped, length, (uintptr_t)start, fd, (int)access);
@@ -44,16 +44,16 @@ static struct ibv_mr *register_dma_buf(struct ibv_pd *pd, char *start, uint64_t 
     return chunk;
 }
 
-static bool register_all(struct mr_rdma_pin *pin, const struct mr_region *region, unsigned access,
-                         bool by_dma_buf)
+static bool register_all(struct mesh_rdma_pin *pin, const struct mesh_region *region,
+                         unsigned access, bool by_dma_buf)
 {
     for (uint64_t at = 0; at < region->length; at += pin->chunk_bytes) {
         struct ibv_pd *pd = pin->device->pd;
-        uint64_t length = MR_MIN(pin->chunk_bytes, region->length - at);
+        uint64_t length = MESH_MIN(pin->chunk_bytes, region->length - at);
         struct ibv_mr *chunk = by_dma_buf ? register_dma_buf(pd, region->base + at, length, access)
                                           : ibv_reg_mr(pd, region->base + at, length, access);
         if (!chunk) {
-            mr_rdma_drop_chunks(pin);
+            mesh_rdma_drop_chunks(pin);
             return false;
         }
         pin->chunks[pin->chunk_count++] = chunk;
@@ -62,7 +62,7 @@ static bool register_all(struct mr_rdma_pin *pin, const struct mr_region *region
 }
 
 /* How many levels of the PCI tree the two share. */
-static unsigned closeness(const struct mr_rdma_device *device, const struct mr_gpu *gpu)
+static unsigned closeness(const struct mesh_rdma_device *device, const struct mesh_gpu *gpu)
 {
     char link[PATH_MAX], nic[PATH_MAX], card[PATH_MAX];
     snprintf(link, sizeof link, "%s/device", device->context->device->ibdev_path);
@@ -79,34 +79,35 @@ static unsigned closeness(const struct mr_rdma_device *device, const struct mr_g
     return levels;
 }
 
-void mr_rdma_gpu_pin(struct mr_rdma_pin *pin, const struct mr_region *region, unsigned access)
+void mesh_rdma_gpu_pin(struct mesh_rdma_pin *pin, const struct mesh_region *region, unsigned access)
 {
-    pin->reach = MR_RDMA_STAGED;
-    const struct mr_gpu *gpu = mr_gpu_enter(region->gpu, &(struct mr_error){0});
+    pin->reach = MESH_RDMA_STAGED;
+    const struct mesh_gpu *gpu = mesh_gpu_enter(region->gpu, &(struct mesh_error){0});
     if (!gpu)
         return; /* staging meets the same error, and reports it */
     if ((gpu->orders_writes || gpu->can_flush_writes) && !is_managed(region) &&
         make_copies_synchronous(region)) {
         if (gpu->has_dma_buf && register_all(pin, region, access, true))
-            pin->reach = MR_RDMA_DMA_BUF;
+            pin->reach = MESH_RDMA_DMA_BUF;
         else if (register_all(pin, region, access, false))
-            pin->reach = MR_RDMA_PEER_MEMORY;
+            pin->reach = MESH_RDMA_PEER_MEMORY;
         pin->closeness = closeness(pin->device, gpu);
     }
-    mr_gpu_leave();
+    mesh_gpu_leave();
 }
 
-bool mr_rdma_gpu_flush(uint32_t gpus, struct mr_error *error)
+bool mesh_rdma_gpu_flush(uint32_t gpus, struct mesh_error *error)
 {
     bool ok = true;
     for (; ok && gpus; gpus &= gpus - 1) {
-        const struct mr_gpu *gpu = mr_gpu_enter((unsigned)__builtin_ctz(gpus), error);
+        const struct mesh_gpu *gpu = mesh_gpu_enter((unsigned)__builtin_ctz(gpus), error);
         if (!gpu)
             return false;
-        ok = gpu->orders_writes || MR_CUDA(error, cuFlushGPUDirectRDMAWrites,
-                                           MR_CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TARGET_CURRENT_CTX,
-                                           MR_CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_OWNER);
-        mr_gpu_leave();
+        ok =
+            gpu->orders_writes || MESH_CUDA(error, cuFlushGPUDirectRDMAWrites,
+                                            MESH_CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TARGET_CURRENT_CTX,
+                                            MESH_CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_OWNER);
+        mesh_gpu_leave();
     }
     return ok;
 }

@@ -1,13 +1,13 @@
 /* Turns each slice into one chain of work requests, of which only the last is signalled. */
 #include <string.h>
 
-#include "core/peer.h"
+#include "link/peer.h"
 #include "transports/rdma/bounce.h"
 #include "transports/rdma/gpu.h"
 
 enum {
-    SLICE_BYTES = 512 * MR_KIB,
-    WINDOW = 2 * MR_MIB, /* fills 400 Gb/s across 40 microseconds */
+    SLICE_BYTES = 512 * MESH_KIB,
+    WINDOW = 2 * MESH_MIB, /* fills 400 Gb/s across 40 microseconds */
     SLICES_IN_FLIGHT = 256,
     MAX_CHAIN = 128,
     /* A piece may cross a seam between chunks on each side, and be followed by a flush. */
@@ -17,8 +17,8 @@ enum {
 };
 
 struct rdma_lane {
-    struct mr_lane lane;
-    struct mr_rdma_queue_pair *pair;
+    struct mesh_lane lane;
+    struct mesh_rdma_queue_pair *pair;
     unsigned rail;
     uint32_t free_slots; /* of the send queue; a slice's `mark` says how many it holds */
     unsigned chained;
@@ -31,9 +31,9 @@ struct rdma_lane {
 
 static bool fail(struct rdma_lane *self, const char *what, const char *why)
 {
-    const struct mr_rdma_link *link = (struct mr_rdma_link *)self->lane.link;
-    mr_link_fail(self->lane.link, "%s on the rail from %s: %s", what, link->rails[self->rail].label,
-                 why);
+    const struct mesh_rdma_link *link = (struct mesh_rdma_link *)self->lane.link;
+    mesh_link_fail(self->lane.link, "%s on the rail from %s: %s", what,
+                   link->rails[self->rail].label, why);
     return false;
 }
 
@@ -57,16 +57,16 @@ static void append(struct rdma_lane *self, enum ibv_wr_opcode opcode, struct ibv
 static uint64_t locate(uint64_t offset, uint64_t chunk_bytes, uint64_t *length)
 {
     uint64_t chunk = offset < chunk_bytes ? 0 : offset / chunk_bytes;
-    *length = MR_MIN(*length, (chunk + 1) * chunk_bytes - offset);
+    *length = MESH_MIN(*length, (chunk + 1) * chunk_bytes - offset);
     return chunk;
 }
 
 /* `local` holds the piece: its own region, or the bounce buffer. */
-static void append_piece(struct rdma_lane *self, enum ibv_wr_opcode opcode, struct mr_piece piece,
-                         struct mr_region *local)
+static void append_piece(struct rdma_lane *self, enum ibv_wr_opcode opcode, struct mesh_piece piece,
+                         struct mesh_region *local)
 {
-    const struct mr_rdma_pin *pin = (void *)mr_region_pin(local, self->pair->device);
-    const struct mr_rdma_binding *remote = (void *)piece.pair->remote->binding;
+    const struct mesh_rdma_pin *pin = (void *)mesh_region_pin(local, self->pair->device);
+    const struct mesh_rdma_binding *remote = (void *)piece.pair->remote->binding;
     while (piece.length) {
         uint64_t length = piece.length;
         uint64_t here = locate(piece.local_offset, pin->chunk_bytes, &length);
@@ -87,30 +87,30 @@ static void append_piece(struct rdma_lane *self, enum ibv_wr_opcode opcode, stru
 /* A write's completion says only that the other NIC has it. A read behind it makes it land. */
 static void append_flush(struct rdma_lane *self)
 {
-    const struct mr_rdma_device *device = self->pair->device;
+    const struct mesh_rdma_device *device = self->pair->device;
     const struct ibv_send_wr *last = &self->chain[self->chained - 1];
     struct ibv_sge landing = {(uintptr_t)&device->scratch->landing, 1, device->scratch_mr->lkey};
     append(self, IBV_WR_RDMA_READ, landing, last->wr.rdma.remote_addr + last->sg_list->length - 1,
            last->wr.rdma.rkey);
 }
 
-static struct mr_rdma_bounce *bounce_for(struct rdma_lane *self, const struct mr_slice *slice)
+static struct mesh_rdma_bounce *bounce_for(struct rdma_lane *self, const struct mesh_slice *slice)
 {
-    struct mr_rdma_link *link = (struct mr_rdma_link *)self->lane.link;
-    return mr_rdma_bounces(&slice->transfer->plan) ? atomic_load(&link->bounce) : NULL;
+    struct mesh_rdma_link *link = (struct mesh_rdma_link *)self->lane.link;
+    return mesh_rdma_bounces(&slice->transfer->plan) ? atomic_load(&link->bounce) : NULL;
 }
 
 static void append_slice(struct rdma_lane *self, enum ibv_wr_opcode opcode,
-                         const struct mr_slice *slice)
+                         const struct mesh_slice *slice)
 {
-    struct mr_rdma_bounce *bounce = bounce_for(self, slice);
-    uint64_t bounced = bounce ? mr_rdma_bounce_offset(self->bounces_begun++) : 0;
+    struct mesh_rdma_bounce *bounce = bounce_for(self, slice);
+    uint64_t bounced = bounce ? mesh_rdma_bounce_offset(self->bounces_begun++) : 0;
     if (bounce && opcode == IBV_WR_RDMA_WRITE)
-        mr_rdma_bounce_copy(bounce, bounced, slice);
-    struct mr_piece piece;
-    const struct mr_remote *last = NULL;
-    for (struct mr_walk walk = mr_slice_walk(slice); mr_walk_next(&walk, &piece);) {
-        const struct mr_remote *next = piece.pair->remote;
+        mesh_rdma_bounce_copy(bounce, bounced, slice);
+    struct mesh_piece piece;
+    const struct mesh_remote *last = NULL;
+    for (struct mesh_walk walk = mesh_slice_walk(slice); mesh_walk_next(&walk, &piece);) {
+        const struct mesh_remote *next = piece.pair->remote;
         /* A read pushes only the writes to its own device, and the next region may be another's. */
         if (opcode == IBV_WR_RDMA_WRITE && last && last != next &&
             (last->is_on_gpu || next->is_on_gpu))
@@ -125,21 +125,21 @@ static void append_slice(struct rdma_lane *self, enum ibv_wr_opcode opcode,
 
 static void complete_oldest(struct rdma_lane *self)
 {
-    const struct mr_slice *slice = mr_lane_oldest(&self->lane);
-    struct mr_rdma_bounce *bounce = bounce_for(self, slice);
-    if (bounce && slice->transfer->plan.op == MR_READ)
-        mr_rdma_bounce_copy(bounce, mr_rdma_bounce_offset(self->bounces_ended), slice);
+    const struct mesh_slice *slice = mesh_lane_oldest(&self->lane);
+    struct mesh_rdma_bounce *bounce = bounce_for(self, slice);
+    if (bounce && slice->transfer->plan.op == MESH_READ)
+        mesh_rdma_bounce_copy(bounce, mesh_rdma_bounce_offset(self->bounces_ended), slice);
     self->bounces_ended += bounce != NULL;
     self->free_slots += (uint32_t)slice->mark;
-    const struct mr_plan *plan = &slice->transfer->plan;
-    struct mr_error error;
-    bool ok = !plan->gpus || plan->op != MR_READ || mr_rdma_gpu_flush(plan->gpus, &error);
-    mr_lane_complete(&self->lane, ok ? NULL : &error);
+    const struct mesh_plan *plan = &slice->transfer->plan;
+    struct mesh_error error;
+    bool ok = !plan->gpus || plan->op != MESH_READ || mesh_rdma_gpu_flush(plan->gpus, &error);
+    mesh_lane_complete(&self->lane, ok ? NULL : &error);
 }
 
-static bool post_slice(struct rdma_lane *self, struct mr_slice *slice)
+static bool post_slice(struct rdma_lane *self, struct mesh_slice *slice)
 {
-    bool writes = slice->transfer->plan.op == MR_WRITE;
+    bool writes = slice->transfer->plan.op == MESH_WRITE;
     self->chained = 0;
     self->has_posted_since_fence = true;
     append_slice(self, writes ? IBV_WR_RDMA_WRITE : IBV_WR_RDMA_READ, slice);
@@ -160,10 +160,10 @@ static bool post_slices(struct rdma_lane *self)
 {
     bool posted = false;
     /* Waiting for a fair share of the queue keeps chains long. */
-    while (self->free_slots > MR_MAX(self->pair->send_slots / 4, REQUESTS_PER_PIECE) &&
-           self->bounces_begun - self->bounces_ended < MR_RDMA_BOUNCE_SLOTS) {
-        uint32_t pieces = MR_MIN((self->free_slots - 1) / REQUESTS_PER_PIECE, MAX_CHAIN);
-        struct mr_slice *slice = mr_lane_take(&self->lane, pieces);
+    while (self->free_slots > MESH_MAX(self->pair->send_slots / 4, REQUESTS_PER_PIECE) &&
+           self->bounces_begun - self->bounces_ended < MESH_RDMA_BOUNCE_SLOTS) {
+        uint32_t pieces = MESH_MIN((self->free_slots - 1) / REQUESTS_PER_PIECE, MAX_CHAIN);
+        struct mesh_slice *slice = mesh_lane_take(&self->lane, pieces);
         if (!slice || !post_slice(self, slice))
             break;
         posted = true;
@@ -180,11 +180,11 @@ static bool begin_fence(struct rdma_lane *self)
     self->is_fencing = self->has_posted_since_fence;
     self->has_posted_since_fence = false;
     if (!self->is_fencing) {
-        mr_fence_pass(&self->lane, asked);
+        mesh_fence_pass(&self->lane, asked);
         return true;
     }
     self->free_slots--;
-    int code = mr_rdma_queue_pair_post_probe(self->pair, FENCE_ID);
+    int code = mesh_rdma_queue_pair_post_probe(self->pair, FENCE_ID);
     return !code || fail(self, "ibv_post_send failed", strerror(code));
 }
 
@@ -192,7 +192,7 @@ static void end_fence(struct rdma_lane *self)
 {
     self->is_fencing = false;
     self->free_slots++;
-    mr_fence_pass(&self->lane, self->fence);
+    mesh_fence_pass(&self->lane, self->fence);
 }
 
 static bool reap_completions(struct rdma_lane *self)
@@ -212,7 +212,7 @@ static bool reap_completions(struct rdma_lane *self)
     return count;
 }
 
-static bool pump(struct mr_lane *lane)
+static bool pump(struct mesh_lane *lane)
 {
     struct rdma_lane *self = (struct rdma_lane *)lane;
     bool reaped = (lane->in_flight || self->is_fencing) && reap_completions(self);
@@ -220,31 +220,31 @@ static bool pump(struct mr_lane *lane)
     return post_slices(self) || reaped || fenced;
 }
 
-static void post(struct mr_lane *lane)
+static void post(struct mesh_lane *lane)
 {
     post_slices((struct rdma_lane *)lane);
 }
 
-static void arm(struct mr_lane *lane)
+static void arm(struct mesh_lane *lane)
 {
     struct rdma_lane *self = (struct rdma_lane *)lane;
-    int code = mr_rdma_queue_pair_arm(self->pair);
+    int code = mesh_rdma_queue_pair_arm(self->pair);
     if (code)
         fail(self, "ibv_req_notify_cq failed", strerror(code));
 }
 
-static void close_lane(struct mr_lane *lane)
+static void close_lane(struct mesh_lane *lane)
 {
-    mr_rdma_queue_pair_close(((struct rdma_lane *)lane)->pair);
+    mesh_rdma_queue_pair_close(((struct rdma_lane *)lane)->pair);
 }
 
-struct mr_lane *mr_rdma_lane(struct mr_rdma_queue_pair *pair, unsigned rail)
+struct mesh_lane *mesh_rdma_lane(struct mesh_rdma_queue_pair *pair, unsigned rail)
 {
-    static const struct mr_lane_ops ops = {pump, post, arm, NULL, close_lane};
+    static const struct mesh_lane_ops ops = {pump, post, arm, NULL, close_lane};
     /* A slice within every limit needs no more splitting for size, and crosses one seam a side. */
-    uint64_t largest = MR_MIN(MR_MIN(pair->here.max_message, pair->there.max_message),
-                              MR_MIN(pair->here.chunk_bytes, pair->there.chunk_bytes));
-    struct rdma_lane *self = mr_alloc_zeroed(sizeof *self);
+    uint64_t largest = MESH_MIN(MESH_MIN(pair->here.max_message, pair->there.max_message),
+                                MESH_MIN(pair->here.chunk_bytes, pair->there.chunk_bytes));
+    struct rdma_lane *self = mesh_alloc_zeroed(sizeof *self);
     self->pair = pair;
     self->rail = rail;
     self->free_slots = pair->send_slots;
@@ -253,6 +253,6 @@ struct mr_lane *mr_rdma_lane(struct mr_rdma_queue_pair *pair, unsigned rail)
     self->lane.by_caller = self->lane.needs_fences = true;
     self->lane.depth = SLICES_IN_FLIGHT;
     self->lane.window = WINDOW;
-    self->lane.slice_bytes = (uint32_t)MR_MIN(SLICE_BYTES, largest);
+    self->lane.slice_bytes = (uint32_t)MESH_MIN(SLICE_BYTES, largest);
     return &self->lane;
 }

@@ -18,9 +18,9 @@ struct grant {
     uint32_t rkeys[];
 };
 
-uint64_t mr_rdma_chunk_bytes(const struct mr_rdma_device *device)
+uint64_t mesh_rdma_chunk_bytes(const struct mesh_rdma_device *device)
 {
-    return MR_MIN(device->limits.max_mr_size, UINT64_C(1) << 62);
+    return MESH_MIN(device->limits.max_mr_size, UINT64_C(1) << 62);
 }
 
 static uint64_t count_chunks(uint64_t length, uint64_t chunk_bytes)
@@ -28,50 +28,50 @@ static uint64_t count_chunks(uint64_t length, uint64_t chunk_bytes)
     return length / chunk_bytes + (length % chunk_bytes != 0);
 }
 
-void mr_rdma_drop_chunks(struct mr_rdma_pin *pin)
+void mesh_rdma_drop_chunks(struct mesh_rdma_pin *pin)
 {
     for (size_t i = 0; i < pin->chunk_count; i++) {
         /* This fails only with memory windows bound, which we never make, or a dead device. */
         int code = ibv_dereg_mr(pin->chunks[i]);
         if (code)
             fprintf(stderr, "meshrdma: ibv_dereg_mr on %s failed: %s\n",
-                    mr_rdma_device_name(pin->device), strerror(code));
+                    mesh_rdma_device_name(pin->device), strerror(code));
     }
     pin->chunk_count = 0;
 }
 
-static void release_pin(struct mr_pin *base)
+static void release_pin(struct mesh_pin *base)
 {
-    struct mr_rdma_pin *pin = (struct mr_rdma_pin *)base;
-    mr_rdma_drop_chunks(pin);
-    mr_rdma_device_unref(pin->device);
+    struct mesh_rdma_pin *pin = (struct mesh_rdma_pin *)base;
+    mesh_rdma_drop_chunks(pin);
+    mesh_rdma_device_unref(pin->device);
     free(pin);
 }
 
-static struct mr_rdma_pin *make_pin(struct mr_rdma_device *device, struct mr_region *region,
-                                    struct mr_error *error)
+static struct mesh_rdma_pin *make_pin(struct mesh_rdma_device *device, struct mesh_region *region,
+                                      struct mesh_error *error)
 {
     /* Relaxed ordering is safe: a write counts as done only after a read has flushed it. */
     unsigned access = (unsigned)IBV_ACCESS_RELAXED_ORDERING |
                       (region->writable ? IBV_ACCESS_LOCAL_WRITE : 0) |
-                      (region->access & MR_READ ? IBV_ACCESS_REMOTE_READ : 0) |
-                      (region->access & MR_WRITE ? IBV_ACCESS_REMOTE_WRITE : 0);
-    uint64_t chunk_bytes = mr_rdma_chunk_bytes(device);
+                      (region->access & MESH_READ ? IBV_ACCESS_REMOTE_READ : 0) |
+                      (region->access & MESH_WRITE ? IBV_ACCESS_REMOTE_WRITE : 0);
+    uint64_t chunk_bytes = mesh_rdma_chunk_bytes(device);
     uint64_t count = count_chunks(region->length, chunk_bytes);
-    struct mr_rdma_pin *pin = mr_alloc_zeroed(sizeof *pin + count * sizeof *pin->chunks);
-    pin->pin = (struct mr_pin){.owner = device, .release = release_pin};
-    pin->device = mr_rdma_device_ref(device);
+    struct mesh_rdma_pin *pin = mesh_alloc_zeroed(sizeof *pin + count * sizeof *pin->chunks);
+    pin->pin = (struct mesh_pin){.owner = device, .release = release_pin};
+    pin->device = mesh_rdma_device_ref(device);
     pin->chunk_bytes = chunk_bytes;
     if (region->gpu) {
         pin->numa_node = -1;
-        mr_rdma_gpu_pin(pin, region, access);
+        mesh_rdma_gpu_pin(pin, region, access);
         return pin;
     }
     for (uint64_t at = 0; at < region->length; at += chunk_bytes) {
         struct ibv_mr *chunk = ibv_reg_mr(device->pd, region->base + at,
-                                          MR_MIN(chunk_bytes, region->length - at), access);
+                                          MESH_MIN(chunk_bytes, region->length - at), access);
         if (!chunk) {
-            mr_rdma_fail_to_register(error, device, region->name, region->length, errno);
+            mesh_rdma_fail_to_register(error, device, region->name, region->length, errno);
             release_pin(&pin->pin);
             return NULL;
         }
@@ -83,16 +83,16 @@ static struct mr_rdma_pin *make_pin(struct mr_rdma_device *device, struct mr_reg
     return pin;
 }
 
-bool mr_rdma_pin(struct mr_link *base, struct mr_region *region, struct mr_error *error)
+bool mesh_rdma_pin(struct mesh_link *base, struct mesh_region *region, struct mesh_error *error)
 {
-    struct mr_rdma_link *link = (struct mr_rdma_link *)base;
-    struct mr_rdma_pin *made[MR_RDMA_MAX_RAILS];
+    struct mesh_rdma_link *link = (struct mesh_rdma_link *)base;
+    struct mesh_rdma_pin *made[MESH_RDMA_MAX_RAILS];
     unsigned count = 0;
     bool ok = true;
     pthread_mutex_lock(&region->pinning);
     for (unsigned rail = 0; ok && rail < link->rail_count; rail++) {
-        struct mr_rdma_device *device = link->rails[rail].device;
-        if (mr_region_pin(region, device))
+        struct mesh_rdma_device *device = link->rails[rail].device;
+        if (mesh_region_pin(region, device))
             continue;
         made[count] = make_pin(device, region, error);
         ok = made[count] != NULL;
@@ -101,64 +101,68 @@ bool mr_rdma_pin(struct mr_link *base, struct mr_region *region, struct mr_error
     /* All rails or none, so that a failure leaves nothing half registered. */
     for (unsigned i = 0; i < count; i++) {
         if (ok)
-            mr_region_add_pin(region, &made[i]->pin);
+            mesh_region_add_pin(region, &made[i]->pin);
         else
             release_pin(&made[i]->pin);
     }
     pthread_mutex_unlock(&region->pinning);
-    return ok && (link->can_stage || mr_rdma_reach_of(link, region) != MR_RDMA_STAGED ||
-                  mr_fail(error, MR_REGISTRATION_FAILED,
-                          "the NIC cannot reach the device memory of '%s', and this link was made "
-                          "when neither end had a GPU; disconnect, and connect again",
-                          region->name));
+    return ok &&
+           (link->can_stage || mesh_rdma_reach_of(link, region) != MESH_RDMA_STAGED ||
+            mesh_fail(error, MESH_REGISTRATION_FAILED,
+                      "the NIC cannot reach the device memory of '%s', and this link was made "
+                      "when neither end had a GPU; disconnect, and connect again",
+                      region->name));
 }
 
-enum mr_rdma_reach mr_rdma_reach_of(const struct mr_rdma_link *link, struct mr_region *region)
+enum mesh_rdma_reach mesh_rdma_reach_of(const struct mesh_rdma_link *link,
+                                        struct mesh_region *region)
 {
-    enum mr_rdma_reach reach = MR_RDMA_HOST;
+    enum mesh_rdma_reach reach = MESH_RDMA_HOST;
     for (unsigned rail = 0; region->gpu && rail < link->rail_count; rail++)
-        reach = MR_MAX(
-            reach, ((struct mr_rdma_pin *)mr_region_pin(region, link->rails[rail].device))->reach);
+        reach = MESH_MAX(
+            reach,
+            ((struct mesh_rdma_pin *)mesh_region_pin(region, link->rails[rail].device))->reach);
     return reach;
 }
 
-bool mr_rdma_prepare(struct mr_link *base, const struct mr_plan *plan, struct mr_error *error)
+bool mesh_rdma_prepare(struct mesh_link *base, const struct mesh_plan *plan,
+                       struct mesh_error *error)
 {
-    if (mr_rdma_bounces(plan))
-        return mr_rdma_bounce_open((struct mr_rdma_link *)base, error);
+    if (mesh_rdma_bounces(plan))
+        return mesh_rdma_bounce_open((struct mesh_rdma_link *)base, error);
     for (size_t i = 0; i < plan->pair_count; i++)
-        if (!mr_rdma_pin(base, plan->pairs[i].local, error))
+        if (!mesh_rdma_pin(base, plan->pairs[i].local, error))
             return false;
     return true;
 }
 
-bool mr_rdma_is_ready(struct mr_link *base, const struct mr_plan *plan)
+bool mesh_rdma_is_ready(struct mesh_link *base, const struct mesh_plan *plan)
 {
-    struct mr_rdma_link *link = (struct mr_rdma_link *)base;
-    if (mr_rdma_bounces(plan))
+    struct mesh_rdma_link *link = (struct mesh_rdma_link *)base;
+    if (mesh_rdma_bounces(plan))
         return atomic_load(&link->bounce);
     for (size_t i = 0; i < plan->pair_count; i++)
         for (unsigned rail = 0; rail < link->rail_count; rail++)
-            if (!mr_region_pin(plan->pairs[i].local, link->rails[rail].device))
+            if (!mesh_region_pin(plan->pairs[i].local, link->rails[rail].device))
                 return false;
     for (size_t i = 0; plan->gpus && !link->can_stage && i < plan->pair_count; i++)
-        if (mr_rdma_reach_of(link, plan->pairs[i].local) == MR_RDMA_STAGED)
+        if (mesh_rdma_reach_of(link, plan->pairs[i].local) == MESH_RDMA_STAGED)
             return false; /* for `prepare` to refuse */
     return true;
 }
 
-void *mr_rdma_grant(struct mr_link *base, struct mr_region *region, size_t *length)
+void *mesh_rdma_grant(struct mesh_link *base, struct mesh_region *region, size_t *length)
 {
-    struct mr_rdma_link *link = (struct mr_rdma_link *)base;
-    const struct mr_rdma_pin *pins[MR_RDMA_MAX_RAILS];
-    enum mr_rdma_reach reach = mr_rdma_reach_of(link, region);
-    unsigned rails = reach == MR_RDMA_STAGED ? 0 : link->rail_count;
+    struct mesh_rdma_link *link = (struct mesh_rdma_link *)base;
+    const struct mesh_rdma_pin *pins[MESH_RDMA_MAX_RAILS];
+    enum mesh_rdma_reach reach = mesh_rdma_reach_of(link, region);
+    unsigned rails = reach == MESH_RDMA_STAGED ? 0 : link->rail_count;
     *length = sizeof(struct grant);
     for (unsigned rail = 0; rail < rails; rail++) {
-        pins[rail] = (struct mr_rdma_pin *)mr_region_pin(region, link->rails[rail].device);
+        pins[rail] = (struct mesh_rdma_pin *)mesh_region_pin(region, link->rails[rail].device);
         *length += pins[rail]->chunk_count * sizeof(uint32_t);
     }
-    struct grant *grant = mr_alloc_zeroed(*length);
+    struct grant *grant = mesh_alloc_zeroed(*length);
     *grant = (struct grant){(uintptr_t)region->base, reach};
     uint32_t *rkey = grant->rkeys;
     for (unsigned rail = 0; rail < rails; rail++)
@@ -167,31 +171,31 @@ void *mr_rdma_grant(struct mr_link *base, struct mr_region *region, size_t *leng
     return grant;
 }
 
-static void release_binding(struct mr_binding *binding)
+static void release_binding(struct mesh_binding *binding)
 {
     free(binding);
 }
 
-struct mr_binding *mr_rdma_bind(struct mr_link *base, const struct mr_remote *remote,
-                                const void *grant, size_t length, struct mr_error *error)
+struct mesh_binding *mesh_rdma_bind(struct mesh_link *base, const struct mesh_remote *remote,
+                                    const void *grant, size_t length, struct mesh_error *error)
 {
-    struct mr_rdma_link *link = (struct mr_rdma_link *)base;
+    struct mesh_rdma_link *link = (struct mesh_rdma_link *)base;
     struct grant head = {0};
-    memcpy(&head, grant, MR_MIN(length, sizeof head));
-    unsigned rails = head.reach == MR_RDMA_STAGED ? 0 : link->rail_count;
+    memcpy(&head, grant, MESH_MIN(length, sizeof head));
+    unsigned rails = head.reach == MESH_RDMA_STAGED ? 0 : link->rail_count;
     uint64_t key_count = 0;
     for (unsigned rail = 0; rail < rails; rail++)
         key_count += count_chunks(remote->length, link->rails[rail].remote_chunk_bytes);
     size_t key_bytes = key_count * sizeof(uint32_t);
-    if (length != sizeof head + key_bytes || head.reach > MR_RDMA_STAGED ||
+    if (length != sizeof head + key_bytes || head.reach > MESH_RDMA_STAGED ||
         (!rails && !link->can_stage)) {
-        mr_fail(error, MR_REGISTRATION_FAILED, "the grant of '%s' is malformed", remote->name);
+        mesh_fail(error, MESH_REGISTRATION_FAILED, "the grant of '%s' is malformed", remote->name);
         return NULL;
     }
-    struct mr_rdma_binding *binding = mr_alloc_zeroed(sizeof *binding + key_bytes);
+    struct mesh_rdma_binding *binding = mesh_alloc_zeroed(sizeof *binding + key_bytes);
     binding->binding.release = release_binding;
     binding->address = head.address;
-    binding->reach = (enum mr_rdma_reach)head.reach;
+    binding->reach = (enum mesh_rdma_reach)head.reach;
     memcpy(binding->keys, (const char *)grant + sizeof head, key_bytes);
     const uint32_t *rkeys = binding->keys;
     for (unsigned rail = 0; rail < rails; rail++) {

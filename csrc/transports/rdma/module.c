@@ -1,14 +1,14 @@
 /* meshrdma._transports._rdma: the only part of the package that is linked to libibverbs. */
 #include "transports/rdma/objects.h"
 
-const struct mr_python_api *api;
+const struct mesh_python_api *api;
 PyTypeObject *device_type;
 static PyTypeObject *queue_pair_type;
 
 static PyObject *queue_pair_new(PyTypeObject *type, PyObject *arguments, PyObject *keywords)
 {
     DeviceObject *owner;
-    struct mr_rdma_path path;
+    struct mesh_rdma_path path;
     if (!PyArg_ParseTuple(arguments, "O!bb(bbbb)", device_type, &owner, &path.port, &path.gid_index,
                           &path.service_level, &path.traffic_class, &path.pkey_index,
                           &path.ack_timeout) ||
@@ -17,11 +17,11 @@ static PyObject *queue_pair_new(PyTypeObject *type, PyObject *arguments, PyObjec
     QueuePairObject *self = (QueuePairObject *)PyType_GenericAlloc(type, 0);
     if (!self)
         return NULL;
-    struct mr_error error;
-    struct mr_rdma_device *device = mr_rdma_device_ref(owner->device);
-    self->fork_depth = mr_fork_depth;
-    MR_WITHOUT_GIL(self->pair = mr_rdma_queue_pair_open(device, path, &error));
-    mr_rdma_device_unref(device);
+    struct mesh_error error;
+    struct mesh_rdma_device *device = mesh_rdma_device_ref(owner->device);
+    self->fork_depth = mesh_fork_depth;
+    MESH_WITHOUT_GIL(self->pair = mesh_rdma_queue_pair_open(device, path, &error));
+    mesh_rdma_device_unref(device);
     if (self->pair)
         return (PyObject *)self;
     Py_DECREF(self);
@@ -31,9 +31,9 @@ static PyObject *queue_pair_new(PyTypeObject *type, PyObject *arguments, PyObjec
 /* There is no `close`: a thread that is inside a method holds a reference, so this is safe. */
 static void queue_pair_dealloc(QueuePairObject *self)
 {
-    if (self->pair && self->fork_depth == mr_fork_depth)
-        mr_rdma_queue_pair_close(self->pair);
-    mr_python_free(self);
+    if (self->pair && self->fork_depth == mesh_fork_depth)
+        mesh_rdma_queue_pair_close(self->pair);
+    mesh_python_free(self);
 }
 
 static bool is_ours(QueuePairObject *self)
@@ -55,14 +55,15 @@ static PyObject *queue_pair_connect(QueuePairObject *self, PyObject *arguments)
     PyObject *endpoint;
     if (!PyArg_ParseTuple(arguments, "S", &endpoint) || !is_ours(self))
         return NULL;
-    struct mr_rdma_endpoint there;
-    struct mr_error error;
+    struct mesh_rdma_endpoint there;
+    struct mesh_error error;
     bool connected;
     if (PyBytes_Size(endpoint) == sizeof there) {
         memcpy(&there, PyBytes_AsString(endpoint), sizeof there);
-        MR_WITHOUT_GIL(connected = mr_rdma_queue_pair_connect(self->pair, &there, &error));
+        MESH_WITHOUT_GIL(connected = mesh_rdma_queue_pair_connect(self->pair, &there, &error));
     } else {
-        connected = mr_fail(&error, MR_TRANSPORT_UNAVAILABLE, "the peer's endpoint is malformed");
+        connected =
+            mesh_fail(&error, MESH_TRANSPORT_UNAVAILABLE, "the peer's endpoint is malformed");
     }
     return connected ? Py_NewRef(Py_None) : api->raise(&error);
 }
@@ -72,14 +73,14 @@ static PyObject *queue_pair_probe(QueuePairObject *self, PyObject *arguments)
     double seconds;
     if (!PyArg_ParseTuple(arguments, "d", &seconds) || !is_ours(self))
         return NULL;
-    struct mr_error error;
+    struct mesh_error error;
     bool answered;
-    MR_WITHOUT_GIL(
-        answered = mr_rdma_queue_pair_probe(self->pair, (uint64_t)(seconds * MR_SECOND), &error));
+    MESH_WITHOUT_GIL(answered = mesh_rdma_queue_pair_probe(
+                         self->pair, (uint64_t)(seconds * MESH_SECOND), &error));
     return answered ? Py_NewRef(Py_None) : api->raise(&error);
 }
 
-static bool add_lane(struct mr_link *link, PyObject *description)
+static bool add_lane(struct mesh_link *link, PyObject *description)
 {
     QueuePairObject *owner;
     int numa_node;
@@ -87,32 +88,32 @@ static bool add_lane(struct mr_link *link, PyObject *description)
     if (!PyArg_ParseTuple(description, "O!is", queue_pair_type, &owner, &numa_node, &remote_name) ||
         !is_ours(owner))
         return false;
-    struct mr_rdma_queue_pair *pair = owner->pair;
-    struct mr_error error;
+    struct mesh_rdma_queue_pair *pair = owner->pair;
+    struct mesh_error error;
     owner->pair = NULL;
-    return mr_rdma_link_add(link, pair, numa_node, remote_name, &error) || api->raise(&error);
+    return mesh_rdma_link_add(link, pair, numa_node, remote_name, &error) || api->raise(&error);
 }
 
-static bool add_pipe(struct mr_link *link, QueuePairObject *owner, bool is_client)
+static bool add_pipe(struct mesh_link *link, QueuePairObject *owner, bool is_client)
 {
     if (!is_ours(owner))
         return false;
-    struct mr_rdma_queue_pair *pair = owner->pair;
-    struct mr_error error;
+    struct mesh_rdma_queue_pair *pair = owner->pair;
+    struct mesh_error error;
     owner->pair = NULL;
-    return mr_rdma_link_add_pipe(link, pair, is_client, &error) || api->raise(&error);
+    return mesh_rdma_link_add_pipe(link, pair, is_client, &error) || api->raise(&error);
 }
 
 static PyObject *open_link(PyObject *module, PyObject *arguments)
 {
     PyObject *owner, *lanes;
     QueuePairObject *client, *server = NULL;
-    struct mr_peer *peer;
+    struct mesh_peer *peer;
     if (!PyArg_ParseTuple(arguments, "OO!|O!O!", &owner, &PyList_Type, &lanes, queue_pair_type,
                           &client, queue_pair_type, &server) ||
         !(peer = api->peer_of(owner)))
         return NULL;
-    struct mr_link *link = mr_rdma_link_new(peer);
+    struct mesh_link *link = mesh_rdma_link_new(peer);
     PyObject *result = api->wrap_link(link);
     for (Py_ssize_t i = 0; result && i < PyList_Size(lanes); i++)
         if (!add_lane(link, PyList_GetItem(lanes, i)))
@@ -125,9 +126,9 @@ static PyObject *open_link(PyObject *module, PyObject *arguments)
 PyMODINIT_FUNC PyInit__rdma(void)
 {
     static PyMethodDef queue_pair_methods[] = {
-        {"endpoint", MR_METHOD(queue_pair_endpoint), METH_NOARGS, NULL},
-        {"connect", MR_METHOD(queue_pair_connect), METH_VARARGS, NULL},
-        {"probe", MR_METHOD(queue_pair_probe), METH_VARARGS, NULL},
+        {"endpoint", MESH_METHOD(queue_pair_endpoint), METH_NOARGS, NULL},
+        {"connect", MESH_METHOD(queue_pair_connect), METH_VARARGS, NULL},
+        {"probe", MESH_METHOD(queue_pair_probe), METH_VARARGS, NULL},
         {0},
     };
     static PyType_Slot queue_pair_slots[] = {
@@ -146,11 +147,12 @@ PyMODINIT_FUNC PyInit__rdma(void)
     };
     static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "meshrdma._transports._rdma",
                                      .m_size = -1, .m_methods = functions};
-    PyObject *module = (api = mr_python_import_api()) ? PyModule_Create(&definition) : NULL;
-    if (module && (!mr_python_add_type(module, &device_spec, &device_type) ||
-                   !mr_python_add_type(module, &queue_pair_spec, &queue_pair_type) ||
-                   PyModule_AddIntConstant(module, "MAX_RAILS", MR_RDMA_MAX_RAILS) ||
-                   PyModule_AddIntConstant(module, "MAX_LANES", MR_MAX_LANES - 2 /* the pipes */)))
+    PyObject *module = (api = mesh_python_import_api()) ? PyModule_Create(&definition) : NULL;
+    if (module &&
+        (!mesh_python_add_type(module, &device_spec, &device_type) ||
+         !mesh_python_add_type(module, &queue_pair_spec, &queue_pair_type) ||
+         PyModule_AddIntConstant(module, "MAX_RAILS", MESH_RDMA_MAX_RAILS) ||
+         PyModule_AddIntConstant(module, "MAX_LANES", MESH_MAX_LANES - 2 /* the pipes */)))
         Py_CLEAR(module);
     return module;
 }

@@ -4,7 +4,7 @@
 PyObject *list_devices(PyObject *module, PyObject *unused)
 {
     int count;
-    struct ibv_device **devices = mr_rdma_list_devices(&count);
+    struct ibv_device **devices = mesh_rdma_list_devices(&count);
     PyObject *found = PyList_New(count);
     for (int i = 0; found && i < count; i++) {
         PyObject *entry =
@@ -26,9 +26,9 @@ static PyObject *device_new(PyTypeObject *type, PyObject *arguments, PyObject *k
     DeviceObject *self = (DeviceObject *)PyType_GenericAlloc(type, 0);
     if (!self)
         return NULL;
-    struct mr_error error;
-    self->fork_depth = mr_fork_depth;
-    MR_WITHOUT_GIL(self->device = mr_rdma_device_open(name, &error));
+    struct mesh_error error;
+    self->fork_depth = mesh_fork_depth;
+    MESH_WITHOUT_GIL(self->device = mesh_rdma_device_open(name, &error));
     if (self->device)
         return (PyObject *)self;
     Py_DECREF(self);
@@ -37,15 +37,15 @@ static PyObject *device_new(PyTypeObject *type, PyObject *arguments, PyObject *k
 
 static void release(DeviceObject *self)
 {
-    if (self->device && self->fork_depth == mr_fork_depth)
-        mr_rdma_device_unref(self->device);
+    if (self->device && self->fork_depth == mesh_fork_depth)
+        mesh_rdma_device_unref(self->device);
     self->device = NULL;
 }
 
 static void device_dealloc(DeviceObject *self)
 {
     release(self);
-    mr_python_free(self);
+    mesh_python_free(self);
 }
 
 static PyObject *device_close(DeviceObject *self, PyObject *unused)
@@ -54,20 +54,20 @@ static PyObject *device_close(DeviceObject *self, PyObject *unused)
     Py_RETURN_NONE;
 }
 
-struct mr_rdma_device *device_of(DeviceObject *self)
+struct mesh_rdma_device *device_of(DeviceObject *self)
 {
-    struct mr_error error;
+    struct mesh_error error;
     if (!self->device) {
-        mr_fail(&error, MR_TRANSPORT_UNAVAILABLE, "the RDMA device has been closed");
+        mesh_fail(&error, MESH_TRANSPORT_UNAVAILABLE, "the RDMA device has been closed");
         api->raise(&error);
     }
     return self->device;
 }
 
-static PyObject *raise_call(struct mr_rdma_device *device, const char *call, int code)
+static PyObject *raise_call(struct mesh_rdma_device *device, const char *call, int code)
 {
-    struct mr_error error;
-    mr_rdma_fail(&error, device, call, code);
+    struct mesh_error error;
+    mesh_rdma_fail(&error, device, call, code);
     return api->raise(&error);
 }
 
@@ -78,11 +78,11 @@ static bool append(PyObject *list, PyObject *item)
     return appended;
 }
 
-static PyObject *describe_gids(struct mr_rdma_device *device, uint8_t port, int table_length)
+static PyObject *describe_gids(struct mesh_rdma_device *device, uint8_t port, int table_length)
 {
     PyObject *gids = PyList_New(0);
     /* An address vector holds the index in one byte. */
-    for (int index = 0; gids && index < MR_MIN(table_length, UINT8_MAX + 1); index++) {
+    for (int index = 0; gids && index < MESH_MIN(table_length, UINT8_MAX + 1); index++) {
         struct ibv_gid_entry entry;
         int code = ibv_query_gid_ex(device->context, port, (uint32_t)index, &entry, 0);
         if (code == ENODATA || code == EINVAL)
@@ -97,7 +97,7 @@ static PyObject *describe_gids(struct mr_rdma_device *device, uint8_t port, int 
     return gids;
 }
 
-static PyObject *describe_port(struct mr_rdma_device *device, uint8_t number)
+static PyObject *describe_port(struct mesh_rdma_device *device, uint8_t number)
 {
     struct ibv_port_attr port;
     int code = ibv_query_port(device->context, number, &port);
@@ -110,7 +110,7 @@ static PyObject *describe_port(struct mr_rdma_device *device, uint8_t number)
 
 static PyObject *device_ports(DeviceObject *self, PyObject *unused)
 {
-    struct mr_rdma_device *device = device_of(self);
+    struct mesh_rdma_device *device = device_of(self);
     PyObject *ports = device ? PyList_New(0) : NULL;
     for (int number = 1; ports && number <= device->limits.phys_port_cnt; number++)
         if (!append(ports, describe_port(device, (uint8_t)number)))
@@ -140,10 +140,10 @@ static PyObject *device_take_events(DeviceObject *self, PyObject *unused)
 }
 
 static PyMethodDef methods[] = {
-    {"ports", MR_METHOD(device_ports), METH_NOARGS, NULL},
-    {"fileno", MR_METHOD(device_fileno), METH_NOARGS, NULL},
-    {"take_events", MR_METHOD(device_take_events), METH_NOARGS, NULL},
-    {"close", MR_METHOD(device_close), METH_NOARGS, NULL},
+    {"ports", MESH_METHOD(device_ports), METH_NOARGS, NULL},
+    {"fileno", MESH_METHOD(device_fileno), METH_NOARGS, NULL},
+    {"take_events", MESH_METHOD(device_take_events), METH_NOARGS, NULL},
+    {"close", MESH_METHOD(device_close), METH_NOARGS, NULL},
     {0},
 };
 

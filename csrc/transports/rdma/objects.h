@@ -9,19 +9,19 @@
 /* Both hold null once closed, and leave the resources alone in a forked child. */
 typedef struct {
     PyObject ob_base;
-    struct mr_rdma_device *device;
+    struct mesh_rdma_device *device;
     unsigned fork_depth;
 } DeviceObject;
 
 typedef struct {
     PyObject ob_base;
-    struct mr_rdma_queue_pair *pair;
+    struct mesh_rdma_queue_pair *pair;
     unsigned fork_depth;
 } QueuePairObject;
 
-extern const struct mr_python_api *api;
+extern const struct mesh_python_api *api;
 extern PyType_Spec device_spec;
 extern PyTypeObject *device_type;
 
-struct mr_rdma_device *device_of(DeviceObject *self); /* raises if it is closed */
+struct mesh_rdma_device *device_of(DeviceObject *self); /* raises if it is closed */
 PyObject *list_devices(PyObject *module, PyObject *unused);

@@ -6,7 +6,7 @@
 #include "base/copy.h"
 
 enum {
-    MESSAGE_BYTES = 128 * MR_KIB,
+    MESSAGE_BYTES = 128 * MESH_KIB,
     WINDOW = 4,      /* messages with bytes, in flight or unread */
     CREDIT_LUMP = 2, /* an empty message returns this many, so at most two are in flight */
     RECEIVES = WINDOW + WINDOW / CREDIT_LUMP,
@@ -14,11 +14,11 @@ enum {
     BYTES_ID,
 };
 
-_Static_assert((int)RECEIVES <= MR_RDMA_RECEIVES, "the receive queue is too short");
+_Static_assert((int)RECEIVES <= MESH_RDMA_RECEIVES, "the receive queue is too short");
 
 struct rdma_pipe {
-    struct mr_pipe pipe;
-    struct mr_rdma_queue_pair *pair;
+    struct mesh_pipe pipe;
+    struct mesh_rdma_queue_pair *pair;
     struct ibv_mr *mr;
     int error;
     unsigned credit;
@@ -79,7 +79,7 @@ static void take_completion(struct rdma_pipe *self, const struct ibv_wc *done)
 static void reap(struct rdma_pipe *self)
 {
     struct ibv_wc completions[4 * RECEIVES]; /* more than can be outstanding */
-    int count = ibv_poll_cq(self->pair->cq, MR_COUNT(completions), completions);
+    int count = ibv_poll_cq(self->pair->cq, MESH_COUNT(completions), completions);
     if (count < 0)
         note(self, EIO);
     for (int i = 0; i < count; i++)
@@ -97,9 +97,9 @@ static uint32_t copy(struct cursor *at, char *buffer, uint32_t most, bool into_b
     uint32_t copied = 0;
     while (copied < most && at->part < at->end) {
         char *memory = (char *)at->part->iov_base + at->offset;
-        size_t length = MR_MIN(at->part->iov_len - at->offset, most - copied);
-        mr_copy(into_buffer ? buffer + copied : memory, into_buffer ? memory : buffer + copied,
-                length);
+        size_t length = MESH_MIN(at->part->iov_len - at->offset, most - copied);
+        mesh_copy(into_buffer ? buffer + copied : memory, into_buffer ? memory : buffer + copied,
+                  length);
         copied += (uint32_t)length;
         if ((at->offset += length) == at->part->iov_len)
             *at = (struct cursor){at->part + 1, at->end, 0};
@@ -107,12 +107,12 @@ static uint32_t copy(struct cursor *at, char *buffer, uint32_t most, bool into_b
     return copied;
 }
 
-static ssize_t send_parts(struct mr_pipe *pipe, struct iovec *parts, unsigned count)
+static ssize_t send_parts(struct mesh_pipe *pipe, struct iovec *parts, unsigned count)
 {
     struct rdma_pipe *self = (struct rdma_pipe *)pipe;
     struct cursor at = {parts, parts + count, 0};
-    uint32_t most =
-        MR_MIN(MESSAGE_BYTES, MR_MIN(self->pair->here.max_message, self->pair->there.max_message));
+    uint32_t most = MESH_MIN(MESSAGE_BYTES,
+                             MESH_MIN(self->pair->here.max_message, self->pair->there.max_message));
     ssize_t total = 0;
     reap(self);
     while (!self->error && self->credit && self->sent - self->sends_done < WINDOW) {
@@ -128,7 +128,7 @@ static ssize_t send_parts(struct mr_pipe *pipe, struct iovec *parts, unsigned co
     return self->error ? -self->error : total;
 }
 
-static ssize_t receive_parts(struct mr_pipe *pipe, struct iovec *parts, unsigned count)
+static ssize_t receive_parts(struct mesh_pipe *pipe, struct iovec *parts, unsigned count)
 {
     struct rdma_pipe *self = (struct rdma_pipe *)pipe;
     struct cursor at = {parts, parts + count, 0};
@@ -149,37 +149,37 @@ static ssize_t receive_parts(struct mr_pipe *pipe, struct iovec *parts, unsigned
     return self->error ? -self->error : total;
 }
 
-static void arm(struct mr_pipe *pipe)
+static void arm(struct mesh_pipe *pipe)
 {
     struct rdma_pipe *self = (struct rdma_pipe *)pipe;
-    note(self, mr_rdma_queue_pair_arm(self->pair));
+    note(self, mesh_rdma_queue_pair_arm(self->pair));
 }
 
-static void close_pipe(struct mr_pipe *pipe)
+static void close_pipe(struct mesh_pipe *pipe)
 {
     struct rdma_pipe *self = (struct rdma_pipe *)pipe;
-    struct mr_rdma_device *device = mr_rdma_device_ref(self->pair->device);
-    mr_rdma_queue_pair_close(self->pair);
+    struct mesh_rdma_device *device = mesh_rdma_device_ref(self->pair->device);
+    mesh_rdma_queue_pair_close(self->pair);
     if (self->mr)
         ibv_dereg_mr(self->mr); /* it fails only with a dead device */
-    mr_rdma_device_unref(device);
+    mesh_rdma_device_unref(device);
     free(self);
 }
 
-struct mr_pipe *mr_rdma_pipe(struct mr_rdma_queue_pair *pair, struct mr_error *error)
+struct mesh_pipe *mesh_rdma_pipe(struct mesh_rdma_queue_pair *pair, struct mesh_error *error)
 {
-    static const struct mr_pipe_ops ops = {send_parts, receive_parts, arm, close_pipe};
-    struct rdma_pipe *self = mr_alloc_zeroed(sizeof *self);
-    self->pipe = (struct mr_pipe){.ops = &ops, .fd = pair->channel->fd, .read_ahead = MR_KIB};
+    static const struct mesh_pipe_ops ops = {send_parts, receive_parts, arm, close_pipe};
+    struct rdma_pipe *self = mesh_alloc_zeroed(sizeof *self);
+    self->pipe = (struct mesh_pipe){.ops = &ops, .fd = pair->channel->fd, .read_ahead = MESH_KIB};
     self->pair = pair;
     self->credit = WINDOW;
     size_t bytes = sizeof self->receiving + sizeof self->sending;
     if (!(self->mr = ibv_reg_mr(pair->device->pd, self->receiving, bytes, IBV_ACCESS_LOCAL_WRITE)))
-        mr_rdma_fail_to_register(error, pair->device, "staging buffers", bytes, errno);
+        mesh_rdma_fail_to_register(error, pair->device, "staging buffers", bytes, errno);
     for (uint32_t slot = 0; self->mr && slot < RECEIVES; slot++)
         post_receive(self, slot);
     if (self->error)
-        mr_rdma_fail(error, pair->device, "ibv_post_recv", self->error);
+        mesh_rdma_fail(error, pair->device, "ibv_post_recv", self->error);
     if (self->mr && !self->error)
         return &self->pipe;
     close_pipe(&self->pipe);

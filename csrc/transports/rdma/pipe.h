@@ -4,8 +4,8 @@
  * emptied, so a slow one never causes a receiver-not-ready stall. */
 #pragma once
 
-#include "stream/stream.h"
+#include "bytestream/stream.h"
 #include "transports/rdma/queue_pair.h"
 
 /* Takes over the queue pair in any case. The other end must not send until this has returned. */
-struct mr_pipe *mr_rdma_pipe(struct mr_rdma_queue_pair *pair, struct mr_error *error);
+struct mesh_pipe *mesh_rdma_pipe(struct mesh_rdma_queue_pair *pair, struct mesh_error *error);

@@ -4,7 +4,7 @@
 #include "transports/rdma/device.h"
 
 /* All that the other end needs in order to connect. It crosses the link as these bytes. */
-struct mr_rdma_endpoint {
+struct mesh_rdma_endpoint {
     uint8_t gid[16];
     uint64_t probe_address, chunk_bytes;
     uint32_t probe_rkey, qp_number, first_psn, max_message;
@@ -15,40 +15,40 @@ struct mr_rdma_endpoint {
     uint8_t reserved[3];
 };
 
-enum { MR_RDMA_RECEIVES = 6 }; /* only a pipe posts any */
+enum { MESH_RDMA_RECEIVES = 6 }; /* only a pipe posts any */
 
-struct mr_rdma_path {
+struct mesh_rdma_path {
     uint8_t port, gid_index, service_level, traffic_class, pkey_index;
     uint8_t ack_timeout; /* each attempt waits 4.096 microseconds times 2 to this power */
 };
 
-struct mr_rdma_queue_pair {
-    struct mr_rdma_device *device;
-    struct mr_rdma_path path;
+struct mesh_rdma_queue_pair {
+    struct mesh_rdma_device *device;
+    struct mesh_rdma_path path;
     struct ibv_comp_channel *channel;
     struct ibv_cq *cq;
     struct ibv_qp *qp;
     uint32_t send_slots, inline_bytes;
-    struct mr_rdma_endpoint here, there;
+    struct mesh_rdma_endpoint here, there;
 };
 
-struct mr_rdma_queue_pair *mr_rdma_queue_pair_open(struct mr_rdma_device *device,
-                                                   struct mr_rdma_path path,
-                                                   struct mr_error *error);
+struct mesh_rdma_queue_pair *mesh_rdma_queue_pair_open(struct mesh_rdma_device *device,
+                                                       struct mesh_rdma_path path,
+                                                       struct mesh_error *error);
 
 /* Afterwards the NIC touches no memory on this queue pair's behalf, for either end. */
-void mr_rdma_queue_pair_close(struct mr_rdma_queue_pair *pair);
+void mesh_rdma_queue_pair_close(struct mesh_rdma_queue_pair *pair);
 
 /* May block for seconds while the address is resolved. */
-bool mr_rdma_queue_pair_connect(struct mr_rdma_queue_pair *pair,
-                                const struct mr_rdma_endpoint *there, struct mr_error *error);
+bool mesh_rdma_queue_pair_connect(struct mesh_rdma_queue_pair *pair,
+                                  const struct mesh_rdma_endpoint *there, struct mesh_error *error);
 
 /* Reads a word from the other end, once that is connected too. */
-bool mr_rdma_queue_pair_probe(struct mr_rdma_queue_pair *pair, uint64_t patience,
-                              struct mr_error *error);
+bool mesh_rdma_queue_pair_probe(struct mesh_rdma_queue_pair *pair, uint64_t timeout,
+                                struct mesh_error *error);
 
 /* Starts that read, as a signalled work request. Returns 0 or an errno value. */
-int mr_rdma_queue_pair_post_probe(struct mr_rdma_queue_pair *pair, uint64_t id);
+int mesh_rdma_queue_pair_post_probe(struct mesh_rdma_queue_pair *pair, uint64_t id);
 
 /* Makes the channel signal the next completion. Returns 0 or an errno value. */
-int mr_rdma_queue_pair_arm(struct mr_rdma_queue_pair *pair);
+int mesh_rdma_queue_pair_arm(struct mesh_rdma_queue_pair *pair);

@@ -4,35 +4,35 @@
  * large transfers are striped over all lanes. */
 #pragma once
 
-#include "core/link.h"
+#include "link/link.h"
 #include "transports/rdma/queue_pair.h"
 
-enum { MR_RDMA_MAX_RAILS = 16 };
+enum { MESH_RDMA_MAX_RAILS = 16 };
 
-struct mr_rdma_link {
-    struct mr_link link;
+struct mesh_rdma_link {
+    struct mesh_link link;
     unsigned rail_count;
     bool can_stage;
-    struct mr_rdma_rail {
-        struct mr_rdma_device *device;
+    struct mesh_rdma_rail {
+        struct mesh_rdma_device *device;
         uint64_t remote_chunk_bytes;
         char label[160]; /* names both NICs, for errors */
-    } rails[MR_RDMA_MAX_RAILS];
-    _Atomic(struct mr_rdma_bounce *) bounce; /* made on first need */
-    uint32_t numa_nodes;                     /* a bit for each node that has a rail */
+    } rails[MESH_RDMA_MAX_RAILS];
+    _Atomic(struct mesh_rdma_bounce *) bounce; /* made on first need */
+    uint32_t numa_nodes;                       /* a bit for each node that has a rail */
 };
 
-struct mr_link *mr_rdma_link_new(struct mr_peer *peer);
+struct mesh_link *mesh_rdma_link_new(struct mesh_peer *peer);
 
 /* Takes over a probed queue pair, and starts a rail if its device is new to the link. Both ends
  * must add theirs in the same order. `numa_node` is the device's, or -1. */
-bool mr_rdma_link_add(struct mr_link *link, struct mr_rdma_queue_pair *pair, int numa_node,
-                      const char *remote_name, struct mr_error *error);
+bool mesh_rdma_link_add(struct mesh_link *link, struct mesh_rdma_queue_pair *pair, int numa_node,
+                        const char *remote_name, struct mesh_error *error);
 
 /* Takes over a queue pair for device memory that a NIC cannot reach. A link has none, or a client
  * and a server. */
-bool mr_rdma_link_add_pipe(struct mr_link *link, struct mr_rdma_queue_pair *pair, bool is_client,
-                           struct mr_error *error);
+bool mesh_rdma_link_add_pipe(struct mesh_link *link, struct mesh_rdma_queue_pair *pair,
+                             bool is_client, struct mesh_error *error);
 
 /* Takes over the queue pair. The caller sets the lane's queues. */
-struct mr_lane *mr_rdma_lane(struct mr_rdma_queue_pair *pair, unsigned rail);
+struct mesh_lane *mesh_rdma_lane(struct mesh_rdma_queue_pair *pair, unsigned rail);

@@ -3,28 +3,28 @@
 
 #include "transports/tcp/tcp.h"
 
-static const struct mr_python_api *api;
+static const struct mesh_python_api *api;
 
-static bool add_sockets(struct mr_link *link, PyObject *pair)
+static bool add_sockets(struct mesh_link *link, PyObject *pair)
 {
     int outbound, inbound;
-    struct mr_error error;
+    struct mesh_error error;
     if (!PyArg_ParseTuple(pair, "ii", &outbound, &inbound))
         return false;
-    return mr_tcp_add_sockets(link, outbound, inbound, &error) || api->raise(&error);
+    return mesh_tcp_add_sockets(link, outbound, inbound, &error) || api->raise(&error);
 }
 
 static PyObject *open_link(PyObject *module, PyObject *arguments)
 {
     PyObject *owner, *pairs;
-    struct mr_peer *peer;
+    struct mesh_peer *peer;
     if (!PyArg_ParseTuple(arguments, "OO!", &owner, &PyList_Type, &pairs) ||
         !(peer = api->peer_of(owner)))
         return NULL;
     Py_ssize_t count = PyList_Size(pairs);
-    if (count < 2 || 2 * count > MR_MAX_LANES)
+    if (count < 2 || 2 * count > MESH_MAX_LANES)
         return PyErr_Format(PyExc_ValueError, "a link cannot have %zd pairs of sockets", count);
-    struct mr_link *link = mr_tcp_link_new(peer);
+    struct mesh_link *link = mesh_tcp_link_new(peer);
     PyObject *result = api->wrap_link(link);
     for (Py_ssize_t i = 0; result && i < count; i++)
         if (!add_sockets(link, PyList_GetItem(pairs, i)))
@@ -37,5 +37,5 @@ PyMODINIT_FUNC PyInit__tcp(void)
     static PyMethodDef functions[] = {{"open_link", open_link, METH_VARARGS, NULL}, {0}};
     static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "meshrdma._transports._tcp",
                                      .m_size = -1, .m_methods = functions};
-    return (api = mr_python_import_api()) ? PyModule_Create(&definition) : NULL;
+    return (api = mesh_python_import_api()) ? PyModule_Create(&definition) : NULL;
 }

@@ -9,18 +9,18 @@
 #include <sys/socket.h>
 
 #include "base/fork.h"
-#include "core/peer.h"
-#include "stream/stream.h"
+#include "bytestream/stream.h"
+#include "link/peer.h"
 
 enum {
-    EXPRESS_BYTES = 32 * MR_KIB,
-    SLICE_BYTES = 2 * MR_MIB,
+    EXPRESS_BYTES = 32 * MESH_KIB,
+    SLICE_BYTES = 2 * MESH_MIB,
     SLICE_PIECES = 512,
     SLICES_IN_FLIGHT = 256,
-    WINDOW = 16 * MR_MIB, /* fills 100 Gb/s across a millisecond of delay */
-    PACK_BELOW = 2 * MR_KIB,
-    READ_AHEAD = 8 * MR_KIB,
-    WORTH_RECEIVING = 256 * MR_KIB,
+    WINDOW = 16 * MESH_MIB, /* fills 100 Gb/s across a millisecond of delay */
+    PACK_BELOW = 2 * MESH_KIB,
+    READ_AHEAD = 8 * MESH_KIB,
+    WORTH_RECEIVING = 256 * MESH_KIB,
     NEAR_MICROSECONDS = 500,
 };
 
@@ -31,7 +31,7 @@ static ssize_t outcome(ssize_t result)
     return errno == EAGAIN ? 0 : -errno;
 }
 
-static ssize_t send_parts(struct mr_pipe *pipe, struct iovec *parts, unsigned count)
+static ssize_t send_parts(struct mesh_pipe *pipe, struct iovec *parts, unsigned count)
 {
     const int flags = MSG_DONTWAIT | MSG_NOSIGNAL;
     if (count == 1)
@@ -40,7 +40,7 @@ static ssize_t send_parts(struct mr_pipe *pipe, struct iovec *parts, unsigned co
     return outcome(sendmsg(pipe->fd, &message, flags));
 }
 
-static ssize_t receive_parts(struct mr_pipe *pipe, struct iovec *parts, unsigned count)
+static ssize_t receive_parts(struct mesh_pipe *pipe, struct iovec *parts, unsigned count)
 {
     struct msghdr message = {.msg_iov = parts, .msg_iovlen = count};
     ssize_t got = count == 1 ? recv(pipe->fd, parts->iov_base, parts->iov_len, MSG_DONTWAIT)
@@ -48,12 +48,12 @@ static ssize_t receive_parts(struct mr_pipe *pipe, struct iovec *parts, unsigned
     return got ? outcome(got) : -ECONNRESET;
 }
 
-static void close_socket(struct mr_pipe *pipe)
+static void close_socket(struct mesh_pipe *pipe)
 {
     /* Reset, so that bytes still in the send buffer are dropped and not delivered late. */
     struct linger at_once = {1, 0};
     setsockopt(pipe->fd, SOL_SOCKET, SO_LINGER, &at_once, sizeof at_once);
-    mr_fd_close(&pipe->fd);
+    mesh_fd_close(&pipe->fd);
     free(pipe);
 }
 
@@ -71,54 +71,55 @@ static void avoid_pacing_nearby(int fd)
         setsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, "reno", 4);
 }
 
-static struct mr_lane *open_lane(int socket, bool is_client, struct mr_error *error)
+static struct mesh_lane *open_lane(int socket, bool is_client, struct mesh_error *error)
 {
-    static const struct mr_pipe_ops ops = {send_parts, receive_parts, NULL, close_socket};
-    int fd = mr_fd_own(fcntl(socket, F_DUPFD_CLOEXEC, 0));
+    static const struct mesh_pipe_ops ops = {send_parts, receive_parts, NULL, close_socket};
+    int fd = mesh_fd_own(fcntl(socket, F_DUPFD_CLOEXEC, 0));
     if (fd < 0) {
-        mr_fail_call(error, MR_TRANSPORT_UNAVAILABLE, "dup", errno);
+        mesh_fail_call(error, MESH_TRANSPORT_UNAVAILABLE, "dup", errno);
         return NULL;
     }
     avoid_pacing_nearby(fd);
-    struct mr_pipe model = {&ops, fd, true, PACK_BELOW, READ_AHEAD, WORTH_RECEIVING};
-    struct mr_pipe *pipe = mr_alloc_copy(&model, sizeof model);
-    struct mr_lane *lane =
-        is_client ? mr_stream_client(pipe, SLICE_PIECES) : mr_stream_server(pipe);
+    struct mesh_pipe model = {&ops, fd, true, PACK_BELOW, READ_AHEAD, WORTH_RECEIVING};
+    struct mesh_pipe *pipe = mesh_alloc_copy(&model, sizeof model);
+    struct mesh_lane *lane =
+        is_client ? mesh_stream_client(pipe, SLICE_PIECES) : mesh_stream_server(pipe);
     if (!lane)
-        mr_fail(error, MR_TRANSPORT_UNAVAILABLE, "no memory for a lane's buffers");
+        mesh_fail(error, MESH_TRANSPORT_UNAVAILABLE, "no memory for a lane's buffers");
     return lane;
 }
 
-bool mr_tcp_add_sockets(struct mr_link *link, int outbound, int inbound, struct mr_error *error)
+bool mesh_tcp_add_sockets(struct mesh_link *link, int outbound, int inbound,
+                          struct mesh_error *error)
 {
     unsigned pair = link->lane_count / 2;
-    struct mr_lane *client = open_lane(outbound, true, error);
+    struct mesh_lane *client = open_lane(outbound, true, error);
     if (!client)
         return false;
-    client->queues = 1u << (pair ? MR_QUEUE_BULK : MR_QUEUE_EXPRESS);
+    client->queues = 1u << (pair ? MESH_QUEUE_BULK : MESH_QUEUE_EXPRESS);
     client->by_caller = pair < 2;
     client->thread = pair;
     client->depth = SLICES_IN_FLIGHT;
     client->window = WINDOW;
     client->slice_bytes = SLICE_BYTES;
-    mr_link_add_lane(link, client);
+    mesh_link_add_lane(link, client);
 
-    struct mr_lane *server = open_lane(inbound, false, error);
+    struct mesh_lane *server = open_lane(inbound, false, error);
     if (!server)
         return false;
     server->thread = pair;
-    mr_link_add_lane(link, server);
+    mesh_link_add_lane(link, server);
     return true;
 }
 
-static int route(struct mr_link *link, const struct mr_plan *plan)
+static int route(struct mesh_link *link, const struct mesh_plan *plan)
 {
     (void)link;
-    return plan->bytes <= EXPRESS_BYTES ? MR_QUEUE_EXPRESS : MR_QUEUE_BULK;
+    return plan->bytes <= EXPRESS_BYTES ? MESH_QUEUE_EXPRESS : MESH_QUEUE_BULK;
 }
 
-struct mr_link *mr_tcp_link_new(struct mr_peer *peer)
+struct mesh_link *mesh_tcp_link_new(struct mesh_peer *peer)
 {
-    static const struct mr_transport tcp = {.route = route};
-    return mr_link_new(sizeof(struct mr_link), &tcp, peer);
+    static const struct mesh_transport tcp = {.route = route};
+    return mesh_link_new(sizeof(struct mesh_link), &tcp, peer);
 }

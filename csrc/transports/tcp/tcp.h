@@ -4,10 +4,11 @@
  * transfers, so that they never queue behind large ones, and one or more for the rest. */
 #pragma once
 
-#include "core/link.h"
+#include "link/link.h"
 
-struct mr_link *mr_tcp_link_new(struct mr_peer *peer);
+struct mesh_link *mesh_tcp_link_new(struct mesh_peer *peer);
 
 /* `outbound` carries our requests and `inbound` the peer's. The first pair is the express one.
  * The link keeps duplicates of the descriptors. */
-bool mr_tcp_add_sockets(struct mr_link *link, int outbound, int inbound, struct mr_error *error);
+bool mesh_tcp_add_sockets(struct mesh_link *link, int outbound, int inbound,
+                          struct mesh_error *error);

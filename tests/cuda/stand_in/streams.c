@@ -64,10 +64,10 @@ static CUresult run_until(CUstream stream, uint64_t due)
         stream->done++;
         free(work);
     }
-    bool is_reached = stream->done >= due || !stream->first;
+    bool query_events = stream->done >= due || !stream->first;
     pthread_mutex_unlock(&stream->lock);
     REQUIRE(!stand_in_settings.has_crashed, ILLEGAL_ADDRESS);
-    return is_reached ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
+    return query_events ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
 }
 
 static CUresult queue_copy(CUstream stream, CUdeviceptr target, CUdeviceptr source, size_t length)

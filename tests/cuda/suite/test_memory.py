@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from meshrdma import RegistrationError
-from meshrdma._cli.doctor_host import gpu_checks
+from meshrdma._cli.doctor.host import gpu_checks
 from meshrdma._memory import dlpack
 from tests.cuda import driver
 from tests.cuda.suite.support import numbers

@@ -1,8 +1,8 @@
 """`meshrdma doctor` on set-ups that are broken."""
 
-from meshrdma._cli import doctor_host
-from meshrdma._cli.doctor_peer import Walk
-from meshrdma._cli.venue import Venue
+from meshrdma._cli.control_plane import Venue
+from meshrdma._cli.doctor import host
+from meshrdma._cli.doctor.peer import Walk
 from tests.rdma.guest.accounts import as_nobody
 from tests.rdma.guest.network import FIRST, SECOND
 from tests.rdma.guest.traffic import KIB
@@ -18,7 +18,7 @@ def test_each_pair_of_nics_is_read_through_and_an_unplugged_port_is_named(mesh, 
     checks = walk(mesh, mesh.target())
     assert checks["rxe0 to rxe1"].status == checks["read"].status == "ok"
     assert "over rdma" in checks["read"].detail
-    ports = {check.name: check for check in doctor_host.checks()}
+    ports = {check.name: check for check in host.checks()}
     assert ports["device rxe0 port 1"].status == "ok"
     assert "bring its link up" in ports["device rxe2 port 1"].remedy
 

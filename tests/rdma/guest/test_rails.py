@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import meshrdma
-from meshrdma._transports import rdma_devices
+from meshrdma._transports.rdma import devices
 from tests.rdma.guest.network import FAR_ENDS, FIRST, NEAR_ENDS, SECOND, bytes_carried
 from tests.rdma.guest.traffic import KIB, MIB, assert_round_trip, read_whole
 from tests.support.waiting import DEADLINE
@@ -35,7 +35,7 @@ def test_nics_are_paired_by_subnet_whatever_their_order(mesh):
 @pytest.mark.parametrize(("near", "far"), [(FIRST, SECOND), (SECOND, FIRST)], ids=NEAR_ENDS)
 def test_the_nic_on_the_memorys_numa_node_is_preferred(mesh, monkeypatch, near, far):
     # All of the guest's memory is on node 0.
-    monkeypatch.setattr(rdma_devices, "_numa_node", lambda name: 0 if name in near else 1)
+    monkeypatch.setattr(devices, "_numa_node", lambda name: 0 if name in near else 1)
     agent, target = mesh.agent(device=NEAR_ENDS), mesh.target(device=FAR_ENDS)
     shares = shares_of_a_read(agent, target, 4 * MIB)
     assert len(agent.query_connection(target.alias).rails) == 2

@@ -1,0 +1,273 @@
+#include "bytestream/channel.h"
+
+#include <errno.h>
+#include <limits.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+
+#include "link/link.h"
+
+#define GATHER_TIME (30 * MESH_MICROSECOND)
+enum { LONG_FRAME = MESH_MIB };
+
+_Static_assert(MESH_CHANNEL_BATCH_BYTES + MESH_WIRE_MAX_BYTES <= MESH_STAGE_BYTES,
+               "a batch must fit");
+
+struct mesh_channel *mesh_channel_open(struct mesh_pipe *pipe)
+{
+    struct mesh_channel *channel =
+        mmap(NULL, sizeof *channel, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (channel == MAP_FAILED) {
+        pipe->ops->close(pipe);
+        return NULL;
+    }
+    madvise(channel, sizeof *channel, MADV_NOHUGEPAGE); /* a hint; it may be refused */
+    channel->pipe = pipe;
+    return channel;
+}
+
+void mesh_channel_close(struct mesh_channel *channel)
+{
+    channel->pipe->ops->close(channel->pipe);
+    mesh_staging_release(&channel->outgoing);
+    mesh_staging_release(&channel->incoming);
+    free(channel->unsent);
+    munmap(channel, sizeof *channel);
+}
+
+bool mesh_channel_end_turn(struct mesh_channel *channel, struct mesh_lane *lane)
+{
+    int code = channel->error;
+    if (code == ECONNRESET || code == EPIPE)
+        mesh_link_fail(lane->link, "it closed the connection; it has exited, or dropped the link");
+    else if (code == EPROTO)
+        mesh_link_fail(lane->link, "it sent a malformed data frame");
+    else if (code == ENODEV)
+        mesh_link_fail(lane->link, "here, %s", channel->gpu_error.message);
+    else if (code)
+        mesh_link_fail(lane->link, "a data lane failed: %s", strerror(code));
+    return channel->moved;
+}
+
+static size_t account(struct mesh_channel *channel, ssize_t result)
+{
+    if (result < 0)
+        channel->error = (int)-result;
+    else if (result)
+        channel->moved = true;
+    return result < 0 ? 0 : (size_t)result;
+}
+
+/* Drops `length` bytes from the front of a list, and returns how many parts that used up. */
+static unsigned advance(struct iovec *parts, size_t length)
+{
+    struct iovec *part = parts;
+    while (length && length >= part->iov_len)
+        length -= part++->iov_len;
+    if (length)
+        *part = (struct iovec){(char *)part->iov_base + length, part->iov_len - length};
+    return (unsigned)(part - parts);
+}
+
+static void add_part(struct mesh_channel *channel, char *bytes, size_t length)
+{
+    struct iovec *end = channel->parts + channel->part_count;
+    channel->bytes_added += length;
+    if (channel->part_count && (char *)end[-1].iov_base + end[-1].iov_len == bytes)
+        end[-1].iov_len += length;
+    else
+        channel->parts[channel->part_count++] = (struct iovec){bytes, length};
+}
+
+static char *add_packed(struct mesh_channel *channel, size_t length)
+{
+    char *place = channel->outbox + channel->packed;
+    channel->packed += length;
+    add_part(channel, place, length);
+    return place;
+}
+
+char *mesh_channel_add_head(struct mesh_channel *channel, size_t length, uint64_t bytes)
+{
+    size_t padded = mesh_wire_padded(length, bytes);
+    char *head = add_packed(channel, padded);
+    memset(head + length, 0, padded - length);
+    return head;
+}
+
+void mesh_channel_add_piece(struct mesh_channel *channel, char *bytes, size_t length)
+{
+    if (length < channel->pipe->pack_below && length <= MESH_CHANNEL_BUFFER - channel->packed)
+        memcpy(add_packed(channel, length), bytes, length);
+    else
+        add_part(channel, bytes, length);
+}
+
+void mesh_channel_add_staged(struct mesh_channel *channel, unsigned gpu, char *bytes, size_t length)
+{
+    add_part(channel, mesh_staging_fetch(&channel->outgoing, gpu, bytes, length), length);
+    channel->is_fetching = true;
+}
+
+static bool settle(struct mesh_channel *channel, struct mesh_staging *staging)
+{
+    bool ok = mesh_staging_settle(staging, &channel->gpu_error);
+    if (!ok)
+        channel->error = ENODEV;
+    return ok;
+}
+
+static void finish_fetching(struct mesh_channel *channel)
+{
+    if (channel->is_fetching)
+        channel->is_fetching = !settle(channel, &channel->outgoing);
+}
+
+void mesh_channel_copy_unsent(struct mesh_channel *channel)
+{
+    finish_fetching(channel);
+    size_t length = channel->bytes_added - channel->bytes_sent;
+    char *copy = mesh_alloc_zeroed(length), *end = copy;
+    for (unsigned i = channel->first_part; i < channel->part_count; i++)
+        end = mempcpy(end, channel->parts[i].iov_base, channel->parts[i].iov_len);
+    free(channel->unsent);
+    channel->parts[0] = (struct iovec){channel->unsent = copy, length};
+    channel->first_part = 0;
+    channel->part_count = 1;
+}
+
+void mesh_channel_flush(struct mesh_channel *channel)
+{
+    finish_fetching(channel);
+    if (mesh_channel_is_flushed(channel) || channel->error)
+        return;
+    struct mesh_pipe *pipe = channel->pipe;
+    struct iovec *parts = channel->parts + channel->first_part;
+    unsigned count = MESH_MIN(channel->part_count - channel->first_part, IOV_MAX);
+    size_t sent = account(channel, pipe->ops->send(pipe, parts, count));
+    channel->bytes_sent += sent;
+    if (mesh_channel_is_flushed(channel)) {
+        channel->batch_start = channel->bytes_added;
+        channel->packed = channel->first_part = channel->part_count = 0;
+        if (channel->unsent)
+            free(channel->unsent);
+        channel->unsent = NULL;
+        if (channel->outgoing.copier)
+            mesh_staging_release(&channel->outgoing);
+    } else {
+        channel->first_part += advance(parts, sent);
+    }
+}
+
+/* The pause counts as movement: a lane that rested now would not be woken for what has come. */
+static bool is_gathering(struct mesh_channel *channel)
+{
+    if (channel->gathers_until && mesh_now() < channel->gathers_until)
+        return channel->moved = true;
+    channel->gathers_until = 0;
+    return false;
+}
+
+static size_t receive(struct mesh_channel *channel, struct iovec *parts, unsigned count)
+{
+    if (!channel->may_receive || channel->error || is_gathering(channel))
+        return 0;
+    channel->may_receive = false;
+    size_t got = account(channel, channel->pipe->ops->receive(channel->pipe, parts, count));
+    /* Taking each packet of a long frame as it comes slows the sender. A short frame, or the end
+     * of a long one, only loses by waiting. */
+    size_t worth = channel->pipe->worth_receiving;
+    if (got && got < worth && channel->frame_bytes > LONG_FRAME &&
+        channel->bytes_expected >= got + worth)
+        channel->gathers_until = mesh_now() + GATHER_TIME;
+    return got;
+}
+
+static void fill_inbox(struct mesh_channel *channel, uint64_t wanted)
+{
+    if (!channel->may_receive)
+        return;
+    size_t held = channel->in_end - channel->in_start;
+    if (held && channel->in_start)
+        memmove(channel->inbox, channel->inbox + channel->in_start, held);
+    struct iovec room = {channel->inbox + held,
+                         MESH_MIN(wanted + channel->pipe->read_ahead, MESH_CHANNEL_BUFFER - held)};
+    channel->in_start = 0;
+    channel->in_end = held + receive(channel, &room, 1);
+}
+
+const char *mesh_channel_peek(struct mesh_channel *channel, size_t length)
+{
+    if (channel->in_end - channel->in_start < length)
+        fill_inbox(channel, length - (channel->in_end - channel->in_start));
+    return channel->in_end - channel->in_start >= length ? channel->inbox + channel->in_start
+                                                         : NULL;
+}
+
+static void unpack_inbox(struct mesh_channel *channel)
+{
+    size_t length = MESH_MIN(channel->in_end - channel->in_start, channel->bytes_expected);
+    const char *from = channel->inbox + channel->in_start;
+    struct iovec *target = channel->targets + channel->first_target;
+    channel->in_start += length;
+    channel->bytes_expected -= length;
+    while (length) {
+        size_t part = MESH_MIN(length, target->iov_len);
+        if (target->iov_base)
+            target->iov_base = (char *)memcpy(target->iov_base, from, part) + part;
+        from += part;
+        length -= part;
+        target->iov_len -= part;
+        target += !target->iov_len;
+    }
+    channel->first_target = (unsigned)(target - channel->targets);
+}
+
+/* Receives into the targets themselves, and whatever follows them into the empty inbox. */
+static void receive_in_place(struct mesh_channel *channel)
+{
+    struct iovec *targets = channel->targets + channel->first_target;
+    unsigned count = channel->target_count - channel->first_target;
+    targets[count] = (struct iovec){channel->inbox, channel->pipe->read_ahead};
+    size_t got = receive(channel, targets, MESH_MIN(count + 1, IOV_MAX));
+    size_t placed = MESH_MIN(got, channel->bytes_expected);
+    channel->bytes_expected -= placed;
+    channel->first_target += advance(targets, placed);
+    channel->in_start = 0;
+    channel->in_end = got - placed;
+}
+
+void mesh_channel_discard_rest(struct mesh_channel *channel)
+{
+    mesh_staging_release(&channel->incoming);
+    channel->targets[0] = (struct iovec){NULL, channel->bytes_expected};
+    channel->first_target = 0;
+    channel->target_count = 1;
+}
+
+bool mesh_channel_scatter(struct mesh_channel *channel)
+{
+    unpack_inbox(channel);
+    if (channel->bytes_expected && channel->may_receive) {
+        size_t count = channel->target_count - channel->first_target;
+        if (channel->targets[channel->first_target].iov_base &&
+            channel->bytes_expected >= count * channel->pipe->pack_below) {
+            receive_in_place(channel);
+        } else {
+            fill_inbox(channel, channel->bytes_expected);
+            unpack_inbox(channel);
+        }
+    }
+    if (channel->incoming.copier) {
+        mesh_staging_advance(&channel->incoming, channel->frame_bytes - channel->bytes_expected);
+        if (channel->bytes_expected || channel->error || !settle(channel, &channel->incoming))
+            return false;
+        mesh_staging_release(&channel->incoming);
+    }
+    if (channel->bytes_expected)
+        return false;
+    channel->frame_bytes = 0;
+    channel->first_target = channel->target_count = 0;
+    return true;
+}

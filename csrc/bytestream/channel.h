@@ -1,0 +1,124 @@
+/* Buffering over a pipe, for both ends of a stream. Small pieces are packed; large ones go
+ * straight between the pipe and registered memory, which must stay entered meanwhile. */
+#pragma once
+
+#include "bytestream/staging.h"
+#include "bytestream/stream.h"
+#include "bytestream/wire.h"
+
+enum {
+    MESH_CHANNEL_BUFFER = 320 * MESH_KIB,
+    MESH_CHANNEL_BATCH_BYTES =
+        32 * MESH_KIB, /* frames are sent together until there is this much */
+    MESH_CHANNEL_BATCH_PARTS = 256,
+};
+
+struct mesh_channel {
+    struct mesh_pipe *pipe;
+    int error; /* an errno value; the pipe is then left alone */
+    bool moved, may_receive;
+    uint64_t gathers_until; /* or 0 */
+
+    uint64_t bytes_added, bytes_sent;
+    uint64_t batch_start; /* `bytes_added` when the outbox was last empty */
+    size_t packed;
+    unsigned first_part, part_count;
+    char *unsent; /* from malloc, or null; see mesh_channel_copy_unsent */
+
+    size_t in_start, in_end;
+    uint64_t bytes_expected, frame_bytes; /* of the frame being received: still, and in all */
+    unsigned first_target, target_count;
+
+    struct iovec parts[MESH_CHANNEL_BATCH_PARTS + MESH_WIRE_MAX_PIECES + 2];
+    struct iovec targets[MESH_WIRE_MAX_PIECES + 1];
+    struct mesh_staging outgoing, incoming;
+    bool is_fetching;            /* `outgoing` has yet to be settled */
+    struct mesh_error gpu_error; /* if `error` is ENODEV */
+    char outbox[MESH_CHANNEL_BUFFER], inbox[MESH_CHANNEL_BUFFER];
+};
+
+/* The channel is large, and only the pages that traffic touches become resident. */
+struct mesh_channel *mesh_channel_open(struct mesh_pipe *pipe);
+void mesh_channel_close(struct mesh_channel *channel);
+
+/* A turn makes at most one receive and one send, so that no lane keeps its thread for long. */
+static inline void mesh_channel_begin_turn(struct mesh_channel *channel)
+{
+    channel->moved = false;
+    channel->may_receive = true;
+}
+
+/* Fails the lane's link if the pipe broke. Returns whether the turn moved anything. */
+bool mesh_channel_end_turn(struct mesh_channel *channel, struct mesh_lane *lane);
+
+static inline bool mesh_channel_has_room(const struct mesh_channel *channel)
+{
+    return channel->bytes_added - channel->batch_start < MESH_CHANNEL_BATCH_BYTES &&
+           channel->part_count < MESH_CHANNEL_BATCH_PARTS;
+}
+
+static inline bool mesh_channel_is_flushed(const struct mesh_channel *channel)
+{
+    return channel->bytes_sent == channel->bytes_added;
+}
+
+/* Where the next head will lie, for one whose length is known only once it is written. */
+static inline char *mesh_channel_next_head(struct mesh_channel *channel)
+{
+    return channel->outbox + channel->packed;
+}
+
+/* When it has room, one frame may be added: first its head, then `bytes` in pieces. */
+char *mesh_channel_add_head(struct mesh_channel *channel, size_t length, uint64_t bytes);
+void mesh_channel_add_piece(struct mesh_channel *channel, char *bytes, size_t length);
+void mesh_channel_add_staged(struct mesh_channel *channel, unsigned gpu, char *bytes,
+                             size_t length);
+void mesh_channel_flush(struct mesh_channel *channel);
+/* Afterwards the memory of the pieces that were added is not touched again. */
+void mesh_channel_copy_unsent(struct mesh_channel *channel);
+
+/* The next `length` bytes, unaligned and not consumed, or null if they have not all come. */
+const char *mesh_channel_peek(struct mesh_channel *channel, size_t length);
+
+static inline void mesh_channel_consume(struct mesh_channel *channel, size_t length)
+{
+    channel->in_start += length;
+}
+
+/* Says where the next bytes of one frame belong. A null target discards them. */
+static inline void mesh_channel_expect(struct mesh_channel *channel, char *target, size_t length)
+{
+    struct iovec *end = channel->targets + channel->target_count;
+    if (channel->target_count && target &&
+        (uintptr_t)end[-1].iov_base + end[-1].iov_len == (uintptr_t)target)
+        end[-1].iov_len += length;
+    else
+        channel->targets[channel->target_count++] = (struct iovec){target, length};
+    channel->bytes_expected += length;
+    channel->frame_bytes += length;
+}
+
+/* As `mesh_channel_add_piece` and `mesh_channel_expect`, for memory that may be a device's. */
+static inline void mesh_channel_add_memory(struct mesh_channel *channel, unsigned gpu, char *bytes,
+                                           size_t length)
+{
+    if (gpu)
+        mesh_channel_add_staged(channel, gpu, bytes, length);
+    else
+        mesh_channel_add_piece(channel, bytes, length);
+}
+
+static inline void mesh_channel_expect_memory(struct mesh_channel *channel, unsigned gpu,
+                                              char *target, size_t length)
+{
+    if (gpu)
+        target = mesh_staging_expect(&channel->incoming, gpu, target, length,
+                                     channel->frame_bytes + length);
+    mesh_channel_expect(channel, target, length);
+}
+
+/* Discards the rest of the frame. Afterwards its targets are not touched again. */
+void mesh_channel_discard_rest(struct mesh_channel *channel);
+
+/* True once all the expected bytes are in place. */
+bool mesh_channel_scatter(struct mesh_channel *channel);

@@ -1,0 +1,196 @@
+/* The initiator's end of a stream: a request for each slice, and its reply. */
+#include <errno.h>
+#include <string.h>
+
+#include "bytestream/channel.h"
+#include "link/link.h"
+#include "link/peer.h"
+
+struct client {
+    struct mesh_lane lane;
+    struct mesh_channel *channel;
+    uint32_t slice_pieces;
+    bool is_receiving; /* the oldest slice's bytes are arriving */
+};
+
+static bool extends(struct mesh_wire_row *row, uint64_t region, const struct mesh_piece *piece)
+{
+    if (row->region != region || row->length != piece->length)
+        return false;
+    int64_t distance = (int64_t)(piece->remote_offset - row->offset);
+    if (row->count == 1 && distance == (int32_t)distance)
+        row->stride = (int32_t)distance;
+    return distance == (int64_t)row->stride * row->count;
+}
+
+/* Evenly spaced pieces share a row, so a strided transfer stays compact on the wire. */
+static uint32_t describe(const struct mesh_slice *slice, struct mesh_wire_row *rows)
+{
+    struct mesh_wire_row *end = rows;
+    struct mesh_piece piece;
+    for (struct mesh_walk walk = mesh_slice_walk(slice); mesh_walk_next(&walk, &piece);) {
+        uint64_t region = piece.pair->remote->id;
+        if (end != rows && extends(end - 1, region, &piece))
+            end[-1].count++;
+        else
+            *end++ =
+                (struct mesh_wire_row){region, piece.remote_offset, 0, (uint32_t)piece.length, 1};
+    }
+    return (uint32_t)(end - rows);
+}
+
+static void add_request(struct mesh_channel *channel, struct mesh_slice *slice,
+                        struct mesh_link *link)
+{
+    char *head = mesh_channel_next_head(channel);
+    struct mesh_wire_request request = {
+        slice->op, 0, mesh_clocks_convert(&link->clocks, slice->transfer->deadline)};
+    request.rows = describe(slice, (struct mesh_wire_row *)(head + sizeof request));
+    memcpy(head, &request, sizeof request);
+    mesh_channel_add_head(channel, sizeof request + request.rows * sizeof(struct mesh_wire_row),
+                          request.op == MESH_WRITE ? slice->bytes : 0);
+    struct mesh_piece piece;
+    if (request.op == MESH_WRITE)
+        for (struct mesh_walk walk = mesh_slice_walk(slice); mesh_walk_next(&walk, &piece);)
+            mesh_channel_add_memory(channel, piece.pair->local->gpu, mesh_piece_local(&piece),
+                                    piece.length);
+    slice->mark = channel->bytes_added;
+}
+
+static void send_requests(struct client *client)
+{
+    struct mesh_channel *channel = client->channel;
+    struct mesh_slice *slice;
+    while (mesh_channel_has_room(channel) &&
+           (slice = mesh_lane_take(&client->lane, client->slice_pieces)))
+        add_request(channel, slice, client->lane.link);
+    mesh_channel_flush(channel);
+}
+
+static void expect_bytes(struct mesh_channel *channel, const struct mesh_slice *slice)
+{
+    if (!slice->transfer) {
+        mesh_channel_expect(channel, NULL, slice->bytes);
+        return;
+    }
+    struct mesh_piece piece;
+    for (struct mesh_walk walk = mesh_slice_walk(slice); mesh_walk_next(&walk, &piece);)
+        mesh_channel_expect_memory(channel, piece.pair->local->gpu, mesh_piece_local(&piece),
+                                   piece.length);
+}
+
+static void complete_refused(struct mesh_lane *lane, struct mesh_wire_reply reply)
+{
+    struct mesh_error error;
+    if (!mesh_lane_oldest(lane)->transfer || reply.status == MESH_WIRE_EXPIRED) {
+        mesh_fail_timed_out(&error, lane->link->peer);
+        mesh_lane_complete(lane, &error);
+        return;
+    }
+    struct mesh_walk walk = mesh_slice_walk(mesh_lane_oldest(lane));
+    struct mesh_piece piece = *walk.cursor.piece;
+    while (mesh_walk_next(&walk, &piece) && reply.piece--)
+        continue;
+
+    static const struct {
+        enum mesh_status status;
+        const char *why;
+    } refusals[] = {
+        [MESH_WIRE_NO_REGION] = {MESH_STALE_REGION, "it is no longer registered"},
+        [MESH_WIRE_OUT_OF_BOUNDS] = {MESH_OUT_OF_BOUNDS, "the range does not fit in it"},
+        [MESH_WIRE_DENIED] = {MESH_ACCESS_DENIED, "its access mode does not allow that"},
+    };
+    mesh_fail(&error, refusals[reply.status].status, "peer '%s' refused a transfer on '%s': %s",
+              lane->link->peer->alias, piece.pair->remote->name, refusals[reply.status].why);
+    mesh_lane_complete(lane, &error);
+}
+
+/* Returns false when it has to wait for more bytes. */
+static bool receive_reply(struct client *client, struct mesh_slice *slice)
+{
+    struct mesh_channel *channel = client->channel;
+    if (!client->is_receiving) {
+        struct mesh_wire_reply reply;
+        const char *head = mesh_channel_peek(channel, sizeof reply);
+        if (!head)
+            return false;
+        memcpy(&reply, head, sizeof reply);
+        /* Believing a reply that beat its request would free bytes that are still being sent. */
+        if (reply.status > MESH_WIRE_EXPIRED || channel->bytes_sent < slice->mark) {
+            channel->error = EPROTO;
+            return false;
+        }
+        bool has_bytes = reply.status == MESH_WIRE_OK && slice->op == MESH_READ;
+        size_t head_length = mesh_wire_padded(sizeof reply, has_bytes ? slice->bytes : 0);
+        if (!mesh_channel_peek(channel, head_length))
+            return false;
+        mesh_channel_consume(channel, head_length);
+        if (reply.status != MESH_WIRE_OK) {
+            complete_refused(&client->lane, reply);
+            return true;
+        }
+        if (has_bytes)
+            expect_bytes(channel, slice);
+    }
+    client->is_receiving = !mesh_channel_scatter(channel);
+    if (!client->is_receiving)
+        mesh_lane_complete(&client->lane, NULL);
+    return !client->is_receiving;
+}
+
+static bool pump(struct mesh_lane *lane)
+{
+    struct client *client = (struct client *)lane;
+    mesh_channel_begin_turn(client->channel);
+    send_requests(client);
+    while (lane->in_flight && receive_reply(client, mesh_lane_oldest(lane)))
+        client->channel->moved = true;
+    return mesh_channel_end_turn(client->channel, lane);
+}
+
+static void post(struct mesh_lane *lane)
+{
+    struct client *client = (struct client *)lane;
+    mesh_channel_begin_turn(client->channel);
+    send_requests(client);
+    /* A short send that did not fill the pipe brings no wake-up of its own. */
+    if (!mesh_channel_is_flushed(client->channel) && !atomic_load(&lane->borrowed))
+        mesh_lane_wake(lane);
+    mesh_channel_end_turn(client->channel, lane);
+}
+
+static void arm(struct mesh_lane *lane)
+{
+    struct mesh_pipe *pipe = ((struct client *)lane)->channel->pipe;
+    pipe->ops->arm(pipe);
+}
+
+static void abandon(struct mesh_lane *lane, struct mesh_slice *slice)
+{
+    struct client *client = (struct client *)lane;
+    if (client->is_receiving && slice == mesh_lane_oldest(lane))
+        mesh_channel_discard_rest(client->channel);
+    if (slice->op == MESH_WRITE && client->channel->bytes_sent < slice->mark)
+        mesh_channel_copy_unsent(client->channel);
+}
+
+static void close_client(struct mesh_lane *lane)
+{
+    mesh_channel_close(((struct client *)lane)->channel);
+}
+
+struct mesh_lane *mesh_stream_client(struct mesh_pipe *pipe, uint32_t slice_pieces)
+{
+    static const struct mesh_lane_ops plain = {pump, post, NULL, abandon, close_client};
+    static const struct mesh_lane_ops armed = {pump, post, arm, abandon, close_client};
+    struct mesh_channel *channel = mesh_channel_open(pipe);
+    if (!channel)
+        return NULL;
+    struct client *client = mesh_alloc_zeroed(sizeof *client);
+    client->lane.ops = pipe->ops->arm ? &armed : &plain;
+    client->lane.fd = pipe->fd;
+    client->lane.fd_writes = pipe->fd_writes;
+    client->channel = channel;
+    client->slice_pieces = MESH_MIN(slice_pieces, MESH_WIRE_MAX_PIECES);
+    return &client->lane;
+}

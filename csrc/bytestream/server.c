@@ -1,0 +1,244 @@
+/* The target's end of a stream. It trusts nothing that it reads: each request is checked whole
+ * before any of its bytes move. */
+#include <errno.h>
+#include <string.h>
+
+#include "bytestream/channel.h"
+#include "engine/engine.h"
+#include "link/link.h"
+#include "link/peer.h"
+
+/* Regions that stay entered because the channel points into them. */
+struct holds {
+    unsigned count;
+    struct mesh_region *regions[MESH_CHANNEL_BATCH_PARTS + MESH_WIRE_MAX_PIECES];
+};
+
+struct server {
+    struct mesh_lane lane;
+    struct mesh_channel *channel;
+    bool is_receiving;              /* a write's bytes are arriving */
+    struct mesh_wire_reply verdict; /* on that write */
+    uint64_t expires;
+    struct holds sending, receiving;
+    struct place {
+        char *first;
+        unsigned gpu;
+    } places[MESH_WIRE_MAX_PIECES]; /* of each row of the request being checked */
+};
+
+static void release(struct holds *holds)
+{
+    while (holds->count)
+        mesh_region_leave(holds->regions[--holds->count]);
+}
+
+static bool has_withdrawn(const struct holds *holds)
+{
+    for (unsigned i = 0; i < holds->count; i++)
+        if (atomic_load(&holds->regions[i]->withdrawn))
+            return true;
+    return false;
+}
+
+static struct mesh_region *hold(struct server *server, struct holds *holds, uint64_t id)
+{
+    if (holds->count && holds->regions[holds->count - 1]->id == id)
+        return holds->regions[holds->count - 1];
+    struct mesh_region *region = mesh_regions_enter(&server->lane.link->peer->engine->regions, id);
+    if (region)
+        holds->regions[holds->count++] = region;
+    return region;
+}
+
+/* If its first and last pieces are in range, so are those between. */
+static bool fits(const struct mesh_wire_row *row, const struct mesh_region *region)
+{
+    uint64_t stride = (uint64_t)(int64_t)row->stride;
+    bool ok =
+        mesh_range_fits(row->offset, row->length, region->length) &&
+        mesh_range_fits(row->offset + stride * (row->count - 1u), row->length, region->length);
+    for (uint64_t i = 0; ok && region->elements && i < row->count; i++)
+        ok = mesh_elements_cover(region->elements, row->offset + i * stride, row->length);
+    return ok;
+}
+
+static struct mesh_wire_reply check(struct server *server, struct mesh_wire_request request,
+                                    const struct mesh_wire_row *rows)
+{
+    struct holds *holds = request.op == MESH_READ ? &server->sending : &server->receiving;
+    for (uint32_t i = 0, piece = 0; i < request.rows; piece += rows[i++].count) {
+        struct mesh_region *region = hold(server, holds, rows[i].region);
+        if (!region)
+            return (struct mesh_wire_reply){MESH_WIRE_NO_REGION, piece};
+        if (!(region->access & request.op))
+            return (struct mesh_wire_reply){MESH_WIRE_DENIED, piece};
+        if (!fits(&rows[i], region))
+            return (struct mesh_wire_reply){MESH_WIRE_OUT_OF_BOUNDS, piece};
+        server->places[i] = (struct place){region->base + rows[i].offset, region->gpu};
+    }
+    return (struct mesh_wire_reply){MESH_WIRE_OK, 0};
+}
+
+/* Returns false if they break the protocol's limits. */
+static bool sum_lengths(const struct mesh_wire_row *rows, uint32_t count, uint64_t *sum)
+{
+    uint64_t pieces = 0, bytes = 0;
+    for (uint32_t i = 0; i < count; i++) {
+        if (!rows[i].length || !rows[i].count)
+            return false;
+        pieces += rows[i].count;
+        bytes += (uint64_t)rows[i].length * rows[i].count;
+    }
+    *sum = bytes;
+    return pieces <= MESH_WIRE_MAX_PIECES && bytes <= MESH_WIRE_MAX_BYTES;
+}
+
+static void send_row(struct mesh_channel *channel, const struct mesh_wire_row *row,
+                     struct place place)
+{
+    for (int64_t i = 0; i < row->count; i++) {
+        if (!place.gpu && i + MESH_PREFETCH_AHEAD < row->count &&
+            row->length < channel->pipe->pack_below)
+            mesh_prefetch(place.first + (i + MESH_PREFETCH_AHEAD) * row->stride, row->length);
+        mesh_channel_add_memory(channel, place.gpu, place.first + i * row->stride, row->length);
+    }
+}
+
+/* Without an address, the bytes are discarded. */
+static void expect_row(struct mesh_channel *channel, const struct mesh_wire_row *row,
+                       struct place place)
+{
+    for (int64_t i = 0; i < row->count; i++)
+        mesh_channel_expect_memory(channel, place.gpu,
+                                   place.first ? place.first + i * row->stride : NULL, row->length);
+}
+
+static void add_reply(struct mesh_channel *channel, struct mesh_wire_reply reply, uint64_t bytes)
+{
+    memcpy(mesh_channel_add_head(channel, sizeof reply, bytes), &reply, sizeof reply);
+}
+
+static bool malformed(struct mesh_channel *channel)
+{
+    channel->error = EPROTO;
+    return false;
+}
+
+/* This and the next return false when they have to wait for more bytes. */
+static bool begin_request(struct server *server)
+{
+    struct mesh_channel *channel = server->channel;
+    struct mesh_wire_request request;
+    const char *head = mesh_channel_peek(channel, sizeof request);
+    if (!head)
+        return false;
+    memcpy(&request, head, sizeof request);
+    if ((request.op != MESH_READ && request.op != MESH_WRITE) ||
+        request.rows > MESH_WIRE_MAX_PIECES)
+        return malformed(channel);
+    size_t head_length = sizeof request + request.rows * sizeof(struct mesh_wire_row);
+    if (!(head = mesh_channel_peek(channel, head_length)))
+        return false;
+    uint64_t bytes;
+    if (!sum_lengths((const struct mesh_wire_row *)(head + sizeof request), request.rows, &bytes))
+        return malformed(channel);
+    head_length = mesh_wire_padded(head_length, request.op == MESH_WRITE ? bytes : 0);
+    if (!(head = mesh_channel_peek(channel, head_length)))
+        return false;
+    const struct mesh_wire_row *rows = (const struct mesh_wire_row *)(head + sizeof request);
+
+    struct mesh_wire_reply verdict = check(server, request, rows);
+    bool allowed = verdict.status == MESH_WIRE_OK;
+    if (request.op == MESH_READ) {
+        add_reply(channel, verdict, allowed ? bytes : 0);
+        for (uint32_t i = 0; allowed && i < request.rows; i++)
+            send_row(channel, &rows[i], server->places[i]);
+    } else {
+        for (uint32_t i = 0; i < request.rows; i++)
+            expect_row(channel, &rows[i], allowed ? server->places[i] : (struct place){0});
+        server->verdict = verdict;
+        server->expires = request.expires;
+        server->is_receiving = true;
+    }
+    mesh_channel_consume(channel, head_length);
+    return true;
+}
+
+/* Whether more of a write may be taken in now. link/heartbeat.h has the rules. */
+static bool may_receive(struct server *server)
+{
+    if (server->verdict.status != MESH_WIRE_OK)
+        return true;
+    uint64_t now = mesh_now();
+    if (now < server->expires)
+        return now < atomic_load(&server->lane.link->clocks.lease_end);
+    mesh_channel_discard_rest(server->channel);
+    server->verdict.status = MESH_WIRE_EXPIRED;
+    return true;
+}
+
+static bool finish_write(struct server *server)
+{
+    if (!may_receive(server) || !mesh_channel_scatter(server->channel))
+        return false;
+    server->is_receiving = false;
+    release(&server->receiving);
+    add_reply(server->channel, server->verdict, 0);
+    return true;
+}
+
+static bool can_reply(const struct server *server)
+{
+    return mesh_channel_has_room(server->channel) &&
+           server->sending.count < MESH_CHANNEL_BATCH_PARTS;
+}
+
+static bool pump(struct mesh_lane *lane)
+{
+    struct server *server = (struct server *)lane;
+    struct mesh_channel *channel = server->channel;
+    mesh_channel_begin_turn(channel);
+    while (can_reply(server) && (server->is_receiving ? finish_write : begin_request)(server))
+        channel->moved = true;
+    mesh_channel_flush(channel);
+    bool is_flushed = mesh_channel_is_flushed(channel);
+    /* A peer that has stopped reading must not keep a region from ending. */
+    bool must_let_go = !is_flushed && has_withdrawn(&server->sending);
+    if (must_let_go)
+        mesh_channel_copy_unsent(channel);
+    if (is_flushed || must_let_go)
+        release(&server->sending);
+    atomic_store_explicit(&lane->busy, server->is_receiving || !is_flushed, memory_order_relaxed);
+    return mesh_channel_end_turn(channel, lane);
+}
+
+static void arm(struct mesh_lane *lane)
+{
+    struct mesh_pipe *pipe = ((struct server *)lane)->channel->pipe;
+    pipe->ops->arm(pipe);
+}
+
+static void close_server(struct mesh_lane *lane)
+{
+    struct server *server = (struct server *)lane;
+    mesh_channel_close(server->channel);
+    release(&server->sending);
+    release(&server->receiving);
+}
+
+struct mesh_lane *mesh_stream_server(struct mesh_pipe *pipe)
+{
+    static const struct mesh_lane_ops plain = {.pump = pump, .close = close_server};
+    static const struct mesh_lane_ops armed = {.pump = pump, .arm = arm, .close = close_server};
+    struct mesh_channel *channel = mesh_channel_open(pipe);
+    if (!channel)
+        return NULL;
+    struct server *server = mesh_alloc_zeroed(sizeof *server);
+    server->lane.ops = pipe->ops->arm ? &armed : &plain;
+    server->lane.fd = pipe->fd;
+    server->lane.fd_writes = pipe->fd_writes;
+    server->lane.lingers = true;
+    server->channel = channel;
+    return &server->lane;
+}

@@ -1,0 +1,63 @@
+#include "bytestream/staging.h"
+
+enum { LEAST_START = 256 * MESH_KIB }; /* fewer bytes are not worth a driver call before the end */
+
+static char *reserve(struct mesh_staging *staging, unsigned gpu, size_t length)
+{
+    if (!staging->copier)
+        staging->copier = mesh_copier_take();
+    char *place = mesh_copier_stage(staging->copier, gpu) + staging->used;
+    staging->used += length;
+    return place;
+}
+
+char *mesh_staging_fetch(struct mesh_staging *staging, unsigned gpu, const char *source,
+                         size_t length)
+{
+    char *place = reserve(staging, gpu, length);
+    mesh_copier_add(staging->copier, gpu, place, source, length, false);
+    return place;
+}
+
+char *mesh_staging_expect(struct mesh_staging *staging, unsigned gpu, char *target, size_t length,
+                          size_t due)
+{
+    char *place = reserve(staging, gpu, length);
+    staging->landings[staging->count++] =
+        (struct mesh_landing){target, place, (uint32_t)length, gpu, (uint32_t)due};
+    return place;
+}
+
+void mesh_staging_advance(struct mesh_staging *staging, size_t arrived)
+{
+    struct mesh_landing *next = staging->landings + staging->started;
+    struct mesh_landing *const end = staging->landings + staging->count;
+    if (next == end || (arrived < end[-1].due && arrived < next->due - next->length + LEAST_START))
+        return;
+    for (; next < end && next->due - next->length < arrived; next++) {
+        uint32_t ready = next->length - (uint32_t)(next->due - MESH_MIN(arrived, next->due));
+        mesh_copier_add(staging->copier, next->gpu, next->target, next->source, ready, false);
+        next->target += ready;
+        next->source += ready;
+        if ((next->length -= ready))
+            break;
+    }
+    staging->started = (unsigned)(next - staging->landings);
+    mesh_copier_start(staging->copier);
+}
+
+bool mesh_staging_settle(struct mesh_staging *staging, struct mesh_error *error)
+{
+    return mesh_copier_finish(staging->copier, error);
+}
+
+void mesh_staging_release(struct mesh_staging *staging)
+{
+    if (!staging->copier)
+        return;
+    mesh_copier_finish(staging->copier,
+                       &(struct mesh_error){0}); /* any that are left have failed */
+    mesh_copier_give_back(staging->copier);
+    staging->copier = NULL;
+    staging->used = staging->started = staging->count = 0;
+}

@@ -1,0 +1,257 @@
+#include "engine/monitor.h"
+
+#include <errno.h>
+#include <string.h>
+#include <sys/epoll.h>
+
+#include "base/fork.h"
+#include "engine/engine.h"
+#include "link/link.h"
+#include "link/outbox.h"
+#include "link/peer.h"
+
+enum {
+    EVENT_BATCH = 64,
+    FRAMES_PER_TURN = 256,
+    MAX_GOODBYE = 400,
+    MAX_UNREAD_MESSAGES = 256 * MESH_MIB
+};
+enum { MAX_LAST_FRAMES = MESH_AM_KINDS * MESH_AM_WINDOW / MESH_AM_OVERHEAD };
+
+static void obey(struct mesh_link *link, const struct mesh_frame *frame)
+{
+    struct mesh_events *events = &link->peer->engine->events;
+    uint64_t region;
+    struct mesh_credit credit;
+    struct mesh_heartbeat heartbeat;
+    switch (frame->type) {
+    case MESH_FRAME_HEARTBEAT:
+        if (frame->length != sizeof heartbeat)
+            break;
+        memcpy(&heartbeat, frame->body, sizeof heartbeat);
+        mesh_heartbeat_receive(link, heartbeat);
+        return;
+    case MESH_FRAME_GOODBYE:
+        mesh_link_fail(link, "%.*s", (int)MESH_MIN(frame->length, MAX_GOODBYE), frame->body);
+        return;
+    case MESH_FRAME_MESSAGE:
+        if (atomic_load(&events->payload_bytes) > MAX_UNREAD_MESSAGES)
+            break;
+        mesh_events_post(events, MESH_EVENT_MESSAGE, link->id, 0, frame->body, frame->length);
+        return;
+    case MESH_FRAME_AM:
+        if (!mesh_inbox_deliver(link, frame->body, frame->length))
+            break;
+        return;
+    case MESH_FRAME_ARRIVED:
+        if (!mesh_outbox_note_answer(link, frame))
+            break;
+        return;
+    case MESH_FRAME_CREDIT:
+        if (frame->length != sizeof credit)
+            break;
+        memcpy(&credit, frame->body, sizeof credit);
+        if (!mesh_outbox_add_credit(link, credit))
+            break;
+        return;
+    case MESH_FRAME_REVOKE:
+    case MESH_FRAME_RELEASED:
+        if (frame->length != sizeof region)
+            break;
+        memcpy(&region, frame->body, sizeof region);
+        if (frame->type == MESH_FRAME_REVOKE)
+            mesh_remote_revoke(link, region);
+        else
+            mesh_events_post(events, MESH_EVENT_RELEASED, link->id, region, NULL, 0);
+        return;
+    }
+    mesh_link_fail(link, "it sent a control frame that cannot be taken (type %u, %u bytes)",
+                   frame->type, frame->length);
+}
+
+/* The poller reports edges, and adding a socket again makes a new one. */
+static void come_back_later(struct mesh_monitor *monitor, struct mesh_link *link)
+{
+    struct mesh_error error;
+    mesh_poller_remove(monitor->poller, link->control.fd);
+    if (!mesh_poller_add(monitor->poller, link->control.fd, true, link, &error))
+        mesh_link_fail(link, "%s", error.message);
+}
+
+static void serve(struct mesh_monitor *monitor, struct mesh_link *link)
+{
+    struct mesh_frame frame;
+    int code = 0, served = 0;
+    while (!atomic_load(&link->failed) && !(code = mesh_control_receive(&link->control, &frame))) {
+        link->heard_at = mesh_now();
+        obey(link, &frame);
+        if (++served == FRAMES_PER_TURN) {
+            come_back_later(monitor, link);
+            code = EAGAIN;
+            break;
+        }
+    }
+    if (code == EAGAIN)
+        code = mesh_control_flush(&link->control);
+    if (code == ECONNRESET || code == EPIPE)
+        mesh_link_fail(link, "it closed the connection; its process has probably exited");
+    else if (code)
+        mesh_link_fail(link, "the control socket failed: %s", strerror(code));
+}
+
+static bool has_stalled(struct mesh_lane *lane, uint64_t now, uint64_t timeout)
+{
+    uint64_t turns = atomic_load_explicit(&lane->turns_moved, memory_order_relaxed);
+    if (!atomic_load_explicit(&lane->busy, memory_order_relaxed))
+        lane->stalled_since = 0;
+    else if (turns != lane->turns_seen || !lane->stalled_since)
+        lane->stalled_since = now;
+    lane->turns_seen = turns;
+    return lane->stalled_since && now - lane->stalled_since >= timeout;
+}
+
+static void check_pulse(struct mesh_monitor *monitor, struct mesh_link *link, uint64_t now)
+{
+    double seconds = (double)monitor->timeout / MESH_SECOND;
+    /* If this process was the frozen one, the silence proves nothing about the peer. */
+    if (now - link->next_heartbeat > link->heartbeat_period) {
+        link->heard_at = now;
+        for (unsigned i = 0; i < link->lane_count; i++)
+            link->lanes[i]->stalled_since = 0;
+    }
+    /* Links with the same period beat together, in one wake-up. */
+    link->next_heartbeat = (now / link->heartbeat_period + 1) * link->heartbeat_period;
+    mesh_heartbeat_send(link);
+
+    if (now - link->heard_at >= monitor->timeout + link->heartbeat_period)
+        mesh_link_fail(link, "it was silent for %g s; it is frozen, or the network is down",
+                       seconds);
+    for (unsigned i = 0; i < link->lane_count; i++)
+        if (has_stalled(link->lanes[i], now, monitor->timeout))
+            mesh_link_fail(link, "a transfer made no progress for %g s", seconds);
+}
+
+/* A peer that takes a letter and exits at once may break a lane before its answer has been read. */
+static void read_last_answers(struct mesh_link *link)
+{
+    struct mesh_frame frame;
+    for (int i = 0; i < MAX_LAST_FRAMES && !mesh_control_receive(&link->control, &frame); i++)
+        if (frame.type == MESH_FRAME_ARRIVED)
+            mesh_outbox_note_answer(link, &frame);
+}
+
+static void reap(struct mesh_monitor *monitor, struct mesh_link *link)
+{
+    read_last_answers(link);
+    mesh_link_close(link);
+    mesh_poller_remove(monitor->poller, link->control.fd);
+    mesh_control_close(&link->control);
+    mesh_list_remove(&link->monitor_node);
+    mesh_link_unref(link);
+}
+
+/* Returns whether the monitor is to stop. */
+static bool take_arrivals(struct mesh_monitor *monitor)
+{
+    pthread_mutex_lock(&monitor->lock);
+    MESH_LIST_EACH(struct mesh_link, link, &monitor->arrivals, monitor_node)
+    {
+        mesh_list_remove(&link->monitor_node);
+        mesh_list_append(&monitor->links, &link->monitor_node);
+    }
+    bool is_stopping = monitor->is_stopping;
+    pthread_mutex_unlock(&monitor->lock);
+    return is_stopping;
+}
+
+static void *run(void *argument)
+{
+    struct mesh_monitor *monitor = argument;
+    uint64_t next_check = MESH_NEVER;
+    for (bool is_stopping = false; !is_stopping;) {
+        struct epoll_event events[EVENT_BATCH];
+        int count = epoll_wait(monitor->poller, events, EVENT_BATCH,
+                               mesh_poller_timeout(mesh_now(), next_check));
+        bool was_notified = false;
+        for (int i = 0; i < count; i++) {
+            if (events[i].data.ptr)
+                serve(monitor, events[i].data.ptr);
+            else
+                was_notified = true;
+        }
+        uint64_t now = mesh_now();
+        if (!was_notified && now < next_check)
+            continue;
+
+        is_stopping = take_arrivals(monitor);
+        now = mesh_now();
+        next_check = mesh_deadlines_expire(
+            &MESH_OWNER(monitor, struct mesh_engine, monitor)->deadlines, now);
+        MESH_LIST_EACH(struct mesh_link, link, &monitor->links, monitor_node)
+        {
+            if (is_stopping)
+                mesh_link_fail(link, "this agent was shut down");
+            else if (now >= link->next_heartbeat)
+                check_pulse(monitor, link, now);
+            if (atomic_load(&link->failed))
+                reap(monitor, link);
+            else
+                next_check = MESH_MIN(next_check, link->next_heartbeat);
+        }
+    }
+    return NULL;
+}
+
+bool mesh_monitor_start(struct mesh_monitor *monitor, uint64_t timeout, struct mesh_error *error)
+{
+    monitor->timeout = timeout;
+    pthread_mutex_init(&monitor->lock, NULL);
+    mesh_list_init(&monitor->arrivals);
+    mesh_list_init(&monitor->links);
+    if (!mesh_poller_open(&monitor->poller, &monitor->doorbell, error))
+        return false;
+    if (mesh_thread_start(&monitor->thread, "mesh-monitor", run, monitor, error))
+        return true;
+    mesh_fd_close(&monitor->doorbell);
+    mesh_fd_close(&monitor->poller);
+    return false;
+}
+
+void mesh_monitor_stop(struct mesh_monitor *monitor)
+{
+    pthread_mutex_lock(&monitor->lock);
+    monitor->is_stopping = true;
+    mesh_doorbell_ring(monitor->doorbell);
+    pthread_mutex_unlock(&monitor->lock);
+    pthread_join(monitor->thread, NULL);
+
+    pthread_mutex_lock(&monitor->lock);
+    mesh_fd_close(&monitor->doorbell);
+    mesh_fd_close(&monitor->poller);
+    pthread_mutex_unlock(&monitor->lock);
+}
+
+bool mesh_monitor_add(struct mesh_monitor *monitor, struct mesh_link *link,
+                      struct mesh_error *error)
+{
+    link->heard_at = mesh_now();
+    link->next_heartbeat = link->heard_at + link->heartbeat_period;
+    pthread_mutex_lock(&monitor->lock);
+    bool added = monitor->is_stopping
+                     ? mesh_fail(error, MESH_OTHER, "the agent has been shut down")
+                     : mesh_poller_add(monitor->poller, link->control.fd, true, link, error);
+    if (added) {
+        mesh_list_append(&monitor->arrivals, &mesh_link_ref(link)->monitor_node);
+        mesh_doorbell_ring(monitor->doorbell);
+    }
+    pthread_mutex_unlock(&monitor->lock);
+    return added;
+}
+
+void mesh_monitor_notify(struct mesh_monitor *monitor)
+{
+    pthread_mutex_lock(&monitor->lock);
+    if (monitor->doorbell >= 0)
+        mesh_doorbell_ring(monitor->doorbell);
+    pthread_mutex_unlock(&monitor->lock);
+}

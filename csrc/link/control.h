@@ -1,0 +1,47 @@
+/* Frames on a link's control socket: an 8-byte little-endian header (type, length), then a body.
+ * No bulk data passes here, so a heartbeat never waits behind a transfer. */
+#pragma once
+
+#include "base/system.h"
+
+#define MESH_MAX_FRAME_BODY (16 * MESH_MIB)
+
+enum mesh_frame_type {
+    MESH_FRAME_HEARTBEAT = 1, /* struct mesh_heartbeat */
+    MESH_FRAME_GOODBYE,       /* text: why the sender is closing the link */
+    MESH_FRAME_REVOKE,        /* a region id: stop using it, then answer with RELEASED */
+    MESH_FRAME_RELEASED,      /* a region id */
+    MESH_FRAME_MESSAGE,       /* from agent to agent; opaque here */
+    MESH_FRAME_AM,            /* an envelope and its payload; see letter.h */
+    MESH_FRAME_ARRIVED,       /* the verdict on the oldest letter that was not yet answered */
+    MESH_FRAME_CREDIT,        /* struct mesh_credit */
+};
+
+struct mesh_frame {
+    uint32_t type, length;
+    const char *body; /* valid until the next receive */
+};
+
+struct mesh_backlog {
+    char *bytes;
+    size_t start, end, capacity;
+};
+
+struct mesh_control {
+    pthread_mutex_t lock; /* guards `outgoing`, `send_error`, and closing `fd` */
+    int fd;
+    struct mesh_backlog outgoing;
+    int send_error;
+    struct mesh_backlog incoming; /* the monitor's */
+};
+
+void mesh_control_init(struct mesh_control *control, int fd);
+void mesh_control_close(struct mesh_control *control);
+
+/* Any thread; never blocks. A failure breaks the socket, which the monitor then reports. */
+void mesh_control_send(struct mesh_control *control, enum mesh_frame_type type, const void *body,
+                       size_t length);
+
+/* The monitor's. These return 0 or an errno value; EAGAIN means that no whole frame has come. */
+int mesh_control_flush(struct mesh_control *control);
+int mesh_control_receive(struct mesh_control *control, struct mesh_frame *frame);

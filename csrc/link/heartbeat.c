@@ -1,0 +1,56 @@
+#include "link/heartbeat.h"
+
+#include "link/link.h"
+#include "link/outbox.h"
+#include "link/peer.h"
+
+enum {
+    LEASE_PERIODS = 8,    /* which is no longer than either agent's timeout */
+    STALE_PERIODS = 3,    /* a healthy link's echo lags by two at most */
+    DRIFT_DIVISOR = 1000, /* NTP may slew each of the two clocks by 0.05 % */
+};
+
+void mesh_heartbeat_start(struct mesh_link *link)
+{
+    atomic_store(&link->clocks.lease_end, mesh_now() + LEASE_PERIODS * link->heartbeat_period);
+    mesh_heartbeat_send(link);
+}
+
+void mesh_heartbeat_send(struct mesh_link *link)
+{
+    struct mesh_heartbeat heartbeat = {mesh_now(), link->clocks.echoed = link->clocks.heard};
+    mesh_control_send(&link->control, MESH_FRAME_HEARTBEAT, &heartbeat, sizeof heartbeat);
+}
+
+/* Each reading is too low by its time in transit, so the highest is the best until it ages. */
+static void sample(struct mesh_clocks *clocks, uint64_t sent_at, uint64_t now)
+{
+    uint64_t drift = (now - clocks->sampled_at) / DRIFT_DIVISOR;
+    int64_t fresh = (int64_t)(sent_at - now);
+    int64_t aged = (int64_t)((uint64_t)atomic_load(&clocks->lead) - drift);
+    atomic_store(&clocks->lead, clocks->sampled_at ? MESH_MAX(fresh, aged) : fresh);
+    clocks->sampled_at = now;
+}
+
+void mesh_heartbeat_receive(struct mesh_link *link, struct mesh_heartbeat heartbeat)
+{
+    struct mesh_clocks *clocks = &link->clocks;
+    sample(clocks, clocks->heard = heartbeat.sent_at, mesh_now());
+    if (!clocks->is_known) {
+        pthread_mutex_lock(&link->peer->lock);
+        clocks->is_known = true;
+        mesh_outbox_flush(link->peer);
+        pthread_mutex_unlock(&link->peer->lock);
+    }
+    if (!clocks->echoed || clocks->heard - clocks->echoed > STALE_PERIODS * link->heartbeat_period)
+        mesh_heartbeat_send(link);
+
+    uint64_t old_end = atomic_load(&clocks->lease_end);
+    uint64_t new_end = heartbeat.echo + LEASE_PERIODS * link->heartbeat_period;
+    if (new_end <= old_end)
+        return;
+    /* A lane reads the clock and then the lease, so one that has paused is always woken. */
+    atomic_store(&clocks->lease_end, new_end);
+    if (mesh_now() >= old_end)
+        mesh_link_notify_lanes(link);
+}

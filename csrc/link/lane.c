@@ -1,0 +1,253 @@
+#include "link/lane.h"
+
+#include <stdlib.h>
+
+#include "engine/engine.h"
+#include "link/link.h"
+#include "link/peer.h"
+
+void mesh_lane_init(struct mesh_lane *lane, struct mesh_link *link)
+{
+    struct mesh_engine *engine = link->peer->engine;
+    lane->link = link;
+    /* The link's id spreads different peers' lanes over the threads. */
+    if (!lane->caller_only)
+        lane->loop = &engine->loops[(link->id + lane->thread) % engine->loop_count];
+    lane->slices = mesh_alloc_zeroed(lane->depth * sizeof *lane->slices);
+    pthread_mutex_init(&lane->lock, NULL);
+    pthread_mutex_init(&lane->lending, NULL);
+    mesh_list_init(&lane->mail_node);
+    mesh_list_init(&lane->active_node);
+    mesh_list_init(&lane->lent_node);
+}
+
+void mesh_lane_free(struct mesh_lane *lane)
+{
+    pthread_mutex_destroy(&lane->lock);
+    pthread_mutex_destroy(&lane->lending);
+    free(lane->slices);
+    free(lane);
+}
+
+/* Needs the peer's lock. A target that froze in mid-copy finishes that copy when it resumes, which
+ * must not undo a later write. */
+static struct mesh_transfer *next_transfer(struct mesh_lane *lane)
+{
+    struct mesh_peer *peer = lane->link->peer;
+    for (;;) {
+        unsigned waiting =
+            atomic_load_explicit(&peer->waiting, memory_order_relaxed) & lane->queues;
+        if (!waiting || peer->link != lane->link)
+            return NULL;
+        struct mesh_list *first = peer->queues[__builtin_ctz(waiting)].next;
+        struct mesh_transfer *transfer = MESH_OWNER(first, struct mesh_transfer, node);
+        if (transfer->deadline == MESH_NEVER || mesh_now() < transfer->deadline)
+            return lane->link->abandoned_writes && transfer->plan.op == MESH_WRITE ? NULL
+                                                                                   : transfer;
+        /* After a freeze, a lane may run before the monitor does. */
+        struct mesh_error error;
+        mesh_fail_timed_out(&error, peer);
+        mesh_transfer_abort(transfer, &error);
+    }
+}
+
+struct mesh_slice *mesh_lane_take(struct mesh_lane *lane, uint32_t max_pieces)
+{
+    struct mesh_peer *peer = lane->link->peer;
+    if (!(atomic_load_explicit(&peer->waiting, memory_order_acquire) & lane->queues) ||
+        lane->in_flight == lane->depth || lane->bytes_in_flight >= lane->window)
+        return NULL;
+    if (lane->is_striped && lane->bytes_this_turn >= lane->slice_bytes)
+        return NULL; /* leave some for the other lanes */
+
+    struct mesh_slice *slice = NULL;
+    pthread_mutex_lock(&peer->lock);
+    struct mesh_transfer *transfer = next_transfer(lane);
+    if (transfer) {
+        slice = &lane->slices[(lane->oldest + lane->in_flight++) & (lane->depth - 1)];
+        *slice = (struct mesh_slice){transfer,   transfer->plan.op, transfer->uncut,
+                                     max_pieces, lane->slice_bytes, 0};
+        mesh_plan_cut(&transfer->plan, &transfer->uncut, &slice->pieces, &slice->bytes);
+        transfer->holds++;
+        lane->link->slices_in_flight++;
+        if (mesh_plan_is_end(&transfer->plan, transfer->uncut))
+            mesh_peer_dequeue(peer, transfer);
+        lane->bytes_in_flight += slice->bytes;
+        lane->bytes_this_turn += slice->bytes;
+        atomic_store_explicit(&lane->busy, true, memory_order_relaxed);
+    }
+    pthread_mutex_unlock(&peer->lock);
+    return slice;
+}
+
+void mesh_lane_complete(struct mesh_lane *lane, const struct mesh_error *error)
+{
+    struct mesh_peer *peer = lane->link->peer;
+    struct mesh_slice *slice = mesh_lane_oldest(lane);
+    lane->oldest++;
+    lane->bytes_in_flight -= slice->bytes;
+    atomic_store_explicit(&lane->busy, --lane->in_flight != 0, memory_order_relaxed);
+
+    pthread_mutex_lock(&peer->lock);
+    lane->link->slices_in_flight--;
+    if (slice->transfer) {
+        slice->transfer->holds--;
+        if (error)
+            mesh_transfer_abort(slice->transfer, error);
+        else
+            mesh_transfer_settle(slice->transfer);
+    } else if (slice->op == MESH_WRITE && !--lane->link->abandoned_writes) {
+        mesh_link_notify_lanes(lane->link);
+    }
+    pthread_mutex_unlock(&peer->lock);
+}
+
+/* Lets failed transfers end without waiting for the peer. A write waits until its deadline has
+ * passed, since only then will the target drop what is left of it. */
+static void abandon_slices(struct mesh_lane *lane)
+{
+    struct mesh_peer *peer = lane->link->peer;
+    for (uint32_t i = 0; i < lane->in_flight; i++) {
+        struct mesh_slice *slice = &lane->slices[(lane->oldest + i) & (lane->depth - 1)];
+        struct mesh_transfer *transfer = slice->transfer;
+        pthread_mutex_lock(&peer->lock);
+        bool is_due =
+            transfer && transfer->error && (slice->op == MESH_READ || transfer->is_overdue);
+        pthread_mutex_unlock(&peer->lock);
+        if (!is_due)
+            continue;
+        lane->ops->abandon(lane, slice);
+        slice->transfer = NULL;
+        pthread_mutex_lock(&peer->lock);
+        lane->link->abandoned_writes += slice->op == MESH_WRITE;
+        transfer->holds--;
+        mesh_transfer_settle(transfer);
+        pthread_mutex_unlock(&peer->lock);
+    }
+}
+
+static bool begin_turn(struct mesh_lane *lane)
+{
+    lane->bytes_this_turn = 0;
+    return !atomic_load_explicit(&lane->link->failed, memory_order_acquire);
+}
+
+static bool take_turn(struct mesh_lane *lane, bool arm_first)
+{
+    if (!begin_turn(lane))
+        return false;
+    if (atomic_load_explicit(&lane->must_review, memory_order_relaxed) &&
+        atomic_exchange(&lane->must_review, false))
+        abandon_slices(lane);
+    if (arm_first)
+        lane->ops->arm(lane);
+    bool moved = lane->ops->pump(lane);
+    if (moved)
+        mesh_count(&lane->turns_moved, 1);
+    return moved;
+}
+
+bool mesh_lane_pump(struct mesh_lane *lane, bool arm_first)
+{
+    pthread_mutex_lock(&lane->lock);
+    bool moved = take_turn(lane, arm_first);
+    pthread_mutex_unlock(&lane->lock);
+    return moved;
+}
+
+void mesh_lane_post(struct mesh_lane *lane)
+{
+    if (pthread_mutex_trylock(&lane->lock))
+        return;
+    if (begin_turn(lane))
+        lane->ops->post(lane);
+    pthread_mutex_unlock(&lane->lock);
+}
+
+/* Both need `lending`. */
+static bool start_polling(struct mesh_lane *lane, struct mesh_error *error)
+{
+    if (lane->fd < 0 || lane->is_polled || atomic_load(&lane->link->failed))
+        return true;
+    lane->is_polled = mesh_poller_add(lane->loop->poller, lane->fd, lane->fd_writes, lane, error);
+    return lane->is_polled;
+}
+
+static void stop_polling(struct mesh_lane *lane)
+{
+    if (lane->is_polled)
+        mesh_poller_remove(lane->loop->poller, lane->fd);
+    lane->is_polled = false;
+}
+
+bool mesh_lane_drive(struct mesh_lane *lane, bool may_borrow)
+{
+    if (lane->fd >= 0) {
+        if (!may_borrow)
+            return false;
+        if (!atomic_load(&lane->borrowed)) {
+            pthread_mutex_lock(&lane->lending);
+            stop_polling(lane);
+            atomic_store(&lane->borrowed, true);
+            pthread_mutex_unlock(&lane->lending);
+            mesh_loop_notify(lane); /* so that it starts to look for neglect */
+        }
+        atomic_store_explicit(&lane->touched, true, memory_order_relaxed);
+    }
+    if (pthread_mutex_trylock(&lane->lock))
+        return false;
+    bool moved = take_turn(lane, false);
+    pthread_mutex_unlock(&lane->lock);
+    /* If it was handed back meanwhile, this turn may have eaten the progress thread's wake-up. */
+    if (moved && lane->fd >= 0 && !atomic_load(&lane->borrowed))
+        mesh_loop_notify(lane);
+    return moved;
+}
+
+void mesh_lane_wake(struct mesh_lane *lane)
+{
+    if (!lane->loop)
+        return;
+    struct mesh_error error;
+    pthread_mutex_lock(&lane->lending);
+    atomic_store(&lane->borrowed, false);
+    bool polled = start_polling(lane, &error);
+    pthread_mutex_unlock(&lane->lending);
+    if (polled)
+        mesh_loop_notify(lane);
+    else
+        mesh_link_fail(lane->link, "%s", error.message);
+}
+
+void mesh_lane_hand_back(struct mesh_lane *lane)
+{
+    if (atomic_load(&lane->borrowed))
+        mesh_lane_wake(lane);
+}
+
+bool mesh_lane_start(struct mesh_lane *lane, struct mesh_error *error)
+{
+    if (!lane->loop)
+        return true;
+    if (!mesh_loop_start(lane->loop, error))
+        return false;
+    if (lane->fd >= 0)
+        mesh_lane_wake(lane);
+    return true;
+}
+
+void mesh_lane_close(struct mesh_lane *lane)
+{
+    pthread_mutex_lock(&lane->lending);
+    stop_polling(lane);
+    pthread_mutex_unlock(&lane->lending);
+
+    pthread_mutex_lock(&lane->lock);
+    if (lane->ops->close)
+        lane->ops->close(lane);
+    while (lane->in_flight)
+        mesh_lane_complete(lane, &lane->link->error);
+    pthread_mutex_unlock(&lane->lock);
+    if (lane->loop)
+        mesh_loop_retire(lane);
+}

@@ -1,0 +1,215 @@
+#include "link/link.h"
+
+#include <assert.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/fork.h"
+#include "engine/engine.h"
+#include "link/outbox.h"
+#include "link/peer.h"
+
+void *mesh_link_new(size_t size, const struct mesh_transport *transport, struct mesh_peer *peer)
+{
+    struct mesh_link *link = mesh_alloc_zeroed(size);
+    link->transport = transport;
+    atomic_init(&link->refs, 1);
+    link->peer = mesh_peer_ref(peer);
+    link->id = atomic_fetch_add(&peer->engine->last_id, 1) + 1;
+    mesh_control_init(&link->control, -1);
+    atomic_init(&link->clocks.lease_end, MESH_NEVER);
+    pthread_mutex_init(&link->lifecycle, NULL);
+    mesh_list_init(&link->fences.releases);
+    mesh_list_init(&link->ams_sent);
+    mesh_list_init(&link->monitor_node);
+    return link;
+}
+
+void mesh_link_add_lane(struct mesh_link *link, struct mesh_lane *lane)
+{
+    assert(link->lane_count < MESH_MAX_LANES && !link->is_started);
+    mesh_lane_init(lane, link);
+    for (unsigned i = 0; i < link->lane_count; i++)
+        if (link->lanes[i]->queues & lane->queues & ~(1u << MESH_QUEUE_EXPRESS))
+            link->lanes[i]->is_striped = lane->is_striped = true;
+    link->lanes[link->lane_count++] = lane;
+}
+
+bool mesh_link_start(struct mesh_link *link, int control_fd, uint64_t heartbeat_period,
+                     struct mesh_error *error)
+{
+    struct mesh_peer *peer = link->peer;
+    mesh_fd_own(control_fd);
+    pthread_mutex_lock(&link->lifecycle);
+    pthread_mutex_lock(&peer->lock);
+    bool ok = !link->is_started && !atomic_load(&link->failed) && !peer->newest_link;
+    if (ok) {
+        peer->newest_link = link;
+        link->is_started = true;
+        link->control.fd = control_fd;
+        link->heartbeat_period = heartbeat_period;
+    }
+    pthread_mutex_unlock(&peer->lock);
+    if (!ok) {
+        mesh_fd_close(&control_fd);
+        mesh_fail(error, MESH_PEER_UNAVAILABLE, "the link to peer '%s' was closed during set-up",
+                  peer->alias);
+    }
+    if (ok)
+        mesh_heartbeat_start(link);
+    for (unsigned i = 0; ok && i < link->lane_count; i++)
+        ok = mesh_lane_start(link->lanes[i], error);
+    ok = ok && mesh_monitor_add(&peer->engine->monitor, link, error);
+    pthread_mutex_unlock(&link->lifecycle);
+    return ok;
+}
+
+void mesh_link_part(struct mesh_link *link, const char *reason, const char *goodbye)
+{
+    struct mesh_peer *peer = link->peer;
+    pthread_mutex_lock(&peer->lock);
+    bool is_first = !atomic_load(&link->failed);
+    if (is_first) {
+        /* Under the lock, or the peer's reaction to it could be taken for the cause. */
+        if (goodbye)
+            mesh_control_send(&link->control, MESH_FRAME_GOODBYE, goodbye, strlen(goodbye));
+        mesh_fail(&link->error, MESH_PEER_UNAVAILABLE, "lost the link to peer '%s': %s",
+                  peer->alias, reason);
+        atomic_store(&link->failed, true);
+        mesh_peer_detach(link, &link->error);
+    }
+    pthread_mutex_unlock(&peer->lock);
+    if (is_first)
+        mesh_monitor_notify(&peer->engine->monitor);
+}
+
+void mesh_link_fail(struct mesh_link *link, const char *format, ...)
+{
+    struct mesh_error cause;
+    va_list arguments;
+    va_start(arguments, format);
+    mesh_vfail(&cause, MESH_PEER_UNAVAILABLE, format, arguments);
+    va_end(arguments);
+    mesh_link_part(link, cause.message, NULL);
+}
+
+/* The transport's state is released by whoever is last: the closer, or a visitor that is still
+ * pinning memory. That can take seconds, for which the monitor must not wait. */
+#define CLOSING (UINT32_C(1) << 31)
+
+static void close_transport(struct mesh_link *link)
+{
+    if (link->transport->close)
+        link->transport->close(link);
+}
+
+bool mesh_link_enter(struct mesh_link *link)
+{
+    uint32_t visitors = atomic_load(&link->visitors);
+    while (!(visitors & CLOSING) && !atomic_load(&link->failed))
+        if (atomic_compare_exchange_weak(&link->visitors, &visitors, visitors + 1))
+            return true;
+    return false;
+}
+
+void mesh_link_leave(struct mesh_link *link)
+{
+    if (atomic_fetch_sub(&link->visitors, 1) == (CLOSING | 1))
+        close_transport(link);
+}
+
+void mesh_link_close(struct mesh_link *link)
+{
+    struct mesh_peer *peer = link->peer;
+    pthread_mutex_lock(&link->lifecycle);
+    if (!link->is_closed) {
+        link->is_closed = true;
+        for (unsigned i = 0; i < link->lane_count; i++)
+            mesh_lane_close(link->lanes[i]);
+        if (!atomic_fetch_or(&link->visitors, CLOSING))
+            close_transport(link);
+        if (link->is_started) {
+            pthread_mutex_lock(&peer->lock);
+            mesh_remotes_unbind(peer);
+            mesh_outbox_close(link);
+            pthread_mutex_unlock(&peer->lock);
+            mesh_events_post(&peer->engine->events, MESH_EVENT_LINK_DOWN, link->id, 0,
+                             link->error.message, strlen(link->error.message));
+        }
+    }
+    pthread_mutex_unlock(&link->lifecycle);
+}
+
+bool mesh_link_is_quiesced(struct mesh_link *link)
+{
+    pthread_mutex_lock(&link->lifecycle);
+    bool is_quiesced =
+        link->is_closed && (!link->transport->is_quiesced || link->transport->is_quiesced(link));
+    pthread_mutex_unlock(&link->lifecycle);
+    return is_quiesced;
+}
+
+void mesh_link_unref(struct mesh_link *link)
+{
+    if (atomic_fetch_sub(&link->refs, 1) != 1)
+        return;
+    assert(link->is_closed);
+    if (link->transport->destroy)
+        link->transport->destroy(link);
+    for (unsigned i = 0; i < link->lane_count; i++)
+        mesh_lane_free(link->lanes[i]);
+    mesh_fences_free(&link->fences);
+    mesh_control_close(&link->control);
+    mesh_peer_unref(link->peer);
+    free(link);
+}
+
+bool mesh_link_grant(struct mesh_link *link, struct mesh_region *region, void **grant,
+                     size_t *length, struct mesh_error *error)
+{
+    const struct mesh_transport *transport = link->transport;
+    *grant = NULL;
+    *length = 0;
+    if (!mesh_link_enter(link)) {
+        *error = link->error;
+        return false;
+    }
+    mesh_region_enter(region);
+    bool ok =
+        !atomic_load(&region->withdrawn) ||
+        mesh_fail(error, MESH_STALE_REGION, "region '%s' has been unregistered", region->name);
+    /* A region that peers may not touch has nothing to grant: its key must not travel. */
+    if (ok && region->access && transport->pin)
+        ok = transport->pin(link, region, error);
+    if (ok && region->access && transport->grant)
+        *grant = transport->grant(link, region, length);
+    mesh_region_leave(region);
+    mesh_link_leave(link);
+    return ok;
+}
+
+void mesh_link_notify_lanes(struct mesh_link *link)
+{
+    for (unsigned i = 0; i < link->lane_count; i++)
+        if (link->lanes[i]->loop)
+            mesh_loop_notify(link->lanes[i]);
+}
+
+static bool is_waiting(struct mesh_link *link, int queue)
+{
+    return atomic_load_explicit(&link->peer->waiting, memory_order_acquire) >> queue & 1;
+}
+
+void mesh_link_push(struct mesh_link *link, int queue)
+{
+    for (unsigned i = 0; i < link->lane_count && is_waiting(link, queue); i++) {
+        struct mesh_lane *lane = link->lanes[i];
+        if (mesh_lane_serves(lane, queue) && lane->by_caller && lane->ops->post)
+            mesh_lane_post(lane);
+    }
+    for (unsigned i = 0; i < link->lane_count && is_waiting(link, queue); i++) {
+        struct mesh_lane *lane = link->lanes[i];
+        if (mesh_lane_serves(lane, queue) && lane->loop && !atomic_load(&lane->borrowed))
+            mesh_loop_notify(lane);
+    }
+}

@@ -1,0 +1,259 @@
+#include "link/transfer.h"
+
+#include <stdlib.h>
+
+#include "engine/cuda_wait.h"
+#include "engine/engine.h"
+#include "link/link.h"
+#include "link/outbox.h"
+#include "link/peer.h"
+
+/* Past a deadline a healthy target gets this long to answer, so that the outcome is certain. */
+#define ANSWER_TIME (50 * MESH_MILLISECOND)
+
+struct mesh_transfer *mesh_transfer_new(void)
+{
+    struct mesh_transfer *transfer = malloc(sizeof *transfer);
+    if (!transfer)
+        return NULL;
+    atomic_init(&transfer->state, 0);
+    atomic_init(&transfer->refs, 1);
+    transfer->peer = NULL;
+    transfer->engine = NULL;
+    transfer->am = NULL;
+    transfer->marks = NULL;
+    transfer->path = NULL;
+    transfer->started_at = 0;
+    transfer->error = NULL;
+    mesh_list_init(&transfer->node);
+    transfer->queue = MESH_NO_QUEUE;
+    transfer->holds = 0;
+    transfer->deadline = MESH_NEVER;
+    transfer->is_delivery = transfer->claims = transfer->is_overdue = false;
+    transfer->recipient = NULL;
+    transfer->heap_index = 0;
+    transfer->is_loss = false;
+    return transfer;
+}
+
+struct mesh_transfer *mesh_transfer_new_idle(struct mesh_engine *engine)
+{
+    struct mesh_transfer *transfer = mesh_transfer_new();
+    if (transfer) {
+        atomic_init(&transfer->refs, 2); /* one until it is done */
+        transfer->engine = mesh_engine_ref(engine);
+        transfer->tray = NULL;
+        transfer->copied = 0;
+        transfer->backup = NULL;
+        mesh_plan_init(&transfer->plan, MESH_READ, 0, 0, NULL);
+    }
+    return transfer;
+}
+
+void mesh_transfer_unref(struct mesh_transfer *transfer)
+{
+    if (atomic_load_explicit(&transfer->refs, memory_order_acquire) != 1 &&
+        atomic_fetch_sub(&transfer->refs, 1) != 1)
+        return;
+    mesh_plan_free(&transfer->plan);
+    if (transfer->peer)
+        mesh_peer_unref(transfer->peer);
+    if (transfer->am)
+        mesh_am_free(transfer->am);
+    if (transfer->marks)
+        mesh_cuda_event_free(transfer->marks);
+    if (transfer->engine) {
+        free(transfer->backup);
+        mesh_engine_unref(transfer->engine);
+    }
+    free(transfer->error);
+    free(transfer);
+}
+
+void mesh_transfer_settle(struct mesh_transfer *transfer)
+{
+    if (transfer->holds || mesh_list_is_linked(&transfer->node))
+        return;
+    struct mesh_plan *plan = &transfer->plan;
+    for (size_t i = 0; i < plan->pair_count; i++) {
+        mesh_region_leave(plan->pairs[i].local);
+        mesh_remote_leave(plan->pairs[i].remote);
+    }
+    mesh_plan_free(plan);
+    transfer->queue = MESH_NO_QUEUE;
+    if (!transfer->am || !mesh_outbox_keeps(transfer))
+        mesh_transfer_finish(transfer);
+}
+
+void mesh_transfer_finish(struct mesh_transfer *transfer)
+{
+    struct mesh_peer *peer = transfer->peer;
+    struct mesh_engine *engine = peer ? peer->engine : transfer->engine;
+    if (peer && transfer->error)
+        peer->stats.counts.errors[transfer->error->status]++;
+    else if (peer && transfer->plan.bytes)
+        mesh_stats_success(&peer->stats, transfer->plan.op, transfer->plan.bytes,
+                           transfer->timed_from);
+    if (transfer->deadline != MESH_NEVER)
+        mesh_deadlines_remove(&engine->deadlines, transfer);
+    if (transfer->is_delivery)
+        mesh_deliveries_end(&engine->deliveries, transfer);
+    uint32_t before = atomic_fetch_or(&transfer->state, MESH_TRANSFER_DONE);
+    if (before && peer)
+        atomic_fetch_sub(&peer->unattended, 1);
+    if (before & MESH_TRANSFER_SLEPT_ON)
+        mesh_futex_wake(&transfer->state);
+    if (before & MESH_TRANSFER_WATCHED)
+        mesh_events_post(&engine->events, MESH_EVENT_DONE, (uintptr_t)transfer, 0, NULL, 0);
+    /* Whoever holds the peer's lock also holds the peer, so this is not its last reference. */
+    mesh_transfer_unref(transfer);
+}
+
+void mesh_transfer_abort(struct mesh_transfer *transfer, const struct mesh_error *error)
+{
+    struct mesh_link *link = transfer->peer->link;
+    if (!transfer->error)
+        transfer->error = mesh_alloc_copy(error, sizeof *error);
+    else if (transfer->plan.op == MESH_WRITE && error->status == MESH_PEER_UNAVAILABLE &&
+             transfer->error->status != MESH_TIMED_OUT)
+        *transfer->error = *error; /* any other error would promise that the target is quiet */
+    for (unsigned i = 0; transfer->holds && link && i < link->lane_count; i++) {
+        struct mesh_lane *lane = link->lanes[i];
+        if (lane->ops->abandon && !atomic_exchange(&lane->must_review, true) && lane->loop)
+            mesh_loop_notify(lane);
+    }
+    mesh_peer_dequeue(transfer->peer, transfer);
+    mesh_transfer_settle(transfer);
+}
+
+/* The peer's lock stands in for entering the regions: none is retired until a purge has had it. */
+static bool move_at_once(struct mesh_transfer *transfer, struct mesh_peer *peer)
+{
+    struct mesh_link *link = peer->link;
+    const struct mesh_plan *plan = &transfer->plan;
+    if (!link || !link->transport->move_at_once || link->is_draining || link->slices_in_flight ||
+        transfer->am || transfer->marks || plan->involves_gpu || !plan->bytes ||
+        !link->transport->move_at_once(link, plan))
+        return false;
+    mesh_stats_success(&peer->stats, plan->op, plan->bytes, transfer->timed_from);
+    transfer->path = "host";
+    atomic_store_explicit(&transfer->state, MESH_TRANSFER_DONE, memory_order_relaxed);
+    return true;
+}
+
+bool mesh_transfer_start(struct mesh_transfer *transfer, struct mesh_peer *peer,
+                         struct mesh_caller *caller, struct mesh_error *error)
+{
+    struct mesh_plan *plan = &transfer->plan;
+    pthread_mutex_lock(&peer->lock);
+    if (!mesh_peer_check(peer, plan, error)) {
+        pthread_mutex_unlock(&peer->lock);
+        return false;
+    }
+    transfer->timed_from = mesh_stats_begin(&peer->stats, plan->bytes);
+    if (move_at_once(transfer, peer)) {
+        pthread_mutex_unlock(&peer->lock);
+        if (plan->grids)
+            mesh_plan_free(plan); /* which leaves the regions that it has entered */
+        return true;
+    }
+    transfer->peer = mesh_peer_ref(peer);
+    transfer->uncut = (struct mesh_cursor){plan->pieces, 0};
+    for (size_t i = 0; i < plan->pair_count; i++) {
+        mesh_region_enter(plan->pairs[i].local);
+        plan->pairs[i].remote->users++;
+    }
+    atomic_store_explicit(&transfer->refs, 2, memory_order_relaxed); /* one until it is done */
+    if (transfer->is_delivery)
+        mesh_deliveries_begin(&peer->engine->deliveries, transfer);
+    if (transfer->deadline != MESH_NEVER)
+        mesh_deadlines_add(peer->engine, transfer, transfer->deadline);
+    if (transfer->am) {
+        transfer->am->transfer = transfer;
+        mesh_list_append(&peer->outbox[transfer->am->envelope.kind], &transfer->am->node);
+    }
+    if (transfer->marks) {
+        struct mesh_cuda_event *marks = transfer->marks;
+        transfer->marks = NULL;
+        mesh_list_append(&peer->deferred, &transfer->node);
+        pthread_mutex_unlock(&peer->lock);
+        mesh_deferred_add(transfer, marks);
+        return true;
+    }
+    bool is_large = plan->bytes > MESH_INLINE_BYTES;
+    bool needs_pins = !mesh_peer_place(peer, transfer);
+    int queue = transfer->queue;
+    struct mesh_link *link = queue == MESH_NO_QUEUE ? NULL : mesh_link_ref(peer->link);
+    pthread_mutex_unlock(&peer->lock);
+
+    if (is_large || needs_pins)
+        caller->will_block(caller);
+    if (needs_pins)
+        mesh_peer_resume(peer);
+    if (link) {
+        mesh_link_push(link, queue);
+        mesh_link_unref(link);
+    }
+    if (!mesh_transfer_is_done(transfer))
+        transfer->started_at = mesh_now();
+    return true;
+}
+
+static bool has_am_left(const struct mesh_transfer *transfer)
+{
+    return transfer->am && transfer->am->stage == MESH_AM_SENT;
+}
+
+bool mesh_transfer_cancel(struct mesh_transfer *transfer)
+{
+    if (mesh_transfer_is_done(transfer))
+        return false;
+    struct mesh_peer *peer = transfer->peer;
+    struct mesh_error error;
+    mesh_fail(&error, MESH_CANCELLED,
+              "the transfer with peer '%s' was cancelled; part of its bytes may have moved",
+              peer->alias);
+    pthread_mutex_lock(&peer->lock);
+    bool in_time = !mesh_transfer_is_done(transfer) && !transfer->error && !has_am_left(transfer);
+    if (in_time) {
+        transfer->recipient = NULL;
+        mesh_transfer_abort(transfer, &error);
+    }
+    pthread_mutex_unlock(&peer->lock);
+    return in_time;
+}
+
+void mesh_fail_timed_out(struct mesh_error *error, const struct mesh_peer *peer)
+{
+    mesh_fail(
+        error, MESH_TIMED_OUT,
+        "the transfer with peer '%s' was cancelled at its timeout; part of its bytes may have "
+        "moved",
+        peer->alias);
+}
+
+void mesh_transfer_expire(struct mesh_transfer *transfer, uint64_t now)
+{
+    struct mesh_peer *peer = transfer->peer;
+    struct mesh_error error;
+    mesh_fail_timed_out(&error, peer);
+    pthread_mutex_lock(&peer->lock);
+    if (!mesh_transfer_is_done(transfer)) {
+        transfer->is_overdue = now >= transfer->deadline + ANSWER_TIME;
+        if (!transfer->is_overdue)
+            mesh_deadlines_add(peer->engine, transfer, transfer->deadline + ANSWER_TIME);
+        if (transfer->is_overdue || !has_am_left(transfer))
+            mesh_transfer_abort(transfer, &error);
+    }
+    pthread_mutex_unlock(&peer->lock);
+}
+
+bool mesh_transfer_uses_memory(struct mesh_transfer *transfer)
+{
+    if (mesh_transfer_is_done(transfer))
+        return false;
+    pthread_mutex_lock(&transfer->peer->lock);
+    bool uses_memory = transfer->plan.pair_count;
+    pthread_mutex_unlock(&transfer->peer->lock);
+    return uses_memory;
+}

@@ -1,0 +1,157 @@
+#include "memory/region.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#define RETIRING (UINT32_C(1) << 31) /* in `users`: wake the retirer when the last one leaves */
+
+/* Tensors may overlap, so the nearest region below an address need not be the one that covers it.
+ */
+enum { NEIGHBOURS_TRIED = 4 };
+
+/* These three need the table's lock. */
+static size_t count_up_to(const struct mesh_regions *table, const char *address)
+{
+    size_t low = 0, high = table->count;
+    while (low < high) {
+        size_t middle = (low + high) / 2;
+        if ((uintptr_t)table->by_address[middle]->base <= (uintptr_t)address)
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    return low;
+}
+
+static void index_by_address(struct mesh_regions *table, struct mesh_region *region)
+{
+    if (table->count == table->capacity)
+        table->by_address = mesh_grow(table->by_address, &table->capacity, sizeof region);
+    size_t at = count_up_to(table, region->base);
+    struct mesh_region **place = table->by_address + at;
+    memmove(place + 1, place, (table->count++ - at) * sizeof *place);
+    *place = region;
+}
+
+static void unindex_by_address(struct mesh_regions *table, const struct mesh_region *region)
+{
+    size_t at = count_up_to(table, region->base);
+    while (table->by_address[--at] != region)
+        continue;
+    struct mesh_region **place = table->by_address + at;
+    memmove(place, place + 1, (--table->count - at) * sizeof *place);
+}
+
+struct mesh_region *mesh_region_add(struct mesh_regions *table, const struct mesh_region *model)
+{
+    struct mesh_region *region = mesh_alloc_copy(model, sizeof *model);
+    region->name = mesh_alloc_copy(model->name, strlen(model->name) + 1);
+    region->table = table;
+    pthread_mutex_init(&region->pinning, NULL);
+
+    pthread_mutex_lock(&table->lock);
+    region->id = ++table->last_id;
+    mesh_map_add(&table->by_id, region->id, region);
+    index_by_address(table, region);
+    pthread_mutex_unlock(&table->lock);
+    return region;
+}
+
+struct mesh_region *mesh_regions_enter(struct mesh_regions *table, uint64_t id)
+{
+    pthread_mutex_lock(&table->lock);
+    struct mesh_region *region = mesh_map_get(&table->by_id, id);
+    if (region)
+        mesh_region_enter(region);
+    pthread_mutex_unlock(&table->lock);
+    return region;
+}
+
+struct mesh_region *mesh_regions_enter_range(struct mesh_regions *table, char *base,
+                                             uint64_t length, bool writable, unsigned gpu)
+{
+    struct mesh_region *found = NULL;
+    pthread_mutex_lock(&table->lock);
+    size_t at = count_up_to(table, base);
+    for (int tries = 0; !found && at && tries < NEIGHBOURS_TRIED; tries++) {
+        struct mesh_region *region = table->by_address[--at];
+        if (mesh_range_fits((uintptr_t)base - (uintptr_t)region->base, length, region->length) &&
+            region->writable >= writable && region->gpu == gpu && !region->is_private &&
+            !atomic_load(&region->withdrawn))
+            mesh_region_enter(found = region);
+    }
+    pthread_mutex_unlock(&table->lock);
+    return found ? found : mesh_region_enter_passing(base, length, writable, gpu);
+}
+
+struct mesh_region *mesh_region_enter_passing(char *base, uint64_t length, bool writable,
+                                              unsigned gpu)
+{
+    struct mesh_region passing = {.base = base,
+                                  .length = length,
+                                  .writable = writable,
+                                  .gpu = gpu,
+                                  .arena_offset = -1,
+                                  .name = "(a tensor that is not registered)",
+                                  .users = 1,
+                                  .pinning = PTHREAD_MUTEX_INITIALIZER};
+    return mesh_alloc_copy(&passing, sizeof passing);
+}
+
+static void release_pins(struct mesh_region *region)
+{
+    for (struct mesh_pin *pin = atomic_exchange(&region->pins, NULL), *next; pin; pin = next) {
+        next = pin->next;
+        pin->release(pin);
+    }
+}
+
+void mesh_region_enter(struct mesh_region *region)
+{
+    atomic_fetch_add(&region->users, 1);
+}
+
+void mesh_region_leave(struct mesh_region *region)
+{
+    bool is_passing = mesh_region_is_passing(region);
+    /* The region may be freed from here on; a wake-up uses only its address. */
+    uint32_t users = atomic_fetch_sub(&region->users, 1);
+    if (users == (RETIRING | 1)) {
+        mesh_futex_wake(&region->users);
+    } else if (is_passing && users == 1) {
+        release_pins(region);
+        free(region);
+    }
+}
+
+void mesh_region_add_pin(struct mesh_region *region, struct mesh_pin *pin)
+{
+    pin->next = atomic_load(&region->pins);
+    atomic_store(&region->pins, pin);
+}
+
+bool mesh_region_retire(struct mesh_region *region, uint64_t deadline)
+{
+    atomic_store(&region->withdrawn, true);
+    pthread_mutex_lock(&region->table->lock);
+    if (mesh_map_remove(&region->table->by_id, region->id))
+        unindex_by_address(region->table, region);
+    pthread_mutex_unlock(&region->table->lock);
+
+    atomic_fetch_or(&region->users, RETIRING);
+    for (uint32_t users; (users = atomic_load(&region->users)) != RETIRING;) {
+        if (mesh_now() >= deadline)
+            return false;
+        mesh_futex_wait(&region->users, users, deadline);
+    }
+    release_pins(region);
+    return true;
+}
+
+void mesh_region_free(struct mesh_region *region)
+{
+    pthread_mutex_destroy(&region->pinning);
+    free(region->elements);
+    free(region->name);
+    free(region);
+}

@@ -1,0 +1,351 @@
+/* Cheap proofs come first: a map of cells for a batch, and arithmetic on strides for grids. Only
+ * what they cannot clear is listed piece by piece, sorted and swept. */
+#include "plan/overlap.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "link/peer.h"
+#include "plan/iter.h"
+
+enum {
+    MOST_CELLS_PER_PIECE = 128, /* clearing a sparser one costs more than sorting */
+    LEAST_RADIX_SORTED = 64,
+    RADIX_BITS = 9,
+    MOST_LISTED = 1 << 24, /* pieces of grids, which take no memory otherwise */
+};
+
+struct range {
+    uint64_t start, end; /* at the destination */
+    uint64_t shift;      /* from the source to there */
+    const struct mesh_piece *piece;
+};
+
+enum verdict { DISJOINT, CLASH, TOO_MANY };
+
+static enum mesh_side destination_of(const struct mesh_plan *plan)
+{
+    return plan->op == MESH_READ ? MESH_LOCAL : MESH_REMOTE;
+}
+
+static inline uint64_t offset_of(const struct mesh_piece *piece, enum mesh_side side)
+{
+    return side == MESH_LOCAL ? piece->local_offset : piece->remote_offset;
+}
+
+static inline uint64_t address_of(const struct mesh_piece *piece, enum mesh_side side)
+{
+    return mesh_pair_base(piece->pair, side) + offset_of(piece, side);
+}
+
+static struct range range_of(const struct mesh_piece *piece, enum mesh_side side)
+{
+    uint64_t start = address_of(piece, side);
+    return (struct range){start, start + piece->length, start - address_of(piece, !side), piece};
+}
+
+static int by_start(const void *one, const void *other)
+{
+    const struct range *a = one, *b = other;
+    return (a->start > b->start) - (a->start < b->start);
+}
+
+/* `ranges` must have room for twice as many. Returns the half that holds them in order. */
+static struct range *sort(struct range *ranges, size_t count)
+{
+    uint64_t varying = 0;
+    bool is_sorted = true;
+    for (size_t i = 1; i < count; i++) {
+        varying |= ranges[i].start ^ ranges[0].start;
+        is_sorted &= ranges[i].start >= ranges[i - 1].start;
+    }
+    if (is_sorted)
+        return ranges;
+    if (count < LEAST_RADIX_SORTED) {
+        qsort(ranges, count, sizeof *ranges, by_start);
+        return ranges;
+    }
+    const uint64_t mask = (1u << RADIX_BITS) - 1;
+    for (struct range *spare = ranges + count, *old; varying; spare = old) {
+        int shift = __builtin_ctzll(varying);
+        size_t places[(1u << RADIX_BITS) + 1] = {0};
+        for (size_t i = 0; i < count; i++)
+            places[(ranges[i].start >> shift & mask) + 1]++;
+        for (size_t digit = 1; digit <= mask; digit++)
+            places[digit] += places[digit - 1];
+        for (size_t i = 0; i < count; i++)
+            spare[places[ranges[i].start >> shift & mask]++] = ranges[i];
+        varying &= ~(mask << shift);
+        old = ranges;
+        ranges = spare;
+    }
+    return ranges;
+}
+
+static struct range *allocate(size_t count)
+{
+    return reallocarray(NULL, count, 2 * sizeof(struct range));
+}
+
+/* Frees the ranges. Those that overlap in a chain must all have one shift. */
+static enum verdict sweep(struct range *ranges, size_t count, const struct mesh_piece **culprit)
+{
+    const struct range *sorted = sort(ranges, count);
+    uint64_t end = 0;
+    size_t i = 0;
+    for (; i < count && (sorted[i].start >= end || sorted[i].shift == sorted[i - 1].shift); i++)
+        end = MESH_MAX(end, sorted[i].end);
+    if (i < count)
+        *culprit = sorted[i].piece;
+    free(ranges);
+    return i < count ? CLASH : DISJOINT;
+}
+
+/* A cell is the largest power of two that divides every address and length. The pieces are disjoint
+ * if they mark as many cells as they are long. Marking only stores, so no piece waits for another.
+ */
+static inline __attribute__((always_inline)) bool cells_clear(const struct mesh_plan *plan,
+                                                              enum mesh_side side)
+{
+    const struct mesh_piece *const first = plan->pieces, *const last = first + plan->piece_count;
+    const int shift = __builtin_ctzll(plan->destinations.bits);
+    const uint64_t low = plan->destinations.low, count = (plan->destinations.high - low) >> shift;
+    uint8_t *cells = count <= MOST_CELLS_PER_PIECE * plan->piece_count ? calloc(count, 1) : NULL;
+    if (!cells)
+        return false;
+    for (const struct mesh_piece *piece = first; piece < last;) {
+        const struct mesh_pair *pair = piece->pair;
+        const uint64_t base = mesh_pair_base(pair, side) - low;
+        for (; piece < last && piece->pair == pair; piece++) {
+            uint8_t *cell = cells + ((base + offset_of(piece, side)) >> shift);
+            if (__builtin_expect(piece->length == UINT64_C(1) << shift, true))
+                *cell = 1;
+            else
+                memset(cell, 1, piece->length >> shift);
+        }
+    }
+    uint64_t marked = 0;
+    for (uint64_t at = 0; at < count; at += UINT16_MAX) {
+        uint16_t some = 0; /* narrow, so that it is summed in vectors */
+        for (uint64_t i = at; i < MESH_MIN(count, at + UINT16_MAX); i++)
+            some += cells[i];
+        marked += some;
+    }
+    free(cells);
+    return marked == plan->bytes >> shift;
+}
+
+static enum verdict search_batch(const struct mesh_plan *plan, const struct mesh_piece **culprit)
+{
+    enum mesh_side side = destination_of(plan);
+    if (side == MESH_LOCAL ? cells_clear(plan, MESH_LOCAL) : cells_clear(plan, MESH_REMOTE))
+        return DISJOINT;
+    struct range *ranges = allocate(plan->piece_count);
+    if (!ranges)
+        return TOO_MANY;
+    for (size_t i = 0; i < plan->piece_count; i++)
+        ranges[i] = range_of(&plan->pieces[i], side);
+    return sweep(ranges, plan->piece_count, culprit);
+}
+
+static uint64_t stride_of(const struct mesh_axis *axis, enum mesh_side side)
+{
+    return (uint64_t)llabs(axis->strides[side]);
+}
+
+/* From its lowest index to its highest. */
+static uint64_t steps_of(const struct mesh_axis *axis, enum mesh_side side)
+{
+    const int64_t *blocks = axis->blocks[side];
+    if (!blocks)
+        return axis->count - 1;
+    int64_t least = blocks[0], most = blocks[0];
+    for (uint64_t i = 1; i < axis->count; i++) {
+        least = MESH_MIN(least, blocks[i]);
+        most = MESH_MAX(most, blocks[i]);
+    }
+    return (uint64_t)(most - least);
+}
+
+static enum verdict search_blocks(const struct mesh_axis *axis, enum mesh_side side)
+{
+    struct range *ranges = allocate(axis->count);
+    if (!ranges)
+        return TOO_MANY;
+    for (uint64_t i = 0; i < axis->count; i++) {
+        uint64_t block = (uint64_t)axis->blocks[side][i];
+        ranges[i] =
+            (struct range){block, block + 1, block - (uint64_t)axis->blocks[!side][i], NULL};
+    }
+    return sweep(ranges, axis->count, &(const struct mesh_piece *){NULL});
+}
+
+/* Whether each axis steps over all that the shorter ones span, and lists no block twice. */
+static bool is_nested(const struct mesh_grid *grid, enum mesh_side side)
+{
+    uint64_t steps[MESH_MAX_AXES];
+    for (unsigned i = 0; i < grid->rank; i++)
+        steps[i] = steps_of(&grid->axes[i], side);
+    for (unsigned i = 0; i < grid->rank; i++) {
+        const struct mesh_axis *axis = &grid->axes[i];
+        uint64_t stride = stride_of(axis, side), inner = grid->length;
+        for (unsigned other = 0; other < grid->rank; other++)
+            if (other != i && stride_of(&grid->axes[other], side) <= stride)
+                inner += steps[other] * stride_of(&grid->axes[other], side);
+        if ((steps[i] && stride < inner) ||
+            (axis->blocks[side] && search_blocks(axis, side) != DISJOINT))
+            return false;
+    }
+    return true;
+}
+
+/* Fills in the part of a period that each grid keeps to, with its extent's start as the shift.
+ * False if one does not keep to any. */
+static bool find_turns(const struct range *extents, size_t count, enum mesh_side side,
+                       uint64_t period, struct range *turns)
+{
+    uint64_t lowest = UINT64_MAX;
+    for (size_t i = 0; i < count; i++)
+        lowest = MESH_MIN(lowest, extents[i].start);
+    for (size_t i = 0; i < count; i++) {
+        const struct mesh_grid *grid = extents[i].piece->pair->grid;
+        uint64_t start = (extents[i].start - lowest) % period;
+        uint64_t end = start + (grid ? grid->length : extents[i].piece->length);
+        for (unsigned axis = 0; grid && axis < grid->rank; axis++)
+            if (stride_of(&grid->axes[axis], side) % period)
+                end += steps_of(&grid->axes[axis], side) * stride_of(&grid->axes[axis], side);
+        if (end > period)
+            return false;
+        turns[i] = (struct range){start, end, extents[i].start, extents[i].piece};
+    }
+    return true;
+}
+
+/* Whether the grids keep to different parts of a period, as the columns of one matrix do. The
+ * periods are the strides of `axes`, and each parts the grids that those before it did not. */
+static bool take_turns(const struct range *extents, size_t count, enum mesh_side side,
+                       const struct mesh_axis *axes, unsigned rank)
+{
+    if (count == 1 || !rank)
+        return count == 1;
+    uint64_t period = stride_of(axes, side);
+    struct range *ranges = period ? allocate(count) : NULL;
+    if (!ranges || !find_turns(extents, count, side, period, ranges)) {
+        free(ranges);
+        return take_turns(extents, count, side, axes + 1, rank - 1);
+    }
+    struct range *turns = sort(ranges, count);
+    bool clears = true;
+    for (size_t first = 0, next; clears && first < count; first = next) {
+        uint64_t end = turns[first].end;
+        for (next = first; next < count && turns[next].start < end; next++) {
+            end = MESH_MAX(end, turns[next].end);
+            turns[next].start = turns[next].shift;
+        }
+        clears = take_turns(turns + first, next - first, side, axes + 1, rank - 1);
+    }
+    free(ranges);
+    return clears;
+}
+
+static bool is_repeat(const struct range *one, const struct range *other)
+{
+    const struct mesh_grid *a = one->piece->pair->grid, *b = other->piece->pair->grid;
+    return a && b && one->start == other->start && one->shift == other->shift &&
+           a->length == b->length && a->rank == b->rank &&
+           !memcmp(a->axes, b->axes, a->rank * sizeof *a->axes);
+}
+
+/* For pieces whose extents overlap in a chain. `nested` is the latest grid found to be so. */
+static bool strides_clear(const struct range *extents, size_t count, enum mesh_side side,
+                          const struct mesh_grid **nested)
+{
+    size_t repeats = 0;
+    for (size_t i = 0; i < count; i++) {
+        const struct mesh_grid *grid = extents[i].piece->pair->grid;
+        if (grid && grid != *nested && !is_nested(grid, side))
+            return false;
+        *nested = grid;
+        repeats += i && is_repeat(&extents[0], &extents[i]);
+    }
+    const struct mesh_grid *first = extents->piece->pair->grid;
+    return repeats == count - 1 ||
+           (first && take_turns(extents, count, side, first->axes, first->rank));
+}
+
+static enum verdict search_listed(const struct range *extents, size_t count, enum mesh_side side,
+                                  const struct mesh_piece **culprit)
+{
+    uint64_t most = 0;
+    for (size_t i = 0; i < count && most <= MOST_LISTED; i++) {
+        const struct mesh_grid *grid = extents[i].piece->pair->grid;
+        most += grid ? grid->bytes / grid->length : 1;
+    }
+    struct range *ranges = most <= MOST_LISTED ? allocate(most) : NULL, *end = ranges;
+    *culprit = extents->piece;
+    if (!ranges)
+        return TOO_MANY;
+    for (const struct range *extent = extents; extent < extents + count; extent++) {
+        const struct mesh_grid *grid = extent->piece->pair->grid;
+        if (!grid)
+            *end++ = *extent;
+        for (uint64_t i = 0; grid && i < grid->bytes / grid->length; i++) {
+            struct mesh_row row = mesh_grid_row(grid, i, 0);
+            struct mesh_piece part = *extent->piece;
+            part.local_offset += (uint64_t)row.offsets[MESH_LOCAL];
+            part.remote_offset += (uint64_t)row.offsets[MESH_REMOTE];
+            part.length = grid->length;
+            *end = range_of(&part, side);
+            end++->piece = extent->piece;
+        }
+    }
+    return sweep(ranges, most, culprit);
+}
+
+static enum verdict search_grids(const struct mesh_plan *plan, const struct mesh_piece **culprit)
+{
+    enum mesh_side side = destination_of(plan);
+    size_t count = plan->piece_count;
+    struct range *ranges = allocate(count);
+    if (!ranges)
+        return TOO_MANY;
+    for (size_t i = 0; i < count; i++) {
+        const struct mesh_grid *grid = plan->pieces[i].pair->grid;
+        ranges[i] = range_of(&plan->pieces[i], side);
+        if (grid) {
+            ranges[i].end = ranges[i].start + (uint64_t)grid->high[side];
+            ranges[i].start += (uint64_t)grid->low[side];
+        }
+    }
+    const struct range *extents = sort(ranges, count);
+    const struct mesh_grid *nested = NULL;
+    enum verdict verdict = DISJOINT;
+    for (size_t first = 0, next; first < count && verdict == DISJOINT; first = next) {
+        uint64_t end = extents[first].end;
+        for (next = first + 1; next < count && extents[next].start < end; next++)
+            end = MESH_MAX(end, extents[next].end);
+        if (!strides_clear(extents + first, next - first, side, &nested))
+            verdict = search_listed(extents + first, next - first, side, culprit);
+    }
+    free(ranges);
+    return verdict;
+}
+
+bool mesh_overlap_search(const struct mesh_plan *plan, struct mesh_error *error)
+{
+    const struct mesh_piece *culprit = plan->pieces;
+    enum verdict verdict = (plan->grids ? search_grids : search_batch)(plan, &culprit);
+    const struct mesh_remote *remote = culprit->pair->remote;
+    if (verdict == TOO_MANY)
+        return mesh_fail(error, MESH_OTHER,
+                         "the destinations of this transfer may overlap, and its %" PRIu64
+                         " pieces are too many to compare; split it",
+                         plan->fragments);
+    return verdict == DISJOINT ||
+           mesh_fail(error, MESH_OTHER,
+                     "destinations overlap in this %s '%s' of peer '%s', so some bytes would have "
+                     "two sources; nothing was moved",
+                     plan->op == MESH_READ ? "read from" : "write to", remote->name,
+                     remote->peer->alias);
+}

@@ -1,0 +1,153 @@
+#include "plan/strided.h"
+
+#include <string.h>
+
+/* A row should hold at least this many pieces or bytes, or describing it costs more than moving it.
+ */
+enum { LONG_ROW_PIECES = 8, LONG_ROW_BYTES = 256 };
+
+static bool is_listed(const struct mesh_axis *axis)
+{
+    return axis->blocks[MESH_LOCAL];
+}
+
+static uint64_t magnitude(int64_t stride)
+{
+    return stride < 0 ? -(uint64_t)stride : (uint64_t)stride;
+}
+
+/* Widens the grid's range by one axis. False on overflow. */
+static bool extend(struct mesh_grid *grid, const struct mesh_axis *axis, enum mesh_side side)
+{
+    const int64_t *blocks = axis->blocks[side];
+    int64_t first = blocks ? blocks[0] : 0, last = blocks ? blocks[0] : (int64_t)axis->count - 1;
+    for (uint64_t i = 1; blocks && i < axis->count; i++) {
+        first = MESH_MIN(first, blocks[i]);
+        last = MESH_MAX(last, blocks[i]);
+    }
+    return !__builtin_mul_overflow(first, axis->strides[side], &first) &&
+           !__builtin_mul_overflow(last, axis->strides[side], &last) &&
+           !__builtin_add_overflow(grid->low[side], MESH_MIN(first, last), &grid->low[side]) &&
+           !__builtin_add_overflow(grid->high[side], MESH_MAX(first, last), &grid->high[side]);
+}
+
+static bool measure(struct mesh_grid *grid, const struct mesh_axis *axes, unsigned rank)
+{
+    for (unsigned i = 0; i < rank; i++)
+        if (!axes[i].count)
+            return true;
+    int64_t bytes = grid->high[MESH_LOCAL] = grid->high[MESH_REMOTE] = (int64_t)grid->length;
+    for (unsigned i = 0; i < rank; i++)
+        if (__builtin_mul_overflow(bytes, axes[i].count, &bytes) ||
+            !extend(grid, &axes[i], MESH_LOCAL) || !extend(grid, &axes[i], MESH_REMOTE))
+            return false;
+    grid->bytes = (uint64_t)bytes;
+    return true;
+}
+
+/* Drops axes of one step, and sorts the rest so that the target's memory is visited in order. */
+static unsigned arrange(struct mesh_axis *axes, unsigned rank)
+{
+    unsigned kept = 0;
+    for (unsigned i = 0; i < rank; i++) {
+        struct mesh_axis axis = axes[i];
+        if (axis.count == 1 && !is_listed(&axis))
+            continue;
+        unsigned at = kept++;
+        uint64_t stride = magnitude(axis.strides[MESH_REMOTE]);
+        for (; at && magnitude(axes[at - 1].strides[MESH_REMOTE]) < stride; at--)
+            axes[at] = axes[at - 1];
+        axes[at] = axis;
+    }
+    return kept;
+}
+
+static bool continues(const struct mesh_axis *outer, const struct mesh_axis *inner)
+{
+    for (int side = 0; side < MESH_SIDES; side++)
+        if ((uint64_t)outer->strides[side] != inner->count * (uint64_t)inner->strides[side])
+            return false;
+    return !is_listed(outer) && !is_listed(inner);
+}
+
+static unsigned join_axes(struct mesh_axis *axes, unsigned rank)
+{
+    unsigned kept = 0;
+    for (unsigned i = 0; i < rank; i++) {
+        struct mesh_axis axis = axes[i];
+        if (kept && continues(&axes[kept - 1], &axis))
+            axis.count *= axes[--kept].count;
+        axes[kept++] = axis;
+    }
+    return kept;
+}
+
+static bool is_dense(const struct mesh_axis *axis, uint64_t length)
+{
+    return axis->strides[MESH_LOCAL] == (int64_t)length &&
+           axis->strides[MESH_REMOTE] == (int64_t)length;
+}
+
+static void lengthen_rows(struct mesh_axis *axes, unsigned rank, uint64_t length)
+{
+    struct mesh_axis *last = &axes[rank - 1];
+    if (last->count >= LONG_ROW_PIECES || last->count * length >= LONG_ROW_BYTES)
+        return;
+    for (unsigned i = rank - 1; i--;) {
+        if (axes[i].count >= LONG_ROW_PIECES && !is_listed(&axes[i])) {
+            struct mesh_axis longer = axes[i];
+            axes[i] = *last;
+            *last = longer;
+            return;
+        }
+    }
+}
+
+struct mesh_grid *mesh_grid_new(uint64_t itemsize, struct mesh_axis *axes, unsigned rank,
+                                struct mesh_error *error)
+{
+    struct mesh_grid head = {.length = itemsize};
+    if (itemsize > INT64_MAX || !measure(&head, axes, rank)) {
+        mesh_fail(error, MESH_OUT_OF_BOUNDS, "the view's shape and strides overflow 64 bits");
+        return NULL;
+    }
+    rank = head.bytes ? join_axes(axes, arrange(axes, rank)) : 0;
+    if (rank && !is_listed(&axes[rank - 1]) && is_dense(&axes[rank - 1], itemsize))
+        head.length *= axes[--rank].count;
+    if (rank)
+        lengthen_rows(axes, rank, head.length);
+    head.rank = rank;
+    struct mesh_grid *grid = mesh_alloc_zeroed(sizeof head + rank * sizeof *axes);
+    *grid = head;
+    memcpy(grid->axes, axes, rank * sizeof *axes);
+    return grid;
+}
+
+static bool follows(const struct mesh_axis *axis, uint64_t step)
+{
+    return axis->blocks[MESH_LOCAL][step] == axis->blocks[MESH_LOCAL][step - 1] + 1 &&
+           axis->blocks[MESH_REMOTE][step] == axis->blocks[MESH_REMOTE][step - 1] + 1;
+}
+
+struct mesh_row mesh_grid_row(const struct mesh_grid *grid, uint64_t piece, uint64_t enough)
+{
+    const struct mesh_axis *last = &grid->axes[grid->rank - 1];
+    uint64_t step = piece % last->count;
+    struct mesh_row row = {grid->length,
+                           is_listed(last) ? 1 : last->count - step,
+                           {0, 0},
+                           {last->strides[MESH_LOCAL], last->strides[MESH_REMOTE]}};
+    if (is_listed(last) && is_dense(last, grid->length))
+        while (row.length < enough && ++step < last->count && follows(last, step))
+            row.length += grid->length;
+
+    for (unsigned i = grid->rank; i--;) {
+        const struct mesh_axis *axis = &grid->axes[i];
+        step = piece % axis->count;
+        piece /= axis->count;
+        for (int side = 0; side < MESH_SIDES; side++)
+            row.offsets[side] +=
+                axis->strides[side] * (is_listed(axis) ? axis->blocks[side][step] : (int64_t)step);
+    }
+    return row;
+}

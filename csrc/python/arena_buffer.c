@@ -1,0 +1,63 @@
+/* A mapped range of the agent's arena, as a buffer. Python's mmap would cost a descriptor each. */
+#include "python/objects.h"
+
+#include <sys/mman.h>
+
+typedef struct {
+    PyObject ob_base;
+    void *bytes;
+    Py_ssize_t length;
+    PyObject *on_unmapped; /* called once this process has let go of the pages */
+} BlockObject;
+
+static PyObject *block_new(PyTypeObject *type, PyObject *arguments, PyObject *keywords)
+{
+    int fd;
+    long long offset;
+    Py_ssize_t length;
+    PyObject *on_unmapped;
+    if (!PyArg_ParseTuple(arguments, "iLnO", &fd, &offset, &length, &on_unmapped))
+        return NULL;
+    void *bytes = mmap(NULL, (size_t)length, PROT_READ | PROT_WRITE, MAP_SHARED, fd, offset);
+    if (bytes == MAP_FAILED)
+        return PyErr_SetFromErrno(PyExc_OSError);
+    madvise(bytes, (size_t)length, MADV_HUGEPAGE); /* a hint; most systems ignore it for shmem */
+    BlockObject *self = (BlockObject *)PyType_GenericAlloc(type, 0);
+    if (!self) {
+        munmap(bytes, (size_t)length);
+        return NULL;
+    }
+    self->bytes = bytes;
+    self->length = length;
+    self->on_unmapped = Py_NewRef(on_unmapped);
+    return (PyObject *)self;
+}
+
+static void block_dealloc(BlockObject *self)
+{
+    PyObject *kind, *pending, *traceback;
+    munmap(self->bytes, (size_t)self->length);
+    PyErr_Fetch(&kind, &pending, &traceback);
+    PyObject *result = PyObject_CallNoArgs(self->on_unmapped);
+    if (!result)
+        PyErr_WriteUnraisable(self->on_unmapped);
+    Py_XDECREF(result);
+    Py_DECREF(self->on_unmapped);
+    PyErr_Restore(kind, pending, traceback);
+    mesh_python_free(self);
+}
+
+static int block_get_buffer(BlockObject *self, Py_buffer *view, int flags)
+{
+    return PyBuffer_FillInfo(view, (PyObject *)self, self->bytes, self->length, 0, flags);
+}
+
+static PyType_Slot slots[] = {
+    {Py_tp_new, block_new},
+    {Py_tp_dealloc, block_dealloc},
+    {Py_bf_getbuffer, block_get_buffer},
+    {0},
+};
+
+PyType_Spec block_spec = {"meshrdma._core.Block", sizeof(BlockObject), 0, Py_TPFLAGS_DEFAULT,
+                          slots};

@@ -1,0 +1,173 @@
+/* The engine's methods for sending and receiving letters. */
+#include "python/submit_common.h"
+
+static PyTypeObject *notification_type;
+
+bool add_notification_type(PyObject *module)
+{
+    static PyStructSequence_Field fields[] = {
+        {"peer", "The alias of the agent that sent it."},
+        {"payload", "Its bytes."},
+        {0},
+    };
+    static PyStructSequence_Desc description = {
+        "meshrdma.Notification", "What a peer sent with `notify`.", fields, MESH_COUNT(fields) - 1};
+    notification_type = PyStructSequence_NewType(&description);
+    return notification_type && !PyModule_AddType(module, notification_type);
+}
+
+PyObject *open_am(const struct mesh_am *am)
+{
+    switch (am->envelope.kind) {
+    case MESH_AM_IMMEDIATE:
+        return PyLong_FromLongLong(am->envelope.number);
+    case MESH_AM_MESSAGE:
+        return PyLong_FromUnsignedLongLong(am->envelope.size);
+    }
+    PyObject *payload = PyBytes_FromStringAndSize(am->payload, am->length);
+    if (am->envelope.kind != MESH_AM_NOTIFICATION)
+        return payload;
+    return PyObject_CallFunction((PyObject *)notification_type, "((sN))", am->sender->alias,
+                                 payload);
+}
+
+/* (peer, letter, deadline, is_reported) */
+PyObject *engine_post(EngineObject *self, PyObject *arguments)
+{
+    PyObject *peer, *am, *deadline;
+    int is_reported;
+    struct submission work;
+    if (!PyArg_ParseTuple(arguments, "O!O!Op", peer_type, &peer, &PyTuple_Type, &am, &deadline,
+                          &is_reported) ||
+        !begin_submission(&work, self, MESH_READ, 0, 0, (PyObject *[]){am, Py_None, deadline}))
+        return NULL;
+    work.peer = peer_of(peer);
+    work.is_internal = !is_reported;
+    return finish_submission(&work, PLANNED);
+}
+
+/* (kind, sender, deadline[, ticket, buffer, capacity, keeper, claims]) */
+PyObject *engine_receive(EngineObject *self, PyObject *arguments)
+{
+    unsigned kind;
+    const char *sender;
+    uint64_t deadline;
+    long long ticket = 0;
+    unsigned long long buffer = 0, capacity = 0;
+    PyObject *keeper = NULL;
+    int claims = false;
+    if (!PyArg_ParseTuple(arguments, "IsO&|LKKOp", &kind, &sender, to_deadline, &deadline, &ticket,
+                          &buffer, &capacity, &keeper, &claims))
+        return NULL;
+    /* These have nowhere to put their letter but the Transfer itself. */
+    bool is_only_result = kind == MESH_AM_NOTIFICATION || kind == MESH_AM_IMMEDIATE;
+    TransferObject *receiver = new_idle_transfer(self, is_only_result ? COLLECTS : RECEIVES);
+    if (receiver) {
+        receiver->keepers = Py_XNewRef(keeper);
+        receiver->transfer->deadline = deadline;
+        receiver->transfer->claims = claims;
+        mesh_inbox_receive(receiver->transfer, (struct mesh_address){kind, sender, ticket},
+                           (char *)(uintptr_t)buffer, capacity);
+    }
+    return (PyObject *)receiver;
+}
+
+/* These four are for a receiver that claims, and that has been seen to be done. */
+
+PyObject *transfer_rts(TransferObject *self, void *unused)
+{
+    const struct mesh_am *am = self->role == RECEIVES ? self->transfer->am : NULL;
+    if (!am || !am->envelope.number)
+        Py_RETURN_NONE;
+    uint64_t expires = am->envelope.expires;
+    return Py_BuildValue("KLNN", (unsigned long long)am->sender->id, (long long)am->envelope.number,
+                         expires == MESH_NEVER ? Py_NewRef(Py_None)
+                                               : PyFloat_FromDouble((double)expires / MESH_SECOND),
+                         PyLong_FromVoidPtr(am->fetched));
+}
+
+/* Gives a ticket room for its bytes, which the caller must fill. 0 if the letter needs none. */
+PyObject *transfer_fetch_rts(TransferObject *self, PyObject *unused)
+{
+    struct mesh_am *am = self->role == RECEIVES ? self->transfer->am : NULL;
+    if (!am || !am->envelope.number || am->fetched)
+        return PyLong_FromLong(0);
+    am->fetched = malloc(am->envelope.size);
+    return am->fetched ? PyLong_FromVoidPtr(am->fetched) : PyErr_NoMemory();
+}
+
+PyObject *transfer_end_claim(TransferObject *self, PyObject *gives_back)
+{
+    if (self->role == RECEIVES)
+        mesh_inbox_end_claim(self->transfer,
+                             gives_back == Py_True ? MESH_CLAIM_GIVE_BACK : MESH_CLAIM_KEEP, NULL);
+    Py_RETURN_NONE;
+}
+
+/* The successor has the same buffer, which the caller keeps alive. */
+PyObject *transfer_pass_claim(TransferObject *self, PyObject *unused)
+{
+    TransferObject *successor = new_idle_transfer(self->engine, RECEIVES);
+    if (!successor)
+        return NULL;
+    successor->transfer->claims = true;
+    if (self->role == RECEIVES &&
+        mesh_inbox_end_claim(self->transfer, MESH_CLAIM_NEXT, successor->transfer))
+        return (PyObject *)successor;
+    mesh_transfer_finish(successor->transfer);
+    Py_DECREF(successor);
+    Py_RETURN_NONE;
+}
+
+PyObject *engine_unread(EngineObject *self, PyObject *unused)
+{
+    struct mesh_inbox *inbox = &self->engine->inbox;
+    unsigned long long bytes = 0;
+    pthread_mutex_lock(&inbox->lock);
+    for (int kind = 0; kind < MESH_AM_KINDS; kind++)
+        bytes += inbox->unread[kind];
+    unsigned long long refused = inbox->refused;
+    pthread_mutex_unlock(&inbox->lock);
+    return Py_BuildValue("KK", bytes, refused);
+}
+
+PyObject *engine_poll_notifications(EngineObject *self, PyObject *unused)
+{
+    PyObject *list = check_running(self->engine) ? PyList_New(0) : NULL;
+    if (!list)
+        return NULL;
+    struct mesh_list ams;
+    mesh_inbox_take_notifications(&self->engine->inbox, &ams);
+    MESH_LIST_EACH(struct mesh_am, am, &ams, node)
+    {
+        PyObject *notification = list ? open_am(am) : NULL;
+        mesh_am_free(am);
+        if (!notification || PyList_Append(list, notification))
+            Py_CLEAR(list);
+        Py_XDECREF(notification);
+    }
+    return list;
+}
+
+PyObject *engine_has_receivers(EngineObject *self, PyObject *arguments)
+{
+    const char *sender;
+    if (!PyArg_ParseTuple(arguments, "s", &sender))
+        return NULL;
+    return PyBool_FromLong(mesh_inbox_is_awaited(&self->engine->inbox, sender));
+}
+
+/* (sender, exception). Without a sender, the whole inbox ends. */
+PyObject *engine_fail_receivers(EngineObject *self, PyObject *arguments)
+{
+    const char *sender;
+    PyObject *exception;
+    struct mesh_error error;
+    if (!PyArg_ParseTuple(arguments, "zO", &sender, &exception) || !error_from(exception, &error))
+        return NULL;
+    if (sender)
+        mesh_inbox_fail_receivers(&self->engine->inbox, sender, &error);
+    else
+        mesh_inbox_end(&self->engine->inbox, &error);
+    Py_RETURN_NONE;
+}

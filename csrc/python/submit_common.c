@@ -1,0 +1,170 @@
+#include "python/submit_common.h"
+
+#include "plan/overlap.h"
+
+static struct mesh_am *am_from(PyObject *tuple)
+{
+    unsigned kind;
+    long long number;
+    unsigned long long size;
+    PyObject *exporter;
+    Py_buffer payload;
+    if (!PyArg_ParseTuple(tuple, "ILKO", &kind, &number, &size, &exporter) ||
+        PyObject_GetBuffer(exporter, &payload, PyBUF_SIMPLE))
+        return NULL;
+    struct mesh_am *am = NULL;
+    if (kind >= MESH_AM_KINDS || payload.len > MESH_MAX_PAYLOAD)
+        PyErr_SetString(PyExc_ValueError, "no such letter can be sent");
+    else if (!(am = mesh_am_new((struct mesh_am_header){kind, number, size, MESH_NEVER},
+                                payload.buf, (uint32_t)payload.len)))
+        PyErr_NoMemory();
+    PyBuffer_Release(&payload);
+    return am;
+}
+
+static bool take_options(struct submission *work, PyObject *const *options)
+{
+    PyObject *am = options[OPTION_AM];
+    work->stream = options[OPTION_STREAM];
+    return to_deadline(options[OPTION_DEADLINE], &work->transfer->deadline) &&
+           (am == Py_None || (work->transfer->am = am_from(am)));
+}
+
+bool begin_submission(struct submission *work, EngineObject *engine, enum mesh_op op, size_t pieces,
+                      size_t pairs, PyObject *const *options)
+{
+    if (!check_running(engine->engine))
+        return false;
+    work->engine = engine;
+    work->peer = NULL;
+    work->stream = Py_None;
+    work->handles = &work->first_handles;
+    work->handle_count = 0;
+    work->handle_capacity = pairs;
+    work->has_tensors = false;
+    work->is_internal = false;
+    if (!(work->transfer = mesh_transfer_new()))
+        return PyErr_NoMemory();
+    if (!mesh_plan_init(&work->transfer->plan, op, pieces, pairs, &work->error))
+        raise_error(&work->error);
+    else if (!options || take_options(work, options))
+        return true;
+    mesh_transfer_unref(work->transfer);
+    return false;
+}
+
+static enum outcome check_tracked(struct submission *work)
+{
+    for (size_t i = 0; i < work->handle_count; i++) {
+        LocalRegionObject *handle = (LocalRegionObject *)work->handles[i].local;
+        int has_moved = region_has_moved(handle);
+        if (has_moved > 0)
+            mesh_fail(
+                &work->error, MESH_STALE_REGION,
+                "the tensor of local region '%s' has been given other memory; register it again",
+                handle->region->name);
+        if (has_moved)
+            return has_moved > 0 ? REFUSED : RAISED;
+    }
+    return PLANNED;
+}
+
+static enum outcome check_plan(struct submission *work)
+{
+    if (work->engine->is_closing && !work->is_internal) {
+        mesh_fail(&work->error, MESH_OTHER, "the agent has been shut down");
+        return REFUSED;
+    }
+    if (mesh_overlap_check(&work->transfer->plan, &work->error))
+        return PLANNED;
+    PyErr_Format(PyExc_ValueError, "%s", work->error.message);
+    return RAISED;
+}
+
+static bool needs_marks(const struct submission *work)
+{
+    return work->stream != Py_None || work->transfer->plan.gpus;
+}
+
+static PyObject *start(struct submission *work, enum outcome outcome)
+{
+    struct mesh_transfer *transfer = work->transfer;
+    if (outcome == PLANNED && work->has_tensors)
+        outcome = check_tracked(work);
+    if (outcome == PLANNED)
+        outcome = check_plan(work);
+    if (outcome == PLANNED && needs_marks(work) &&
+        !mark_streams(work->stream, transfer->plan.gpus, &transfer->marks))
+        outcome = RAISED;
+    if (outcome == PLANNED && work->peer) {
+        transfer->is_delivery = transfer->am ? transfer->am->envelope.kind != MESH_AM_RNDV_CANCEL
+                                             : transfer->plan.op == MESH_WRITE;
+        transfer->recipient = work->is_internal ? NULL : work->peer->alias;
+        struct lazy_gil gil = {{lazy_gil_release}, NULL};
+        bool started = mesh_transfer_start(work->transfer, work->peer, &gil.caller, &work->error);
+        lazy_gil_restore(&gil);
+        if (started)
+            return (PyObject *)wrap_transfer(work->engine, work->transfer);
+        outcome = REFUSED;
+    }
+    bool lacks_recipient = outcome == PLANNED && work->transfer->am;
+    mesh_transfer_unref(work->transfer);
+    if (outcome == NOT_PLAIN || lacks_recipient)
+        Py_RETURN_NONE;
+    if (outcome == PLANNED)
+        return (PyObject *)wrap_transfer(work->engine, NULL);
+    return outcome == REFUSED ? raise_error(&work->error) : NULL;
+}
+
+PyObject *finish_submission(struct submission *work, enum outcome outcome)
+{
+    /* Asking a tensor or a stream runs Python code, which could free the plan's regions. */
+    size_t kept = work->has_tensors || needs_marks(work) ? work->handle_count : 0;
+    for (size_t i = 0; i < kept; i++) {
+        Py_INCREF(work->handles[i].local);
+        Py_INCREF(work->handles[i].remote);
+    }
+    PyObject *transfer = start(work, outcome);
+    for (size_t i = 0; i < kept; i++) {
+        Py_DECREF(work->handles[i].local);
+        Py_DECREF(work->handles[i].remote);
+    }
+    if (work->handles != &work->first_handles)
+        free(work->handles);
+    return transfer;
+}
+
+enum outcome select_remote(struct submission *work, PyObject *handle, struct mesh_remote **remote)
+{
+    if (!handle || !Py_IS_TYPE(handle, remote_region_type))
+        return NOT_PLAIN;
+    *remote = ((RemoteRegionObject *)handle)->remote;
+    struct mesh_peer *peer = (*remote)->peer;
+    if (peer->engine != work->engine->engine)
+        return NOT_PLAIN;
+    if (work->peer && work->peer != peer) {
+        mesh_fail(&work->error, MESH_STALE_REGION,
+                  "the batch mixes handles from before and after peer '%s' restarted; "
+                  "call get_handle again",
+                  peer->alias);
+        return REFUSED;
+    }
+    work->peer = peer;
+    return PLANNED;
+}
+
+bool view_integers(PyObject *array, Py_buffer *view)
+{
+    if (!PyObject_CheckBuffer(array))
+        return false;
+    if (PyObject_GetBuffer(array, view, PyBUF_ND | PyBUF_FORMAT)) {
+        PyErr_Clear(); /* not contiguous, say; the agent's conversion reports any real fault */
+        return false;
+    }
+    if (view->ndim == 1 && view->itemsize == sizeof(int64_t) &&
+        (!strcmp(view->format, "l") || !strcmp(view->format, "q")) &&
+        (uintptr_t)view->buf % _Alignof(int64_t) == 0)
+        return true;
+    PyBuffer_Release(view);
+    return false;
+}

@@ -1,0 +1,165 @@
+/* Lanes that reach into the peer's memory themselves, with no help from its threads. */
+#include <errno.h>
+#include <limits.h>
+#include <string.h>
+
+#include "base/copy.h"
+#include "link/peer.h"
+#include "transports/shm/detour.h"
+#include "transports/shm/life.h"
+#include "transports/shm/shm.h"
+
+enum { SLICE_BYTES = MESH_INLINE_BYTES, SLICE_PIECES = 512, DEVICE_SLICE_PIECES = 4096 };
+enum { AT_ONCE_BYTES = 4 * MESH_KIB, AT_ONCE_PIECES = 16 }; /* other threads wait for these */
+
+_Static_assert(SLICE_BYTES <= MESH_INLINE_BYTES, "a slice must fit in the detour");
+
+struct copy_lane {
+    struct mesh_lane lane;
+    unsigned slot;
+    struct iovec here[SLICE_PIECES], there[SLICE_PIECES];
+    struct mesh_detour detour;
+};
+
+/* Returns 0 or an errno value. */
+static int copy_across(pid_t pid, enum mesh_op op, struct iovec *here, struct iovec *there,
+                       size_t count)
+{
+    while (count) {
+        ssize_t moved = op == MESH_READ ? process_vm_readv(pid, here, count, there, count, 0)
+                                        : process_vm_writev(pid, here, count, there, count, 0);
+        if (moved <= 0)
+            return moved ? errno : EFAULT;
+        /* A short count can end in the middle of a piece. */
+        size_t left = (size_t)moved;
+        for (; count && left >= here->iov_len; here++, there++, count--)
+            left -= here->iov_len;
+        if (left) {
+            *here = (struct iovec){(char *)here->iov_base + left, here->iov_len - left};
+            *there = (struct iovec){(char *)there->iov_base + left, here->iov_len};
+        }
+    }
+    return 0;
+}
+
+static void copy_mapped(enum mesh_op op, const struct mesh_piece *piece)
+{
+    char *there = mesh_shm_binding_of(piece->pair)->mapping + piece->remote_offset;
+    if (op == MESH_READ)
+        mesh_copy(mesh_piece_local(piece), there, piece->length);
+    else
+        mesh_copy(there, mesh_piece_local(piece), piece->length);
+}
+
+static int copy_slice(struct copy_lane *self, pid_t pid, const struct mesh_slice *slice,
+                      struct mesh_error *error)
+{
+    if (mesh_lane_serves(&self->lane, MESH_QUEUE_DEVICE_BULK))
+        return mesh_device_copy(slice, error) ? 0 : ENODEV;
+    enum mesh_op op = slice->transfer->plan.op;
+    size_t unmapped = 0;
+    struct mesh_piece piece;
+    for (struct mesh_walk walk = mesh_slice_walk(slice); mesh_walk_next(&walk, &piece);) {
+        const struct mesh_shm_binding *remote = mesh_shm_binding_of(piece.pair);
+        if (remote->mapping) {
+            copy_mapped(op, &piece);
+        } else {
+            void *there = (void *)(uintptr_t)(remote->address + piece.remote_offset);
+            char *here =
+                mesh_detour_place(&self->detour, op, mesh_piece_local(&piece), there, piece.length);
+            self->here[unmapped] = (struct iovec){here, piece.length};
+            self->there[unmapped++] = (struct iovec){there, piece.length};
+        }
+    }
+    int code = copy_across(pid, op, self->here, self->there, unmapped);
+    mesh_detour_finish(&self->detour, !code);
+    return code;
+}
+
+/* Returns 0, or why nothing may be copied. In either case the slot must be left. */
+static int enter_slot(struct mesh_shm_link *link, unsigned slot)
+{
+    atomic_store(&link->gate->slots[slot].in_use, 1);
+    return atomic_load(&link->gate->closed) ? ECONNRESET
+           : mesh_life_is_over(link->life)  ? ESRCH
+                                            : 0;
+}
+
+static void leave_slot(struct mesh_shm_link *link, unsigned slot)
+{
+    atomic_store_explicit(&link->gate->slots[slot].in_use, 0, memory_order_release);
+}
+
+bool mesh_shm_copy_at_once(struct mesh_link *base, const struct mesh_plan *plan)
+{
+    if (plan->bytes > AT_ONCE_BYTES || plan->fragments > AT_ONCE_PIECES ||
+        !mesh_shm_is_all_mapped(plan))
+        return false;
+    /* With no slice in flight, no lane is using its slot. A lane will report a shut gate. */
+    struct mesh_shm_link *link = (struct mesh_shm_link *)base;
+    bool is_open = !enter_slot(link, 0);
+    struct mesh_walk walk =
+        mesh_walk_from((struct mesh_cursor){plan->pieces, 0}, (uint32_t)plan->bytes);
+    for (struct mesh_piece piece; is_open && mesh_walk_next(&walk, &piece);)
+        copy_mapped(plan->op, &piece);
+    leave_slot(link, 0);
+    return is_open;
+}
+
+static bool pump(struct mesh_lane *lane)
+{
+    struct copy_lane *self = (struct copy_lane *)lane;
+    struct mesh_shm_link *link = (struct mesh_shm_link *)lane->link;
+    struct mesh_slice *slice = mesh_lane_take(
+        lane, mesh_lane_serves(lane, MESH_QUEUE_DEVICE_BULK) ? DEVICE_SLICE_PIECES : SLICE_PIECES);
+    if (!slice)
+        return false;
+
+    struct mesh_error error;
+    int code = enter_slot(link, self->slot);
+    if (!code)
+        code = copy_slice(self, link->pid, slice, &error);
+    leave_slot(link, self->slot);
+
+    if (code == EFAULT) {
+        mesh_fail(&error, MESH_ACCESS_DENIED,
+                  "memory registered here or by peer '%s' has been unmapped or protected; "
+                  "a raw pointer must stay valid until it is unregistered",
+                  lane->link->peer->alias);
+        mesh_lane_complete(lane, &error);
+    } else if (code == ENODEV) {
+        mesh_lane_complete(lane, &error);
+    } else if (code == ECONNRESET) {
+        mesh_link_fail(lane->link, "it closed the connection");
+    } else if (code == ESRCH) {
+        mesh_link_fail(lane->link, "its process has exited");
+    } else if (code) {
+        mesh_link_fail(lane->link, "copying to or from its process failed: %s", strerror(code));
+    } else {
+        mesh_lane_complete(lane, NULL);
+    }
+    return true;
+}
+
+static void post(struct mesh_lane *lane)
+{
+    pump(lane);
+}
+
+static void close_lane(struct mesh_lane *lane)
+{
+    mesh_detour_free(&((struct copy_lane *)lane)->detour);
+}
+
+struct mesh_lane *mesh_shm_copy_lane(unsigned slot, bool posts)
+{
+    static const struct mesh_lane_ops posting = {.pump = pump, .post = post, .close = close_lane};
+    static const struct mesh_lane_ops plain = {.pump = pump, .close = close_lane};
+    struct copy_lane *self = mesh_alloc_zeroed(sizeof *self);
+    self->slot = slot;
+    self->lane.ops = posts ? &posting : &plain;
+    self->lane.fd = -1;
+    self->lane.depth = 1;
+    self->lane.window = self->lane.slice_bytes = SLICE_BYTES;
+    return &self->lane;
+}

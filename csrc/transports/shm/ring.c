@@ -1,0 +1,127 @@
+#include "transports/shm/ring.h"
+
+#include <errno.h>
+#include <stdlib.h>
+
+#include "base/copy.h"
+#include "transports/shm/uncached.h"
+
+/* Progress is published this often, so that the two ends copy at the same time. */
+enum { STRIDE = 16 * MESH_KIB, READ_AHEAD = 64 };
+enum { UNCACHED_PARTS = 160 }; /* at most, in a stride */
+
+struct ring_pipe {
+    struct mesh_pipe pipe;
+    struct mesh_ring *out, *in;
+    /* Private copies: the other process can write anything to the shared ones. */
+    uint64_t produced, consumed;
+    uint64_t consumed_by_other; /* as last seen; it only grows */
+    _Atomic uint32_t *wants_doorbell, *other_wants_doorbell;
+    int other_doorbell;
+};
+
+static inline void publish(struct ring_pipe *self, _Atomic uint64_t *shared, uint64_t position,
+                           struct mesh_uncached *run)
+{
+    if (run)
+        mesh_uncached_flush(run);
+    atomic_store(shared, position);
+    /* Pairs with `arm`: either the other end sees our progress, or we see its wish. */
+    if (atomic_load(self->other_wants_doorbell) && atomic_exchange(self->other_wants_doorbell, 0))
+        mesh_doorbell_ring(self->other_doorbell);
+}
+
+enum way { OUT_OF_RING, INTO_RING, INTO_RING_UNCACHED };
+
+/* Copies up to `limit` bytes between `parts` and the ring, and moves `*position` and `*shared`. */
+static inline __attribute__((always_inline)) ssize_t
+copy(struct ring_pipe *self, struct mesh_ring *ring, uint64_t *position, _Atomic uint64_t *shared,
+     uint64_t limit, const struct iovec *parts, unsigned count, enum way way)
+{
+    const uint64_t start = *position, end = start + limit;
+    uint64_t at = start;
+    struct mesh_uncached run = {0};
+    for (unsigned i = 0; i < count && at < end; i++) {
+        char *memory = parts[i].iov_base;
+        if (way != OUT_OF_RING && i + MESH_PREFETCH_AHEAD < count)
+            mesh_prefetch(parts[i + MESH_PREFETCH_AHEAD].iov_base,
+                          parts[i + MESH_PREFETCH_AHEAD].iov_len);
+        for (size_t left = MESH_MIN(parts[i].iov_len, end - at); left;) {
+            size_t index = at % MESH_RING_BYTES, length = MESH_MIN(left, STRIDE - index % STRIDE);
+            if (way == OUT_OF_RING)
+                mesh_copy(memory, ring->bytes + index, length);
+            else if (way == INTO_RING)
+                mesh_copy(ring->bytes + index, memory, length);
+            else
+                mesh_uncached_write(&run, ring->bytes + index, memory, length);
+            memory += length;
+            left -= length;
+            at += length;
+            if (at % STRIDE == 0)
+                publish(self, shared, at, way == INTO_RING_UNCACHED ? &run : NULL);
+        }
+    }
+    if (at != start && at % STRIDE)
+        publish(self, shared, at, way == INTO_RING_UNCACHED ? &run : NULL);
+    *position = at;
+    return (ssize_t)(at - start);
+}
+
+/* A short message would only be delayed, and tiny pieces seldom fill a line by themselves. */
+static bool suits_uncached(const struct iovec *parts, unsigned count)
+{
+    size_t bytes = 0;
+    for (unsigned i = 0; i < MESH_MIN(count, UNCACHED_PARTS) && bytes < STRIDE; i++)
+        bytes += parts[i].iov_len;
+    return bytes >= STRIDE;
+}
+
+static ssize_t send_parts(struct mesh_pipe *pipe, struct iovec *parts, unsigned count)
+{
+    struct ring_pipe *self = (struct ring_pipe *)pipe;
+    struct mesh_ring *ring = self->out;
+    if (self->produced - self->consumed_by_other >= MESH_RING_BYTES / 2)
+        self->consumed_by_other = atomic_load(&ring->consumed);
+    uint64_t held = self->produced - self->consumed_by_other;
+    if (held > MESH_RING_BYTES)
+        return -EPROTO;
+    uint64_t room = MESH_RING_BYTES - held;
+    if (mesh_uncached_pays() && suits_uncached(parts, count))
+        return copy(self, ring, &self->produced, &ring->produced, room, parts, count,
+                    INTO_RING_UNCACHED);
+    return copy(self, ring, &self->produced, &ring->produced, room, parts, count, INTO_RING);
+}
+
+static ssize_t receive_parts(struct mesh_pipe *pipe, struct iovec *parts, unsigned count)
+{
+    struct ring_pipe *self = (struct ring_pipe *)pipe;
+    struct mesh_ring *ring = self->in;
+    uint64_t held = atomic_load(&ring->produced) - self->consumed;
+    if (held > MESH_RING_BYTES)
+        return -EPROTO;
+    return copy(self, ring, &self->consumed, &ring->consumed, held, parts, count, OUT_OF_RING);
+}
+
+static void arm(struct mesh_pipe *pipe)
+{
+    atomic_store(((struct ring_pipe *)pipe)->wants_doorbell, 1);
+}
+
+static void close_pipe(struct mesh_pipe *pipe)
+{
+    free(pipe);
+}
+
+struct mesh_pipe *mesh_ring_pipe(struct mesh_duplex *duplex, enum mesh_ring_end end,
+                                 const int doorbells[2])
+{
+    static const struct mesh_pipe_ops ops = {send_parts, receive_parts, arm, close_pipe};
+    struct ring_pipe *self = mesh_alloc_zeroed(sizeof *self);
+    self->pipe = (struct mesh_pipe){.ops = &ops, .fd = doorbells[end], .read_ahead = READ_AHEAD};
+    self->out = &duplex->from[end];
+    self->in = &duplex->from[!end];
+    self->wants_doorbell = &duplex->ends[end].wants_doorbell;
+    self->other_wants_doorbell = &duplex->ends[!end].wants_doorbell;
+    self->other_doorbell = doorbells[!end];
+    return &self->pipe;
+}

@@ -1,0 +1,1 @@
+"""The `ctrlplane` command."""

@@ -1,0 +1,188 @@
+"""The `ctrlplane` command."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+import typer
+
+from ctrlplane._cli import tables
+from ctrlplane._client.client import Client
+from ctrlplane._schema.errors import ControlPlaneError
+from ctrlplane._schema.protocol import (
+    DEFAULT_KEEP_SECONDS,
+    DEFAULT_LEASE_SECONDS,
+    DEFAULT_PORT,
+    DEFAULT_SCOPE,
+)
+from ctrlplane._schema.topology import TopologyStatus
+from ctrlplane._terminal import print_json, printable
+
+app = typer.Typer(
+    help="The control plane of meshrdma.",
+    no_args_is_help=True,
+    add_completion=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+    pretty_exceptions_enable=False,  # they can show local variables, the token among them
+)
+topology = typer.Typer(help="Declare which agents are linked, and see it.", no_args_is_help=True)
+app.add_typer(topology, name="topology")
+
+Url = Annotated[
+    str | None,
+    typer.Option(
+        help="Where the control plane is; replicas go between commas.",
+        show_default=f"$MESHRDMA_CTRL_URL, else http://127.0.0.1:{DEFAULT_PORT}",
+    ),
+]
+Scope = Annotated[str, typer.Option(help="Agents see only their own scope.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Token = Annotated[str | None, typer.Option(envvar="MESHRDMA_TOKEN", help="The shared secret.")]
+
+
+@app.command()
+def serve(
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(help="0 picks a free one.")] = DEFAULT_PORT,
+    store: Annotated[
+        str | None,
+        typer.Option(
+            help="sqlite:///FILE; sqlite:///:memory:; or etcd://HOST:PORT,... for replicas.",
+            show_default="a file in $XDG_STATE_HOME/meshrdma, named by port",
+        ),
+    ] = None,
+    token: Token = None,
+    lease: Annotated[
+        float, typer.Option(metavar="SECONDS", help="How long a silent agent stays listed.")
+    ] = DEFAULT_LEASE_SECONDS,
+    insecure: Annotated[
+        bool, typer.Option("--insecure", help="Listen beyond loopback without a token.")
+    ] = False,
+    tls_cert: Annotated[Path | None, typer.Option(help="A PEM certificate, for https.")] = None,
+    tls_key: Annotated[Path | None, typer.Option(help="The certificate's PEM key.")] = None,
+    keep_finished: Annotated[
+        float, typer.Option(metavar="SECONDS", help="How long a finished command is remembered.")
+    ] = DEFAULT_KEEP_SECONDS,
+) -> None:
+    """Run a control plane until SIGINT or SIGTERM."""
+    # Imported here so that the other commands start quickly.
+    import asyncio
+
+    from ctrlplane._server.run import serve_until_signalled
+    from ctrlplane._server.settings import Settings, default_store
+    from ctrlplane._server.store.interface import StoreError
+
+    def announce(url: str) -> None:
+        print(f"ctrlplane is listening on {host}, at {url}", flush=True)
+
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    with _one_line_errors(StoreError):
+        store = default_store(port) if store is None else store
+        settings = Settings(
+            host, port, store, token, lease, insecure, tls_cert, tls_key, keep_finished
+        )
+        asyncio.run(serve_until_signalled(settings, announce))
+
+
+@app.command()
+def agents(
+    url: Url = None, scope: Scope = DEFAULT_SCOPE, token: Token = None, as_json: Json = False
+) -> None:
+    """List the live agents of a scope."""
+    with _client(url, scope, token) as client:
+        summaries = client._summaries()
+    if as_json:
+        print_json(summaries)
+    elif summaries:
+        tables.agents(summaries)
+    else:
+        print(f"no agents in scope {scope!r} at {client.url}")
+
+
+@topology.command()
+def apply(
+    file: Annotated[Path, typer.Argument(help="YAML or JSON, with a list `links`.")],
+    url: Url = None,
+    scope: Scope = DEFAULT_SCOPE,
+    token: Token = None,
+    as_json: Json = False,
+) -> None:
+    """Replace the scope's topology. A file with a mistake changes nothing."""
+    with _client(url, scope, token) as client:
+        client.apply_topology(file)
+        if as_json:
+            print_json(client.get_topology())
+        else:
+            print(f"applied to scope {scope!r}")
+            tables.rules(_status(client))
+
+
+@topology.command()
+def status(
+    url: Url = None, scope: Scope = DEFAULT_SCOPE, token: Token = None, as_json: Json = False
+) -> None:
+    """Show wanted against actual links, with the reason for each gap."""
+    with _client(url, scope, token) as client:
+        (print_json if as_json else tables.topology)(_status(client))
+
+
+@app.command()
+def drain(
+    alias: str,
+    url: Url = None,
+    scope: Scope = DEFAULT_SCOPE,
+    token: Token = None,
+    as_json: Json = False,
+) -> None:
+    """Have an agent take no more commands, finish its work and then stop."""
+    with _client(url, scope, token) as client:
+        client.drain(alias)
+    _confirm(alias, "drain", as_json)
+
+
+@app.command()
+def stop(
+    alias: str,
+    url: Url = None,
+    scope: Scope = DEFAULT_SCOPE,
+    token: Token = None,
+    as_json: Json = False,
+) -> None:
+    """Have an agent's program stop now: its `wait_stopped` returns."""
+    with _client(url, scope, token) as client:
+        client.stop(alias)
+    _confirm(alias, "stop", as_json)
+
+
+def main() -> None:
+    app(prog_name="ctrlplane")
+
+
+def _status(client: Client) -> TopologyStatus:
+    return msgspec.convert(client.topology_status(), TopologyStatus)
+
+
+def _confirm(alias: str, order: str, as_json: bool) -> None:
+    if as_json:
+        print_json({"alias": alias, "order": order})
+    else:
+        print(f"told {alias!r} to {order}")
+
+
+@contextmanager
+def _client(url: str | None, scope: str, token: str | None) -> Iterator[Client]:
+    with _one_line_errors(), Client(url, scope, token) as client:
+        yield client
+
+
+@contextmanager
+def _one_line_errors(*others: type[Exception]) -> Iterator[None]:
+    expected: tuple[type[Exception], ...] = (ControlPlaneError, ValueError, *others)
+    try:
+        yield
+    except expected as error:
+        typer.echo(f"ctrlplane: {printable(str(error))}", err=True)
+        raise typer.Exit(1) from None

@@ -1,0 +1,58 @@
+"""The tables of the `ctrlplane` command."""
+
+from collections.abc import Mapping
+
+from ctrlplane._schema.models import AgentSummary
+from ctrlplane._schema.topology import TopologyStatus
+from ctrlplane._terminal import print_table
+
+_MOST_LINKS = 50
+
+
+def agents(summaries: list[AgentSummary]) -> None:
+    rows = [
+        (
+            *(agent.alias, agent.state, agent.host.name, agent.host.address),
+            ",".join(agent.transports),
+            ",".join(nic.name for nic in agent.nics),
+            _labels(agent.labels),
+        )
+        for agent in summaries
+    ]
+    print_table(("ALIAS", "STATE", "HOST", "ADDRESS", "TRANSPORTS", "NICS", "LABELS"), rows)
+
+
+def rules(status: TopologyStatus) -> None:
+    rows = [
+        (
+            each.rule.kind,
+            f"{_labels(each.rule.select) or 'everyone'} ({each.selected})",
+            f"{_labels(each.rule.to)} ({each.selected_to})" if each.rule.to else "",
+            each.rule.transport or "any",
+            each.problem or "",
+        )
+        for each in status.rules
+    ]
+    if rows:
+        print_table(("RULE", "SELECT", "TO", "TRANSPORT", "NOTE"), rows)
+    else:
+        print("no topology is declared")
+
+
+def topology(status: TopologyStatus) -> None:
+    rules(status)
+    transports = ", ".join(f"{n} over {name}" for name, n in sorted(status.by_transport.items()))
+    print(f"\n{status.up} of {status.wanted} wanted links are up", end="")
+    print(f" ({transports})" if transports else "")
+    gaps = sum(link.state != "up" for link in status.links)
+    shown = status.links[: _MOST_LINKS if len(status.links) <= _MOST_LINKS else gaps]
+    rows = [
+        (*link.agents, link.state, link.transport or "", link.wanted_by or "", link.reason or "")
+        for link in shown
+    ]
+    if rows:
+        print_table(("AGENT", "PEER", "STATE", "TRANSPORT", "WANTED BY", "REASON"), rows)
+
+
+def _labels(labels: Mapping[str, str]) -> str:
+    return " ".join(f"{name}={value}" for name, value in sorted(labels.items()))

@@ -1,0 +1,1 @@
+"""The client of the control plane. It imports nothing of the server."""

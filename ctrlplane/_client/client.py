@@ -1,0 +1,209 @@
+"""The public client."""
+
+import os
+import secrets
+import time
+from collections.abc import Mapping
+from typing import Any, Self, TypeVar
+from urllib.parse import urlencode
+
+from ctrlplane._client.http.endpoint import endpoints_of
+from ctrlplane._client.http.pool import Pool
+from ctrlplane._client.job import Job
+from ctrlplane._schema.arguments import (
+    FOREVER,
+    check_integer,
+    check_labels,
+    check_name,
+    check_seconds,
+    check_token,
+)
+from ctrlplane._schema.json_values import plain_json
+from ctrlplane._schema.limits import MAX_VALUE_BYTES, MAX_WAIT_SECONDS
+from ctrlplane._schema.models import AgentSummary, Order
+from ctrlplane._schema.protocol import (
+    DEFAULT_PORT,
+    DEFAULT_SCOPE,
+    BroadcastRequest,
+    FoundJob,
+    JobRequest,
+    JobView,
+    OrderRequest,
+    SearchRequest,
+    SubmitRequest,
+    TopologyRequest,
+)
+
+T = TypeVar("T")
+
+_REQUEST_TIMEOUT = 10.0
+_LEAST_REQUEST_TIMEOUT = 2.0  # even `timeout=0` must leave the server time to answer
+
+
+class Client:
+    """Sees and steers the agents of one scope. Thread-safe; a context manager.
+
+    `url` defaults to MESHRDMA_CTRL_URL, else http://127.0.0.1:3000, and may list replicas between
+    commas. `token` defaults to MESHRDMA_TOKEN. Nothing is sent until the first call. A call raises
+    ControlPlaneError if no server is reachable, or one refuses it.
+    """
+
+    def __init__(
+        self, url: str | None = None, scope: str | None = None, token: str | None = None
+    ) -> None:
+        if url is None:
+            url = os.environ.get("MESHRDMA_CTRL_URL") or f"http://127.0.0.1:{DEFAULT_PORT}"
+        if token is None:
+            token = os.environ.get("MESHRDMA_TOKEN")
+        self._scope = DEFAULT_SCOPE if scope is None else check_name("scope", scope)
+        self._pool = Pool(endpoints_of(url, check_token(token)))
+        self._request_timeout = _REQUEST_TIMEOUT  # an agent lowers it to its own
+
+    @property
+    def url(self) -> str:
+        return self._pool.url
+
+    @property
+    def scope(self) -> str:
+        return self._scope
+
+    def list_agents(
+        self,
+        select: Mapping[str, object] | None = None,
+        *,
+        at_least: int = 0,
+        timeout: float | None = None,
+    ) -> list[str]:
+        """The sorted aliases of the live agents that carry every label in `select`.
+
+        Waits until there are `at_least` of them: for ever, or for `timeout` seconds and then
+        raises TimeoutError.
+        """
+        labels = check_labels(select)
+        at_least = check_integer("at_least", at_least)
+        seconds = check_seconds("timeout", timeout, if_none=FOREVER)
+        deadline = time.monotonic() + seconds
+        slack = min(max(seconds, _LEAST_REQUEST_TIMEOUT), self._request_timeout)
+        while True:
+            wait = min(max(deadline - time.monotonic(), 0.0), MAX_WAIT_SECONDS) if at_least else 0.0
+            request = SearchRequest(self._scope, labels, at_least, wait)
+            aliases = self._pool.call("/v1/search", request, list[str], wait + slack)
+            if len(aliases) >= at_least:
+                return aliases
+            if time.monotonic() >= deadline:
+                wanted = f" with labels {labels}" if labels else ""
+                raise TimeoutError(
+                    f"saw {len(aliases)} of {at_least} agents{wanted} in scope {self._scope!r} "
+                    f"after {seconds:g} s; check that the rest are running and use {self.url}"
+                )
+
+    def get_resource(self, alias: str) -> dict[str, Any] | None:
+        """What an agent has published, as plain JSON, or None if nobody holds the alias.
+
+        The keys are alias, host, labels, nics, transports, capabilities, memory_keys (sorted region
+        names) and regions (by name), and from its last heartbeat state, status, load and counters.
+        """
+        path = self._path("/v1/resource", alias=check_name("alias", alias))
+        return self._call(path, None, dict[str, dict[str, Any] | None]).get("resource")
+
+    def apply_topology(self, topology: str | os.PathLike[str] | Mapping[str, Any]) -> None:
+        """Replace the scope's topology with a YAML or JSON file's, or with `{"links": [...]}`.
+
+        A mistake in it is a ValueError that names its place, and changes nothing.
+        """
+        from ctrlplane._client.topology_file import read_topology  # agents need no YAML parser
+
+        self._call("/v1/topology", TopologyRequest(read_topology(topology), self._scope), object)
+
+    def get_topology(self) -> dict[str, Any]:
+        """The scope's topology, in the form that `apply_topology` takes."""
+        return self._call(self._path("/v1/topology"), None, dict[str, Any])
+
+    def topology_status(self) -> dict[str, Any]:
+        """Wanted against actual links: converged, wanted, up, rules, and links with gaps first."""
+        return self._call(self._path("/v1/topology/status"), None, dict[str, Any])
+
+    def drain(self, alias: str) -> None:
+        """Have an agent take no more commands, finish its work, and then wake `wait_stopped`."""
+        self._order(alias, "drain")
+
+    def stop(self, alias: str) -> None:
+        """Have an agent take no more commands, and wake its `wait_stopped` now."""
+        self._order(alias, "stop")
+
+    def submit(
+        self,
+        command: str,
+        args: Any = None,
+        *,
+        to: str | None = None,
+        select: Mapping[str, object] | None = None,
+        id: str | None = None,
+        retries: int = 0,
+    ) -> Job:
+        """Have one agent run a command: the one named by `to`, or a free one that `select` matches.
+
+        It waits while there is none. If its agent is lost it is tried `retries` more times.
+        Submitting an `id` again gives the same job, and runs nothing.
+        """
+        request = SubmitRequest(
+            secrets.token_hex(16) if id is None else check_name("id", id),
+            check_name("command", command),
+            plain_json("args", args, MAX_VALUE_BYTES),
+            None if to is None else check_name("to", to),
+            check_labels(select),
+            check_integer("retries", retries),
+            self._scope,
+        )
+        return self._job(self._call("/v1/jobs/submit", request, JobView))
+
+    def broadcast(
+        self, command: str, args: Any = None, *, select: Mapping[str, object] | None = None
+    ) -> dict[str, Job]:
+        """Have every agent that matches now, and whose state is `running`, run a command."""
+        request = BroadcastRequest(
+            secrets.token_hex(16),
+            check_name("command", command),
+            plain_json("args", args, MAX_VALUE_BYTES),
+            check_labels(select),
+            self._scope,
+        )
+        views = self._call("/v1/jobs/broadcast", request, dict[str, JobView])
+        return {alias: self._job(view) for alias, view in views.items()}
+
+    def job(self, id: str) -> Job | None:
+        """The job with that id, or None if there was none or it has expired."""
+        request = JobRequest(check_name("id", id), self._scope)
+        view = self._call("/v1/jobs/get", request, FoundJob).job
+        return None if view is None else self._job(view)
+
+    def close(self) -> None:
+        """Close the connections; calls in progress raise. Closing twice is harmless."""
+        self._pool.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"Client({self.url!r}, scope={self._scope!r})"
+
+    def _summaries(self) -> list[AgentSummary]:
+        return self._call(self._path("/v1/agents"), None, list[AgentSummary])
+
+    def _order(self, alias: str, order: Order) -> None:
+        self._call(
+            "/v1/order", OrderRequest(check_name("alias", alias), order, self._scope), object
+        )
+
+    def _job(self, view: JobView) -> Job:
+        return Job(self._pool, self._scope, self._request_timeout, view)
+
+    def _call(self, path: str, body: object, model: type[T]) -> T:
+        return self._pool.call(path, body, model, self._request_timeout)
+
+    def _path(self, route: str, **query: str) -> str:
+        # Names go in the query: in a path, "." and "/" would not survive normalisation.
+        return f"{route}?{urlencode({'scope': self._scope, **query})}"

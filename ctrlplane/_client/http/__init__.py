@@ -1,0 +1,1 @@
+"""The client's HTTP connections to the replicas of a server."""

@@ -1,0 +1,137 @@
+"""Where a control plane is, how a request to it looks, and what its answers mean."""
+
+import ssl
+from typing import TypeVar
+from urllib.parse import quote, urlsplit
+
+import httpcore
+import msgspec
+
+from ctrlplane._client.http.sockets import Sockets
+from ctrlplane._schema.errors import ControlPlaneError, Rejected, Unreachable
+from ctrlplane._schema.limits import MAX_BODY_BYTES
+from ctrlplane._schema.protocol import API_HEADER, API_VERSION, Failure
+
+T = TypeVar("T")
+
+NETWORK_ERRORS = (OSError, httpcore.RemoteProtocolError)
+
+_IDLE_SECONDS = 60.0  # far below the server's limit, so that it never closes one as we send
+_LONGEST_TIMEOUT = 86_400.0  # sockets overflow on an infinite one
+_GATEWAY_STATUSES = (502, 503, 504)
+_API_HEADER = API_HEADER.lower().encode()
+
+
+class Endpoint:
+    def __init__(self, url: str, token: str | None) -> None:
+        self.url = (url if "://" in url else f"http://{url}").rstrip("/")
+        try:
+            parts = urlsplit(self.url)
+            if parts.scheme not in ("http", "https") or not parts.hostname or parts.fragment:
+                raise ValueError("it needs a host, and http or https as its scheme")
+            if " " in url or not (url.isascii() and url.isprintable()):
+                raise ValueError("it must be ASCII, without spaces")
+            host = parts.hostname.encode("idna")
+            port = parts.port
+        except ValueError as error:
+            raise ValueError(
+                f"{url!r} is not a URL like http://127.0.0.1:3000 or [::1]:3000: {error}"
+            ) from None
+        secure = parts.scheme == "https"
+        if port is None:
+            port = 443 if secure else 80
+        self._origin = httpcore.Origin(parts.scheme.encode(), host, port)
+        self._base_path = quote(parts.path, safe="/%")
+        self._tls = ssl.create_default_context() if secure else None  # honours SSL_CERT_FILE
+        self._headers = [(b"Host", parts.netloc.encode())]
+        if token is not None:
+            self._headers.append((b"Authorization", f"Bearer {token}".encode()))
+
+    def connection(self, sockets: Sockets) -> httpcore.HTTPConnection:
+        """A connection that dials on its first request."""
+        return httpcore.HTTPConnection(
+            self._origin, self._tls, keepalive_expiry=_IDLE_SECONDS, network_backend=sockets
+        )
+
+    def request(self, path: str, body: object, timeout: float) -> httpcore.Request:
+        """A POST of `body`, or a GET if that is None."""
+        headers, content = self._headers, b""
+        if body is not None:
+            content = msgspec.json.encode(body)
+            if len(content) > MAX_BODY_BYTES:
+                raise Rejected(
+                    f"the request is {len(content)} bytes long; the limit is {MAX_BODY_BYTES}. "
+                    "Register fewer regions at once."
+                )
+            headers = [
+                *headers,
+                (b"Content-Type", b"application/json"),
+                (b"Content-Length", b"%d" % len(content)),
+            ]
+        origin = self._origin
+        timeout = min(max(timeout, 0.001), _LONGEST_TIMEOUT)
+        return httpcore.Request(
+            b"GET" if body is None else b"POST",
+            httpcore.URL(
+                scheme=origin.scheme,
+                host=origin.host,
+                port=origin.port,
+                target=self._base_path + path,
+            ),
+            headers=headers,
+            content=content,
+            extensions={"timeout": {"connect": timeout, "read": timeout, "write": timeout}},
+        )
+
+    def check(self, response: httpcore.Response) -> None:
+        """Raise unless this is a control plane's answer, and a success."""
+        version = next((v for name, v in response.headers if name.lower() == _API_HEADER), None)
+        if version is None and response.status in _GATEWAY_STATUSES:
+            raise Unreachable(
+                f"a gateway at {self.url} answered HTTP {response.status}; "
+                "check that the control plane behind it is running"
+            )
+        if version is None:
+            raise ControlPlaneError(
+                f"{self.url} answered HTTP {response.status} but is not a ctrlplane; "
+                "check the URL, or start `ctrlplane serve` on another port"
+            )
+        if version != API_VERSION.encode():
+            raise ControlPlaneError(
+                f"the control plane at {self.url} speaks API {version.decode('latin-1')!r} and "
+                f"this client speaks {API_VERSION!r}; install the same meshrdma release on both"
+            )
+        if response.status != 200:
+            raise self.decode(response.read(), Failure).exception()
+
+    def decode(self, content: bytes | bytearray, model: type[T]) -> T:
+        try:
+            return msgspec.json.decode(content, type=model)
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            raise ControlPlaneError(
+                f"the answer from {self.url} makes no sense ({error}); "
+                "check that it is a ctrlplane of the same meshrdma release"
+            ) from None
+
+    def explain(self, error: Exception) -> ControlPlaneError:
+        """Turn one of NETWORK_ERRORS into ours."""
+        if isinstance(error, ssl.SSLCertVerificationError):
+            return ControlPlaneError(
+                f"the certificate of {self.url} is not trusted ({error.verify_message}); "
+                "point SSL_CERT_FILE at the authority that signed it"
+            )
+        if isinstance(error, ssl.SSLError | httpcore.RemoteProtocolError | ConnectionResetError):
+            advice = "it has stopped, is not a ctrlplane, or differs on http:// and https://"
+        else:
+            advice = "start one with `ctrlplane serve`, or set MESHRDMA_CTRL_URL to where it runs"
+        return Unreachable(f"no answer from the control plane at {self.url} ({error}); {advice}")
+
+
+def endpoints_of(urls: str, token: str | None) -> list[Endpoint]:
+    """One for each replica in a comma-separated list."""
+    if not isinstance(urls, str):
+        raise TypeError(f"url must be a str, not {type(urls).__name__}")
+    if "@" in urls or "?" in urls:  # not quoted: it may hold a password
+        raise ValueError("the control plane's URL takes no credentials or query; use `token`")
+    listed = [url.strip() for url in urls.split(",") if url.strip()]
+    return [Endpoint(url, token) for url in dict.fromkeys(listed or [urls])]

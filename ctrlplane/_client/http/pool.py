@@ -1,0 +1,113 @@
+"""Keep-alive connections to the replicas of a control plane, shared by any number of threads."""
+
+import os
+from collections import deque
+from typing import TypeVar
+
+import httpcore
+
+from ctrlplane._client.http.endpoint import NETWORK_ERRORS, Endpoint
+from ctrlplane._client.http.sockets import Sockets
+from ctrlplane._schema.errors import ControlPlaneError, Unreachable
+
+T = TypeVar("T")
+
+_MAX_IDLE = 8
+
+_Idle = tuple[Endpoint, httpcore.HTTPConnection]
+
+
+class Pool:
+    def __init__(self, endpoints: list[Endpoint]) -> None:
+        self.endpoints = endpoints
+        self.endpoint = endpoints[0]  # the one in use
+        self.url = ",".join(endpoint.url for endpoint in endpoints)
+        self.sockets = Sockets()
+        self._idle: deque[_Idle] = deque()  # its pop and append are atomic
+        self._pid = os.getpid()
+
+    def call(self, path: str, body: object, model: type[T], timeout: float) -> T:
+        """Ask each replica in turn until one answers. For requests that are safe to repeat."""
+        failures = []
+        first = self.endpoints.index(self.endpoint)
+        for endpoint in self.endpoints[first:] + self.endpoints[:first]:
+            try:
+                return self._call(endpoint, path, body, model, timeout)
+            except Unreachable as error:
+                if len(self.endpoints) == 1:
+                    raise
+                failures.append(str(error))
+        raise Unreachable(f"no replica answers: {'. '.join(failures)}")
+
+    def call_once(self, path: str, body: object, model: type[T], timeout: float) -> T:
+        return self._call(self.endpoint, path, body, model, timeout)
+
+    def move_on(self, failed: Endpoint) -> None:
+        if self.endpoint is failed:
+            self.endpoint = self.endpoints[(self.endpoints.index(failed) + 1) % len(self.endpoints)]
+
+    def _call(
+        self, endpoint: Endpoint, path: str, body: object, model: type[T], timeout: float
+    ) -> T:
+        request = endpoint.request(path, body, timeout)
+        connection = self._take(endpoint)
+        try:
+            response = connection.handle_request(request)
+            try:
+                endpoint.check(response)
+                content = response.read()
+            finally:
+                response.close()
+        except NETWORK_ERRORS as error:
+            self.check_open()
+            self.move_on(endpoint)
+            raise endpoint.explain(error) from error
+        except Unreachable:
+            self.move_on(endpoint)
+            raise
+        finally:
+            self._give_back(endpoint, connection)
+        return endpoint.decode(content, model)
+
+    def check_open(self) -> None:
+        if self.sockets.interrupted:
+            raise ControlPlaneError(f"the client of {self.url} is closed; make a new one")
+
+    def close(self) -> None:
+        self._notice_fork()
+        self.sockets.interrupt()
+        self._close_idle()
+
+    def _take(self, endpoint: Endpoint) -> httpcore.HTTPConnection:
+        self._notice_fork()
+        self.check_open()
+        while (idle := self._pop_idle()) is not None:
+            if idle[0] is endpoint and not idle[1].has_expired():
+                return idle[1]
+            idle[1].close()
+        return endpoint.connection(self.sockets)
+
+    def _give_back(self, endpoint: Endpoint, connection: httpcore.HTTPConnection) -> None:
+        if connection.is_idle() and not connection.is_closed() and len(self._idle) < _MAX_IDLE:
+            self._idle.append((endpoint, connection))
+        else:
+            connection.close()
+        if self.sockets.interrupted:
+            self._close_idle()
+
+    def _pop_idle(self) -> _Idle | None:
+        try:
+            return self._idle.pop()
+        except IndexError:
+            return None
+
+    def _close_idle(self) -> None:
+        while (idle := self._pop_idle()) is not None:
+            idle[1].close()
+
+    def _notice_fork(self) -> None:
+        # A child that used its parent's connections would read its parent's answers.
+        if self._pid != os.getpid():
+            self.sockets.after_fork()
+            self._close_idle()
+            self._pid = os.getpid()

@@ -1,0 +1,103 @@
+"""The client's end of a watch."""
+
+import os
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing
+from typing import Self
+
+from ctrlplane._client.http.endpoint import NETWORK_ERRORS, Endpoint
+from ctrlplane._client.http.pool import Pool
+from ctrlplane._client.http.sockets import Sockets
+from ctrlplane._schema.errors import Unreachable
+from ctrlplane._schema.models import WatchBatch
+from ctrlplane._schema.protocol import WatchLine, WatchRequest
+
+
+class Watch:
+    """A snapshot and then batches of changes, on a connection of its own.
+
+    One thread iterates; the request is sent when it starts. Iteration raises LeaseLost, Replaced
+    or Unreachable, and ends normally only after `close`.
+    """
+
+    def __init__(
+        self,
+        pool: Pool,
+        begin: Callable[[], tuple[WatchRequest, float]],
+        timeout: float,
+    ) -> None:
+        """`begin` gives the request and the longest silence that a healthy server keeps."""
+        self._sockets = Sockets()
+        self._pid = os.getpid()
+        self._batches = _batches(pool, self._sockets, begin, timeout)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> WatchBatch:
+        return next(self._batches)
+
+    def close(self) -> None:
+        """End the iteration. Any thread may call this, at any time and more than once."""
+        if self._pid == os.getpid():
+            self._sockets.interrupt()
+
+    def descriptors(self) -> list[int]:
+        return self._sockets.descriptors()
+
+
+# Not a method: without a reference cycle, dropping a Watch closes its socket at once.
+def _batches(
+    pool: Pool,
+    sockets: Sockets,
+    begin: Callable[[], tuple[WatchRequest, float]],
+    timeout: float,
+) -> Generator[WatchBatch, None, None]:
+    endpoint = pool.endpoint
+    try:
+        yield from _batches_from(endpoint, sockets, begin, timeout)
+    except Unreachable:
+        pool.move_on(endpoint)
+        raise
+
+
+def _batches_from(
+    endpoint: Endpoint,
+    sockets: Sockets,
+    begin: Callable[[], tuple[WatchRequest, float]],
+    timeout: float,
+) -> Generator[WatchBatch, None, None]:
+    if sockets.interrupted:
+        return
+    body, silence = begin()
+    request = endpoint.request("/v1/watch", body, timeout)
+    try:
+        with (
+            endpoint.connection(sockets) as connection,
+            closing(connection.handle_request(request)) as response,
+        ):
+            endpoint.check(response)
+            request.extensions["timeout"]["read"] = silence  # consulted anew for the body
+            for text in _lines(response.iter_stream()):
+                if sockets.interrupted:
+                    return
+                line = endpoint.decode(text, WatchLine)
+                if line.failure is not None:
+                    raise line.failure.exception()
+                if line.batch is not None:
+                    yield line.batch
+    except NETWORK_ERRORS as error:
+        if not sockets.interrupted:
+            raise endpoint.explain(error) from error
+    if not sockets.interrupted:
+        raise Unreachable(f"the control plane at {endpoint.url} ended the watch; watch again")
+
+
+def _lines(chunks: Iterable[bytes]) -> Iterator[bytearray]:
+    line = bytearray()
+    for chunk in chunks:
+        *endings, rest = chunk.split(b"\n")
+        for ending in endings:
+            yield line + ending
+            line.clear()
+        line += rest

@@ -1,0 +1,1 @@
+"""The messages, limits and errors that the client and the server share."""

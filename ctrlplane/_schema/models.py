@@ -1,0 +1,243 @@
+"""What agents and the control plane say to each other, as JSON."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct, field, structs
+
+from ctrlplane._schema.limits import (
+    MAX_DIMENSIONS,
+    MAX_DTYPE_LENGTH,
+    MAX_REASON_LENGTH,
+    MAX_SPECS,
+    MAX_WORD_LENGTH,
+)
+
+Access = Literal["rw", "r", "none"]
+Order = Literal["drain", "stop"]
+AgentState = Literal["running", "draining", "drained", "stopped"]
+
+VISITOR_LABEL = "meshrdma.visitor"  # topologies and broadcasts leave out an agent that has it
+LATENCY_BOUNDS = tuple(4**power / 1e6 for power in range(13))  # seconds; as in csrc/link/stats.h
+
+# Checked when the server decodes a request, not when a model is constructed.
+Word = Annotated[str, Meta(max_length=MAX_WORD_LENGTH)]
+Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+Amount = Annotated[float, Meta(ge=0, le=1e18)]
+Stride = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
+
+
+class Port(Struct, frozen=True, omit_defaults=True):
+    port: int
+    link_type: str  # "RoCE", "IB", "iWARP", "Ethernet" or "Loopback"
+    state: str  # "ACTIVE", "DOWN", ...
+    mtu: int | None = None
+    lid: int | None = None
+    gid: str | None = None
+    gid_index: int | None = None
+    gid_type: str | None = None
+    netdev: str | None = None
+
+
+class Nic(Struct, frozen=True, omit_defaults=True):
+    name: str
+    kind: Literal["rdma", "tcp"]
+    health: Literal["AVAILABLE", "UNAVAILABLE"]
+    ports: list[Port]
+    numa_node: int | None = None
+    reason: str | None = None  # why it is unavailable
+
+
+class Host(Struct, frozen=True):
+    address: str
+    name: str
+
+
+class Contact(Struct, frozen=True):
+    """Where an agent accepts links, and the secret that a dialler must prove it knows."""
+
+    address: str
+    port: int
+    secret: str
+
+    def __repr__(self) -> str:
+        return f"Contact({self.address!r}, {self.port})"
+
+
+class Capabilities(Struct, frozen=True):
+    cpus: Count = 0
+    memory_bytes: Count = 0
+    gpus: list[Word] = []  # their models
+
+
+class AgentRecord(Struct, frozen=True):
+    alias: str
+    run: str  # a nonce that tells one run of an alias from the next
+    labels: dict[str, str]
+    host: Host
+    nics: list[Nic]
+    transports: list[str]
+    contact: Contact
+    capabilities: Capabilities = Capabilities()
+
+
+class Region(Struct, frozen=True, omit_defaults=True):
+    """A registration as others may know it: no address and no key."""
+
+    name: str
+    nbytes: Count
+    access: Access
+    memory: Word = "host"
+    dtype: Annotated[str, Meta(max_length=MAX_DTYPE_LENGTH)] | None = None
+    shape: Annotated[list[Count], Meta(max_length=MAX_DIMENSIONS)] | None = None
+    strides: Annotated[list[Stride], Meta(max_length=MAX_DIMENSIONS)] | None = None  # in bytes
+    library: Word | None = None  # "torch" or "numpy", if the tensor was one of theirs
+
+
+class ConnectionSpec(Struct, frozen=True, omit_defaults=True):
+    """A connection that one agent has declared. Devices are named from its point of view."""
+
+    transport: Word | None = None
+    local_device: Word | None = None
+    peer_device: Word | None = None
+    ib_port: Count = 1
+    qp_num: Count = 1
+
+    @property
+    def names_a_path(self) -> bool:
+        return bool(self.transport or self.local_device or self.peer_device)
+
+
+class ServedVersion(Struct, frozen=True):
+    """One version of some weights, or one rank's part of it, that an agent serves."""
+
+    name: Word
+    version: Count
+    manifest: Count  # the id of the region that lists its tensors
+    digest: Word  # of a rank's contents; for an offer, of every rank's
+    rank: Count | None  # None: an offer, by an agent that pulled it
+    world_size: Count = 1
+    is_whole: bool = False  # an offer of every byte
+
+
+class Holder(Struct, frozen=True):
+    alias: str
+    run: str
+    served: ServedVersion = field(name="holding")
+
+
+class Changes(Struct, frozen=True, omit_defaults=True):
+    """An atomic edit of what an agent has published. None removes an entry."""
+
+    regions: dict[str, Region | None] = {}
+    specs: dict[str, ConnectionSpec | None] = field(default={}, name="wishes")  # by peer alias
+    served_versions: dict[str, ServedVersion | None] = field(
+        default={}, name="holdings"
+    )  # by a key of the agent's choice
+
+
+class PeerView(Struct, frozen=True):
+    """All that a watching agent needs to know of one other alias, as it stands now."""
+
+    alias: str
+    record: AgentRecord | None  # None: nobody holds the alias
+    spec: ConnectionSpec | None = field(
+        name="wish"
+    )  # what that agent has declared towards the watcher
+    planned: ConnectionSpec | None = None  # what the topology wants between the two
+
+
+class Task(Struct, frozen=True):
+    """One attempt at a command, given to one agent."""
+
+    id: str
+    claim: str  # a nonce that names the attempt
+    command: str
+    args: Any
+    attempt: int
+    cancelled: bool
+
+
+class Directives(Struct, frozen=True):
+    """All that is asked of an agent, as it stands now."""
+
+    order: Order | None = None
+    tasks: list[Task] = []
+
+
+class WatchBatch(Struct, frozen=True):
+    snapshot: bool  # True: `views` is everything that the watch covers
+    views: list[PeerView]
+    directives: Directives | None = field(default=None, name="duties")  # None: as before
+
+
+class Joined(Struct, frozen=True):
+    alias: str
+    lease: float  # seconds without a heartbeat after which the agent is dropped
+
+
+class Counters(Struct, frozen=True):
+    """The transfers that an agent has submitted over one transport, since it started."""
+
+    reads: Count = 0
+    writes: Count = 0
+    bytes_read: Count = 0
+    bytes_written: Count = 0
+    errors: Annotated[dict[Word, Count], Meta(max_length=32)] = {}  # by class
+    latency_seconds: Amount = 0.0
+    # How many took up to each of LATENCY_BOUNDS but over the one before, and then the rest.
+    latency_counts: Annotated[list[Count], Meta(max_length=len(LATENCY_BOUNDS) + 1)] = []
+
+
+class Load(Struct, frozen=True):
+    cpu_cores: Amount = 0.0  # that its process has been using
+    resident_bytes: Count = 0
+    commands: Count = 0
+    regions: Count = 0
+    registered_bytes: Count = 0
+
+
+class LinkReport(Struct, frozen=True, omit_defaults=True, gc=False):
+    transport: Word | None = None  # None: it is down
+    reason: Annotated[str, Meta(max_length=MAX_REASON_LENGTH)] | None = None
+
+
+class Report(Struct, frozen=True):
+    """What a heartbeat carries."""
+
+    serial: Count = 0  # rises within a run
+    state: AgentState = "running"
+    status: dict[str, Any] = {}
+    load: Load = Load()
+    counters: Annotated[dict[Word, Counters], Meta(max_length=16)] = {}  # by transport
+    links: Annotated[dict[Word, LinkReport], Meta(max_length=MAX_SPECS)] = {}  # by alias
+
+
+class AgentSummary(Struct, frozen=True):
+    """An agent as a listing shows it: its record without the contact."""
+
+    alias: str
+    host: Host
+    labels: dict[str, str]
+    nics: list[Nic]
+    transports: list[str]
+    capabilities: Capabilities
+    state: AgentState
+    status: dict[str, Any]
+    load: Load
+    counters: dict[str, Counters]
+
+    @classmethod
+    def of(cls, record: AgentRecord, report: Report, state: AgentState) -> "AgentSummary":
+        return AgentSummary(
+            *(record.alias, record.host, record.labels, record.nics, record.transports),
+            *(record.capabilities, state, report.status, report.load, report.counters),
+        )
+
+
+class Resource(AgentSummary, frozen=True):
+    memory_keys: list[str]
+    regions: dict[str, Region]
+
+    @classmethod
+    def with_regions(cls, summary: AgentSummary, regions: dict[str, Region]) -> "Resource":
+        return cls(**structs.asdict(summary), memory_keys=sorted(regions), regions=regions)

@@ -1,0 +1,75 @@
+"""The OpenAPI document of a list of routes."""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+
+from ctrlplane._schema.limits import MAX_NAME_BYTES
+from ctrlplane._schema.protocol import API_VERSION, Failure, WatchLine
+from ctrlplane._server.http.routing import JSON, QUERY_DEFAULTS, Route
+
+_REFUSALS = {
+    "400": "rejected: malformed, or over a limit",
+    "401": "unauthorized: the token is missing or wrong",
+    "404": "not_found: no agent has that alias",
+    "409": "alias_taken, replaced or conflict",
+    "410": "lease_lost: the server does not know the caller",
+    "413": "rejected: the body is too large",
+    "503": "unavailable: try again, or try another replica",
+}
+
+
+def describe(routes: Sequence[Route]) -> dict[str, Any]:
+    models = [Failure, WatchLine]
+    models += [route.parameters["body"] for route in routes if "body" in route.parameters]
+    models += [route.result for route in routes if route.media_type == JSON]
+    references, schemas = msgspec.json.schema_components(
+        models, ref_template="#/components/schemas/{name}"
+    )
+    schema_of = dict(zip(models, references, strict=True))
+    paths: dict[str, dict[str, Any]] = {}
+    for route in routes:
+        paths.setdefault(route.path, {})[route.method.lower()] = _operation(route, schema_of)
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "ctrlplane", "version": API_VERSION},
+        "paths": paths,
+        "components": {
+            "schemas": schemas,
+            "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}},
+        },
+    }
+
+
+def _operation(route: Route, schema_of: dict[Any, dict[str, Any]]) -> dict[str, Any]:
+    def content(model: Any) -> dict[str, Any]:
+        return {"content": {JSON: {"schema": schema_of[model]}}}
+
+    success = content(route.result) if route.media_type == JSON else {}
+    responses = {"200": {"description": "done", "content": {route.media_type: {}}, **success}}
+    operation: dict[str, Any] = {
+        "operationId": route.function.__name__,
+        "description": inspect.getdoc(route.function),
+        "parameters": [_parameter(name) for name in route.parameters if name in QUERY_DEFAULTS],
+        "responses": responses,
+    }
+    if "body" in route.parameters:
+        operation["requestBody"] = {"required": True, **content(route.parameters["body"])}
+    if not route.is_open:
+        operation["security"] = [{"token": []}, {}]  # a server may have no token
+        for status, meaning in _REFUSALS.items():
+            responses[status] = {"description": meaning, **content(Failure)}
+    return operation
+
+
+def _parameter(name: str) -> dict[str, Any]:
+    schema = {"type": "string", "minLength": 1, "maxLength": MAX_NAME_BYTES}
+    default = QUERY_DEFAULTS[name]
+    return {
+        "name": name,
+        "in": "query",
+        "required": default is None,
+        "schema": schema if default is None else {**schema, "default": default},
+    }

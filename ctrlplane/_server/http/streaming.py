@@ -1,0 +1,45 @@
+"""The server's end of a watch: one JSON line for each batch."""
+
+import asyncio
+import logging
+
+import msgspec
+from aiohttp import web
+
+from ctrlplane._schema.errors import ControlPlaneError
+from ctrlplane._schema.protocol import Failure, WatchLine
+from ctrlplane._server.services.watchers import Watcher
+
+MEDIA_TYPE = "application/x-ndjson"
+
+_STUCK_READER_SECONDS = 60.0
+
+_log = logging.getLogger("ctrlplane")
+
+
+async def stream(
+    request: web.Request, watcher: Watcher, *, everyone: bool, keep_alive: float
+) -> web.StreamResponse:
+    response = web.StreamResponse(headers={"Content-Type": MEDIA_TYPE})
+    try:
+        await response.prepare(request)
+        await _send(response, WatchLine(watcher.snapshot(everyone)))
+        await _follow(response, watcher, keep_alive)
+    except (ConnectionError, TimeoutError) as error:
+        _log.debug("the watch of %s broke: %r", watcher.seat, error)
+        if request.transport is not None:
+            request.transport.abort()
+    return response
+
+
+async def _follow(response: web.StreamResponse, watcher: Watcher, keep_alive: float) -> None:
+    try:
+        while True:
+            await _send(response, WatchLine(await watcher.next_batch(keep_alive)))
+    except ControlPlaneError as error:
+        await _send(response, WatchLine(failure=Failure.of(error)))
+
+
+async def _send(response: web.StreamResponse, line: WatchLine) -> None:
+    async with asyncio.timeout(_STUCK_READER_SECONDS):
+        await response.write(msgspec.json.encode(line) + b"\n")

@@ -1,0 +1,1 @@
+"""What the server does for each request. Nothing here knows of HTTP."""

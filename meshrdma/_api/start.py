@@ -1,0 +1,73 @@
+"""Turns the arguments of `start_peer_agent` into settings, and starts the agent."""
+
+import os
+from collections.abc import Mapping, Sequence
+
+from ctrlplane import Client
+from ctrlplane._schema.arguments import (
+    check_integer,
+    check_labels,
+    check_name,
+    check_seconds,
+    check_token,
+)
+from meshrdma._api.agent import PeerAgent
+from meshrdma._base.settings import Settings, check_names, progress_threads, unread_bytes
+from meshrdma._runtime.runtime import Runtime
+from meshrdma._transports.selection import allowed_transports
+
+
+def start_peer_agent(
+    ctrl_url: str | None = None,
+    alias: str | None = None,
+    device: str | Sequence[str] | None = None,
+    scope: str | None = None,
+    *,
+    labels: Mapping[str, object] | None = None,
+    transports: Sequence[str] | None = None,
+    host: str | None = None,
+    port: int = 0,
+    advertise: str | None = None,
+    token: str | None = None,
+    replace: bool = False,
+    timeout: float = 30.0,
+    nanoctrl_url: str | None = None,
+) -> PeerAgent:
+    """Join a mesh. The agent is serving on return; use it in a `with` block or call `shutdown`.
+
+    Args:
+        ctrl_url: The control plane, or its replicas between commas. Default: MESHRDMA_CTRL_URL,
+            else http://127.0.0.1:3000.
+        alias: This agent's name. Default: the control plane picks one.
+        device: The RDMA device or devices to use. Default: every usable one.
+        scope: Agents see only their own scope.
+        labels: For `list_agents` to select by.
+        transports: Those allowed, best first. Default: MESHRDMA_TRANSPORTS, else local, rdma, tcp.
+        host: Where to listen for links. Default: the address that routes to the control plane.
+        port: The port for links. Default: any free one.
+        advertise: The "HOST" or "HOST:PORT" that peers should dial, if it differs.
+        token: The control plane's token. Default: MESHRDMA_TOKEN.
+        replace: Take the alias even from a live agent, instead of raising AliasInUse.
+        timeout: Seconds after which a silent peer has failed, and for which this call waits for
+            the control plane.
+        nanoctrl_url: DLSlime's name for `ctrl_url`.
+    """
+    if None not in (ctrl_url, nanoctrl_url) and ctrl_url != nanoctrl_url:
+        raise ValueError("ctrl_url and nanoctrl_url are synonyms; pass one of them")
+    token = check_token(os.environ.get("MESHRDMA_TOKEN") if token is None else token)
+    client = Client(nanoctrl_url if ctrl_url is None else ctrl_url, scope, token or "")
+    settings = Settings(
+        scope=client.scope,
+        labels=check_labels(labels),
+        devices=None if device is None else check_names("device", device),
+        transports=allowed_transports(transports),
+        host=None if host is None else check_name("host", host),
+        port=check_integer("port", port, 0, 65535),
+        advertise=None if advertise is None else check_name("advertise", advertise),
+        token=token,
+        timeout=check_seconds("timeout", timeout, allow_zero=False),
+        progress_threads=progress_threads(),
+        unread_bytes=unread_bytes(),
+    )
+    alias = "" if alias is None else check_name("alias", alias)
+    return PeerAgent(Runtime(settings, client, alias, bool(replace)))

@@ -1,0 +1,1 @@
+"""Settings, threads, the event loop and network addresses."""

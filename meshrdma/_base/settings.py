@@ -1,0 +1,67 @@
+"""An agent's settings: the arguments of `start_peer_agent` and the environment, checked."""
+
+import os
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from ctrlplane._schema.arguments import check_integer, check_seconds
+from meshrdma import _core
+
+_MOST_DEFAULT_THREADS = 4
+_CORES_PER_THREAD = 4
+_DEFAULT_UNREAD_MIB = 256
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    scope: str
+    labels: dict[str, str]
+    devices: list[str] | None
+    transports: list[str]
+    host: str | None
+    port: int
+    advertise: str | None
+    token: str | None = field(repr=False)
+    timeout: float
+    progress_threads: int
+    unread_bytes: int
+
+
+def deadline_of(timeout: object) -> float | None:
+    """From a call's `timeout` to a reading of `time.monotonic`."""
+    if timeout is None:
+        return None
+    return time.monotonic() + check_seconds("timeout", timeout)
+
+
+def check_names(what: str, value: object) -> list[str]:
+    """A list of names, or one string that holds them between commas."""
+    if isinstance(value, str):
+        value = value.split(",")
+    names: list[Any] = list(value) if isinstance(value, Iterable) else [value]
+    if not all(isinstance(name, str) for name in names):
+        raise TypeError(f"{what} must be a name or a list of names, not {value!r}")
+    distinct = list(dict.fromkeys(name.strip() for name in names if name.strip()))
+    if not distinct:
+        raise ValueError(f"{what} names nothing; leave it out to get the default")
+    return distinct
+
+
+def environment_integer(variable: str, least: int, most: int) -> int | None:
+    text = os.environ.get(variable, "").strip()
+    if not text:
+        return None
+    if not text.isdecimal():
+        raise ValueError(f"{variable} must be a whole number, but is {text!r}")
+    return check_integer(variable, int(text), least, most)
+
+
+def progress_threads() -> int:
+    chosen = environment_integer("MESHRDMA_PROGRESS_THREADS", 1, _core.MAX_THREADS)
+    return chosen or min(max(_core.usable_cores() // _CORES_PER_THREAD, 1), _MOST_DEFAULT_THREADS)
+
+
+def unread_bytes() -> int:
+    return (environment_integer("MESHRDMA_UNREAD_MIB", 2, 2**30) or _DEFAULT_UNREAD_MIB) * 2**20

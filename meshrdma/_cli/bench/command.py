@@ -1,0 +1,114 @@
+"""`meshrdma bench`: latency and bandwidth by size."""
+
+import signal
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ctrlplane._terminal import print_table, printable
+from meshrdma._cli.bench import cases
+from meshrdma._cli.bench.cases import Initiator
+from meshrdma._cli.control_plane import Venue
+from meshrdma._cli.errors import CommandFailed
+from meshrdma._cli.units import duration_text, rate_text, size_text
+
+_SECONDS_PER_CASE = 0.3
+_MIN_SAMPLES = 5
+
+
+@dataclass(frozen=True)
+class Row:
+    bytes: int
+    read_p50_seconds: float
+    read_p99_seconds: float
+    read_bytes_per_second: float
+    write_bytes_per_second: float
+
+
+@dataclass(frozen=True)
+class Report:
+    peer: str
+    transport: str | None
+    passed_over: dict[str, str]
+    note: str | None
+    sizes: list[Row]
+
+
+def between_processes(transport: str | None, sizes: list[int]) -> Report:
+    with cases.local_pair(transport, max(sizes)) as initiator:
+        return _measure(initiator, sizes)
+
+
+def against_peer(venue: Venue, peer: str, transport: str | None, sizes: list[int]) -> Report:
+    with venue.client() as client:
+        if client.get_resource(peer) is None:
+            raise CommandFailed(
+                f"there is no agent {peer!r} in scope {client.scope!r} at {client.url}; "
+                "start `meshrdma bench --serve` on the other host"
+            )
+    with venue.agent(transport=transport) as agent:
+        return _measure(Initiator(agent, peer, max(sizes)), sizes)
+
+
+def serve(venue: Venue, alias: str | None, transport: str | None, sizes: list[int]) -> None:
+    """Be the target until SIGINT, SIGTERM, `ctrlplane stop` or `drain`."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with cases.target(venue, alias, transport, max(sizes)) as agent:
+        try:
+            print(f"Serving. On the other host: meshrdma bench --peer {agent.alias}", flush=True)
+            while not agent.wait_stopped(1):  # an endless wait misses another thread's signal
+                pass
+        except KeyboardInterrupt:
+            pass
+        print("Stopped.")
+
+
+def show(report: Report) -> None:
+    print(printable(f"One blocking call at a time to {report.peer!r}, over {report.transport}."))
+    for name, reason in report.passed_over.items():
+        print(printable(f"Not {name}: {reason}"))
+    if report.note:
+        print(printable(f"Note: {report.note}"))
+    rows = [
+        (
+            size_text(row.bytes),
+            *map(duration_text, (row.read_p50_seconds, row.read_p99_seconds)),
+            *map(rate_text, (row.read_bytes_per_second, row.write_bytes_per_second)),
+        )
+        for row in report.sizes
+    ]
+    print_table(("SIZE", "READ P50", "READ P99", "READ", "WRITE"), rows)
+    print("Verified the bytes of every case.")
+
+
+def sorted_durations(call: Callable[[], object], seconds: float) -> list[float]:
+    """Of single calls, repeated for about `seconds`."""
+    clock = time.perf_counter
+    samples: list[float] = []
+    end = clock()
+    deadline = end + seconds
+    while end < deadline or len(samples) < _MIN_SAMPLES:
+        start = clock()
+        call()
+        end = clock()
+        samples.append(end - start)
+    return sorted(samples)
+
+
+def percentile(durations: list[float], percent: int) -> float:
+    return durations[len(durations) * percent // 100]
+
+
+def _measure(initiator: Initiator, sizes: list[int]) -> Report:
+    def durations(direction: cases.Direction, size: int) -> list[float]:
+        with initiator.case(direction, size) as call:
+            call()  # the first may register memory with a NIC
+            return sorted_durations(call, _SECONDS_PER_CASE)
+
+    rows = []
+    for size in sizes:
+        reads, writes = durations("read", size), durations("write", size)
+        p50, p99 = percentile(reads, 50), percentile(reads, 99)
+        rows.append(Row(size, p50, p99, size / p50, size / percentile(writes, 50)))
+    link = initiator.connection
+    return Report(link.peer_alias, link.transport, link.passed_over, link.note, rows)

@@ -1,0 +1,133 @@
+"""The way to one peer, stage by stage. A stage that fails is the last."""
+
+import itertools
+import socket
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import meshrdma
+from ctrlplane._schema.models import VISITOR_LABEL, AgentRecord, Nic
+from meshrdma._cli.control_plane import Venue
+from meshrdma._cli.doctor.host import Check
+from meshrdma._cli.units import size_text
+from meshrdma._memory.test_pattern import SAMPLE_BYTES, SAMPLE_KEY, sample_of
+
+_TIMEOUT = 15.0
+_DIAL_TIMEOUT = 3.0
+_THERE_TOO = "run `meshrdma doctor` on the peer's host"
+
+
+@dataclass(frozen=True)
+class Route:
+    alias: str
+    transport: str | None
+    passed_over: dict[str, str]
+    rails: list[tuple[str, str]]
+    note: str | None
+
+
+class Walk:
+    def __init__(self, venue: Venue, alias: str) -> None:
+        self.route: Route | None = None
+        self._venue = venue
+        self._alias = alias
+
+    def checks(self) -> Iterator[Check]:
+        venue = self._venue
+        with meshrdma.start_peer_agent(
+            venue.url,
+            scope=venue.scope,
+            token=venue.token,
+            labels={VISITOR_LABEL: "doctor"},
+            timeout=_TIMEOUT,
+        ) as self._agent:
+            for check in self._stages():
+                yield check
+                if check.status == "failed":
+                    return
+
+    def _stages(self) -> Iterator[Check]:
+        if (record := self._agent._runtime.presence.lookup(self._alias)) is None:
+            detail = f"there is no agent {self._alias!r} in this scope"
+            yield Check("lookup", "failed", detail, "list them with `ctrlplane agents`")
+            return
+        yield Check("lookup", "ok", f"{self._alias!r} runs on {record.host.name!r}")
+        yield from self._link(record)
+        yield from self._nic_pairs(record)
+        yield self._read(record)
+
+    def _link(self, record: AgentRecord) -> Iterator[Check]:
+        where = f"{record.contact.address} port {record.contact.port}"
+        remedy = "open that port in the firewall, or start the peer with advertise="
+        try:
+            socket.create_connection(
+                (record.contact.address, record.contact.port), _DIAL_TIMEOUT
+            ).close()
+            dial = Check("link", "ok", f"{where} accepts connections")
+        except OSError as error:
+            dial = Check("link", "lacking", f"only the peer can dial: {where}: {error}", remedy)
+        proven = Check("authentication", "ok", "both ends proved that they are members")
+        try:
+            link = self._agent.connect_to(self._alias).wait(_TIMEOUT)
+        except meshrdma.AuthError as error:
+            yield dial
+            yield Check.from_message("authentication", "failed", str(error), None)
+        except meshrdma.TransportUnavailable as error:
+            yield from (dial, proven)
+            yield Check("transport", "failed", str(error), f"check transports=, and {_THERE_TOO}")
+        except meshrdma.MeshError as error:
+            frozen = "see whether its process is stopped, or holds the GIL"
+            yield Check("link", "failed", str(error), dial.remedy or frozen)
+        else:
+            self.route = Route(self._alias, link.transport, link.passed_over, link.rails, link.note)
+            yield from (dial, proven)
+            details = [f"{link.transport} is used"]
+            details += [f"not {name}: {reason}" for name, reason in link.passed_over.items()]
+            yield Check("transport", "ok", "; ".join([*details, *filter(None, [link.note])]))
+
+    def _nic_pairs(self, record: AgentRecord) -> Iterator[Check]:
+        """Not every pair need work, since rails are often separate networks. One must."""
+        own = self._agent._runtime.presence.record
+        if not all("rdma" in each.transports for each in (own, record)):
+            return
+        remedy = "check the cable, that each has an address on one subnet, and the switch's MTU"
+        works = False
+        for here, there in itertools.product(_rdma_nics(own.nics), _rdma_nics(record.nics)):
+            name = f"{here} to {there}"
+            try:
+                self._agent.connect_to(self._alias, here, there, transport="rdma").wait(_TIMEOUT)
+                self._verify(record)
+            except meshrdma.MeshError as error:
+                yield Check(name, "lacking", str(error), remedy)
+            else:
+                works = True
+                yield Check(name, "ok", "a read was verified")
+        if not works:
+            yield Check("NIC pairs", "failed", "both hosts have RDMA, but no pair works", remedy)
+
+    def _read(self, record: AgentRecord) -> Check:
+        assert self.route is not None
+        try:
+            self._agent.connect_to(self._alias, transport=self.route.transport).wait(_TIMEOUT)
+            self._verify(record)
+        except meshrdma.MeshError as error:
+            return Check.from_message("read", "failed", str(error), _THERE_TOO)
+        return Check(
+            "read", "ok", f"{size_text(SAMPLE_BYTES)} verified over {self.route.transport}"
+        )
+
+    def _verify(self, record: AgentRecord) -> None:
+        runtime, landing = self._agent._runtime, bytearray(SAMPLE_BYTES)
+        remote = runtime.event_loop.call(runtime.link_manager.resolve(self._alias, [SAMPLE_KEY]))[
+            SAMPLE_KEY
+        ]
+        local = self._agent.register_tensor("landing", landing, "none")
+        self._agent.read(self._alias, [(local, remote, 0, 0, SAMPLE_BYTES)]).wait()
+        if landing != sample_of(record.run):
+            raise meshrdma.ChecksumMismatch(
+                "the bytes that arrived are not the peer's; do not use this path"
+            )
+
+
+def _rdma_nics(nics: list[Nic]) -> list[str]:
+    return [nic.name for nic in nics if nic.kind == "rdma" and nic.health == "AVAILABLE"]

@@ -1,0 +1,1 @@
+"""CUDA devices and streams, as Python sees them."""

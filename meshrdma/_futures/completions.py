@@ -1,0 +1,160 @@
+"""Ways to learn of a transfer's end other than blocking on it: callbacks, `await` and `wait`."""
+
+import asyncio
+import contextlib
+import logging
+import queue
+import time
+from collections.abc import Callable, Coroutine, Generator, Iterable
+from typing import Any, Literal
+
+from ctrlplane._schema.arguments import check_seconds
+from meshrdma._base.threads import check_may_wait
+from meshrdma._core import Transfer
+from meshrdma._futures.callbacks import Callbacks, check_callback, run_callback
+
+_log = logging.getLogger("meshrdma")
+
+
+class Completions:
+    """The Python half of one agent's transfers. Listeners run on its event loop."""
+
+    def __init__(self, callbacks: Callbacks) -> None:
+        self._callbacks = callbacks
+        self._steps: dict[asyncio.Task[Any], Coroutine[Any, Any, Any]] = {}
+
+    def add_callback(self, transfer: Transfer, callback: Callable[[Transfer], object]) -> None:
+        def schedule(done: Transfer) -> None:
+            done.done()  # which marks its result as seen, so that it is never given back
+            self._callbacks.schedule(callback, done)
+
+        check_callback(callback)
+        if not transfer.done():
+            self._callbacks.start()
+            if transfer._listen(schedule):
+                return
+            transfer.done()
+        run_callback(callback, transfer)
+
+    def check_may_wait(self) -> None:
+        """Before a thread blocks on a transfer that only the event loop can finish."""
+        check_may_wait()
+
+    def iterate(self, transfer: Transfer) -> Generator[Any, None, Any]:
+        """The body of `await transfer`."""
+        return _outcome(transfer).__await__()
+
+    def step(self, transfer: Transfer, error: BaseException | None = None) -> Any:
+        """`send` and `throw`, for a task whose coroutine is the transfer itself.
+
+        As a mere awaitable it would never hear that its task was cancelled before it had begun.
+        """
+        if (task := asyncio.current_task()) is None:
+            raise RuntimeError("a transfer can be run only by an asyncio task")
+        if (steps := self._steps.get(task)) is None:
+            steps = self._steps[task] = _outcome(transfer, error)
+            task.add_done_callback(self._steps.pop)
+        elif error is not None:
+            return steps.throw(error)
+        return steps.send(None)
+
+
+async def _outcome(transfer: Transfer, early_error: BaseException | None = None) -> Any:
+    try:
+        if early_error is not None:
+            raise early_error
+        if not transfer.done():
+            await _until_done(transfer)
+    except asyncio.CancelledError:
+        with contextlib.suppress(asyncio.CancelledError):  # another one is no news
+            await cancel_all([transfer])
+        if not (transfer._is_receive and transfer.done() and not transfer.exception()):
+            raise
+        # It is too late to put the message back, so the task gets it before it is cancelled.
+        asyncio.get_running_loop().call_soon(_cancel_again, asyncio.current_task())
+    return transfer.wait()
+
+
+async def cancel_all(transfers: list[Transfer]) -> None:
+    """Returns or raises only once none uses its memory, however often the task is cancelled."""
+    for transfer in transfers:
+        transfer.cancel()
+    is_cancelled = False
+    for transfer in transfers:
+        while transfer._uses_memory:
+            try:
+                await _until_done(transfer)
+            except asyncio.CancelledError:
+                is_cancelled = True
+        transfer.cancel()  # a message that it was too late to stop may still be put back
+        transfer.done()  # which lets go of its tensors
+    if is_cancelled:
+        raise asyncio.CancelledError
+
+
+async def _until_done(transfer: Transfer) -> None:
+    """Leaves its result unseen."""
+    loop, finished = asyncio.get_running_loop(), asyncio.Event()
+
+    def wake(_: Transfer) -> None:
+        try:
+            loop.call_soon_threadsafe(finished.set)
+        except RuntimeError:
+            _log.debug("a transfer ended after the event loop that awaited it was closed")
+
+    if transfer._listen(wake):
+        try:
+            await finished.wait()
+        finally:
+            transfer._unlisten(wake)
+
+
+def _cancel_again(task: asyncio.Task[Any] | None) -> None:
+    """Unless the cancel was that of a timeout, whose block the task has left by now."""
+    if task is not None and not task.done() and task.cancelling():
+        task.uncancel()
+        task.cancel()
+
+
+def wait(
+    transfers: Iterable[Transfer],
+    timeout: float | None = None,
+    return_when: Literal["all", "first"] = "all",
+) -> tuple[set[Transfer], set[Transfer]]:
+    """Wait until all the transfers are done, or the first one is, or `timeout` seconds pass.
+
+    Returns the sets `(done, pending)`, and raises for neither a timeout nor a failed transfer.
+    They may belong to different agents.
+    """
+    if return_when not in ("all", "first"):
+        raise ValueError(f'return_when must be "all" or "first", not {return_when!r}')
+    if timeout is not None:
+        timeout = check_seconds("timeout", timeout)
+    everything = set(transfers)
+    for transfer in everything:
+        if not isinstance(transfer, Transfer):
+            raise TypeError(f"wait() takes transfers, not {type(transfer).__name__}")
+    done = {transfer for transfer in everything if transfer.done()}
+    wanted = len(everything) if return_when == "all" else min(len(everything), 1)
+    if len(done) < wanted and timeout != 0:
+        _await_some(everything - done, wanted - len(done), timeout)
+        done = {transfer for transfer in everything if transfer.done()}
+    return done, everything - done
+
+
+def _await_some(pending: set[Transfer], count: int, timeout: float | None) -> None:
+    check_may_wait()
+    deadline = None if timeout is None else time.monotonic() + timeout
+    finished: queue.SimpleQueue[Transfer] = queue.SimpleQueue()
+    listener = finished.put
+    try:
+        for transfer in pending:
+            if not transfer._listen(listener):
+                finished.put(transfer)
+        for _ in range(count):
+            finished.get(timeout=None if deadline is None else max(deadline - time.monotonic(), 0))
+    except queue.Empty:
+        return  # the caller reports the rest as pending
+    finally:
+        for transfer in pending:
+            transfer._unlisten(listener)

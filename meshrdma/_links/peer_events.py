@@ -1,0 +1,53 @@
+"""Tells `on_peer` callbacks who joins the scope and who is lost."""
+
+from collections.abc import Callable
+
+from ctrlplane._schema.models import WatchBatch
+from meshrdma._futures.callbacks import Callbacks
+
+PeerCallback = Callable[[str, str], object]
+
+
+class PeerEvents:
+    """For the event loop's thread."""
+
+    def __init__(self, callbacks: Callbacks, linked_run: Callable[[str], str | None]) -> None:
+        self._callbacks = callbacks
+        self._linked_run = linked_run
+        self._subscribers: list[PeerCallback] = []
+        self._listed: dict[str, str] = {}  # the run that the control plane has for each alias
+        self._announced: dict[str, str] = {}
+
+    def subscribe(self, callback: PeerCallback) -> None:
+        self._subscribers.append(callback)
+        for alias in self._announced:
+            self._callbacks.schedule(callback, alias, "joined")
+
+    def observe(self, batch: WatchBatch) -> None:
+        if batch.snapshot:
+            self._listed.clear()
+        for view in batch.views:
+            if view.record is None:
+                self._listed.pop(view.alias, None)
+            else:
+                self._listed[view.alias] = view.record.run
+        for alias in [
+            *(view.alias for view in batch.views),
+            *(self._announced if batch.snapshot else ()),
+        ]:
+            self.review(alias)
+
+    def review(self, alias: str) -> None:
+        before, now = self._announced.get(alias), self._listed.get(alias)
+        # A peer with a live link is not lost just because the control plane has forgotten it.
+        if before == now or (now is None and before == self._linked_run(alias)):
+            return
+        if self._announced.pop(alias, None):
+            self._tell(alias, "lost")
+        if now is not None:
+            self._announced[alias] = now
+            self._tell(alias, "joined")
+
+    def _tell(self, alias: str, event: str) -> None:
+        for callback in self._subscribers:
+            self._callbacks.schedule(callback, alias, event)

@@ -1,0 +1,137 @@
+"""Waiting for a link on a caller's behalf, and deciding when that has become pointless."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+
+from ctrlplane._schema.models import ConnectionSpec
+from meshrdma._errors import ConnectTimeout, ControlPlaneError, MeshError, PeerUnavailable
+from meshrdma._links.context import Context
+from meshrdma._links.link import Link
+from meshrdma._links.reconciler import Reconciler
+from meshrdma._wireup.protocol import PeerGone
+
+_log = logging.getLogger("meshrdma")
+
+
+async def link_for_use(context: Context, reconciler: Reconciler) -> Link:
+    """A link for a transfer or a lookup. This declares the connection if nobody has.
+
+    A peer that was never linked may still start, so it gets the whole timeout. One that was linked
+    and is gone fails at once.
+    """
+    if link := reconciler.healthy_link:
+        return link
+    # Asked beside the dial and not before it, so that a frozen control plane delays nothing.
+    refreshed = context.event_loop.spawn(refresh(context, reconciler))
+    refreshed.add_done_callback(lambda _: reconciler.announce())
+
+    def give_up() -> MeshError | None:
+        if reconciler.has_lasting_error:
+            return reconciler.error
+        if reconciler.refused_run is not None:
+            if reconciler.record is None or reconciler.record.run == reconciler.refused_run:
+                return _disconnected(reconciler) if refreshed.done() else None
+            reconciler.refused_run = None
+        if reconciler.own_spec is None:
+            reconciler.spec_for(ConnectionSpec(), implied=True)
+        if (
+            not (reconciler.has_linked or reconciler.was_known)
+            or not refreshed.done()
+            or reconciler.is_attempting
+        ):
+            return None
+        if reconciler.record is None:
+            return PeerUnavailable(f"peer {reconciler.alias!r} has left the mesh")
+        return (
+            reconciler.error
+            if reconciler.has_linked and isinstance(reconciler.error, PeerGone)
+            else None
+        )
+
+    try:
+        reconciler.hurry()
+        while True:
+            try:
+                return await _await_link(context, reconciler, context.settings.timeout, give_up)
+            except ConnectTimeout:
+                # A link that is being replaced first finishes its transfers, however long they are.
+                busy_at = reconciler.peer.busy_at if reconciler.peer else 0.0
+                if not busy_at or time.monotonic() - busy_at > context.settings.timeout:
+                    raise
+    finally:
+        refreshed.cancel()
+
+
+async def link_as_declared(context: Context, reconciler: Reconciler, timeout: float | None) -> Link:
+    """A link for `Connection.wait`, which sits out a peer's absence or restart."""
+
+    def give_up() -> MeshError | None:
+        if reconciler.refused_run is not None and reconciler.spec is None:
+            return _disconnected(reconciler)
+        return reconciler.error if reconciler.has_lasting_error else None
+
+    return await _await_link(context, reconciler, timeout, give_up)
+
+
+async def refresh(context: Context, reconciler: Reconciler) -> None:
+    """Ask for the peer's record: the watch may not cover it, or may be a moment behind.
+
+    Callers that queue behind one request share the next.
+    """
+    stale = reconciler.refreshes_begun
+    async with reconciler.refreshing:
+        if reconciler.refreshes_ended <= stale:
+            reconciler.refreshes_begun += 1
+            await _fetch_record(context, reconciler)
+            reconciler.refreshes_ended = reconciler.refreshes_begun
+
+
+async def _fetch_record(context: Context, reconciler: Reconciler) -> None:
+    before = reconciler.record
+    try:
+        record = await context.event_loop.offload(lambda: context.presence.lookup(reconciler.alias))
+    except MeshError as error:
+        _log.debug("going by the last known record of %r: %s", reconciler.alias, error)
+        return
+    if record is not None or reconciler.record is before:
+        reconciler.observe(record, reconciler.their_spec)
+
+
+async def _await_link(
+    context: Context,
+    reconciler: Reconciler,
+    timeout: float | None,
+    give_up: Callable[[], MeshError | None],
+) -> Link:
+    try:
+        async with asyncio.timeout(timeout):
+            while (link := reconciler.healthy_link) is None:
+                if (error := give_up()) is not None:
+                    raise type(error)(str(error))
+                await reconciler.changed.wait()
+            return link
+    except TimeoutError:
+        raise _timed_out(context, reconciler, timeout) from None
+
+
+def _disconnected(reconciler: Reconciler) -> PeerUnavailable:
+    return PeerUnavailable(
+        f"peer {reconciler.alias!r} was disconnected; call connect_to to allow it again"
+    )
+
+
+def _timed_out(context: Context, reconciler: Reconciler, timeout: float | None) -> MeshError:
+    waited = f"no link to peer {reconciler.alias!r} after {timeout:g} s"
+    if reconciler.record is not None:
+        return ConnectTimeout(
+            f"{waited}; {reconciler.error or 'it does not answer, and may be frozen'}"
+        )
+    if context.presence.trouble:
+        return ControlPlaneError(f"{waited}, for want of its address: {context.presence.trouble}")
+    return ConnectTimeout(
+        f"{waited}: no agent in scope {context.settings.scope!r} has that alias; "
+        "check the spelling against `ctrlplane agents`, and that it uses the same control plane "
+        "and scope"
+    )

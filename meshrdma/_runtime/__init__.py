@@ -1,0 +1,1 @@
+"""Assembles an agent's parts, and shuts them down."""

@@ -1,0 +1,321 @@
+"""The parts behind a PeerAgent: assembling them in order, and taking them apart again."""
+
+import contextlib
+import logging
+import os
+import secrets
+import socket
+import threading
+import time
+from collections.abc import Awaitable, Callable, Iterator
+from typing import Any, Protocol, TypeVar
+
+from ctrlplane import Client
+from ctrlplane._schema.models import AgentRecord, Contact, Host, Nic, WatchBatch
+from meshrdma import _core
+from meshrdma._base import network
+from meshrdma._base.event_loop import EventLoop
+from meshrdma._base.settings import Settings
+from meshrdma._base.threads import own_work, role
+from meshrdma._control.presence import Presence, as_mesh_errors
+from meshrdma._errors import ControlPlaneError, DeliveryError, MeshError, PeerUnavailable
+from meshrdma._fleet.commands import Commands
+from meshrdma._fleet.lifecycle import Lifecycle
+from meshrdma._fleet.reporter import Reporter, capabilities
+from meshrdma._futures.callbacks import Callbacks
+from meshrdma._futures.completions import Completions
+from meshrdma._links.context import Context
+from meshrdma._links.manager import LinkManager
+from meshrdma._links.retention import Retentions
+from meshrdma._links.stats import TransferStats
+from meshrdma._memory.arena import Arena
+from meshrdma._memory.registry import Registry
+from meshrdma._messaging.messenger import Messenger
+from meshrdma._runtime import at_exit, delivery
+from meshrdma._transports.base import TransportContext
+from meshrdma._transports.selection import Transports
+from meshrdma._wireup.auth import Identity
+from meshrdma._wireup.listener import Listener
+
+
+class Extension(Protocol):
+    """State that a higher layer keeps for each agent. The agent closes it when it shuts down."""
+
+    def __init__(self, context: Context) -> None: ...
+    def close(self) -> None: ...
+
+
+T = TypeVar("T")
+E = TypeVar("E", bound=Extension)
+
+_log = logging.getLogger("meshrdma")
+
+_ROUTE_RETRY = 0.25
+
+
+class Runtime:
+    def __init__(self, settings: Settings, client: Client, alias: str, replace: bool) -> None:
+        self.settings = settings
+        self.local_handles: dict[str, _core.LocalRegion] = {}
+        self.remote_handles: dict[str, dict[str, _core.RemoteRegion]] = {}
+        self._extensions: dict[type, Any] = {}
+        self._pid = os.getpid()
+        self._ended_by: MeshError | None = None
+        self._ending = threading.RLock()
+        self._is_shut_down = self._skips_flush = False
+        with contextlib.ExitStack() as undo:
+            undo.callback(client.close)
+            self._assemble(client, alias, replace, undo)
+            undo.pop_all()
+        at_exit.add(self)
+
+    def check(self) -> None:
+        """Raise unless this process may use the agent."""
+        self.check_not_inherited()
+        if self._ended_by is not None:
+            raise type(self._ended_by)(str(self._ended_by))
+
+    def check_not_inherited(self) -> None:
+        if self._pid != os.getpid():
+            raise MeshError(
+                "this agent belongs to the process that this one was forked from; "
+                "start a new agent here"
+            )
+
+    @contextlib.contextmanager
+    def asking(self) -> Iterator[Client]:
+        """The control plane's client, for a caller's own question."""
+        self.check()
+        try:
+            with as_mesh_errors():
+                yield self.presence.client
+        except ControlPlaneError:
+            self.check()  # a shutdown ends the question by closing the client
+            raise
+
+    def extension(self, kind: type[E]) -> E:
+        """Return this agent's one instance of `kind`, made on first use. Any thread may call."""
+        if kind not in self._extensions:
+            self._extensions.setdefault(kind, kind(self._context))
+        instance: E = self._extensions[kind]
+        return instance
+
+    def nics(self) -> list[Nic]:
+        nics = self.transports.nics()
+        if not any(nic.health == "AVAILABLE" for nic in nics):
+            nics.append(network.describe_interface(self._interface))
+        return nics
+
+    def read_locked(self, function: Callable[[], T]) -> T:
+        """Call a function that only reads, under reentrant locks, before or after a shutdown."""
+        if role.may_wait:
+            with contextlib.suppress(MeshError):  # the loop has stopped, so it needs no lock
+                return self.event_loop.run(function)
+        return function()
+
+    def call_or_postpone(self, call: Callable[[], object]) -> None:
+        """For a call that waits but gives no result, and so can also be made a moment later."""
+        if role.may_wait:
+            call()
+        else:
+            self.callbacks.postpone(call)
+
+    def shutdown(self, *, flush: bool) -> None:
+        if self._pid != os.getpid():
+            return  # a child's exit, say: the agent is not its to end
+        self._skips_flush |= not flush
+        if role.is_own:
+            self.callbacks.postpone(lambda: self.shutdown(flush=flush))
+            return
+        is_flushed = False
+        try:
+            self.flush()
+            is_flushed = flush
+        finally:
+            try:
+                self.close()
+            except DeliveryError as error:
+                if is_flushed:
+                    raise
+                _log.warning("%s", error)
+
+    def flush(self) -> None:
+        """Take no more from the program, and finish the writes and letters under way."""
+        if self._pid != os.getpid():
+            return
+        if not self._is_shut_down:
+            self.commands.close()
+        self._ended_by = MeshError("the agent has been shut down")
+        self.engine.begin_closing()
+        delivery.flush(
+            self.engine, self.link_manager, self.settings.timeout, lambda: self._skips_flush
+        )
+
+    def close(self) -> None:
+        """Raises if a delivery has failed unseen, or if a frozen peer may still touch memory."""
+        if self._pid != os.getpid():
+            return
+        self._skips_flush = True
+        self.flush()
+        with self._ending, own_work(may_wait=True):
+            if self._is_shut_down:
+                return
+            self._is_shut_down = True
+            at_exit.running.discard(self)
+            frozen_peer = self._take_apart()
+        lost = delivery.report_losses(self.engine, self.alias)
+        self.lifecycle.end()
+        self.callbacks.finish()
+        if frozen_peer is not None and lost is not None:
+            frozen_peer.add_note(str(lost))
+        if (error := frozen_peer or lost) is not None:
+            raise error
+
+    def _take_apart(self) -> PeerUnavailable | None:
+        assert self._ended_by is not None
+        frozen_peer = None
+        try:
+            self.event_loop.call(self.link_manager.close(self._ended_by, "it has shut down"))
+        except PeerUnavailable as error:
+            frozen_peer = error
+        with own_work():
+            self.presence.leave()
+        self.engine.stop()
+        self.event_loop.call(self._drain_events())
+        self.event_loop.stop()
+        while self.engine.next_event():  # of the promises that this has broken
+            pass
+        self.engine.close_events()
+        self.registry.close(peers_are_quiesced=frozen_peer is None)
+        for extension in self._extensions.copy().values():
+            extension.close()
+        self.transports.close()
+        self.arena.close()
+        return frozen_peer
+
+    def _assemble(
+        self, client: Client, alias: str, replace: bool, undo: contextlib.ExitStack
+    ) -> None:
+        settings = self.settings
+        deadline = time.monotonic() + settings.timeout
+        listener, contact = self._listen(client.url, deadline, undo)
+
+        self.presence = Presence(client, settings.timeout)
+        devices = undo.enter_context(contextlib.ExitStack())  # closed after their event loop
+        self.event_loop = EventLoop()
+        undo.callback(self.event_loop.stop)
+        self.arena = Arena(self.event_loop)
+        devices.callback(self.arena.close)
+        self.callbacks = Callbacks(self.event_loop.post)
+        self.transports = Transports(
+            TransportContext(
+                settings, self._interface, self.event_loop, self.arena, self._on_nics_changed
+            )
+        )
+        devices.callback(self.transports.close)
+        self.engine = _core.Engine(
+            settings.progress_threads,
+            settings.timeout,
+            settings.unread_bytes,
+            self.local_handles,
+            self.remote_handles,
+            Completions(self.callbacks),
+        )
+        undo.callback(self.engine.close_events)
+        undo.callback(self.engine.stop)
+        self.registry = Registry(
+            self.engine,
+            self.local_handles,
+            self.presence,
+            self.event_loop,
+            self._revoke,
+            settings.timeout,
+        )
+
+        host, run = Host(contact.address, socket.gethostname()), secrets.token_hex(16)
+        nics, usable = self.nics(), self.transports.usable()
+        record = AgentRecord(
+            alias, run, settings.labels, host, nics, usable, contact, capabilities()
+        )
+        self.transfer_stats, self.retentions = TransferStats(), Retentions()
+        self.alias = self.presence.join(record, replace=replace, deadline=deadline)
+        context = self._context = Context(
+            settings=settings,
+            identity=Identity(settings.scope, self.alias, run, contact.secret, settings.token),
+            interface=self._interface,
+            engine=self.engine,
+            remote_handles=self.remote_handles,
+            event_loop=self.event_loop,
+            listener=listener,
+            presence=self.presence,
+            registry=self.registry,
+            transfer_stats=self.transfer_stats,
+            retentions=self.retentions,
+            transports=self.transports,
+        )
+        self.link_manager = LinkManager(context, self.callbacks)
+        self.messenger = Messenger(context, self.link_manager)
+        self.commands = Commands(self.presence)
+        self.lifecycle = Lifecycle(self.commands, self._settle, self.presence.report_soon)
+        self.reporter = Reporter(context, self.link_manager, self.commands, self.lifecycle)
+        self.event_loop.post(self.link_manager.start)
+        self.presence.start(
+            on_views=self._on_views,
+            on_evicted=lambda error: self.event_loop.post(self._evict, error),
+            make_report=self.reporter.report,
+        )
+
+    def _listen(
+        self, url: str, deadline: float, undo: contextlib.ExitStack
+    ) -> tuple[Listener, Contact]:
+        host, advertise = self.settings.host, self.settings.advertise
+        address, port = network.split_address(advertise) if advertise else (None, None)
+        if host is None:
+            is_ours = address is not None and network.interface_with(address) is not None
+            host = address if address and is_ours else _route(url, deadline)
+        listener = Listener(host, self.settings.port)
+        undo.callback(listener.close)
+        own = _route(url, deadline) if network.is_wildcard(listener.address) else listener.address
+        self._interface = network.interface_with(own) or own
+        return listener, Contact(address or own, port or listener.port, secrets.token_hex(32))
+
+    def _on_views(self, batch: WatchBatch) -> None:
+        self.event_loop.post(self.link_manager.observe, batch)
+        if batch.directives is not None:
+            self.commands.observe(batch.directives.tasks)
+            self.lifecycle.obey(batch.directives.order)
+
+    def _settle(self) -> None:
+        self.event_loop.call(self.link_manager.settle())
+
+    def _revoke(
+        self, regions: list[int], are_named: bool, expires: float | None
+    ) -> Awaitable[None]:
+        return self.link_manager.revoke(regions, are_named, expires)
+
+    def _on_nics_changed(self) -> None:
+        if self in at_exit.running:
+            self.presence.publish_record(nics=self.nics(), transports=self.transports.usable())
+            self.link_manager.note_nics_changed()
+
+    def _evict(self, error: MeshError) -> None:
+        _log.error("%s; this agent no longer serves or makes transfers", error)
+        self._ended_by = self._ended_by or error
+        self.commands.observe([])
+        self.lifecycle.end()
+        self.event_loop.spawn(self.link_manager.close(error, "another agent has taken its alias"))
+
+    async def _drain_events(self) -> None:
+        while self.link_manager.dispatch_events():
+            pass
+
+
+def _route(url: str, deadline: float) -> str:
+    """Waits, since a control plane's name often resolves only once it is up."""
+    while True:
+        try:
+            return network.address_towards(url)
+        except ControlPlaneError:
+            if time.monotonic() + _ROUTE_RETRY > deadline:
+                raise
+            time.sleep(_ROUTE_RETRY)

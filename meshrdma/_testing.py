@@ -1,0 +1,145 @@
+"""The one interface through which tests inject faults into an agent and look inside it.
+
+It is internal, and no other module imports it. Any thread of the agent's process may call it.
+"""
+
+import os
+import types
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ctrlplane._schema.models import AgentRecord
+from meshrdma import _core
+from meshrdma._api.agent import PeerAgent
+from meshrdma._errors import MeshError
+from meshrdma._links.link import Link
+from meshrdma._links.reconciler import Reconciler
+
+
+class LinkState(NamedTuple):
+    id: int
+    lanes: int
+    is_draining: bool
+    has_failed: bool
+    open_requests: int  # These are lookups and drains that the peer has not answered.
+
+
+class PeerState(NamedTuple):
+    link: LinkState | None
+    is_listed: bool  # The control plane has a record of it.
+    is_wanted: bool  # An agent or the topology has declared a connection.
+    handles: int  # These are our handles on its regions.
+    retained: int  # These are the regions that we ask it to keep.
+
+
+class RegionState(NamedTuple):
+    id: int
+    name: str
+    address: int
+    nbytes: int
+    is_ending: bool  # It is withdrawn, but a peer or a transfer still uses it.
+
+
+class Hooks:
+    def __init__(self, agent: PeerAgent) -> None:
+        self._runtime = agent._runtime
+
+    # These methods inject faults.
+
+    def replace_link(self, peer: str) -> None:
+        """Begin to replace the link, as a better path or another `qp_num` would.
+
+        Transfers that are submitted after this returns wait for the new link.
+        """
+        link = self._link(peer)
+        self._runtime.event_loop.run(lambda: link.renew("a test asked for another"))
+        link.core.drain()
+
+    def forge_handle(self, peer: str, region: int) -> _core.RemoteRegion:
+        """Return a handle, for tcp, that claims far more bytes and rights than the region has."""
+        link, access = self._link(peer), _core.READ | _core.WRITE
+        dense = types.SimpleNamespace(shape=None, strides=None)
+
+        def forge() -> _core.RemoteRegion:
+            handle = link.peer.core.adopt(region, "forged", 0, 2**40, access, False, dense)  # type: ignore[arg-type]
+            link.core.unpack_rkey(handle, b"")
+            return handle
+
+        return self._runtime.event_loop.run(forge)
+
+    def fail_receives(self, error: MeshError) -> None:
+        self._runtime.engine.fail_receivers(None, error)
+
+    def post_to_event_loop(self, function: Callable[[], object]) -> None:
+        self._runtime.event_loop.post(function)
+
+    def post_to_callback_thread(self, function: Callable[[], object]) -> None:
+        self._runtime.callbacks.postpone(function)
+
+    def replace_lookups(self, lookup: Callable[[str], AgentRecord | None]) -> None:
+        """Answer the agent's questions for a peer's record in place of the control plane."""
+        vars(self._runtime.presence)["lookup"] = lookup
+
+    def switch_replica(self) -> None:
+        """Send later requests to the next replica of the control plane."""
+        pool = self._runtime.presence.client._pool
+        pool.move_on(pool.endpoint)
+
+    # These methods only look.
+
+    def record(self) -> AgentRecord | None:
+        """Return what the control plane tells members of this agent, including its secret."""
+        return self._runtime.presence.lookup(self._runtime.alias)
+
+    def rejoins(self) -> int:
+        return self._runtime.presence.rejoins
+
+    def peers(self) -> dict[str, PeerState]:
+        """Return every alias for which the agent keeps any state."""
+        reconcilers = self._runtime.link_manager.reconcilers.copy()
+        return {alias: _state_of(each) for alias, each in reconcilers.items()}
+
+    def running_commands(self) -> int:
+        return self._runtime.commands.count
+
+    def is_retaining_for(self, peer: str) -> bool:
+        return self._runtime.retentions.run_of(peer) is not None
+
+    def regions(self) -> list[RegionState]:
+        """Return every registration that holds memory, with or without a name."""
+        return [
+            RegionState(it.id, it.description.name, it.span.address, it.span.nbytes, is_ending)
+            for it, is_ending in self._runtime.event_loop.run(self._runtime.registry.entries)
+        ]
+
+    def region(self, name: str) -> RegionState:
+        (found,) = (it for it in self.regions() if it.name == name and not it.is_ending)
+        return found
+
+    def arena_bytes(self) -> int:
+        """Return how much memory the file behind `agent.empty` occupies."""
+        return os.fstat(self._runtime.arena.fileno()).st_blocks * 512
+
+    def _link(self, peer: str) -> Link:
+        link = self._runtime.link_manager.reconcilers[peer].link
+        if link is None:
+            raise LookupError(f"there is no link to {peer!r}")
+        return link
+
+
+def _state_of(reconciler: Reconciler) -> PeerState:
+    link, peer = reconciler.link, reconciler.peer
+    return PeerState(
+        link=None if link is None else _link_state_of(link),
+        is_listed=reconciler.record is not None,
+        is_wanted=bool(reconciler.spec),
+        handles=len(peer.handles) if peer else 0,
+        retained=len(peer.retentions or ()) if peer else 0,
+    )
+
+
+def _link_state_of(link: Link) -> LinkState:
+    has_failed = link.core.failure is not None
+    return LinkState(
+        link.core.id, link.choice.lanes.width, link.is_draining, has_failed, link.open_requests
+    )

@@ -1,0 +1,1 @@
+"""Discovery and set-up for the rdma transport."""

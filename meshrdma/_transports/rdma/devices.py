@@ -1,0 +1,144 @@
+"""This host's RDMA devices: which there are, which are usable, and the GID to use on each port."""
+
+import ipaddress
+import logging
+import os
+import socket
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+from ctrlplane._schema.models import Nic, Port
+from meshrdma._base.settings import environment_integer
+from meshrdma._errors import TransportUnavailable
+
+if TYPE_CHECKING:
+    from meshrdma._transports import _rdma
+
+_log = logging.getLogger("meshrdma")
+
+SYSFS = Path("/sys/class/infiniband")
+
+_PORT_STATES = ("NOP", "DOWN", "INIT", "ARMED", "ACTIVE", "ACTIVE_DEFER")
+_GID_TYPES = ("IB", "RoCE v1", "RoCE v2")
+
+Gid = tuple[int, bytes, int, int]  # index, raw, type, ifindex
+
+
+@dataclass
+class Device:
+    nic: Nic
+    handle: "_rdma.Device | None" = field(default=None, repr=False)  # None if it did not open
+
+    def usable_ports(self) -> list[Port]:
+        return [port for port in self.nic.ports if port.state == "ACTIVE" and port.gid is not None]
+
+
+def load_verbs() -> ModuleType:
+    """The extension module. Raises TransportUnavailable, with the remedy, if it cannot load."""
+    try:
+        import meshrdma._transports._rdma as verbs
+    except ModuleNotFoundError:
+        raise TransportUnavailable(
+            "meshrdma was built without the libibverbs headers; install libibverbs-dev "
+            "(rdma-core-devel), then reinstall meshrdma with pip's --force-reinstall --no-cache-dir"
+        ) from None
+    except ImportError as error:
+        raise TransportUnavailable(
+            f"libibverbs does not load ({error}); install libibverbs1 and ibverbs-providers"
+        ) from None
+    return verbs
+
+
+def kernel_devices() -> list[str]:
+    return sorted(os.listdir(SYSFS)) if SYSFS.is_dir() else []
+
+
+def discover(wanted: list[str] | None) -> list[Device]:
+    """Open the wanted devices, or all. One that is not usable is listed with the reason."""
+    names = kernel_devices()
+    if not names:
+        return []
+    try:
+        verbs = load_verbs()
+    except TransportUnavailable as error:
+        _log.warning("this host has RDMA devices (%s), but %s", ", ".join(names), error)
+        return [_unavailable(name, str(error)) for name in names if not wanted or name in wanted]
+    speaks_infiniband = dict(verbs.list_devices())
+    devices = []
+    for name in names if wanted is None else [name for name in wanted if name in names]:
+        if name not in speaks_infiniband:
+            why = "libibverbs cannot use it; install ibverbs-providers, and expose /dev/infiniband"
+            devices.append(_unavailable(name, why))
+        elif not speaks_infiniband[name]:
+            why = "it has no InfiniBand or RoCE queue pairs (iWARP and EFA are not supported)"
+            devices.append(_unavailable(name, why))
+        else:
+            try:
+                devices.append(describe(name, verbs.Device(name)))
+            except TransportUnavailable as error:
+                devices.append(_unavailable(name, str(error)))
+    return devices
+
+
+def describe(name: str, handle: "_rdma.Device") -> Device:
+    """Ask an open device how it stands now."""
+    override = environment_integer("MESHRDMA_GID_INDEX", 0, 255)
+    try:
+        ports = [_describe_port(*port, override) for port in handle.ports()]
+    except TransportUnavailable as error:
+        return Device(_unavailable(name, str(error)).nic, handle)
+    device = Device(Nic(name, "rdma", "AVAILABLE", ports, _numa_node(name)), handle)
+    if device.usable_ports():
+        return device
+    if not any(port.state == "ACTIVE" for port in ports):
+        why = "no port is active"
+    elif override is None:
+        why = "no active port has a GID; give its network interface an address"
+    else:
+        why = f"no active port has a GID at MESHRDMA_GID_INDEX={override}"
+    return Device(Nic(name, "rdma", "UNAVAILABLE", ports, _numa_node(name), why), handle)
+
+
+def choose_gid(gids: list[Gid], override: int | None) -> Gid | None:
+    """RoCE v2 first; within it IPv4, then global IPv6, then link-local, which is not routed."""
+
+    def rank(gid: Gid) -> tuple[bool, bool, bool, int]:
+        index, raw, kind, _ = gid
+        address = ipaddress.IPv6Address(raw)
+        is_link_local = (address.ipv4_mapped or address).is_link_local
+        return _GID_TYPES[kind] == "RoCE v1", is_link_local, not address.ipv4_mapped, index
+
+    candidates = [gid for gid in gids if any(gid[1]) and override in (None, gid[0])]
+    return min(candidates, key=rank, default=None)
+
+
+def _describe_port(
+    number: int,
+    state: int,
+    is_ethernet: bool,
+    mtu: int,
+    lid: int,
+    gids: list[Gid],
+    override: int | None,
+) -> Port:
+    link_type = "RoCE" if is_ethernet else "IB"
+    if (gid := choose_gid(gids, override)) is None:
+        return Port(number, link_type, _PORT_STATES[state], mtu, lid)
+    index, raw, kind, ifindex = gid
+    text = socket.inet_ntop(socket.AF_INET6, raw)
+    netdev = dict(socket.if_nameindex()).get(ifindex)
+    return Port(
+        number, link_type, _PORT_STATES[state], mtu, lid, text, index, _GID_TYPES[kind], netdev
+    )
+
+
+def _numa_node(name: str) -> int | None:
+    path = SYSFS / name / "device" / "numa_node"
+    node = int(path.read_text()) if path.is_file() else -1
+    return node if node >= 0 else None
+
+
+def _unavailable(name: str, reason: str) -> Device:
+    return Device(Nic(name, "rdma", "UNAVAILABLE", [], reason=reason))

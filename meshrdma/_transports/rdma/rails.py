@@ -1,0 +1,65 @@
+"""Pairs one agent's NICs with another's. Both ends compute the same pairs from the same cards."""
+
+import ipaddress
+
+from msgspec import Struct
+
+from ctrlplane._schema.models import ConnectionSpec, Port
+
+
+class Nic(Struct, frozen=True):
+    """A usable NIC, as a card lists it."""
+
+    name: str
+    ports: list[Port]
+
+
+class End(Struct, frozen=True):
+    """One end of a possible rail."""
+
+    name: str
+    port: Port
+
+
+Rail = tuple[End, End]  # the dialler's end, then the acceptor's
+
+
+def eligible(nics: list[Nic], own: ConnectionSpec, other: ConnectionSpec) -> list[End]:
+    """The NICs of one agent that both wishes allow. Port 1, the default, means any active one."""
+    names = {own.local_device, other.peer_device} - {None}
+    named = [nic for nic in nics if nic.name in names]
+    number = max(own.ib_port, other.ib_port)
+    ends = []
+    for nic in named or nics:
+        if ports := [port for port in nic.ports if number in (1, port.port)]:
+            ends.append(End(nic.name, ports[0]))
+    return ends
+
+
+def candidates(diallers: list[End], acceptors: list[End]) -> list[Rail]:
+    """Every pair that might work, likeliest first."""
+    ranked = [
+        ((_subnet(one) != _subnet(other), one.name != other.name, (j - i) % len(acceptors)), i, j)
+        for i, one in enumerate(diallers)
+        for j, other in enumerate(acceptors)
+        if one.port.link_type == other.port.link_type and len(_subnet(one)) == len(_subnet(other))
+    ]
+    return [(diallers[i], acceptors[j]) for _, i, j in sorted(ranked)]
+
+
+def next_round(untried: list[Rail], proven: list[Rail], most: int) -> list[Rail]:
+    """The likeliest pairs that share no NIC with each other or with a proven rail."""
+    rails = list(proven)
+    for rail in untried:
+        is_free = all(
+            rail[0].name != one.name and rail[1].name != other.name for one, other in rails
+        )
+        if is_free and len(rails) < most:
+            rails.append(rail)
+    return rails[len(proven) :]
+
+
+def _subnet(end: End) -> bytes:
+    """A guess, good enough to order probes by: the /24 of IPv4, or the /64 of anything else."""
+    address = ipaddress.IPv6Address(end.port.gid or 0)
+    return address.ipv4_mapped.packed[:3] if address.ipv4_mapped else address.packed[:8]

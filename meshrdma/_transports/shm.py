@@ -1,0 +1,149 @@
+"""Setting up the local transport: the two ends swap descriptors over a Unix socket.
+
+That they can is the proof that they share a kernel and a user. Nothing is done to make
+process_vm_readv possible where it is not: the ring then carries its share.
+"""
+
+import contextlib
+import hmac
+import os
+import socket
+import struct
+from pathlib import Path
+
+from msgspec import Struct
+
+from meshrdma._base import fork_safety
+from meshrdma._errors import TransportUnavailable
+from meshrdma._transports import _shm
+from meshrdma._transports.base import Transport, TransportContext
+from meshrdma._wireup.negotiation import Lanes, Setup
+
+_CREDENTIALS = struct.Struct("iII")  # pid, uid, gid
+_DESCRIPTORS = 5
+_BACKLOG = 16
+
+
+class _Params(Struct):
+    boot: str
+    network: int  # an abstract socket is visible in one network namespace only
+    user: int
+
+
+class ShmTransport(Transport):
+    def __init__(self, surroundings: TransportContext) -> None:
+        self._arena = surroundings.arena
+        self._life: _shm.Life | None = None
+        self._trouble: str | None = None
+        try:
+            boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+            self._params = _Params(boot, os.stat("/proc/thread-self/ns/net").st_ino, os.geteuid())
+        except OSError as error:
+            self._trouble = f"/proc does not say which host this is ({error})"
+
+    def why_not(self) -> str | None:
+        return self._trouble
+
+    def params(self) -> _Params:
+        return self._params
+
+    async def establish(self, setup: Setup) -> Lanes:
+        mine, theirs = setup.params_by_transport("local", _Params)
+        if mine.boot != theirs.boot:
+            raise setup.decline("the two are on different hosts")
+        if mine.network != theirs.network:
+            raise setup.decline("the two are in different network namespaces")
+        if mine.user != theirs.user:
+            raise setup.decline("the two run as different users")
+
+        self._life = self._life or _shm.Life()
+        link, offered = _shm.open_link(setup.peer)
+        offered += (self._life.fileno(), self._arena.fileno())
+        swap = _swap_as_dialler if setup.handshake.is_dialler else _swap_as_acceptor
+        try:
+            with contextlib.ExitStack() as opened:
+                sock, fds = await swap(setup, offered, opened)
+                probe_error = _shm.join_link(link, sock.fileno(), fds, _peer_of(sock)[0])
+        except BaseException:
+            link.close("its set-up failed", "")
+            raise
+        note = None
+        if probe_error:
+            note = (
+                f"process_vm_readv does not work on the peer ({os.strerror(probe_error)}), "
+                "so its threads copy through a shared ring"
+            )
+        return Lanes(link, [(setup.mine.interface, setup.theirs.interface)], 1, note)
+
+    def close(self) -> None:
+        if self._life is not None:
+            self._life.end()
+
+
+# Each step follows an exchange that proves the other end's part done, so none of them can block.
+
+
+async def _swap_as_dialler(
+    setup: Setup, offered: list[int], opened: contextlib.ExitStack
+) -> tuple[socket.socket, list[int]]:
+    await setup.exchange()
+    sock = _open_socket(opened)
+    sock.connect(_address(setup))
+    _give(sock, setup.handshake.lane_token("from the dialler"), offered)
+    await setup.exchange()
+    await setup.exchange()
+    return sock, _take(sock, setup.handshake.lane_token("from the acceptor"), opened)
+
+
+async def _swap_as_acceptor(
+    setup: Setup, offered: list[int], opened: contextlib.ExitStack
+) -> tuple[socket.socket, list[int]]:
+    listener = _open_socket(opened)
+    listener.bind(_address(setup))
+    listener.listen(_BACKLOG)
+    await setup.exchange()
+    await setup.exchange()
+    sock = opened.enter_context(fork_safety.shield(listener.accept()[0]))
+    sock.setblocking(False)
+    fds = _take(sock, setup.handshake.lane_token("from the dialler"), opened)
+    _give(sock, setup.handshake.lane_token("from the acceptor"), offered)
+    await setup.exchange()
+    return sock, fds
+
+
+def _address(setup: Setup) -> str:
+    return f"\0meshrdma-{setup.handshake.lane_token('unix socket').hex()[:32]}"
+
+
+def _open_socket(opened: contextlib.ExitStack) -> socket.socket:
+    sock = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK)
+    return opened.enter_context(fork_safety.shield(sock))
+
+
+def _peer_of(sock: socket.socket) -> tuple[int, ...]:
+    """Its pid is 0 if this process's namespace cannot see it."""
+    return _CREDENTIALS.unpack(
+        sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    )
+
+
+def _give(sock: socket.socket, lane_token: bytes, fds: list[int]) -> None:
+    if _peer_of(sock)[1] != os.geteuid():
+        raise TransportUnavailable("another user's process is on the Unix socket")
+    socket.send_fds(sock, [lane_token], fds)
+
+
+def _take(sock: socket.socket, lane_token: bytes, opened: contextlib.ExitStack) -> list[int]:
+    # socket.recv_fds ignores its flags, and these must close on exec.
+    rights = struct.Struct(f"{_DESCRIPTORS}i")
+    shown, extras, _, _ = sock.recvmsg(
+        len(lane_token), socket.CMSG_SPACE(rights.size), socket.MSG_CMSG_CLOEXEC
+    )
+    fds = [fd for _, _, data in extras for (fd,) in struct.iter_unpack("i", data)]
+    for fd in fds:
+        opened.callback(os.close, fd)
+    if not hmac.compare_digest(shown, lane_token):
+        raise TransportUnavailable("a stranger is on the Unix socket")
+    if len(fds) != _DESCRIPTORS:
+        raise TransportUnavailable("the peer's descriptors did not arrive; check `ulimit -n`")
+    return fds

@@ -1,0 +1,166 @@
+"""The versions that one agent serves: listing them, and ending them once nobody has them pinned."""
+
+import asyncio
+import contextlib
+import logging
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from ctrlplane._schema.limits import MAX_SERVED_VERSIONS
+from ctrlplane._schema.models import ServedVersion
+from meshrdma._base.threads import own_work, role
+from meshrdma._core import Transfer
+from meshrdma._errors import MeshError
+from meshrdma._links.context import Context
+from meshrdma._weights.packing import VersionBuffers
+
+_REUSE_SECONDS = 0.25  # for readers to let go of an evicted version; a frozen one never does
+
+_log = logging.getLogger("meshrdma")
+
+
+@dataclass(frozen=True, eq=False)
+class Entry:
+    served: ServedVersion
+    buffers: VersionBuffers
+
+
+class VersionStore:
+    """For callers' threads. Whoever changes it does so within `changing`."""
+
+    def __init__(self, context: Context) -> None:
+        self.last_publish: Transfer | None = None  # each waits for the one before
+        self._lock = threading.RLock()
+        self._queue_lock = threading.Lock()  # guards `last_publish` and `newest`
+        self._threads_inside: list[int] = []
+        self.newest: dict[str, int] = {}  # the version last given to `publish`, by name
+        self.own_retentions: list[int] = []  # for the event loop's thread
+        self._context = context
+        self._listed: list[Entry] = []
+        self._unended: dict[int, Entry] = {}  # by manifest; also those that only pins keep
+        self._revoking: set[Entry] = set()  # ended, but a reader may not have let go yet
+
+    @contextlib.contextmanager
+    def changing(self) -> Iterator[None]:
+        """A publish in the background may be waiting for this, and a shutdown for that."""
+        with self._inside(), own_work(may_wait=role.may_wait), self._lock:
+            yield
+
+    @contextlib.contextmanager
+    def queueing(self) -> Iterator[None]:
+        if threading.get_ident() in self._threads_inside:
+            raise MeshError(
+                "this thread is in the middle of publishing or pulling, so a signal handler, "
+                "finalizer or generator on it cannot publish or unpublish"
+            )
+        with self._inside(), self._queue_lock:
+            yield
+
+    @contextlib.contextmanager
+    def _inside(self) -> Iterator[None]:
+        self._threads_inside.append(threading.get_ident())
+        try:
+            yield
+        finally:
+            self._threads_inside.remove(threading.get_ident())
+
+    def listed(self, name: str) -> list[Entry]:
+        return [entry for entry in self._listed.copy() if entry.served.name == name]
+
+    def offers(self, name: str) -> list[Entry]:
+        return [entry for entry in self.listed(name) if entry.served.rank is None]
+
+    def find(self, manifest: int) -> Entry | None:
+        return self._unended.get(manifest)
+
+    @contextlib.contextmanager
+    def filling(self, buffers: VersionBuffers) -> Iterator[None]:
+        """Takes the parcel's loans back if the block fails."""
+        try:
+            yield
+        except BaseException:
+            self._context.registry.take_back(*buffers.loans)
+            raise
+
+    def add(self, served: ServedVersion, buffers: VersionBuffers) -> None:
+        if len(self._listed) >= MAX_SERVED_VERSIONS:
+            raise MeshError(f"an agent can serve {MAX_SERVED_VERSIONS} versions; unpublish some")
+        self._listed.append(entry := Entry(served, buffers))
+        self._unended[served.manifest] = entry
+        presence = self._context.presence
+        presence.await_published(self._publish({str(served.manifest): served}), 1)
+
+    def withdraw(self, entries: list[Entry], timeout: float | None = None) -> list[Any]:
+        """Unlist them, and end them now or once they are unpinned. Returns slabs for reuse.
+
+        With `timeout`, those that are served in place have ended on return, pinned or not.
+        """
+        presence, event_loop = self._context.presence, self._context.event_loop
+        if not entries:
+            return []
+        self._listed = [entry for entry in self._listed if entry not in entries]
+        version = self._publish({str(entry.served.manifest): None for entry in entries})
+        urgent = [entry for entry in entries if timeout is not None and entry.buffers.footprint]
+        for entry in urgent:
+            event_loop.call(self._close(entry, timeout))
+            self._take_back(entry)
+        slabs = []
+        for entry in event_loop.call(
+            self._evict([entry for entry in entries if entry not in urgent])
+        ):
+            slabs += entry.buffers.slabs
+            entry.buffers.slabs = []
+        presence.await_published(version, len(entries))
+        return slabs
+
+    def in_place(self, test: Callable[[Entry], bool]) -> list[Entry]:
+        """Those that `test` picks among the ones that use callers' memory, listed or not."""
+        entries = dict.fromkeys([*self._unended.copy().values(), *self._revoking.copy()])
+        return [entry for entry in entries if entry.buffers.footprint and test(entry)]
+
+    def close(self) -> None:
+        self._listed, self._unended, self._revoking, self.last_publish = [], {}, set(), None
+
+    def _publish(self, served_versions: dict[str, ServedVersion | None]) -> int:
+        return self._context.event_loop.run(
+            lambda: self._context.presence.publish_served_versions(served_versions)
+        )
+
+    async def _close(self, entry: Entry, timeout: float | None) -> None:
+        """Keep new readers from it, once it is unpinned or `timeout` has run out."""
+        try:
+            async with asyncio.timeout(timeout):
+                await self._context.retentions.until_free(entry.served.manifest)
+        except TimeoutError:
+            level = logging.WARNING if timeout else logging.INFO
+            what = f"version {entry.served.version} of {entry.served.name!r}"
+            _log.log(level, "%s is still pinned, but its memory is needed back", what)
+        # In the same turn of the loop as the look at the pins, so that none comes between.
+        self._revoking.add(entry)
+        self._unended.pop(entry.served.manifest, None)
+        self._context.registry.stop_granting(entry.buffers.loans)
+
+    async def _evict(self, entries: list[Entry]) -> list[Entry]:
+        """Returns those that end promptly. The rest end later by themselves."""
+        retentions, event_loop = self._context.retentions, self._context.event_loop
+        endings = {entry: event_loop.spawn(self._end_when_free(entry)) for entry in entries}
+        if due := [
+            it for entry, it in endings.items() if not retentions.is_retained(entry.served.manifest)
+        ]:
+            await asyncio.wait(due, timeout=_REUSE_SECONDS)
+        return [entry for entry, ending in endings.items() if ending.done() and ending.result()]
+
+    async def _end_when_free(self, entry: Entry) -> bool:
+        await self._close(entry, None)
+        try:
+            await self._context.event_loop.offload(lambda: self._take_back(entry))
+        except MeshError as error:
+            _log.warning("an old version's memory stays held: %s", error)
+            return False
+        return True
+
+    def _take_back(self, entry: Entry) -> None:
+        self._context.registry.take_back(*entry.buffers.loans)
+        self._revoking.discard(entry)

@@ -1,0 +1,1 @@
+"""Turns a TCP socket into an authenticated control socket, on which two agents negotiate."""

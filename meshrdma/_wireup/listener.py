@@ -1,0 +1,115 @@
+"""The agent's one port. A connection to it opens a link, or a data socket of one being set up."""
+
+import asyncio
+import contextlib
+import logging
+import socket
+from collections.abc import Callable, Iterator
+
+from meshrdma._base import fork_safety
+from meshrdma._base.event_loop import EventLoop
+from meshrdma._errors import MeshError
+from meshrdma._wireup import auth
+from meshrdma._wireup.auth import Handshake, Identity
+from meshrdma._wireup.channel import Channel, tune
+from meshrdma._wireup.protocol import Failure, Hello, LaneHello
+
+_log = logging.getLogger("meshrdma")
+
+_MAX_UNPROVEN = 256  # beyond this the oldest is dropped, so silent clients cannot lock others out
+_GREETING_TIMEOUT = 10.0
+_ACCEPT_RETRY = 0.1
+
+
+class Listener:
+    """Listens from construction on; everything else is for the event loop's thread."""
+
+    def __init__(self, host: str, port: int) -> None:
+        try:
+            family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+            self._socket = socket.create_server(
+                address,
+                family=family,
+                backlog=socket.SOMAXCONN,
+                dualstack_ipv6=host == "::" and socket.has_dualstack_ipv6(),
+            )
+        except OSError as error:
+            raise MeshError(
+                f"cannot listen on {host} port {port}: {error}; pass another host= or port="
+            ) from error
+        fork_safety.shield(self._socket).setblocking(False)
+        self.address: str = self._socket.getsockname()[0]
+        self.port: int = self._socket.getsockname()[1]
+        self._unproven: dict[asyncio.Task[None], Channel] = {}
+        self._expected: dict[bytes, asyncio.Future[Channel]] = {}
+        self._event_loop: EventLoop | None = None
+
+    def serve(
+        self, event_loop: EventLoop, me: Identity, admit: Callable[[Handshake], None]
+    ) -> None:
+        """`admit` takes over a meeting's channel, or raises the MeshError to answer with."""
+        self._event_loop, self._me, self._admit = event_loop, me, admit
+        self._resume(event_loop)
+
+    def close(self) -> None:
+        if self._event_loop is not None and self._socket.fileno() >= 0:
+            self._event_loop.loop.remove_reader(self._socket)
+        self._socket.close()
+        for task in self._unproven:
+            task.cancel()
+
+    @contextlib.contextmanager
+    def expecting(self, lane_token: bytes) -> Iterator[asyncio.Future[Channel]]:
+        """The data socket that presents `lane_token`. It is closed when the block ends."""
+        arrival = self._expected[lane_token] = asyncio.get_running_loop().create_future()
+        try:
+            yield arrival
+        finally:
+            del self._expected[lane_token]
+            if arrival.done() and not arrival.cancelled():
+                arrival.result().close()
+
+    def _resume(self, event_loop: EventLoop) -> None:
+        if self._socket.fileno() >= 0:
+            event_loop.loop.add_reader(self._socket, self._accept, event_loop)
+
+    def _accept(self, event_loop: EventLoop) -> None:
+        try:
+            sock, _ = self._socket.accept()
+        except (BlockingIOError, ConnectionAbortedError):
+            return  # the client gave up first
+        except OSError as error:
+            _log.warning("cannot accept a link: %s; check `ulimit -n`", error)
+            event_loop.loop.remove_reader(self._socket)
+            event_loop.loop.call_later(_ACCEPT_RETRY, self._resume, event_loop)
+            return
+        if len(self._unproven) >= _MAX_UNPROVEN:
+            next(task for task in self._unproven if not task.cancelling()).cancel()
+        channel = Channel(sock, _GREETING_TIMEOUT)
+        task = event_loop.spawn(self._greet(channel))
+        self._unproven[task] = channel
+        task.add_done_callback(self._dismiss)
+
+    def _dismiss(self, task: asyncio.Task[None]) -> None:
+        if (channel := self._unproven.pop(task, None)) is not None:
+            channel.close()
+
+    async def _greet(self, channel: Channel) -> None:
+        task = asyncio.current_task()
+        assert task is not None
+        try:
+            try:
+                tune(channel.socket)
+                hello = await channel.receive(Hello | LaneHello)
+                if isinstance(hello, Hello):
+                    self._admit(await auth.challenge(channel, self._me, hello))
+                elif (arrival := self._expected.get(hello.lane_token)) and not arrival.done():
+                    arrival.set_result(channel)
+                else:
+                    raise MeshError("no link is waiting for that data socket")
+                del self._unproven[task]
+            except MeshError as error:
+                _log.debug("refused a connection: %s", error)
+                await channel.send(Failure.of(error))
+        except OSError as error:
+            _log.debug("a connection broke off before it was a link: %r", error)
