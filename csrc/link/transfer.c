@@ -14,8 +14,11 @@
 struct mesh_transfer *mesh_transfer_new(void)
 {
     struct mesh_transfer *transfer = malloc(sizeof *transfer);
-    if (!transfer)
-        return NULL;
+    return transfer ? mesh_transfer_init(transfer) : NULL;
+}
+
+struct mesh_transfer *mesh_transfer_init(struct mesh_transfer *transfer)
+{
     atomic_init(&transfer->state, 0);
     atomic_init(&transfer->refs, 1);
     transfer->peer = NULL;

@@ -59,6 +59,8 @@ struct mesh_caller {
 /* Returns a transfer whose plan the caller must initialise and fill before starting it. The caller
  * may also give it a letter, and marks. */
 struct mesh_transfer *mesh_transfer_new(void);
+/* The same, in the memory of a transfer that owns nothing. */
+struct mesh_transfer *mesh_transfer_init(struct mesh_transfer *transfer);
 /* Returns one that is under way until `mesh_transfer_finish`. */
 struct mesh_transfer *mesh_transfer_new_idle(struct mesh_engine *engine);
 void mesh_transfer_finish(struct mesh_transfer *transfer);

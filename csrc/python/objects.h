@@ -74,6 +74,8 @@ bool error_from(PyObject *exception, struct mesh_error *error);
 bool check_not_inherited(const struct mesh_engine *engine);
 bool check_running(const struct mesh_engine *engine);
 
+struct mesh_transfer *new_transfer(void); /* as mesh_transfer_new, but it needs the GIL */
+
 /* These take over the reference that they are given. */
 PyObject *wrap_peer(struct mesh_peer *peer, PyObject *alias);
 PyObject *wrap_link(struct mesh_link *link);

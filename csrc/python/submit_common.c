@@ -43,7 +43,7 @@ bool begin_submission(struct submission *work, EngineObject *engine, enum mesh_o
     work->handle_capacity = pairs;
     work->has_tensors = false;
     work->is_internal = false;
-    if (!(work->transfer = mesh_transfer_new()))
+    if (!(work->transfer = new_transfer()))
         return PyErr_NoMemory();
     if (!mesh_plan_init(&work->transfer->plan, op, pieces, pairs, &work->error))
         raise_error(&work->error);

@@ -5,9 +5,29 @@
 /* A wait looks for Ctrl-C this often, in case another thread took the signal. */
 #define SIGNAL_CHECK_PERIOD (100 * MESH_MILLISECOND)
 
+/* The last object to die, and the last transfer that finished as it started, are kept for the next
+ * call. Allocating them would be a tenth of the quickest read. The GIL guards both. */
+static PyObject *spare;
+static struct mesh_transfer *spare_transfer;
+
+struct mesh_transfer *new_transfer(void)
+{
+    struct mesh_transfer *reused = spare_transfer;
+    spare_transfer = NULL;
+    return reused ? mesh_transfer_init(reused) : mesh_transfer_new();
+}
+
+static TransferObject *allocate(void)
+{
+    PyObject *reused = spare;
+    spare = NULL;
+    return reused ? (TransferObject *)PyObject_Init(reused, transfer_type)
+                  : PyObject_GC_New(TransferObject, transfer_type);
+}
+
 TransferObject *wrap_transfer(EngineObject *engine, struct mesh_transfer *transfer)
 {
-    TransferObject *self = PyObject_GC_New(TransferObject, transfer_type);
+    TransferObject *self = allocate();
     if (self) {
         /* One by one: the compiler would clear the whole with `rep stos`, which is slow to start.
          */
@@ -71,6 +91,11 @@ static bool is_future(TransferObject *self)
 static void abandon(TransferObject *self)
 {
     struct mesh_transfer *transfer = self->transfer;
+    if (self->role == MOVES && !transfer->peer && !spare_transfer) {
+        mesh_plan_free(&transfer->plan); /* It was never queued, so it owns nothing else. */
+        spare_transfer = transfer;
+        return;
+    }
     if (self->role == COLLECTS && !self->is_seen)
         mesh_inbox_discard(transfer);
     if (self->role == RECEIVES && !self->keepers)
@@ -96,7 +121,10 @@ static void transfer_dealloc(TransferObject *self)
     Py_XDECREF(self->undoer);
     Py_XDECREF(self->recipient);
     Py_DECREF(self->engine);
-    PyObject_GC_Del(self);
+    if (spare)
+        PyObject_GC_Del(self);
+    else
+        spare = (PyObject *)self;
     Py_DECREF((PyObject *)transfer_type);
 }
 
