@@ -17,7 +17,7 @@ EACH_C_FILE := git ls-files -z '*.c' '*.h' | xargs -0 --no-run-if-empty
 
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: help demo test gpu soak fuzz lint format bench conditions compare against clean
+.PHONY: help demo test-fast test gpu soak fuzz lint format bench conditions compare against clean
 .PHONY: install tools test-packages compare-packages always
 .DELETE_ON_ERROR:
 # Prerequisites are in order: system packages decide what the build finds.
@@ -30,8 +30,11 @@ help: ## List the targets
 demo: install ## Eight agents exchange tensors and verify them
 	$(BIN)/meshrdma demo $(ARGS)
 
-test: test-packages tools install ## Run the tests; as root, install the system packages they need
-	$(BIN)/python -m pytest --numprocesses=2 --dist=worksteal $(ARGS)
+test-fast: tools install ## Run the quick tests, which need no root, guest or download
+	$(BIN)/python -m tests.tiers --tiers fast $(ARGS)
+
+test: test-packages tools install ## Run every tier of the tests; as root, install what they need
+	$(BIN)/python -m tests.tiers $(ARGS)
 
 gpu: tools install ## On a real GPU, run the CUDA tests and then the CUDA benchmark
 	MESHRDMA_TEST_CUDA=real $(BIN)/python -m pytest tests/cuda tests/conformance $(ARGS)
@@ -48,6 +51,7 @@ lint: test-packages tools install ## Check style, types and the direction of imp
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+	$(BIN)/python -m scripts.check_c_layers
 	$(EACH_C_FILE) $(BIN)/clang-format --dry-run -Werror
 
 format: tools ## Format the Python and the C

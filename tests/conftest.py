@@ -5,6 +5,8 @@ import pytest
 import ctrlplane
 from tests.support.etcd import Etcd
 from tests.support.mesh import Mesh
+from tests.support.needs import SKIPS_ARE_FAILURES
+from tests.tiers import markers, thinning
 
 _AGENT_SETTINGS = ("MESHRDMA_CTRL_URL", "MESHRDMA_TOKEN", "MESHRDMA_TRANSPORTS", "RANK")
 
@@ -28,28 +30,37 @@ def etcd():
 
 @pytest.fixture
 def mesh(ctrl_url):
-    """With default transports. The conformance suite narrows it to each in turn."""
+    """Its agents have the default transports. The conformance suite narrows them to each in turn."""
     with Mesh(ctrl_url) as mesh:
         yield mesh
 
 
-@pytest.hookimpl(trylast=True)
-def pytest_collection_modifyitems(items):
-    """Two workers start on a half each. Two guests at once slow each other more than twofold, so
-    both lead the first half, and tests that mostly wait lead the second. No long test comes last.
-    """
-    guests = [item for item in items if item.path.name == "test_in_lab.py"]
-    if not guests:
-        return
-    waiting = [item for item in items if item.path.parent.name in ("faults", "fleet", "soak")]
-    rest = [item for item in items if item not in guests and item not in waiting]
-    long = [item for item in rest if item.get_closest_marker("timeout")]
-    short = [item for item in rest if item not in long]
-    share = max(0, len(items) // 2 - len(guests) - len(long))
-    items[:] = [*guests, *long, *short[:share], *waiting, *short[share:]]
+def pytest_addoption(parser):
+    parser.addoption(
+        "--thin",
+        action="append",
+        default=[],
+        metavar="FOLDER",
+        help="run only one case of each test in that folder",
+    )
 
 
-def pytest_terminal_summary(terminalreporter):
-    for report in terminalreporter.getreports("passed"):
-        for _, line in report.user_properties:
-            terminalreporter.write_line(line)
+@pytest.hookimpl(wrapper=True)
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        for marker in markers.of(item):
+            item.add_marker(marker)
+    yield  # Here pytest selects by -m and -k.
+    folders = [config.rootpath / folder for folder in config.getoption("thin")]
+    many = [item for item in items if any(map(item.path.is_relative_to, folders))]
+    dropped = set(many) - set(thinning.one_case_each(many))
+    config.hook.pytest_deselected(items=list(dropped))
+    items[:] = [item for item in items if item not in dropped]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.skipped and SKIPS_ARE_FAILURES:
+        report.outcome, report.longrepr = "failed", f"{report.longrepr[2]} (MESHRDMA_NO_SKIPS=1)"
+    return report

@@ -11,7 +11,7 @@ permissions:
 jobs:
   test:
     runs-on: ubuntu-latest
-    timeout-minutes: 45
+    timeout-minutes: 25
     # The tests boot Debian's kernel in QEMU, and make network namespaces as root.
     container:
       image: python:3.11-bookworm

@@ -10,8 +10,8 @@ the host's files through an overlay that is thrown away, and has two cables:
 is unlimited, and $LAB_OUT is the one folder whose files reach the host.
 """
 
-from ._guest import run
+from ._guest import run, stream
 from ._host import PACKAGES, LabError, missing
 from ._image import cache_folder, prepare
 
-__all__ = ["PACKAGES", "LabError", "cache_folder", "missing", "prepare", "run"]
+__all__ = ["PACKAGES", "LabError", "cache_folder", "missing", "prepare", "run", "stream"]

@@ -1,5 +1,8 @@
 """Lists everything that programs may rely on, one fact a line.
 
+That is the public names, the commands' flags, the HTTP routes and the fields of their JSON. The
+names of the classes behind that JSON are internal.
+
 `python -m tests.release.surface` adds the new facts to the frozen listing. It never removes one.
 """
 
@@ -18,6 +21,11 @@ from meshrdma._cli import main as meshrdma_cli
 
 LISTING = Path(__file__).with_name("frozen") / "api.txt"
 
+# Only agents call these routes, so their bodies are internal.
+_AGENTS_ROUTES = {
+    f"/v1/{name}"
+    for name in ("heartbeat", "jobs/finish", "join", "leave", "record", "update", "version")
+}
 _PROTOCOLS = {"__await__", "__enter__", "__getitem__", "__iter__", "__len__"}
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
@@ -75,11 +83,30 @@ def _command(name, source):
 
 def _routes():
     description = msgspec.to_builtins(openapi.describe(ROUTES))
+    schemas = description["components"]["schemas"]
     for path, methods in description["paths"].items():
-        yield from (f"HTTP {method.upper()} {path}" for method in methods)
-    for name, schema in description["components"]["schemas"].items():
-        yield f"JSON {name} requires ({', '.join(sorted(schema.get('required', ())))})"
-        yield from (f"JSON {name}.{field}" for field in schema.get("properties", ()))
+        for method, operation in methods.items():
+            route = f"HTTP {method.upper()} {path}"
+            yield route
+            if path not in _AGENTS_ROUTES:
+                yield from _fields(f"{route} takes ", operation.get("requestBody"), schemas)
+                yield from _fields(f"{route} gives ", operation["responses"]["200"], schemas)
+
+
+def _fields(prefix, node, schemas):
+    """Yield the dotted path of every JSON field under a part of the OpenAPI document."""
+    if isinstance(node, list):
+        for each in node:
+            yield from _fields(prefix, each, schemas)
+    elif isinstance(node, dict) and "$ref" in node:
+        yield from _fields(prefix, schemas[node["$ref"].rpartition("/")[2]], schemas)
+    elif isinstance(node, dict):
+        if " takes " in prefix and "properties" in node:
+            yield f"{prefix}({', '.join(sorted(node.get('required', ())))}) at least"
+        for name, inner in node.get("properties", {}).items():
+            yield prefix + name
+            yield from _fields(f"{prefix}{name}.", inner, schemas)
+        yield from _fields(prefix, [it for key, it in node.items() if key != "properties"], schemas)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,1 @@
+"""Splits the tests into tiers. `python -m tests.tiers --help` lists them."""

@@ -1,0 +1,69 @@
+"""Gives each test its markers, by which the tiers select. pyproject.toml says what each means."""
+
+from pathlib import Path
+
+TESTS = Path(__file__).parents[1]
+
+# Each marker applies to these folders and files of tests/.
+PATHS = {
+    "conformance": ["conformance"],
+    "cuda": ["cuda/suite"],
+    "download": ["cli/test_examples.py", "release/test_install.py"],
+    "old_driver": [
+        "cuda/suite/test_paths.py",
+    ],
+    "rdma": ["rdma"],
+    "slow": [
+        "benchmarks",
+        "cli/test_bench.py",
+        "cli/test_demo.py",
+        "cli/test_doctor.py",
+        "conformance/test_growth.py",
+        "conformance/test_progress.py",
+        "conformance/test_reentry.py",
+        "faults",
+        "fleet",
+        "soak",
+        "weights/test_resharding.py",
+    ],
+    "slow_in_guest": [
+        "conformance/test_weights.py",
+        "faults/test_control_plane.py",
+        "faults/test_exit.py",
+        "faults/test_freeze.py",
+        "faults/test_leaks.py",
+        "rdma/guest/test_doctor.py",
+    ],
+    "slow_in_cuda_guest": [
+        "conformance/test_concurrency.py",
+        "conformance/test_departures.py",
+        "conformance/test_messaging.py",
+        "conformance/test_progress.py",
+        "conformance/test_remote_tensors.py",
+        "conformance/test_transfer.py",
+        "cuda/suite/test_stand_in.py",
+        "cuda/suite/test_streams.py",
+    ],
+    "system": [
+        "control/test_etcd.py",
+        "faults/test_isolation.py",
+        "faults/test_network.py",
+        "fleet/test_status_page.py",
+        "fleet/test_survival.py",
+        "native",
+        "release/test_aarch64.py",
+    ],
+}
+
+# Each marker also applies to the cases that have one of these words in their id.
+CASES = {"rdma": {"rdma"}, "slow": {"mapped", "ring"}, "system": {"etcd"}}
+
+
+def of(item):
+    words = set(item.callspec.id.split("-")) if hasattr(item, "callspec") else set()
+    by_case = {marker for marker, wanted in CASES.items() if words & wanted}
+    return by_case | {
+        marker
+        for marker, paths in PATHS.items()
+        if any(item.path.is_relative_to(TESTS / path) for path in paths)
+    }
