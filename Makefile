@@ -17,7 +17,7 @@ EACH_C_FILE := git ls-files -z '*.c' '*.h' | xargs -0 --no-run-if-empty
 
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: help demo test-fast test gpu soak fuzz lint format bench conditions compare against clean
+.PHONY: help demo test-fast test gpu soak fuzz lint format docs bench conditions compare against clean
 .PHONY: install tools test-packages compare-packages always
 .DELETE_ON_ERROR:
 # Prerequisites are in order: system packages decide what the build finds.
@@ -58,6 +58,9 @@ format: tools ## Format the Python and the C
 	$(BIN)/ruff check --select I --fix .
 	$(BIN)/ruff format .
 	$(EACH_C_FILE) $(BIN)/clang-format -i
+
+docs: install ## Write docs/api.md from the docstrings
+	$(BIN)/python -m scripts.api_reference
 
 bench: tools install ## Measure latency, bandwidth and idle CPU under pytest-benchmark
 	$(BIN)/python -m pytest benchmarks --benchmark-columns=median,iqr,max,rounds $(ARGS)

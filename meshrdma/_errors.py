@@ -1,4 +1,4 @@
-"""Everything that can go wrong on the mesh. A wrong argument is a TypeError or ValueError."""
+"""The public errors. The C binding imports this module by name, and raises them too."""
 
 
 class MeshError(RuntimeError):
@@ -75,7 +75,7 @@ class ChecksumMismatch(MeshError):
 
 
 class VersionTimeout(VersionUnavailable, TimeoutError):
-    """A wait for a version ran out. Callers catch it by either base."""
+    """A wait for a version ran out of time. Callers catch it by either base class."""
 
 
 class ConnectTimeout(PeerUnavailable, TimeoutError):

@@ -1,4 +1,4 @@
-"""The peer agent's public face. It checks arguments and hands the work to the parts behind it."""
+"""`PeerAgent`, which checks its arguments and hands the work to the runtime."""
 
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -336,7 +336,7 @@ class PeerAgent:
 
     def imm_recv(self, peer: str, stream: Any = None, *, timeout: float | None = None) -> Transfer:
         """The number of that peer's next `write_with_imm`, as the result and as `imm_data()`."""
-        check_stream(stream)  # no memory of this agent's is involved, so nothing need wait
+        check_stream(stream)  # No local memory is involved, so there is nothing to wait for.
         return self._live().messenger.receive_immediate(self._other(peer), deadline_of(timeout))
 
     def send(
@@ -357,8 +357,8 @@ class PeerAgent:
         """
         return self._live().messenger.receive(self._other(peer), data, stream, deadline_of(timeout))
 
-    # Bytes. These are hot paths: the engine gets the first look at the arguments. `read` and
-    # `write` have no keyword-only argument, since CPython calls such functions more slowly.
+    # Byte ranges. These are hot paths, so they try the engine before any check in Python. `read`
+    # and `write` have no keyword-only argument, since CPython calls such functions more slowly.
 
     def read(
         self,

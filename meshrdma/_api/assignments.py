@@ -31,6 +31,7 @@ def by_handle(
     find_local: Callable[[str], LocalRegion],
     find_remote: Callable[[list[str]], dict[str, RemoteRegion]],
 ) -> list[ByHandle]:
+    """Rewrite every assignment in the form that has two handles."""
     if isinstance(assignments, str) or not isinstance(assignments, Iterable):
         raise TypeError(f"assignments must be a list of tuples, each {_FORMS}")
     rows = []
@@ -68,7 +69,7 @@ def check_handles(engine: Engine, local: object, remote: object) -> None:
 
 
 def as_arrays(local_offsets: Any, remote_offsets: Any, lengths: Any) -> Sequence[object]:
-    """Flat int64 arrays of one size; `lengths` may instead come back as one int."""
+    """Return flat int64 arrays of one size. `lengths` may instead come back as one int."""
     import numpy
 
     columns = {"local_offsets": local_offsets, "remote_offsets": remote_offsets, "lengths": lengths}

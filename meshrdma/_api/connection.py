@@ -1,4 +1,4 @@
-"""What a program sees of its connection to one peer."""
+"""`Connection`, the public view of the link to one alias."""
 
 from typing import Literal, Self
 
@@ -24,12 +24,12 @@ class Connection:
     @property
     def state(self) -> Literal["connecting", "connected", "failed", "disconnected"]:
         """How it stands. "failed" means that trying again will not help; `wait` says why."""
-        peer = self._runtime.link_manager.reconcilers.get(self._alias)
-        if peer is not None and peer.healthy_link is not None:
+        reconciler = self._runtime.link_manager.reconcilers.get(self._alias)
+        if reconciler is not None and reconciler.healthy_link is not None:
             return "connected"
-        if peer is None or not peer.is_wanted:
+        if reconciler is None or not reconciler.is_wanted:
             return "disconnected"
-        return "failed" if peer.has_lasting_error else "connecting"
+        return "failed" if reconciler.has_lasting_error else "connecting"
 
     @property
     def transport(self) -> str | None:
@@ -91,5 +91,5 @@ class Connection:
         return f"<Connection to {self._alias!r}: {self.state}{how}{why}>"
 
     def _link(self) -> Link | None:
-        peer = self._runtime.link_manager.reconcilers.get(self._alias)
-        return peer.healthy_link if peer else None
+        reconciler = self._runtime.link_manager.reconcilers.get(self._alias)
+        return reconciler.healthy_link if reconciler else None

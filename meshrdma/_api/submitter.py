@@ -1,4 +1,4 @@
-"""Puts byte-level calls into the one form that the engine takes, resolving names on the way."""
+"""Submits the byte-level reads and writes, and resolves the names of peers' regions."""
 
 import asyncio
 from collections.abc import Iterable
@@ -15,7 +15,11 @@ from meshrdma._runtime.runtime import Runtime
 
 
 class Submitter:
-    """Thread-safe. The engine gets the first look at the arguments, and declines other forms."""
+    """Passes a call's arguments to the engine, converting them first if the engine declines them.
+
+    The engine returns None for arguments that are not plain ints, tuples, arrays and handles, and
+    for names that have not been resolved yet. Any thread may call these methods.
+    """
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
@@ -73,6 +77,7 @@ class Submitter:
     def resolve(
         self, alias: str, names: list[str], deadline: float | None = None
     ) -> dict[str, RemoteRegion]:
+        """Return a handle for each name. It blocks if the peer must be connected or asked."""
         runtime = self._runtime
         runtime.check()
         found, missing = self.known(alias, names)
@@ -94,7 +99,7 @@ class Submitter:
             ) from None
 
     def known(self, alias: str, names: list[str]) -> tuple[dict[str, RemoteRegion], list[str]]:
-        """The current handles among `names`, and the names that the peer must be asked for."""
+        """Return the handles that are cached, and the names that the peer must be asked for."""
         known = self._runtime.remote_handles.get(alias, {})
         found = {
             name: handle for name in names if (handle := known.get(name)) and handle._is_current
@@ -102,6 +107,7 @@ class Submitter:
         return found, [check_name("region name", name) for name in names if name not in found]
 
     def other(self, peer: object) -> str:
+        """Check that `peer` is the alias of another agent."""
         alias = str(check_name("peer", peer))
         if alias == self._runtime.alias:
             raise ValueError(f"{alias!r} is this agent itself; a peer is another agent")

@@ -11,7 +11,7 @@ def lasting_agents(ctrl_url):
 
 @pytest.fixture
 def agents(lasting_agents):
-    """Two that a module's tests share. Each test finds them with nothing registered."""
+    """A module's tests share these two agents. Each test finds them with nothing registered."""
     yield lasting_agents
     for agent in lasting_agents:
         for name in agent.list_mem_keys():

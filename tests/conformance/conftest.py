@@ -7,7 +7,7 @@ from tests.cuda import modes as cuda_modes
 from tests.support.mesh import has_rdma_devices
 from tests.support.needs import require
 
-# No other part of a test's id may hold these names: `-k` picks a transport by them.
+# No other part of a test's id may hold these names, because markers and `-k` select by them.
 _ON_HOST = ["tcp", "local", "local-mapped", "local-ring", "rdma"]
 _Mesh = ModeMesh if driver.KIND is None else cuda_modes.CudaMesh
 _MODES = [
@@ -38,7 +38,7 @@ def lasting_pair(ctrl_url, mode):
 
 @pytest.fixture
 def pair(lasting_pair):
-    """Shared, since agents start slowly under emulation. Harmful tests use `mesh.pair()`."""
+    """Tests share it, since agents start slowly in the guest. Harmful ones use `mesh.pair()`."""
     yield lasting_pair
     lasting_pair.unregister_everything()
 

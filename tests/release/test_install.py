@@ -78,7 +78,7 @@ def test_the_demo_and_the_first_example_run(built, python, source, tmp_path):
         assert "every tensor against its owner's" in run(*stranger, "meshrdma", "demo", after=verbs)
         example = run(*stranger, "python", "-W", "error", "-c", samples("README")[0], after=verbs)
         assert "payload=b'done'" in example
-        probe = "from meshrdma._cli.doctor_host import _verbs; print(list(_verbs())[-1].status)"
+        probe = "from meshrdma._cli.doctor.host import _verbs; print(list(_verbs())[-1].status)"
         expected = "ok" if verbs == ":" and source != "git" else "lacking"
         assert run(*stranger, "python", "-c", probe, after=verbs).strip() == expected
 

@@ -32,7 +32,7 @@ def client(mesh):
 
 
 def test_every_page_with_samples_has_a_test():
-    for page in (path.stem for path in PAGES):
+    for page in {path.stem for path in PAGES} - {"api"}:  # test_api_reference.py runs that one.
         assert not samples(page) or f"test_{page.lower().replace('-', '_')}" in globals(), page
 
 
@@ -53,6 +53,7 @@ def test_readme(capsys):
     assert capsys.readouterr().out == "meshrdma.Notification(peer='decode', payload=b'done')\n"
 
 
+@pytest.mark.system
 def test_getting_started(tmp_path):
     """As printed: its shell commands too, with each of the three on a host of its own."""
     for program in samples("getting-started"):

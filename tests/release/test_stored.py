@@ -39,7 +39,7 @@ def test_agents_and_their_regions(client):
     assert (region["dtype"], region["shape"], region["access"]) == ("float32", [2, 3], "r")
 
 
-def test_the_topology_and_the_wishes(client):
+def test_the_topology_and_the_declared_connections(client):
     (rule,) = client.get_topology()["links"]
     assert (rule["kind"], rule["select"], rule["qp_num"]) == ("ring", {"role": "reader"}, 4)
     (link,) = client.topology_status()["links"]
