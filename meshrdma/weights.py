@@ -16,7 +16,7 @@ from meshrdma._weights.packing import check_dtype
 from meshrdma._weights.pulling import Progress, Pulled
 from meshrdma._weights.snapshot import ShardedTensor, Snapshot
 from meshrdma._weights.source_set import SourceSet
-from meshrdma._weights.state import as_mapping, let_go_of, locals_of
+from meshrdma._weights.state import as_mapping, local_shards_of, release_holds
 
 __all__ = ["Pulled", "ShardedTensor", "Snapshot", "latest", "open", "publish", "pull", "unpublish"]
 
@@ -50,11 +50,10 @@ def publish(
     rank = check_integer("rank", rank, 0, world_size - 1)
     if dtype is not None and not copy:
         raise ValueError("converting to a dtype takes a copy, so it cannot go with copy=False")
+    version = check_integer("version", version, 0, LAST_VERSION)
     return publishing.publish(
         runtime,
-        ServedVersion(
-            name, check_integer("version", version, 0, LAST_VERSION), 0, "", rank, world_size
-        ),
+        ServedVersion(name, version, 0, "", rank, world_size),
         as_mapping(state),
         keep=check_integer("keep", keep, 1, LAST_VERSION),
         dtype=None if dtype is None else check_dtype(dtype),
@@ -69,14 +68,12 @@ def latest(
 
     When `timeout` runs out, the error is both a VersionUnavailable and a TimeoutError.
     """
-    runtime, deadline = (
-        _runtime_of(agent, name),
-        time.monotonic() + check_seconds("timeout", timeout, if_none=FOREVER),
-    )
-    older = (
-        -1 if newer_than is None else check_integer("newer_than", newer_than, -1, LAST_VERSION - 1)
-    )
-    version = find(runtime, name, older + 1, LAST_VERSION, deadline).version
+    runtime = _runtime_of(agent, name)
+    deadline = time.monotonic() + check_seconds("timeout", timeout, if_none=FOREVER)
+    least = 0
+    if newer_than is not None:
+        least = check_integer("newer_than", newer_than, -1, LAST_VERSION - 1) + 1
+    version = find(runtime, name, least, LAST_VERSION, deadline).version
     assert version is not None
     return version
 
@@ -108,14 +105,20 @@ def pull(
     runtime, state = _runtime_of(agent, name), as_mapping(into)
     if state is not None and not isinstance(state, Mapping):
         raise TypeError(f"into must be a module or a mapping, not a {type(into).__name__}")
-    locals = [] if state is None else list(locals_of(state.items()))
+    local_shards = [] if state is None else list(local_shards_of(state.items()))
     try:
         with contextlib.closing(_source_set(runtime, name, version, timeout)) as source_set:
             return pulling.pull(
-                runtime, source_set, state, locals, verify=verify, offer=offer, progress=progress
+                runtime,
+                source_set,
+                state,
+                local_shards,
+                verify=verify,
+                offer=offer,
+                progress=progress,
             )
     finally:
-        let_go_of(locals)
+        release_holds(local_shards)
 
 
 def open(

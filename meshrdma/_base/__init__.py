@@ -1,1 +1,1 @@
-"""Settings, threads, the event loop and network addresses."""
+"""What every other folder builds on: settings, threads, the event loop and network addresses."""

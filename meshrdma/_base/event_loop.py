@@ -1,4 +1,4 @@
-"""The agent's event loop, on a thread of its own. All link state lives on that thread."""
+"""The agent's asyncio event loop, which runs on its own thread and owns all Python link state."""
 
 import asyncio
 import contextlib
@@ -14,7 +14,8 @@ from meshrdma._base.threads import check_may_wait, own_work, role
 from meshrdma._errors import MeshError
 
 T = TypeVar("T")
-Report = Callable[[Any, BaseException | None], object]  # takes a result, or None and an error
+# A `Report` receives an outcome: either a result and None, or None and an error.
+Report = Callable[[Any, BaseException | None], object]
 
 _log = logging.getLogger("meshrdma")
 
@@ -23,17 +24,21 @@ _LAST_POLL = 0.1
 
 
 class EventLoop:
-    """It takes no lock on behalf of other threads; `_threads` says why."""
+    """Runs the loop, and lets other threads hand work to it.
+
+    It takes no lock on behalf of those threads; meshrdma/_base/threads.py says why.
+    """
 
     def __init__(self) -> None:
         self._selector = selectors.EpollSelector()
         self.loop = asyncio.SelectorEventLoop(self._selector)
         self._tasks: set[asyncio.Task[Any]] = set()
-        self._unstarted: dict[Callable[[Report], object], Report] = {}  # whoever pops one answers
+        # This work has not begun. Whichever thread pops an entry must start it or report an error.
+        self._submitted: dict[Callable[[Report], object], Report] = {}
         self._stopped = False
         fork_safety.shield_all(self._descriptors)
         self._thread = threading.Thread(
-            target=own_work()(self.loop.run_forever), name="mesh-links", daemon=True
+            target=own_work()(self.loop.run_forever), name="mesh-event-loop", daemon=True
         )
         self._thread.start()
 
@@ -42,7 +47,7 @@ class EventLoop:
         return threading.get_ident() == self._thread.ident
 
     def post(self, function: Callable[..., object], *arguments: object) -> None:
-        """From any thread: run `function` on the loop, unless that has stopped."""
+        """Run `function` on the loop soon, unless it has stopped. Any thread may call this."""
         try:
             self.loop.call_soon_threadsafe(function, *arguments)
         except RuntimeError:
@@ -50,7 +55,10 @@ class EventLoop:
                 raise
 
     def run(self, function: Callable[[], T]) -> T:
-        """From any thread: run `function`, which must not block, on the loop and wait for it."""
+        """Run `function`, which must not block, on the loop and return its result.
+
+        The loop's own thread may call this, and so may any thread that may wait.
+        """
         if self.is_current:
             return function()
 
@@ -62,36 +70,39 @@ class EventLoop:
             else:
                 report(result, None)
 
-        result: T = self._await(start)
+        result: T = self._wait_for_report(start)
         return result
 
     def run_soon(self, function: Callable[[], object]) -> None:
-        """As `run`, but a thread that may not wait leaves it to happen a moment later."""
+        """Like `run`, except that a thread that may not wait only posts the function."""
         if role.may_wait or self.is_current:
             self.run(function)
         else:
             self.post(function)
 
     def call(self, work: Coroutine[Any, Any, T]) -> T:
-        """From a thread that may wait: run `work` on the loop and wait for it."""
+        """Run `work` on the loop and return its result. The calling thread must be free to wait."""
         try:
-            result: T = self._await(lambda report: self.start(work, report))
+            result: T = self._wait_for_report(lambda report: self.start(work, report))
         except MeshError:
-            work.close()  # in case it never began
+            work.close()  # The coroutine may never have started.
             raise
         return result
 
-    def hand_over(self, start: Callable[[Report], object], report: Report) -> None:
-        """From any thread: call `start(report)` on the loop, or report that it has stopped."""
-        self._unstarted[start] = report
+    def submit(self, start: Callable[[Report], object], report: Report) -> None:
+        """Call `start(report)` on the loop, or report an error if the loop has stopped.
+
+        Any thread may call this.
+        """
+        self._submitted[start] = report
         self.post(self._begin, start)
         if self._stopped:
             self._begin(start)
 
     def start(self, work: Coroutine[Any, Any, T], report: Report) -> asyncio.Task[T]:
-        """On the loop: run `work`, and report its outcome."""
+        """Run `work` as a task and report its outcome. Only the loop's thread may call this."""
 
-        def conclude(task: asyncio.Task[T]) -> None:
+        def report_outcome(task: asyncio.Task[T]) -> None:
             if task.cancelled():
                 report(None, _shut_down())
             elif (error := task.exception()) is not None:
@@ -100,19 +111,22 @@ class EventLoop:
                 report(task.result(), None)
 
         task = self._track(work)
-        task.add_done_callback(conclude)
+        task.add_done_callback(report_outcome)
         return task
 
     def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-        """On the loop: run `work` in the background. It must handle the errors it expects."""
+        """Run `work` in the background. Only the loop's thread may call this.
+
+        `work` must handle the errors that it expects. Any other error is logged.
+        """
         task = self._track(work)
         task.add_done_callback(_log_failure)
         return task
 
     async def offload(self, function: Callable[[], T]) -> T:
-        """On the loop: run a blocking call on a thread that ends with it.
+        """Run a blocking call on a new worker thread, and await its result on the loop.
 
-        A pool would keep idle threads, and stops taking work when the main thread ends.
+        A thread pool would keep idle threads, and would stop taking work when the main thread ends.
         """
         outcome: asyncio.Future[T] = self.loop.create_future()
 
@@ -130,46 +144,50 @@ class EventLoop:
 
         work = own_work(may_wait=True)(run)
         try:
-            threading.Thread(target=work, name="mesh-errand", daemon=True).start()
+            threading.Thread(target=work, name="mesh-worker", daemon=True).start()
         except RuntimeError:
             if threading.main_thread().is_alive():
                 raise
-            run()  # Python 3.12 starts no thread during exit, when letters may still need a link
+            # Python 3.12 starts no thread during exit, but active messages may still need a link.
+            run()
         return await outcome
 
     async def offload_whole(self, function: Callable[[], T]) -> T:
-        """As `offload`, for a call that touches a caller's memory: a cancel waits for its end."""
+        """Like `offload`, except that a cancellation waits until the call has ended.
+
+        Use it for a call that touches a caller's memory.
+        """
         return await to_the_end(self.offload(function))
 
     def stop(self) -> None:
         """Cancel every task, and end the thread."""
         self._stopped = True
-        self.loop.call_soon_threadsafe(lambda: self.loop.create_task(self._wind_down()))
+        self.loop.call_soon_threadsafe(lambda: self.loop.create_task(self._cancel_tasks_and_stop()))
         self._thread.join()
         self.loop.close()
-        for start in self._unstarted.copy():
+        for start in self._submitted.copy():
             self._begin(start)
 
     def _begin(self, start: Callable[[Report], object]) -> None:
         is_stopped = self._stopped
-        if (report := self._unstarted.pop(start, None)) is None:
+        if (report := self._submitted.pop(start, None)) is None:
             return
         if is_stopped:
             report(None, _shut_down())
         else:
             start(report)
 
-    def _await(self, start: Callable[[Report], object]) -> Any:
+    def _wait_for_report(self, start: Callable[[Report], object]) -> Any:
         check_may_wait()
         outcomes: queue.SimpleQueue[tuple[Any, BaseException | None]] = queue.SimpleQueue()
-        self.hand_over(start, lambda result, error: outcomes.put((result, error)))
+        self.submit(start, lambda result, error: outcomes.put((result, error)))
         result, error = outcomes.get()
         if error is None:
             return result
         try:
             raise error
         finally:
-            del error  # its traceback holds this frame, and so perhaps tensors
+            del error  # The traceback refers to this frame, and the cycle could keep tensors alive.
 
     def _track(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         task = self.loop.create_task(work)
@@ -177,7 +195,7 @@ class EventLoop:
         task.add_done_callback(self._tasks.discard)
         return task
 
-    async def _wind_down(self) -> None:
+    async def _cancel_tasks_and_stop(self) -> None:
         while self._tasks:
             for task in self._tasks:
                 task.cancel()
@@ -189,7 +207,10 @@ class EventLoop:
 
 
 async def to_the_end(work: Coroutine[Any, Any, T]) -> T:
-    """Await `work`. A cancel does not reach it, and is raised here once it has succeeded."""
+    """Await `work` without letting a cancellation interrupt it.
+
+    If the caller was cancelled meanwhile, CancelledError is raised once `work` has succeeded.
+    """
     task, is_cancelled = asyncio.ensure_future(work), False
     while not task.done():
         with contextlib.suppress(asyncio.CancelledError):
@@ -203,7 +224,10 @@ async def to_the_end(work: Coroutine[Any, Any, T]) -> T:
 
 
 async def poll(condition: Callable[[], object]) -> None:
-    """For states that are rare and brief, and that the hot path should not have to signal."""
+    """Wait until `condition()` is true, checking it less and less often.
+
+    Use it for states that are rare and brief, and that the hot path should not have to signal.
+    """
     delay = _FIRST_POLL
     while not condition():
         await asyncio.sleep(delay)

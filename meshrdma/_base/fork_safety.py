@@ -1,6 +1,6 @@
-"""Keeps a forked child away from the descriptors that agents hold in Python.
+"""Keeps a forked child from using the file descriptors that agents hold in Python.
 
-csrc/base/fork.h does the same for the data plane's, and says why.
+csrc/base/fork.h does the same for the data plane's descriptors, and says why.
 """
 
 import os
@@ -15,29 +15,32 @@ class _HasDescriptor(Protocol):
 
 T = TypeVar("T", bound=_HasDescriptor)
 
-# Plain sets of weak references: a child must be able to read them without any lock.
-_holders: set[weakref.ref[_HasDescriptor]] = set()
-_sources: set[weakref.WeakMethod[Callable[[], Iterable[int]]]] = set()
+# These are plain sets of weak references, since a child must read them without taking a lock.
+_files: set[weakref.ref[_HasDescriptor]] = set()
+_listers: set[weakref.WeakMethod[Callable[[], Iterable[int]]]] = set()
 
 
-def shield(holder: T) -> T:
-    """In a child, `holder`'s descriptor leads nowhere. It must report -1 once it is closed."""
-    _holders.add(weakref.ref(holder, _holders.discard))
-    return holder
+def shield(file: T) -> T:
+    """Make the descriptor of `file` refer to /dev/null in a forked child.
+
+    `file.fileno()` must return -1 once the file is closed.
+    """
+    _files.add(weakref.ref(file, _files.discard))
+    return file
 
 
 def shield_all(method: Callable[[], Iterable[int]]) -> None:
-    """The same for the descriptors that a bound method lists at the time of the fork."""
-    _sources.add(weakref.WeakMethod(method, _sources.discard))
+    """Like `shield`, for the descriptors that a bound method lists at the time of the fork."""
+    _listers.add(weakref.WeakMethod(method, _listers.discard))
 
 
-def _enter_child() -> None:
-    descriptors = [holder.fileno() for ref in _holders.copy() if (holder := ref())]
-    for source in _sources.copy():
-        if method := source():
+def _after_fork_in_child() -> None:
+    descriptors = [file.fileno() for ref in _files.copy() if (file := ref())]
+    for lister in _listers.copy():
+        if method := lister():
             descriptors += method()
-    _holders.clear()
-    _sources.clear()
+    _files.clear()
+    _listers.clear()
     if descriptors := [fd for fd in descriptors if fd >= 0]:
         null = os.open(os.devnull, os.O_RDWR)
         for fd in descriptors:
@@ -45,4 +48,4 @@ def _enter_child() -> None:
         os.close(null)
 
 
-os.register_at_fork(after_in_child=_enter_child)
+os.register_at_fork(after_in_child=_after_fork_in_child)

@@ -1,4 +1,4 @@
-"""Which address an agent listens on and advertises, and the interface behind it."""
+"""Finds the address that an agent listens on and advertises, and the interface that has it."""
 
 import ipaddress
 import socket
@@ -11,7 +11,10 @@ from meshrdma._errors import ControlPlaneError
 
 
 def address_towards(urls: str) -> str:
-    """This host's address on the route to the first of `urls` that has one. Nothing is sent."""
+    """Return this host's address on the route to the first of `urls` that has a route.
+
+    `urls` are separated by commas. No packet is sent to them.
+    """
     failures = []
     for url in urls.split(","):
         try:
@@ -41,7 +44,7 @@ def _address_towards(url: str) -> str:
 
 
 def split_address(text: str) -> tuple[str, int | None]:
-    """Reads "host", "host:port", "v6" or "[v6]:port"."""
+    """Split "host", "host:port", "v6" or "[v6]:port" into the host and the port."""
     if is_numeric(text):
         return text, None
     try:
@@ -76,12 +79,12 @@ def interface_with(address: str) -> str | None:
 
 
 def describe_interface(name: str) -> Nic:
-    """The interface that tcp uses, in the shape of an RDMA NIC."""
+    """Describe the interface that tcp uses, in the same form as an RDMA NIC."""
     stats = psutil.net_if_stats().get(name)
     port = Port(
         port=1,
         link_type="Loopback" if name == "lo" else "Ethernet",
-        state="ACTIVE",  # it carries this agent's traffic to the control plane
+        state="ACTIVE",  # It must be, since it carries the traffic to the control plane.
         mtu=stats.mtu if stats else None,
         netdev=name,
     )

@@ -1,4 +1,4 @@
-"""An agent's settings: the arguments of `start_peer_agent` and the environment, checked."""
+"""An agent's settings, and the functions that read and check them."""
 
 import os
 import time
@@ -16,6 +16,8 @@ _DEFAULT_UNREAD_MIB = 256
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
+    """The checked arguments of `start_peer_agent`, with defaults from the environment."""
+
     scope: str
     labels: dict[str, str]
     devices: list[str] | None
@@ -30,14 +32,14 @@ class Settings:
 
 
 def deadline_of(timeout: object) -> float | None:
-    """From a call's `timeout` to a reading of `time.monotonic`."""
+    """Convert a call's `timeout` to a deadline on the clock of `time.monotonic`."""
     if timeout is None:
         return None
     return time.monotonic() + check_seconds("timeout", timeout)
 
 
 def check_names(what: str, value: object) -> list[str]:
-    """A list of names, or one string that holds them between commas."""
+    """Return the distinct names in a list, or in a string that separates them by commas."""
     if isinstance(value, str):
         value = value.split(",")
     names: list[Any] = list(value) if isinstance(value, Iterable) else [value]

@@ -1,11 +1,9 @@
-"""What lets a signal handler or a finalizer call the agent, wherever its thread happens to be.
+"""The rules that let a signal handler or a finalizer call the agent from any thread.
 
-Such a call runs on top of whatever that thread was doing, so it must never wait for anything that
-the thread itself holds up. Two rules see to that:
-
-- A program's threads hold none of the agent's locks. They hand locked work to the event loop, and
-  wait for it only in ways that are reentrant.
-- The agent's own threads are marked. A call that finds itself on one does not wait.
+Such a call interrupts whatever its thread was doing, so it must never wait for anything that the
+same thread is blocking. Two rules ensure that. First, a program's threads hold none of the agent's
+locks: they hand such work to the event loop, and wait for it only in reentrant ways. Second, the
+agent's own threads are flagged in `role`, and a call that finds itself on one does not wait.
 """
 
 import contextlib
@@ -18,8 +16,10 @@ from meshrdma._errors import MeshError
 
 
 class _Role(threading.local):
-    may_wait = True  # for the event loop
-    is_own = False  # a shutdown waits for it
+    """What the current thread is, and so what it is allowed to do."""
+
+    may_wait = True  # The thread may block until the event loop has done something.
+    is_own = False  # The thread is doing the agent's own work, which a shutdown waits for.
 
 
 role = _Role()
@@ -35,7 +35,7 @@ def check_may_wait() -> None:
 
 @contextlib.contextmanager
 def own_work(*, may_wait: bool = False) -> Iterator[None]:
-    """Marks the current thread as the agent's own. It also works as a decorator."""
+    """Flag the current thread as doing the agent's own work. This also works as a decorator."""
     before = role.may_wait, role.is_own
     try:
         role.may_wait, role.is_own = may_wait, True

@@ -1,1 +1,1 @@
-"""CUDA devices and streams, as Python sees them."""
+"""The Python side of CUDA support: devices, and the streams that transfers wait for."""

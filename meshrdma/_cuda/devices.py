@@ -1,4 +1,8 @@
-"""CUDA devices. Here and in the engine a `gpu` is an ordinal plus one, and 0 is the host."""
+"""Names CUDA devices, and allocates memory on them.
+
+Throughout meshrdma, in Python and in C, a variable named `gpu` says where memory is. 0 means host
+memory, and `n + 1` means the CUDA device `cuda:n`. So `if gpu:` tests for device memory.
+"""
 
 import functools
 import math
@@ -11,30 +15,33 @@ from typing import Any, NamedTuple
 from meshrdma import _core
 from meshrdma._errors import RegistrationError
 
-_DRIVER_NODES = ("/dev/nvidiactl", "/dev/dxg")  # the second is WSL's
+_DRIVER_NODES = ("/dev/nvidiactl", "/dev/dxg")  # WSL has the second one.
 
 
-class Gpu(NamedTuple):
+class GpuInfo(NamedTuple):
+    """What the driver reports about one device."""
+
     name: str
     bus_id: str
     has_dma_buf: bool
-    can_order_writes: bool  # those of a NIC, without which GPUDirect is not used
+    can_order_writes: bool  # It can order a NIC's writes, which GPUDirect requires.
     has_batched_copies: bool
 
 
 @functools.cache
-def describe(gpu: int) -> Gpu:
-    """This loads the driver."""
-    return Gpu(*_core.describe_gpu(gpu))
+def describe(gpu: int) -> GpuInfo:
+    """Ask the driver about a device. The first call loads the driver."""
+    return GpuInfo(*_core.describe_gpu(gpu))
 
 
 def checked(gpu: int) -> int:
+    """Return `gpu`, or raise a RegistrationError if the driver has no such device."""
     describe(gpu)
     return gpu
 
 
 def may_exist() -> bool:
-    """Without loading the driver."""
+    """Tell, without loading the driver, whether this process may have a GPU."""
     return any(map(os.path.exists, _DRIVER_NODES)) or _core.is_cuda_in_process()
 
 
@@ -43,6 +50,7 @@ def name_of(gpu: int) -> str:
 
 
 def parse(device: object) -> int:
+    """Convert a device such as "cpu" or "cuda:1" to a `gpu`."""
     found = re.fullmatch(r"cpu(:0)?|(cuda)(?::([0-9]{1,4}))?", str(device))
     if found is None:
         raise RegistrationError(f"cannot allocate on device '{device}': only on 'cpu' and 'cuda'")
@@ -54,7 +62,10 @@ def parse(device: object) -> int:
 
 
 class DeviceArray:
-    """Memory from the driver itself, which can be exported whatever torch's allocator does."""
+    """An array in memory that comes straight from the driver.
+
+    Unlike memory from torch's allocator, it can always be exported to a peer.
+    """
 
     def __init__(self, shape: tuple[int, ...], dtype: Any, gpu: int) -> None:
         nbytes = math.prod(shape) * dtype.itemsize

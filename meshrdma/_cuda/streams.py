@@ -1,4 +1,4 @@
-"""The `stream` argument: the CUDA work that must finish before a transfer starts."""
+"""Interprets the `stream` argument, which names the CUDA work that a transfer must wait for."""
 
 import asyncio
 import sys
@@ -8,20 +8,24 @@ from typing import Any, NamedTuple
 
 from meshrdma import _core
 
-NO_WAIT = object()  # as a stream, where the caller has waited already
+NO_WAIT = object()  # Pass this as the stream when the caller has already waited.
 
 _DEFAULT_STREAM = 0
 _POLL_SECONDS = 1e-4
 
 
 class AndCurrent(NamedTuple):
-    """As a stream, for memory that torch has just allocated: earlier kernels on its current stream
-    may still be using it."""
+    """A stream argument that waits for `stream` and also for torch's current stream.
+
+    It is for memory that torch has just allocated, which earlier kernels on the current stream may
+    still be using.
+    """
 
     stream: Any
 
 
 def mask_of(gpus: Iterable[int]) -> int:
+    """Return a bit mask of the devices among `gpus`."""
     return sum(1 << gpu for gpu in set(gpus) if gpu)
 
 
@@ -33,7 +37,10 @@ def check_stream(stream: Any) -> None:
 
 
 def handles_of(stream: Any, mask: int) -> list[tuple[int, int]]:
-    """For the engine: each stream to wait for, with its gpu. `mask` is of the memory involved."""
+    """Return the handle and the `gpu` of each stream to wait for. The engine calls this.
+
+    `mask` has a bit for each device whose memory the transfer uses.
+    """
     gpus = [gpu for gpu in range(mask.bit_length()) if mask >> gpu & 1]
     if stream is None:
         return [(current_stream(gpu), gpu) for gpu in gpus]
@@ -43,7 +50,7 @@ def handles_of(stream: Any, mask: int) -> list[tuple[int, int]]:
         return handles_of(stream.stream, mask) + handles_of(None, mask)
     check_stream(stream)
     if (handle := _handle_of(stream)) is None:
-        stream.synchronize()  # of some other kind, so this is the only way
+        stream.synchronize()  # The stream has no CUDA handle, so this is the only way to wait.
         return []
     if not _core.is_cuda_in_process():
         return []
@@ -52,20 +59,23 @@ def handles_of(stream: Any, mask: int) -> list[tuple[int, int]]:
     return [(handle, gpu) for gpu in gpus or [0]]
 
 
-def wait_for(mark: object) -> None:
-    while mark is not None and not _core.query_events(mark):
+def wait_for_events(events: object) -> None:
+    """Block until the CUDA events from `_core.record_events` have completed."""
+    while events is not None and not _core.query_events(events):
         time.sleep(_POLL_SECONDS)
 
 
-async def reach(mark: object) -> None:
-    while mark is not None and not _core.query_events(mark):
+async def reach(events: object) -> None:
+    """Like `wait_for_events`, for a coroutine."""
+    while events is not None and not _core.query_events(events):
         await asyncio.sleep(_POLL_SECONDS)
 
 
 def _handle_of(stream: Any) -> int | None:
     if hasattr(stream, "__cuda_stream__"):
         return int(stream.__cuda_stream__()[1])
-    handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))  # torch's, CuPy's
+    # torch calls the handle `cuda_stream`, and CuPy calls it `ptr`.
+    handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))
     return handle if type(handle) is int and 0 <= handle < 2**64 else None
 
 

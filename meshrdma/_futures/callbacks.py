@@ -13,7 +13,7 @@ _Call = tuple[Callable[..., object], tuple[object, ...]]
 
 
 class Callbacks:
-    """Runs them in order. Thread-safe."""
+    """Runs callbacks in order on one thread, which starts on demand. Any thread may use it."""
 
     def __init__(self, post: Callable[[Callable[[], None]], None]) -> None:
         """`post` runs a function on the event loop."""
@@ -25,31 +25,31 @@ class Callbacks:
         self._calls.put((callback, arguments))
 
     def start(self) -> None:
-        """Call it well ahead of `schedule`, since no thread can be started during exit."""
+        """Start the thread. Call this well before `schedule`, since no thread can start at exit."""
         if self._thread is None:
             self._post(self._start)
 
     def postpone(self, call: Callable[[], object]) -> None:
-        """For a call from a thread that may not wait. An error is logged."""
+        """Make a call on behalf of a thread that may not wait. An error in it is logged."""
         self.start()
         self.schedule(call)
 
     def finish(self) -> None:
-        """Let those that are scheduled run, and end the thread. The loop must have stopped."""
+        """Let the scheduled callbacks run, and end the thread. The event loop must have stopped."""
         self._calls.put(None)
         if self._thread is not None and self._thread is not threading.current_thread():
             self._thread.join(_SHUTDOWN_TIMEOUT)
 
     def _start(self) -> None:
         if self._thread is None:
-            thread = threading.Thread(target=self._run, name="mesh-calls", daemon=True)
+            thread = threading.Thread(target=self._run, name="mesh-callbacks", daemon=True)
             thread.start()
             self._thread = thread
 
     def _run(self) -> None:
         while (call := self._calls.get()) is not None:
             run_callback(call[0], *call[1])
-            del call  # it may hold tensors
+            del call  # It must not keep tensors alive while this thread waits.
 
 
 def check_callback(callback: object) -> None:

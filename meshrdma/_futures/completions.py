@@ -1,4 +1,8 @@
-"""Ways to learn of a transfer's end other than blocking on it: callbacks, `await` and `wait`."""
+"""The ways to learn that a transfer has ended, besides blocking on it: callbacks, `await`, `wait`.
+
+A result is "seen" once a call such as `Transfer.done` has reported it. Until then, cancelling a
+receive puts its message back in the queue.
+"""
 
 import asyncio
 import contextlib
@@ -17,7 +21,10 @@ _log = logging.getLogger("meshrdma")
 
 
 class Completions:
-    """The Python half of one agent's transfers. Listeners run on its event loop."""
+    """Implements the methods of `Transfer` that the C type forwards to Python, for one agent.
+
+    The listeners that `Transfer._listen` adds run on that agent's event loop.
+    """
 
     def __init__(self, callbacks: Callbacks) -> None:
         self._callbacks = callbacks
@@ -25,7 +32,7 @@ class Completions:
 
     def add_callback(self, transfer: Transfer, callback: Callable[[Transfer], object]) -> None:
         def schedule(done: Transfer) -> None:
-            done.done()  # which marks its result as seen, so that it is never given back
+            done.done()  # The result now counts as seen, so its message is never put back.
             self._callbacks.schedule(callback, done)
 
         check_callback(callback)
@@ -37,17 +44,18 @@ class Completions:
         run_callback(callback, transfer)
 
     def check_may_wait(self) -> None:
-        """Before a thread blocks on a transfer that only the event loop can finish."""
+        """Called before a thread blocks on a transfer that only the event loop can complete."""
         check_may_wait()
 
     def iterate(self, transfer: Transfer) -> Generator[Any, None, Any]:
-        """The body of `await transfer`."""
+        """Implement `await transfer`."""
         return _outcome(transfer).__await__()
 
     def step(self, transfer: Transfer, error: BaseException | None = None) -> Any:
-        """`send` and `throw`, for a task whose coroutine is the transfer itself.
+        """Implement `send` and `throw`, for a task whose coroutine is the transfer itself.
 
-        As a mere awaitable it would never hear that its task was cancelled before it had begun.
+        If a transfer were only an awaitable, it would never learn that its task was cancelled
+        before the task's first step.
         """
         if (task := asyncio.current_task()) is None:
             raise RuntimeError("a transfer can be run only by an asyncio task")
@@ -66,7 +74,7 @@ async def _outcome(transfer: Transfer, early_error: BaseException | None = None)
         if not transfer.done():
             await _until_done(transfer)
     except asyncio.CancelledError:
-        with contextlib.suppress(asyncio.CancelledError):  # another one is no news
+        with contextlib.suppress(asyncio.CancelledError):  # A second cancellation changes nothing.
             await cancel_all([transfer])
         if not (transfer._is_receive and transfer.done() and not transfer.exception()):
             raise
@@ -76,7 +84,10 @@ async def _outcome(transfer: Transfer, early_error: BaseException | None = None)
 
 
 async def cancel_all(transfers: list[Transfer]) -> None:
-    """Returns or raises only once none uses its memory, however often the task is cancelled."""
+    """Cancel the transfers, and wait until none of them uses its memory.
+
+    The wait goes on however often the calling task is cancelled.
+    """
     for transfer in transfers:
         transfer.cancel()
     is_cancelled = False
@@ -86,14 +97,14 @@ async def cancel_all(transfers: list[Transfer]) -> None:
                 await _until_done(transfer)
             except asyncio.CancelledError:
                 is_cancelled = True
-        transfer.cancel()  # a message that it was too late to stop may still be put back
-        transfer.done()  # which lets go of its tensors
+        transfer.cancel()  # A message that arrived despite the first cancel may still be put back.
+        transfer.done()  # This releases the transfer's tensors.
     if is_cancelled:
         raise asyncio.CancelledError
 
 
 async def _until_done(transfer: Transfer) -> None:
-    """Leaves its result unseen."""
+    """Wait until the transfer is done, without making its result count as seen."""
     loop, finished = asyncio.get_running_loop(), asyncio.Event()
 
     def wake(_: Transfer) -> None:
@@ -110,7 +121,7 @@ async def _until_done(transfer: Transfer) -> None:
 
 
 def _cancel_again(task: asyncio.Task[Any] | None) -> None:
-    """Unless the cancel was that of a timeout, whose block the task has left by now."""
+    """Cancel the task again, unless a timeout cancelled it and it has left that block since."""
     if task is not None and not task.done() and task.cancelling():
         task.uncancel()
         task.cancel()
@@ -154,7 +165,7 @@ def _await_some(pending: set[Transfer], count: int, timeout: float | None) -> No
         for _ in range(count):
             finished.get(timeout=None if deadline is None else max(deadline - time.monotonic(), 0))
     except queue.Empty:
-        return  # the caller reports the rest as pending
+        return  # The caller reports the remaining transfers as pending.
     finally:
         for transfer in pending:
             transfer._unlisten(listener)

@@ -1,4 +1,4 @@
-"""Transfers whose work is a coroutine on the agent's event loop."""
+"""Makes futures, which are transfers that Python completes, from coroutines on the event loop."""
 
 import asyncio
 import functools
@@ -23,26 +23,29 @@ def run_as_transfer(
     undo: tuple[Callable[[], Transfer], Hold] | tuple[()] = (),
     recipient: str | None = None,
 ) -> Transfer:
-    """A cancel or the deadline calls `on_cancel` on the loop. If that says that it is in time, the
-    work's task is cancelled.
+    """Run `work()` on the event loop, and return a transfer that ends with its outcome.
 
     Args:
-        what: Names the transfer in errors.
-        uses_memory: The work touches its caller's tensors, so the transfer ends only with it.
-        undo: Its result is a message, which a late cancel must put back. These are the call that
-            prepares for that, and the buffer's hold, kept until the result has been seen.
-        recipient: It is a delivery to that peer, which a shutdown finishes or reports.
+        what: The name of the transfer in error messages.
+        on_cancel: Called on the loop when the transfer is cancelled or reaches its deadline. If
+            it returns True, the task is cancelled. False means that it is too late for that.
+        uses_memory: The work touches its caller's tensors, so even a cancelled transfer ends only
+            once the work has ended.
+        undo: Given if the result is a message, which a late cancel must put back. It has the call
+            that prepares for that, and the buffer's hold, which is kept until the result is seen.
+        recipient: Given if the work delivers something to that peer. A shutdown then finishes the
+            delivery or reports it as lost.
     """
-    state = _Promise(event_loop, work, on_cancel, what, deadline, uses_memory)
-    transfer = state.transfer = engine.new_future(state.cancel, uses_memory, recipient, *undo)
-    event_loop.hand_over(state.start, state.finish)
+    future = _Future(event_loop, work, on_cancel, what, deadline, uses_memory)
+    transfer = future.transfer = engine.new_future(future.cancel, uses_memory, recipient, *undo)
+    event_loop.submit(future.start, future.finish)
     return transfer
 
 
-class _Promise:
-    """For the event loop's thread, but for `cancel`."""
+class _Future:
+    """Ties a transfer to its task. Only the event loop's thread may use it, except for `cancel`."""
 
-    transfer: Transfer | None  # until it is done, so that no cycle keeps its result
+    transfer: Transfer | None  # None once it is done, so that no cycle keeps its result alive
 
     def __init__(
         self,
@@ -71,30 +74,30 @@ class _Promise:
         if self._task is not None and (error is None or self._task.cancelled()):
             error = self._stopped_by or error
         self._task = None
-        self._settle(result, error)
+        self._complete(result, error)
 
     def cancel(self) -> bool:
         stop = functools.partial(self._stop, TransferCancelled(f"{self._what} was cancelled"))
         if not (role.may_wait or self._event_loop.is_current):
             self._event_loop.post(stop)
-            return False  # for all that this thread can know
+            return False  # This thread may not wait to learn whether the cancel was in time.
         try:
             return self._event_loop.run(stop)
         except MeshError:
-            return False  # a shutdown is ending it
+            return False  # A shutdown is already ending the transfer.
 
     def _stop(self, error: MeshError) -> bool:
         if self.transfer is None or self._stopped_by or not self._on_cancel():
             return False
         self._stopped_by = error
-        # Two turns later it has taken its first step, so that it cleans up after itself.
+        # After two turns of the loop the task has taken its first step, so its cleanup code runs.
         call_soon = self._event_loop.loop.call_soon
         call_soon(call_soon, self._cancel_task)
         if not self._uses_memory:
-            self._settle(None, error)
+            self._complete(None, error)
         return True
 
-    def _settle(self, result: object, error: BaseException | None) -> None:
+    def _complete(self, result: object, error: BaseException | None) -> None:
         transfer, self.transfer = self.transfer, None
         if transfer is not None:
             failure = None if error is None else functools.partial(type(error), *error.args)

@@ -1,1 +1,1 @@
-"""Memory that this agent offers: where a tensor's bytes are, and keeping them there."""
+"""This agent's own memory: finding a tensor's bytes, keeping them in place, registering them."""

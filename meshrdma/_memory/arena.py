@@ -1,4 +1,4 @@
-"""Memory for `agent.empty`: ranges of one anonymous file, which same-host peers map."""
+"""The memory behind `agent.empty`: ranges of one anonymous file, which same-host peers map."""
 
 import fcntl
 import functools
@@ -21,12 +21,14 @@ _FLOCK = struct.Struct("hhqqi4x")
 
 
 class Arena:
-    """Thread-safe. The file is sparse and no offset is ever reused, so a mapping that a peer
-    keeps too long can never show it another tensor.
+    """Allocates tensors in the file. Any thread may use it.
 
-    A range's pages are freed once no process has its tensor. To know that, each range is mapped
-    through an open file of its own that holds a lock on it. The kernel keeps that lock until the
-    last copy of the mapping has gone, here and in every forked child.
+    The file is sparse and no offset is ever reused, so a mapping that a peer keeps for too long can
+    never show that peer another tensor.
+
+    A range's pages are freed once no process has its tensor. To know when that is, each range is
+    mapped through its own open file description, which holds a lock on the range. The kernel keeps
+    that lock until the last copy of the mapping has gone, here and in every forked child.
     """
 
     def __init__(self, event_loop: EventLoop) -> None:
@@ -34,17 +36,20 @@ class Arena:
         self._pid = os.getpid()
         self._end = 0
         self._file: _File | None = _File()
-        self._inherited: list[tuple[int, int]] = []  # ranges that only children still have
+        self._inherited: list[tuple[int, int]] = []  # ranges that only forked children still map
 
     def fileno(self) -> int:
         return -1 if self._file is None else self._file.fileno()
 
     def close(self) -> None:
-        """Tensors stay valid, and keep the file open."""
+        """Stop allocating. Existing tensors stay valid, and keep the file open."""
         self._file = None
 
     def empty(self, sizes: tuple[int, ...], dtype: Any) -> tuple[Any, int]:
-        """A torch tensor for a torch dtype, else a numpy array; and its offset in the file."""
+        """Return a new tensor and its offset in the file, which is -1 if it is not in the file.
+
+        The tensor is a torch tensor for a torch dtype, and otherwise a numpy array.
+        """
         count = math.prod(sizes)
         torch = sys.modules.get("torch")
         if torch is not None and isinstance(dtype, torch.dtype):
@@ -62,7 +67,7 @@ class Arena:
         return numpy.frombuffer(block, dtype).reshape(sizes), offset
 
     def _allocate(self, nbytes: int) -> tuple[Any, int]:
-        # Pages come only when touched, so this is the one chance to refuse an absurd size.
+        # Pages are allocated only when touched, so this is the one chance to refuse a huge size.
         installed = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
         if nbytes > installed:
             raise RegistrationError(f"cannot allocate {nbytes} bytes: this host has {installed}")
@@ -72,7 +77,7 @@ class Arena:
             raise RegistrationError(f"cannot allocate {nbytes} bytes: {error}") from error
 
     def _map(self, nbytes: int) -> tuple[Any, int]:
-        assert self._file is not None  # it is closed only after the event loop
+        assert self._file is not None  # The arena is closed only after the event loop has stopped.
         alignment = _HUGE_PAGE if nbytes >= _HUGE_PAGE else mmap.PAGESIZE
         offset = -(-self._end // alignment) * alignment
         length = -(-nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
@@ -100,6 +105,8 @@ class Arena:
 
 
 class _File:
+    """The anonymous file, which stays open for as long as the arena or a mapping refers to it."""
+
     def __init__(self) -> None:
         self._fd = os.memfd_create("meshrdma-arena", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
         weakref.finalize(self, os.close, self._fd).atexit = False
@@ -110,7 +117,7 @@ class _File:
         return self._fd
 
     def free(self, offset: int, length: int) -> bool:
-        """False if a child still has the range."""
+        """Free the pages of a range. Return False, and free nothing, if a child still maps it."""
         lock = fcntl.fcntl(
             self._fd, fcntl.F_OFD_GETLK, _FLOCK.pack(fcntl.F_WRLCK, 0, offset, length, 0)
         )

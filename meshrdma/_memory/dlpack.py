@@ -1,16 +1,17 @@
-"""Reads a DLPack capsule. numpy could, but not for bfloat16 and the 8-bit floats."""
+"""Reads a DLPack capsule. numpy can do that too, but not for bfloat16 and the 8-bit floats."""
 
 import ctypes
-from typing import Any, NamedTuple
+from typing import Any
 
+from meshrdma import _core
 from meshrdma._cuda import devices
 from meshrdma._cuda.streams import current_stream
 from meshrdma._errors import RegistrationError
-from meshrdma._memory.strides import dense_strides
+from meshrdma._memory.strided import Strided, dense_strides
 
 _HOST_DEVICES = (1, 3, 11)  # CPU, and memory pinned for CUDA or ROCm
-_CUDA_DEVICES = (2, 13)  # the second is managed memory
-_LEGACY_STREAM = 1  # DLPack forbids 0
+_CUDA_DEVICES = (2, 13)  # CUDA memory, and CUDA managed memory
+_LEGACY_STREAM = 1  # This is CUDA's default stream, for which DLPack forbids the usual 0.
 _READ_ONLY = 1
 _SIZED_DTYPES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
 _BYTE_DTYPES = {
@@ -60,45 +61,38 @@ _pointer_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char
 )
 
 
-class Export(NamedTuple):
-    capsule: object  # left unconsumed, so that dropping it lets go of the memory
-    origin: int
-    itemsize: int
-    dtype: str
-    shape: list[int]
-    strides: list[int]  # in bytes
-    writable: bool
-    gpu: int
-
-
-def export(source: Any) -> Export:
-    """Of an object with `__dlpack__`, or of a capsule."""
+def describe(source: Any) -> Strided:
+    """Describe a capsule, or an object that has `__dlpack__`."""
     capsule = _capsule_of(source) if hasattr(source, "__dlpack__") else source
     tensor, writable = _open(capsule)
-    gpu = _gpu_of(tensor.device_type, tensor.device_id)
-    shape, itemsize = tensor.shape[: tensor.ndim], tensor.bits // 8
+    gpu, dtype = _gpu_of(tensor.device_type, tensor.device_id), _dtype_of(tensor)
+    shape, itemsize = tuple(tensor.shape[: tensor.ndim]), tensor.bits // 8
     if tensor.strides:
-        strides = [stride * itemsize for stride in tensor.strides[: tensor.ndim]]
+        strides = tuple([stride * itemsize for stride in tensor.strides[: tensor.ndim]])
     else:
-        strides = list(dense_strides(shape, itemsize))
+        strides = dense_strides(shape, itemsize)
     origin = tensor.data + tensor.byte_offset
-    return Export(capsule, origin, itemsize, _dtype_of(tensor), shape, strides, writable, gpu)
+    # The capsule is left unconsumed, so its own destructor releases the memory.
+    hold = _core.hold(capsule, source)
+    return Strided(origin, shape, strides, itemsize, gpu, hold, dtype, writable)
 
 
 def _capsule_of(source: Any) -> object:
     gpu = _gpu_of(*source.__dlpack_device__())
-    # The producer makes this stream, which transfers wait for by default, wait for its own.
+    # The producer makes the given stream wait for its own work. Transfers wait for that same stream
+    # by default.
     order = {"stream": current_stream(gpu) or _LEGACY_STREAM} if gpu else {}
     try:
         try:
             return source.__dlpack__(max_version=(1, 0), copy=False, **order)
         except TypeError:
-            return source.__dlpack__(**order)  # a producer from before DLPack 1.0
+            return source.__dlpack__(**order)  # The producer is older than DLPack 1.0.
     except (BufferError, RuntimeError) as error:
         raise RegistrationError(f"cannot take the tensor through DLPack: {error}") from error
 
 
 def _open(capsule: object) -> tuple[_Tensor, bool]:
+    """Return the tensor in a capsule, and whether it is writable."""
     name = _name_of(capsule)
     if name == b"dltensor":
         return _Tensor.from_address(_pointer_in(capsule, name)), True

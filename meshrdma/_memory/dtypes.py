@@ -1,4 +1,7 @@
-"""The names by which dtypes cross the mesh. torch and numpy share one wherever they agree."""
+"""Converts between dtypes and the names by which agents exchange them.
+
+A torch dtype and a numpy dtype that mean the same have the same name.
+"""
 
 import ast
 import functools
@@ -13,23 +16,24 @@ _RECORD = "(numpy.record, "
 
 @functools.lru_cache(maxsize=1024)
 def name_of(dtype: Any) -> str:
-    """Of a torch or numpy dtype."""
+    """Return the name of a torch or numpy dtype."""
     if getattr(dtype, "hasobject", False):
         raise RegistrationError(
             f"an array of dtype {dtype} holds pointers to Python objects, which mean "
             "nothing to a peer; convert it to a numeric dtype"
         )
     name = str(dtype).removeprefix("torch.")
-    # A record dtype equals the plain one of its fields, so the two must share a name.
+    # A record dtype compares equal to the plain dtype with the same fields, and so shares its entry
+    # in the cache. The two must therefore have one name.
     return name[len(_RECORD) : -1] if name.startswith(_RECORD) else name
 
 
 @functools.lru_cache(maxsize=1024)
 def from_name(name: str, library: str | None) -> Any:
-    """The dtype in that library if it is installed and has one, else in the other."""
+    """Return the dtype from `library` if that is installed and has it, else from the other one."""
     finders = (_in_torch, _in_numpy) if library == "torch" else (_in_numpy, _in_torch)
     for find in finders:
-        # Comparing names also turns away what a peer has made up, such as an object dtype.
+        # Comparing the names also refuses a dtype that a peer has made up, such as `object`.
         if (dtype := find(name)) is not None and name_of(dtype) == name:
             return dtype
     raise TypeError(f"no library here has the dtype {name}; install torch or ml_dtypes")
@@ -50,8 +54,8 @@ def _in_numpy(name: str) -> Any:
     if name.startswith(("bfloat", "float8_", "float4_", "float6_", "int4", "uint4")):
         if importlib.util.find_spec("ml_dtypes") is None:
             return None
-        importlib.import_module("ml_dtypes")  # which teaches numpy these names
+        importlib.import_module("ml_dtypes")  # Importing it adds these names to numpy.
     try:
         return numpy.dtype(ast.literal_eval(name) if name.startswith(("[", "{")) else name)
     except (TypeError, ValueError, SyntaxError):
-        return None  # the caller tries the other library, and then reports it
+        return None  # The caller tries the other library, and then raises.

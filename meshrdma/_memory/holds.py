@@ -1,4 +1,9 @@
-"""Keeps a numpy array's bytes alive and in place. A reference to the array is not enough."""
+"""Makes holds for numpy arrays.
+
+A hold (`_core.Hold`) keeps a tensor's bytes alive and at the same address until it is released or
+dropped. A reference to the array is not enough, since the owner of the bytes may be resized or
+closed.
+"""
 
 import contextlib
 import sys
@@ -19,7 +24,7 @@ def check_array_type(array: Any) -> None:
 
 
 def hold_array(array: Any) -> Hold:
-    """Holds every object on the way from the array to the owner of its bytes. A hot path."""
+    """Hold every object between the array and the owner of its bytes. This is a hot path."""
     # numpy refuses to resize an array that has a weak reference, even with refcheck=False.
     if array.base is None:
         return hold(array, weakref.ref(array))
@@ -35,7 +40,8 @@ def hold_array(array: Any) -> Hold:
             kept.append(torch_storage.hold_storage(owner.untyped_storage()))
             break
         else:
-            with contextlib.suppress(TypeError):  # it is no buffer, so it cannot be closed as one
+            # An export keeps a buffer from being closed or resized. Other owners need none.
+            with contextlib.suppress(TypeError):
                 kept.append(memoryview(owner))
             owner = owner.obj if type(owner) is memoryview else getattr(owner, "base", None)
     return hold(kept)

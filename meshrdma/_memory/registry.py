@@ -1,4 +1,12 @@
-"""This agent's registrations, from their publication to the release of their bytes."""
+"""Tracks this agent's registered regions, from their publication to the release of their bytes.
+
+A region has a name, or it is anonymous. Peers can read an anonymous region only if they are told
+its id; large messages and weights use those.
+
+A registration ends in three steps. First it leaves the tables, so that lookups no longer find it.
+Then it is revoked, which means that every peer is asked to stop using it. Finally it is retired:
+the engine waits for the transfers that still use it, and its memory is released.
+"""
 
 import logging
 import time
@@ -14,19 +22,21 @@ from meshrdma._control.presence import Presence
 from meshrdma._cuda import devices
 from meshrdma._errors import MeshError, PeerUnavailable, RegionNotFound, RegistrationError
 from meshrdma._memory.span import Span, span_of
-from meshrdma._memory.test_pattern import SAMPLE_KEY, sample_of
+from meshrdma._memory.test_pattern import SAMPLE_KEY, pattern_of
 from meshrdma._memory.tracking import Tracker
 
 ACCESS_BITS: dict[str, int] = {"rw": _core.READ | _core.WRITE, "r": _core.READ, "none": 0}
 
 _log = logging.getLogger("meshrdma")
 
-# Bytes that a frozen peer might still touch after their agent is gone. They are never freed.
-_held_for_good: list[Span] = []
+# A frozen peer might still touch these bytes after their agent is gone, so they are never freed.
+_leaked_spans: list[Span] = []
 
 
 @dataclass(slots=True, eq=False)
 class Registration:
+    """One registered region. Its `description` is what peers and the control plane are told."""
+
     id: int
     handle: _core.LocalRegion
     description: Region
@@ -34,10 +44,12 @@ class Registration:
 
 
 class Registry:
-    """Any thread may read it. It changes on the event loop, so it needs no lock.
+    """The table of an agent's registrations.
 
-    `revoke(ids, are_named, expires)` must ask every peer at once to let go of those regions, and
-    give what to await for their answers.
+    Any thread may read it. It changes on the event loop's thread, so it needs no lock.
+
+    `revoke(ids, are_named, expires)` must at once ask every peer to stop using those regions, and
+    return an awaitable for the peers' answers.
     """
 
     def __init__(
@@ -50,23 +62,23 @@ class Registry:
         timeout: float,
     ) -> None:
         self._engine = engine
-        self._handles = handles  # the engine resolves names in this
+        self._handles = handles  # The engine resolves names through this dictionary.
         self._presence = presence
         self._event_loop = event_loop
-        self._revoke = revoke
-        self._timeout = 2 * timeout  # by then a silent peer's transfers have failed
+        self._revoke_at_peers = revoke
+        self._timeout = 2 * timeout  # By then, the transfers of a silent peer have failed.
         self._by_name: dict[str, Registration] = {}
         self._by_id: dict[int, Registration] = {}
         self._ending: set[Registration] = set()
-        self._moved: set[str] = set()  # names that have ended by themselves
+        self._moved: set[str] = set()  # names whose tensors were given other memory
         self._named_bytes = 0
-        self._sample: Registration | None = None
+        self._test_pattern: Registration | None = None
         self._closed = False
         self.tracker = Tracker(event_loop, self.end_moved)
 
     def find(self, key: str | int) -> Registration | None:
-        if key == SAMPLE_KEY and self._sample is not None:
-            key = self._sample.id
+        if key == SAMPLE_KEY and self._test_pattern is not None:
+            key = self._test_pattern.id
         return self._by_name.get(key) if isinstance(key, str) else self._by_id.get(key)
 
     def names(self) -> list[str]:
@@ -77,7 +89,7 @@ class Registry:
         return [(entry, entry in self._ending) for entry in {*self._by_id.values(), *self._ending}]
 
     def totals(self) -> tuple[int, int]:
-        """How many regions have names, and their bytes."""
+        """Return the number of named regions, and their total size in bytes."""
         return len(self._by_name), self._named_bytes
 
     def descriptions(self) -> dict[str, Region]:
@@ -96,10 +108,13 @@ class Registry:
             f"{owner} has no region named {name!r}; it has registered {listing or 'nothing'}"
         )
 
-    # These three block, and are for threads that may wait.
+    # The next three methods block, so only a thread that may wait can call them.
 
     def register(self, spans: Mapping[str, Span], access: Access) -> dict[str, _core.LocalRegion]:
-        """All or none. Takes over the spans, and ends any registrations that had those names."""
+        """Register all the spans or none, and end any registrations that had those names.
+
+        The registry takes ownership of the spans.
+        """
         handles: dict[str, _core.LocalRegion] = {}
 
         async def swap() -> tuple[list[Registration], int]:
@@ -110,7 +125,7 @@ class Registry:
             version = self._presence.publish_regions(
                 {name: entry.description for name, entry in added.items()}
             )
-            await self._cut_off(replaced)
+            await self._start_revoking(replaced)
             return replaced, version
 
         try:
@@ -124,63 +139,70 @@ class Registry:
         return handles
 
     def unregister(self, name: str, only: Registration | None = None) -> None:
-        """With `only`, it spares a registration that has since taken that one's name."""
+        """End the registration with that name.
+
+        If `only` is given, a later registration that has since taken the name is left alone.
+        """
 
         async def remove() -> tuple[list[Registration], int]:
             if only is not None and self._by_name.get(name, only) is not only:
-                await self._cut_off(ending := [only] if only in self._ending else [])
+                await self._start_revoking(ending := [only] if only in self._ending else [])
                 return ending, 0
             if name in self._by_name:
                 self._unlist(name)
-            # Also those that an earlier call could not end, or that another thread is ending.
+            # This includes those that an earlier call could not end, or another thread is ending.
             ending = [entry for entry in self._ending.copy() if entry.description.name == name]
             if not ending and name not in self._moved:
                 raise self.not_found(name, "this agent", self.names())
             self._moved.discard(name)
             version = self._presence.publish_regions({name: None})
-            await self._cut_off(ending)
+            await self._start_revoking(ending)
             return ending, version
 
         ending, version = self._event_loop.call(remove())
         self._retire(ending)
         self._presence.await_published(version, 1)
 
-    def take_back(self, *loans: Registration) -> None:
-        async def cut_off() -> list[Registration]:
-            await self._cut_off(ending := self.stop_granting(loans))
+    def take_back(self, *entries: Registration) -> None:
+        """End anonymous regions, and wait until their memory has been released."""
+
+        async def revoke() -> list[Registration]:
+            await self._start_revoking(ending := self.stop_granting(entries))
             return ending
 
         if not self._closed:
-            self._retire(self._event_loop.call(cut_off()))
+            self._retire(self._event_loop.call(revoke()))
 
     def lend(self, span: Span) -> Registration:
-        """From any thread: let peers that are told its id read a span, which gets no name."""
-        loan = self._add("", span, "r")
-        if self._closed:  # perhaps too early for `close` to have seen it
-            self._by_id.pop(loan.id, None)
-            self._engine.retire(loan.handle, 0)
+        """Register a span as an anonymous, read-only region. Any thread may call this."""
+        entry = self._add("", span, "r")
+        if self._closed:  # `close` may have run too early to see this entry.
+            self._by_id.pop(entry.id, None)
+            self._engine.retire(entry.handle, 0)
             raise MeshError("the agent has been shut down")
-        return loan
+        return entry
 
-    # These four are for the event loop.
+    # Only the event loop's thread may call the next four methods.
 
     def lend_sample(self, run: str) -> None:
-        if self._sample is None:
-            self._sample = self.lend(span_of(sample_of(run)))
+        """Register the test pattern of the given run, unless that has been done."""
+        if self._test_pattern is None:
+            self._test_pattern = self.lend(span_of(pattern_of(run)))
 
-    def stop_granting(self, loans: Sequence[Registration]) -> list[Registration]:
-        """The first step of taking loans back. Returns those that have yet to end."""
-        self._ending.update([loan for loan in loans if self._by_id.pop(loan.id, None)])
-        return [loan for loan in loans if loan in self._ending]
+    def stop_granting(self, entries: Sequence[Registration]) -> list[Registration]:
+        """Hide anonymous regions from lookups, and return those that have yet to end."""
+        self._ending.update([entry for entry in entries if self._by_id.pop(entry.id, None)])
+        return [entry for entry in entries if entry in self._ending]
 
     def end(
         self, entries: list[Registration], expires: float | None = None
     ) -> Coroutine[Any, Any, None]:
-        """For those that are no longer granted. Their peers are told before this returns.
+        """Revoke regions that lookups no longer find, and return a coroutine that retires them.
 
-        `expires` is when their peers stop reading them of their own accord.
+        The peers are told before this returns. `expires` is the time at which the peers stop
+        reading the regions even if they are not told.
         """
-        answers = self._cut_off(entries, expires)
+        answers = self._start_revoking(entries, expires)
 
         async def finish() -> None:
             await answers
@@ -191,11 +213,11 @@ class Registry:
         return finish()
 
     def end_moved(self, names: Iterable[str]) -> None:
-        """If the tensor of one of these has been given other memory, ends all such."""
+        """If the tensor of any of these regions has moved, end every region whose tensor has."""
         if not any(self._handles[name]._has_moved for name in names if name in self._handles):
             return
         moved = [name for name, handle in self._handles.items() if handle._has_moved]
-        if not moved:  # another thread has put it back
+        if not moved:  # Another thread has given the tensor its old memory back.
             return
         ending = self.end([self._unlist(name) for name in moved])
         self._moved.update(moved)
@@ -217,7 +239,7 @@ class Registry:
             if peers_are_quiesced and self._engine.retire(entry.handle, self._timeout):
                 self._release(entry)
             else:
-                _held_for_good.append(entry.span)
+                _leaked_spans.append(entry.span)
 
     def _check(self, spans: Mapping[str, Span], access: Access) -> None:
         new = sum(name not in self._by_name and name not in self._moved for name in spans)
@@ -228,16 +250,7 @@ class Registry:
                 raise RegistrationError(f'{name!r} is read-only memory; pass access="r"')
 
     def _add(self, name: str, span: Span, access: Access) -> Registration:
-        description = Region(
-            name,
-            span.nbytes,
-            access,
-            devices.name_of(span.gpu),
-            span.dtype,
-            span.shape,
-            span.strides,
-            span.library,
-        )
+        description = _description_of(name, span, access)
         handle, region_id = self._engine.add_region(
             name,
             span.address,
@@ -260,7 +273,11 @@ class Registry:
         return entry
 
     def _withdraw(self, name: str) -> Registration:
-        """Leaves the name's entry for the caller to replace or delete, so that it never lapses."""
+        """Start to end a named region.
+
+        The name stays in the tables for the caller to replace or delete, so that a name that is
+        registered again is never missing in between.
+        """
         entry = self._by_name[name]
         del self._by_id[entry.id]
         self._named_bytes -= entry.description.nbytes
@@ -273,7 +290,7 @@ class Registry:
         del self._by_name[name], self._handles[name]
         return entry
 
-    def _cut_off(
+    def _start_revoking(
         self, entries: list[Registration], expires: float | None = None
     ) -> Awaitable[None]:
         if not entries:
@@ -281,7 +298,7 @@ class Registry:
             return nothing
         for entry in entries:
             self._engine.withdraw(entry.handle)
-        return self._revoke(
+        return self._revoke_at_peers(
             [entry.id for entry in entries], bool(entries[0].description.name), expires
         )
 
@@ -301,6 +318,16 @@ class Registry:
     def _release(self, entry: Registration) -> None:
         self._ending.discard(entry)
         entry.span.release()
+
+
+def _description_of(name: str, span: Span, access: Access) -> Region:
+    memory = devices.name_of(span.gpu)
+    if (elements := span.elements) is None:
+        return Region(name, span.nbytes, access, memory, None, None, None, None)
+    shape, strides = list(elements.shape), list(elements.strides)
+    return Region(
+        name, span.nbytes, access, memory, elements.dtype, shape, strides, elements.library
+    )
 
 
 def _still_in_use(entry: Registration) -> PeerUnavailable:

@@ -1,28 +1,35 @@
-"""Elements at an address: slicing them, and copying and hashing them within this process."""
+"""The description of a strided tensor in this process, and ways to slice, copy and hash one."""
 
+import itertools
 import math
-from collections.abc import Iterator
+import operator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import xxhash
 from msgspec import Struct, structs
 
 from meshrdma import _core
-from meshrdma._memory.strides import dense_strides
 
-_HASHED_AT_ONCE = 4 * 2**20  # of elements that must be gathered first
+_MOST_GATHERED_BYTES = 4 * 2**20
 
 
 class Strided(Struct, frozen=True, gc=False):
-    """For a device's, the caller sees to it that no kernel is still at work on them."""
+    """Where the elements of a tensor lie in this process's memory, whichever library made it.
 
-    origin: int
+    `describe.describe` makes one from a tensor. A peer's tensor is described by a `Layout` instead.
+    Before copying or hashing device memory, the caller must wait for the kernels that use it.
+    """
+
+    origin: int  # the address of the element whose indexes are all 0
     shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    unit: int  # the bytes that a stride of 1 stands for
+    strides: tuple[int, ...]  # in bytes
     itemsize: int
-    keeper: object  # of its memory
-    gpu: int = 0
+    gpu: int = 0  # see meshrdma/_cuda/devices.py
+    hold: _core.Hold | None = None  # keeps the memory in place until it is released or dropped
+    dtype: str = ""  # empty where only the bytes matter
+    writable: bool = True
+    library: str | None = None  # "torch" or "numpy", if the tensor came through one of those
 
     @property
     def nbytes(self) -> int:
@@ -32,76 +39,92 @@ class Strided(Struct, frozen=True, gc=False):
     def is_dense(self) -> bool:
         step = self.itemsize
         for size, stride in zip(self.shape[::-1], self.strides[::-1], strict=True):
-            if size != 1 and stride * self.unit != step:
+            if size != 1 and stride != step:
                 return False
             step *= size
         return True
 
     @property
     def extent(self) -> tuple[int, int]:
-        """The address of its lowest byte, and the one past its highest."""
+        """The address of the lowest byte, and the address just past the highest."""
         low = high = self.origin
+        if 0 in self.shape or not self.itemsize:
+            return low, high
         for size, stride in zip(self.shape, self.strides, strict=True):
-            reach = (size - 1) * stride * self.unit
-            low, high = low + min(reach, 0), high + max(reach, 0)
-        return (low, high + self.itemsize) if self.nbytes else (self.origin, self.origin)
+            if stride < 0:
+                low += (size - 1) * stride
+            else:
+                high += (size - 1) * stride
+        return low, high + self.itemsize
+
+    def release(self) -> None:
+        """Release the hold, which every slice shares. Nobody may touch the memory afterwards."""
+        if self.hold is not None:
+            self.hold.release()
 
     def part(self, ranges: tuple[range, ...]) -> "Strided":
+        """Return the slice that keeps the given indexes of each axis."""
         pairs = list(zip(ranges, self.strides, strict=True))
         return structs.replace(
             self,
-            origin=self.origin + self.unit * sum(each.start * stride for each, stride in pairs),
+            origin=self.origin + sum(each.start * stride for each, stride in pairs),
             shape=tuple(map(len, ranges)),
             strides=tuple(each.step * stride for each, stride in pairs),
         )
 
     def along(self, axis: int, chosen: range) -> "Strided":
+        """Return the slice that keeps the given indexes of one axis, and all of the others."""
         return self.part(tuple(chosen if i == axis else range(n) for i, n in enumerate(self.shape)))
 
     def copy_from(self, source: "Strided") -> None:
         if not self.nbytes:
             return
         if self.gpu or source.gpu:
-            axes = zip(self.shape, self.strides, source.strides, strict=True)
-            steps = [(size, mine * self.unit, its * source.unit) for size, mine, its in axes]
+            axes = list(zip(self.shape, self.strides, source.strides, strict=True))
             _core.copy_with_gpu(
-                self.origin, self.gpu, source.origin, source.gpu, self.itemsize, steps
+                self.origin, self.gpu, source.origin, source.gpu, self.itemsize, axes
             )
         else:
-            self._array()[...] = source._array()
+            self.as_array()[...] = source.as_array()
 
     def digest(self) -> int:
+        """Return the XXH3 hash of the elements in row-major order."""
         state = xxhash.xxh3_64()
-        for run in self._runs() if self.nbytes else ():
-            state.update(run)
+        for chunk in self._chunks() if self.nbytes else ():
+            state.update(chunk)
         return state.intdigest()
 
-    def _runs(self) -> Iterator[Any]:
-        """Its bytes in row-major order, without ever gathering much."""
-        axis = next((axis for axis, size in enumerate(self.shape) if size > 1), None)
-        if self.is_dense and not self.gpu:
-            yield _core.view_memory(self.origin, self.nbytes)
-        elif axis is None or self.nbytes <= _HASHED_AT_ONCE:
-            run = bytearray(self.nbytes)
-            dense(_core.buffer_address(run), self.shape, self.itemsize, run).copy_from(self)
-            yield run
-        else:
-            size = self.shape[axis]
-            yield from self.along(axis, range(size // 2))._runs()
-            yield from self.along(axis, range(size // 2, size))._runs()
-
-    def _array(self) -> Any:
+    def as_array(self) -> Any:
+        """Return a numpy view of the raw elements. For device memory, it must not be read."""
         import numpy
 
         low, high = self.extent
-        strides = [stride * self.unit for stride in self.strides]
         kind = f"u{self.itemsize}" if self.itemsize in (1, 2, 4, 8) else f"V{self.itemsize}"
         return numpy.ndarray(
-            self.shape, kind, _core.view_memory(low, high - low), self.origin - low, strides
+            self.shape, kind, _core.view_memory(low, high - low), self.origin - low, self.strides
         )
+
+    def _chunks(self) -> Iterator[Any]:
+        """Yield the bytes in row-major order. Scattered ones are gathered a few MiB at a time."""
+        axis = next((axis for axis, size in enumerate(self.shape) if size > 1), None)
+        if self.is_dense and not self.gpu:
+            yield _core.view_memory(self.origin, self.nbytes)
+        elif axis is None or self.nbytes <= _MOST_GATHERED_BYTES:
+            chunk = bytearray(self.nbytes)
+            dense(_core.buffer_address(chunk), self.shape, self.itemsize).copy_from(self)
+            yield chunk
+        else:
+            size = self.shape[axis]
+            yield from self.along(axis, range(size // 2))._chunks()
+            yield from self.along(axis, range(size // 2, size))._chunks()
 
 
 def dense(
-    origin: int, shape: tuple[int, ...], itemsize: int, keeper: object, gpu: int = 0
+    origin: int, shape: tuple[int, ...], itemsize: int, gpu: int = 0, hold: _core.Hold | None = None
 ) -> Strided:
-    return Strided(origin, shape, dense_strides(shape, itemsize), 1, itemsize, keeper, gpu)
+    """Describe a contiguous, row-major tensor."""
+    return Strided(origin, shape, dense_strides(shape, itemsize), itemsize, gpu, hold)
+
+
+def dense_strides(shape: Sequence[int], itemsize: int) -> tuple[int, ...]:
+    return tuple(itertools.accumulate(shape[::-1], operator.mul, initial=itemsize))[-2::-1]

@@ -1,10 +1,10 @@
-"""Bytes that any peer may read from an agent and check, to prove that the path between works."""
+"""The test pattern: bytes that any peer may read from an agent to check the path between them."""
 
 import hashlib
 
-SAMPLE_KEY = ""  # no region can have this name
-SAMPLE_BYTES = 512 * 2**10
+SAMPLE_KEY = ""  # Peers look the pattern up by this name, which no other region can have.
+PATTERN_BYTES = 512 * 2**10
 
 
-def sample_of(run: str) -> bytes:
-    return hashlib.shake_128(run.encode()).digest(SAMPLE_BYTES)
+def pattern_of(run: str) -> bytes:
+    return hashlib.shake_128(run.encode()).digest(PATTERN_BYTES)

@@ -1,13 +1,15 @@
 """Finds a torch tensor's bytes, and keeps them in place while they are in use.
 
-A reference to the storage keeps them alive, but `resize_` and `share_memory_` would still free
-them. The first is refused through the storage's own `resizable` flag, as torch does for a tensor
-that numpy uses. The second is refused by wrapping the two methods that make the move.
+A reference to the storage keeps the bytes alive, but `resize_` and `share_memory_` would still free
+them. To refuse `resize_`, a hold clears the storage's own `resizable` flag, as torch does for a
+tensor that numpy uses. To refuse `share_memory_`, this module wraps the two methods that make the
+move.
 """
 
 import functools
 import operator
 import os
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -17,12 +19,17 @@ from meshrdma import _core
 from meshrdma._cuda import devices
 from meshrdma._errors import RegistrationError
 from meshrdma._memory import dtypes
+from meshrdma._memory.strided import Strided
 
-_STORAGE_BYTES_SEARCHED = 64  # fewer than a c10::StorageImpl has
+_STORAGE_BYTES_SEARCHED = 64  # A c10::StorageImpl is larger than this.
 
 
 def _find_resizable_flag() -> int:
-    """Python can clear the flag but not set it again, so this watches where torch clears it."""
+    """Return the offset of the `resizable` flag in a c10::StorageImpl.
+
+    torch's Python API can clear the flag but cannot set it again, so holds write it directly. This
+    function finds the flag by watching which byte torch clears.
+    """
     tensor = torch.empty(1, dtype=torch.uint8, device="cpu")
     storage = tensor.untyped_storage()
     memory = _core.view_memory(storage._cdata, _STORAGE_BYTES_SEARCHED)
@@ -60,7 +67,7 @@ def _has_descriptor(storage: Any) -> bool:
     try:
         storage._get_shared_fd()
     except RuntimeError:
-        return False  # it is shared by the name of a file
+        return False  # The storage is shared through a named file instead.
     return True
 
 
@@ -108,36 +115,52 @@ def _check_plain(tensor: torch.Tensor) -> None:
         )
 
 
-def describe(tensor: Any) -> tuple[int, Any, Any, int, int, str, bool, _core.Hold, int]:
-    """For a tensor that has passed `check_type`. A hot path."""
+def describe(tensor: Any) -> Strided:
+    """Describe a tensor that has passed `check_type`. This is a hot path."""
     try:
+        # The hold comes first, so that the address cannot change after it has been read.
         storage = tensor.untyped_storage()
-        hold = _core.hold_storage(
-            storage, storage._cdata + _RESIZABLE
-        )  # before its address is read
-        origin, shape, strides = tensor.data_ptr(), tensor.shape, tensor.stride()
+        hold = _core.hold_storage(storage, storage._cdata + _RESIZABLE)
+        origin, size, steps = tensor.data_ptr(), tensor.shape, tensor.stride()
     except RuntimeError as error:
-        _check_plain(tensor)  # for its clearer message
+        _check_plain(tensor)  # This raises a clearer error if it can.
         raise _no_memory(tensor) from error
     try:
-        dtype, unit, reach = _facts(tensor.dtype, shape, strides)
+        shape, strides, itemsize, dtype, spanned = _convert(tensor.dtype, size, steps)
         gpu = 0 if tensor.is_cpu else gpu_of(tensor)
+        # The full check is slow, so it is made only where it can fail. Of the dtypes, only the
+        # complex ones can be conjugated, and the quantized ones begin with "q".
         if not origin or dtype[0] in "cq" or tensor.is_neg():
-            _check_plain(tensor)  # only a complex tensor is ever conjugated
-        offset = tensor.storage_offset() * unit
-        if reach and (origin <= offset or offset + reach * unit > storage.nbytes()):
+            _check_plain(tensor)
+        offset = tensor.storage_offset() * itemsize
+        if spanned and (origin <= offset or offset + spanned > storage.nbytes()):
             raise _no_memory(tensor)
     except RegistrationError:
         hold.release()
         raise
-    return origin, shape, strides, unit, unit, dtype, True, hold, gpu
+    return Strided(origin, shape, strides, itemsize, gpu, hold, dtype, True, "torch")
 
 
 @functools.lru_cache(maxsize=1024)
-def _facts(dtype: Any, shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[str, int, int]:
-    """The dtype's name and size, and how many elements of its storage a tensor spans."""
-    reach = 0 if 0 in shape else 1 + sum(map(operator.mul, shape, strides)) - sum(strides)
-    return dtypes.name_of(dtype), dtype.itemsize, reach
+def _convert(
+    dtype: Any, shape: tuple[int, ...], steps: tuple[int, ...]
+) -> tuple[tuple[int, ...], tuple[int, ...], int, str, int]:
+    """Return the shape, the strides in bytes, the itemsize, the dtype's name and the bytes spanned.
+
+    `steps` are torch's strides, which count elements.
+    """
+    strides, itemsize, name, excess = _convert_steps(dtype, steps)
+    spanned = 0 if 0 in shape else sum(map(operator.mul, shape, steps)) - excess
+    return tuple(shape), strides, itemsize, name, spanned * itemsize
+
+
+@functools.lru_cache(maxsize=1024)
+def _convert_steps(dtype: Any, steps: tuple[int, ...]) -> tuple[tuple[int, ...], int, str, int]:
+    """Do the part of `_convert` that tensors share if they differ only in length."""
+    itemsize = dtype.itemsize
+    # An axis of size 1 may have any step, as after `[::sys.maxsize]`, but the engine takes 64 bits.
+    strides = tuple([step * itemsize & sys.maxsize for step in steps])
+    return strides, itemsize, dtypes.name_of(dtype), sum(steps) - 1
 
 
 def _no_memory(tensor: torch.Tensor) -> RegistrationError:

@@ -1,8 +1,9 @@
-"""Notices when a registered torch tensor is given other memory, which cannot be intercepted.
+"""Notices when a registered torch tensor is given other memory, as by `param.data = ...`.
 
-The engine checks a handle each time that this agent uses it, and a link does when a peer looks it
-up. But a peer that has its handle reads without asking, so all of them are also checked before this
-agent sends a letter, and on a timer. Those two checks are spaced to cost a fixed share of the time.
+Such a change cannot be intercepted. The engine checks a region each time that this agent uses it,
+and a link checks it when a peer looks it up. But a peer that already has a handle reads without
+asking, so all regions are also checked before this agent sends an active message, and on a timer.
+Those two checks are spaced so that each costs a fixed share of the time.
 """
 
 import time
@@ -16,21 +17,26 @@ from meshrdma._core import LocalRegion
 _SHORTEST_PERIOD = 0.1
 _TIMER_SHARE = 0.002
 _AM_SHARE = 0.05
-_AM_BURST = 0.01  # seconds of checks that may be saved up, so that sparse letters all get one
+# Up to this many seconds of checks may run in a burst, so that occasional active messages are all
+# preceded by one.
+_AM_BURST = 0.01
 
 
 class Tracker:
-    """For the event loop's thread, but for `review`. `on_moved` is called there."""
+    """Checks the registered torch tensors, and calls `on_moved` with the names of those that moved.
+
+    Only the event loop's thread may use it, except for `review`. `on_moved` runs on that thread.
+    """
 
     def __init__(self, event_loop: EventLoop, on_moved: Callable[[list[str]], None]) -> None:
         self._event_loop, self._on_moved = event_loop, on_moved
         self._tensors: dict[LocalRegion, weakref.ref[Any]] = {}
         self._is_ticking = False
-        self._paid_off_at = self._cost = 0.0
+        self._budget_restored_at = self._cost = 0.0
 
     def add(self, handle: LocalRegion, tensor: weakref.ref[Any]) -> None:
         self._tensors[handle] = tensor
-        self._paid_off_at = self._cost = 0.0
+        self._budget_restored_at = self._cost = 0.0
         if not self._is_ticking:
             self._is_ticking = True
             self._event_loop.loop.call_later(_SHORTEST_PERIOD, self._tick)
@@ -39,13 +45,19 @@ class Tracker:
         self._tensors.pop(handle, None)
 
     def review(self) -> None:
-        """From any thread. Peers hear of an ending before any letter that is sent after this."""
-        if not self._tensors or self._paid_off_at - time.monotonic() > _AM_BURST / _AM_SHARE:
+        """Check every tensor now, unless the checks have used up their share of the time.
+
+        Any thread may call this. If it ends a registration, peers learn of that before they receive
+        any active message that is sent afterwards.
+        """
+        if not self._tensors or self._budget_restored_at - time.monotonic() > _AM_BURST / _AM_SHARE:
             return
         began = time.thread_time()
         moved = [handle.name for handle in self._tensors.copy() if handle._has_moved]
         self._cost = time.thread_time() - began
-        self._paid_off_at = max(self._paid_off_at, time.monotonic()) + self._cost / _AM_SHARE
+        self._budget_restored_at = (
+            max(self._budget_restored_at, time.monotonic()) + self._cost / _AM_SHARE
+        )
         if moved:
             self._event_loop.run_soon(lambda: self._on_moved(moved))
 

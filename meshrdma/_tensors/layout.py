@@ -1,4 +1,4 @@
-"""Where a remote tensor's elements lie in its region, and numpy's basic indexing of that."""
+"""Describes where a peer's tensor lies in its region, and applies numpy's basic indexing to it."""
 
 import operator
 from typing import Any
@@ -11,6 +11,11 @@ from meshrdma._errors import PeerUnavailable
 
 
 class Layout(Struct, frozen=True, gc=False):
+    """Where the elements of a peer's tensor, or of a view of it, lie in the peer's region.
+
+    It has offsets where a `Strided`, which describes a tensor in this process, has addresses.
+    """
+
     origin: int  # the offset of the element whose indexes are all 0
     shape: tuple[int, ...]
     strides: tuple[int, ...]  # in bytes
@@ -28,14 +33,14 @@ class Layout(Struct, frozen=True, gc=False):
 
 
 def layout_of(region: Region) -> Layout:
-    """A region that was registered by pointer is a row of bytes."""
+    """Return the layout of a whole region. One that was registered by pointer is a 1-D uint8."""
     if region.dtype is None or region.shape is None or region.strides is None:
         return Layout(0, (region.nbytes,), (1,), 1, "uint8", None)
     if len(region.shape) != len(region.strides):
         raise PeerUnavailable(f"the peer's description of {region.name!r} is malformed")
-    reaches = [(n - 1) * stride for n, stride in zip(region.shape, region.strides, strict=True)]
-    origin = -sum(reach for reach in reaches if reach < 0)
-    itemsize = max(region.nbytes - sum(map(abs, reaches)), 0)
+    distances = [(n - 1) * stride for n, stride in zip(region.shape, region.strides, strict=True)]
+    origin = -sum(distance for distance in distances if distance < 0)
+    itemsize = max(region.nbytes - sum(map(abs, distances)), 0)
     return Layout(
         origin, tuple(region.shape), tuple(region.strides), itemsize, region.dtype, region.library
     )
@@ -43,7 +48,7 @@ def layout_of(region: Region) -> Layout:
 
 def _index(layout: Layout, key: Any) -> tuple[int, tuple[int, ...], tuple[int, ...]]:
     origin, shape, strides = layout.origin, [], []
-    for axis, chosen in spell_out(key, layout.shape):
+    for axis, chosen in expand_index(key, layout.shape):
         if axis is None:
             shape.append(1)
             strides.append(0)
@@ -57,8 +62,12 @@ def _index(layout: Layout, key: Any) -> tuple[int, tuple[int, ...], tuple[int, .
     return origin, tuple(shape), tuple(strides)
 
 
-def spell_out(key: Any, shape: tuple[int, ...]) -> list[tuple[int | None, range | int]]:
-    """Each axis, or None for a new one, with the indexes that it keeps or the one that drops it."""
+def expand_index(key: Any, shape: tuple[int, ...]) -> list[tuple[int | None, range | int]]:
+    """Expand an index into one `(axis, chosen)` pair for each axis.
+
+    `axis` is None for an axis that the index adds. `chosen` is the range of indexes that the axis
+    keeps, or the single integer that removes the axis.
+    """
     key = key if isinstance(key, tuple) else (key,)
     parts: list[tuple[int | None, range | int]] = []
     axis, has_ellipsis, dropped = 0, False, 0
@@ -101,6 +110,6 @@ def _position(item: Any, axis: int, size: int) -> int:
 
 
 def _is_integer(item: Any) -> bool:
-    """Masks and arrays of one element have `__index__` too, but numpy reads them otherwise."""
+    """Masks and one-element arrays have `__index__` too, but numpy does not index by it."""
     kind = str(getattr(item, "dtype", "bool" if isinstance(item, bool) else "int"))
     return hasattr(item, "__index__") and not getattr(item, "ndim", 0) and "int" in kind

@@ -1,4 +1,4 @@
-"""What `agent.remote` returns."""
+"""`RemoteTensor` and `RemoteTensors`, the objects that `agent.remote` returns."""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
@@ -115,7 +115,7 @@ class RemoteTensor:
     ) -> Transfer:
         """Along `dim`, copy index `remote_blocks[i]` to the local index `local_blocks[i]`."""
         blocks = choose_blocks(local_blocks, remote_blocks, dim, {self.ndim})
-        views = [view_of(READ, self._handle, self._layout, _only(outs), blocks)]
+        views = [view_of(READ, self._handle, self._layout, _unwrap_single(outs), blocks)]
         return _submit(self._engine, READ, views, blocks, outs, notify, stream, timeout)
 
     def write_blocks(
@@ -131,7 +131,7 @@ class RemoteTensor:
     ) -> Transfer:
         """The reverse of `read_blocks`."""
         blocks = choose_blocks(local_blocks, remote_blocks, dim, {self.ndim})
-        views = [view_of(WRITE, self._handle, self._layout, _only(srcs), blocks)]
+        views = [view_of(WRITE, self._handle, self._layout, _unwrap_single(srcs), blocks)]
         return _submit(self._engine, WRITE, views, blocks, None, notify, stream, timeout)
 
     def _allocate(self) -> Any:
@@ -147,15 +147,16 @@ class RemoteTensors:
     RemoteTensor, with a list of local tensors in place of one.
     """
 
-    __slots__ = ("_engine", "_handles", "_kinds", "_layouts")
+    __slots__ = ("_engine", "_handles", "_layout_indexes", "_layouts")
 
     def __init__(
-        self, engine: Engine, handles: list[RemoteRegion], layouts: list[Layout], kinds: list[int]
+        self, engine: Engine, handles: list[RemoteRegion], layouts: list[Layout], indexes: list[int]
     ) -> None:
         self._engine = engine
         self._handles = handles
-        self._layouts = layouts  # the distinct ones, so that layers that are alike are sliced once
-        self._kinds = kinds  # for each handle, the index of its layout
+        # Only distinct layouts are listed, so that layers that are alike are sliced once.
+        self._layouts = layouts
+        self._layout_indexes = indexes  # one for each handle
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -175,7 +176,7 @@ class RemoteTensors:
 
     def __getitem__(self, key: Any) -> "RemoteTensors":
         layouts = [layout.index(key) for layout in self._layouts]
-        return RemoteTensors(self._engine, self._handles, layouts, self._kinds)
+        return RemoteTensors(self._engine, self._handles, layouts, self._layout_indexes)
 
     def __array__(self, *arguments: object, **options: object) -> NoReturn:
         raise TypeError("a remote tensor holds no data; use .read().wait()")
@@ -184,8 +185,8 @@ class RemoteTensors:
         return len(self._handles)
 
     def __iter__(self) -> Iterator[RemoteTensor]:
-        for handle, kind in zip(self._handles, self._kinds, strict=True):
-            yield RemoteTensor(self._engine, handle, self._layouts[kind])
+        for handle, index in zip(self._handles, self._layout_indexes, strict=True):
+            yield RemoteTensor(self._engine, handle, self._layouts[index])
 
     def __repr__(self) -> str:
         return f"<RemoteTensors, {len(self)} of {self._handles[0].peer!r}>"
@@ -255,8 +256,10 @@ class RemoteTensors:
         if len(tensors) != len(self):
             raise ValueError(f"there are {len(self)} remote tensors, but {len(tensors)} local ones")
         return [
-            view_of(op, handle, layouts[kind], tensor, blocks)
-            for handle, kind, tensor in zip(self._handles, self._kinds, tensors, strict=True)
+            view_of(op, handle, layouts[index], tensor, blocks)
+            for handle, index, tensor in zip(
+                self._handles, self._layout_indexes, tensors, strict=True
+            )
         ]
 
 
@@ -267,8 +270,8 @@ def remote_view(
         return RemoteTensor(engine, found[name], layout_of(found[name]._description))
     handles = [found[each] for each in name]
     distinct: dict[Layout, int] = {}
-    kinds = [distinct.setdefault(layout_of(each._description), len(distinct)) for each in handles]
-    return RemoteTensors(engine, handles, list(distinct), kinds)
+    indexes = [distinct.setdefault(layout_of(each._description), len(distinct)) for each in handles]
+    return RemoteTensors(engine, handles, list(distinct), indexes)
 
 
 def _submit(
@@ -291,7 +294,7 @@ def _for_new_tensors(stream: Any) -> Any:
     return None if stream is None else AndCurrent(stream)
 
 
-def _only(tensors: Any) -> Any:
+def _unwrap_single(tensors: Any) -> Any:
     return tensors[0] if isinstance(tensors, list | tuple) and len(tensors) == 1 else tensors
 
 

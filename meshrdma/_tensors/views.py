@@ -1,4 +1,4 @@
-"""Checks a local tensor against a remote one, and describes the copy as the engine takes it."""
+"""Checks a local tensor against a remote one, and describes the copy for the engine."""
 
 import array
 import contextlib
@@ -8,49 +8,59 @@ from typing import Any, NamedTuple
 from meshrdma import _core
 from meshrdma._core import READ, RemoteRegion
 from meshrdma._errors import AccessDenied, OutOfBounds
-from meshrdma._memory.describe import describe
+from meshrdma._memory.describe import describe, describer_of
+from meshrdma._memory.strided import Strided
 from meshrdma._tensors.layout import Layout
 
-View = tuple[Any, ...]  # the fields are listed in csrc/python/views.c
+# A view describes one copy between a local and a remote tensor. csrc/python/views.c lists its
+# fields.
+View = tuple[Any, ...]
 
 
 class Blocks(NamedTuple):
-    """Chosen indexes along one axis, paired in order."""
+    """The indexes along one axis that a transfer moves. `local[i]` pairs with `remote[i]`."""
 
     axis: int
     local: Any
     remote: Any
-    local_size: int  # the least that the axis must have
+    local_size: int  # the least size that the local tensor's axis must have
     remote_size: int
 
 
 def view_of(
     op: int, handle: RemoteRegion, layout: Layout, tensor: Any, blocks: Blocks | None = None
 ) -> View:
-    origin, shape, strides, unit, itemsize, dtype, writable, keeper, gpu = describe(tensor)
-    if dtype != layout.dtype:
+    local = describer_of(type(tensor), describe)(tensor)
+    shape, strides = local.shape, local.strides
+    if local.dtype != layout.dtype:
         raise ValueError(
-            f"{_named(handle)} has dtype {layout.dtype}, but the local tensor has {dtype}; "
+            f"{_named(handle)} has dtype {layout.dtype}, but the local tensor has {local.dtype}; "
             "nothing is converted or reinterpreted"
         )
     if blocks is not None:
         _check_blocks(handle, layout.shape, shape, blocks)
     elif shape != layout.shape:
         raise _mismatch(handle, layout.shape, shape)
-    if op == READ and not writable:
-        raise AccessDenied("the local tensor is read-only memory, so a read cannot land in it")
-    if op == READ and 0 in strides:
-        refuse_broadcast("the local tensor", shape, strides)
-    elif op != READ and 0 in layout.strides:
-        refuse_broadcast(_named(handle), layout.shape, layout.strides)
+    if op == READ:
+        if not local.writable or 0 in strides:
+            check_destination(local)
+    elif 0 in layout.strides:
+        _refuse_broadcast(_named(handle), layout.shape, layout.strides)
     return (
-        handle, layout.origin, origin, gpu, keeper,
-        layout.shape, itemsize, layout.strides, strides, unit,
+        handle, layout.origin, local.origin, local.gpu, local.hold,
+        layout.shape, local.itemsize, layout.strides, strides, 1,
     )  # fmt: skip
 
 
+def check_destination(local: Strided) -> None:
+    """Raise unless a read can land in the tensor."""
+    if not local.writable:
+        raise AccessDenied("the local tensor is read-only memory, so a read cannot land in it")
+    _refuse_broadcast("the local tensor", local.shape, local.strides)
+
+
 def choose_blocks(local_blocks: Any, remote_blocks: Any, dim: int, ranks: set[int]) -> Blocks:
-    """`ranks` are those of the remote tensors."""
+    """Check the arguments of a block transfer. `ranks` has each remote tensor's `ndim`."""
     if isinstance(dim, bool):
         raise TypeError("dim must be an integer, not bool")
     dim, rank = operator.index(dim), min(ranks)
@@ -69,7 +79,10 @@ def choose_blocks(local_blocks: Any, remote_blocks: Any, dim: int, ranks: set[in
 
 
 def _indexes(name: str, blocks: Any) -> tuple[Any, int]:
-    """A copy, so that what is checked is what is used, and the size of axis that it needs."""
+    """Return a copy of the block indexes, and the least size of an axis that has them all.
+
+    Copying ensures that the indexes that are used are the ones that were checked.
+    """
     indexes = _plain_list(blocks) or _any_integers(name, blocks)
     lowest, highest = _core.extremes(indexes)
     if lowest < 0:
@@ -79,9 +92,10 @@ def _indexes(name: str, blocks: Any) -> tuple[Any, int]:
 
 
 def _plain_list(blocks: Any) -> Any:
-    """What schedulers hold, converted several times faster than numpy does it."""
+    """Convert a list of ints, as schedulers use, several times faster than numpy does."""
     if type(blocks) is list and blocks and type(blocks[0]) is int:
-        with contextlib.suppress(TypeError, OverflowError):  # the general way explains it
+        # `_any_integers` raises a clearer error.
+        with contextlib.suppress(TypeError, OverflowError):
             return array.array("q", blocks)
     return None
 
@@ -111,7 +125,7 @@ def _check_blocks(
         raise _beyond("local_blocks", local_size, "the local tensor", here[axis])
 
 
-def refuse_broadcast(what: str, shape: tuple[int, ...], strides: tuple[int, ...]) -> None:
+def _refuse_broadcast(what: str, shape: tuple[int, ...], strides: tuple[int, ...]) -> None:
     repeats = any(n > 1 and not stride for n, stride in zip(shape, strides, strict=True))
     if repeats and 0 not in shape:
         raise ValueError(f"{what} is expanded: its elements share memory, so it cannot be written")
@@ -126,9 +140,7 @@ def _beyond(name: str, needed: int, what: str, size: int) -> OutOfBounds:
 def _mismatch(
     handle: RemoteRegion, there: tuple[int, ...], here: tuple[int, ...], hint: str = ""
 ) -> ValueError:
-    return ValueError(
-        f"{_named(handle)} has shape {there}, but the local tensor has {tuple(here)}{hint}"
-    )
+    return ValueError(f"{_named(handle)} has shape {there}, but the local tensor has {here}{hint}")
 
 
 def _named(handle: RemoteRegion) -> str:

@@ -1,4 +1,4 @@
-"""Spreads moves over a version's holders, and gives a lost holder's share to the others."""
+"""Spreads a reader's moves over a version's holders, and reassigns those of a lost holder."""
 
 import collections
 import itertools
@@ -14,24 +14,28 @@ from meshrdma._weights.moves import Move, split
 from meshrdma._weights.source import Source
 from meshrdma._weights.source_set import SourceSet
 
-_MOST_BATCH_BYTES = 128 * 2**20  # what a lost holder wastes, and the step of a progress bar
+# This bounds the work that a lost holder wastes, and is the step of a progress bar.
+_MOST_BATCH_BYTES = 128 * 2**20
 _LEAST_PART_BYTES = 256 * 2**10
-_MOST_BATCH_MOVES = 1024  # so that the first bytes move while the rest is being submitted
+_MOST_BATCH_MOVES = 1024  # This lets the first bytes move while the rest are being submitted.
 _PARTS_FOR_A_SOURCE = 8
-_PUBLISHER_SHARE = 0.5  # of an offer's, since a trainer has better things to do
-_NEAR_SHARE = 4.0
+# A holder that offers a version has a share of 1. A publisher gets less, since it is training.
+_PUBLISHER_SHARE = 0.5
+_SAME_HOST_SHARE = 4.0
 
 HOLDER_LOST = (PeerUnavailable, StaleRegion)
 
 
 class Batch(NamedTuple):
+    """The moves that one transfer reads from one source."""
+
     source: Source
     moves: list[Move]
     transfer: Transfer
 
 
 class Fetch:
-    """For one thread at a time."""
+    """Reads moves from a source set. Only one thread at a time may use it."""
 
     def __init__(
         self, source_set: SourceSet, on_bytes: Callable[[int], object] = lambda _: None
@@ -40,18 +44,18 @@ class Fetch:
         self.batches: collections.deque[Batch] = collections.deque()
         self._source_set = source_set
         self._on_bytes = on_bytes
-        self._orphans: list[Move] = []
+        self._unassigned: list[Move] = []
         self._tries: collections.Counter[Holder] = collections.Counter()
-        self._loss = "no holder has all of it"
+        self._last_failure = "no holder has all of it"
 
     @property
-    def has_orphans(self) -> bool:
-        return bool(self._orphans)
+    def has_unassigned(self) -> bool:
+        return bool(self._unassigned)
 
     def begin(self, moves: Sequence[Move], stream: object = NO_WAIT) -> None:
-        """Never waits for a peer."""
+        """Submit the moves. This never waits for a peer."""
         shares = self._share_out(moves)
-        # In turn, so that every holder is busy, and waiting in this order follows them all.
+        # The holders take turns, so that all are busy and waiting in this order keeps up with each.
         for turn in itertools.zip_longest(*(_batched(*share) for share in shares.items())):
             for source, some in filter(None, turn):
                 try:
@@ -63,11 +67,11 @@ class Fetch:
                     raise
 
     def finish(self) -> None:
-        """Whatever it raises, no byte moves afterwards."""
+        """Wait until every move is done. If this raises, no byte moves afterwards."""
         try:
             while True:
                 self.collect()
-                if not self._orphans:
+                if not self._unassigned:
                     return
                 self.begin(self.find_holders())
         except BaseException:
@@ -75,22 +79,25 @@ class Fetch:
             raise
 
     def collect(self) -> None:
-        """Waits for the batches."""
+        """Wait for the submitted batches. The moves of a lost holder become unassigned."""
         while self.batches:
             self._collect(self.batches[0])
             self.batches.popleft()
 
     def find_holders(self) -> list[Move]:
-        """For the moves that have lost theirs, which it returns. It blocks, and moves nothing."""
-        orphans, self._orphans = self._orphans, []
-        # Even if none answers this call, another read's may have brought what is needed.
+        """Find holders for the unassigned moves, and return those moves for `begin`.
+
+        This blocks, and it moves no tensor data.
+        """
+        unassigned, self._unassigned = self._unassigned, []
+        # Even if this call adds no source, another read may have added one that has the moves.
         if (
-            self._is_covered(orphans)
+            self._is_covered(unassigned)
             or self._source_set.add_sources(self._tries)
-            or self._is_covered(orphans)
+            or self._is_covered(unassigned)
         ):
-            return orphans
-        raise self._source_set.unavailable(self._loss)
+            return unassigned
+        raise self._source_set.unavailable(self._last_failure)
 
     def _is_covered(self, moves: list[Move]) -> bool:
         sources = self._source_set.sources
@@ -114,9 +121,9 @@ class Fetch:
 
     def _lose(self, source: Source, moves: list[Move], error: MeshError) -> None:
         self._source_set.drop(source, error)
-        self._orphans += moves
+        self._unassigned += moves
         withdrawn = f"{source.holder.alias!r} has withdrawn it"
-        self._loss = withdrawn if isinstance(error, StaleRegion) else str(error)
+        self._last_failure = withdrawn if isinstance(error, StaleRegion) else str(error)
 
     def _share_out(self, moves: Sequence[Move]) -> dict[Source, list[Move]]:
         random.shuffle(sources := self._source_set.sources)
@@ -138,7 +145,7 @@ class Fetch:
                 elif able:
                     source = min(able, key=lambda it: (busy[it] + move.nbytes) / speed[it])
                 else:
-                    self._orphans.append(move)
+                    self._unassigned.append(move)
                     continue
                 shares[source].append(move)
                 busy[source] += move.nbytes
@@ -147,7 +154,7 @@ class Fetch:
 
 def _speed_of(source: Source) -> float:
     share = 1.0 if source.holder.served.rank is None else _PUBLISHER_SHARE
-    return share * _NEAR_SHARE if source.is_near else share
+    return share * _SAME_HOST_SHARE if source.is_on_this_host else share
 
 
 def _batched(source: Source, moves: list[Move]) -> Iterator[tuple[Source, list[Move]]]:

@@ -1,4 +1,4 @@
-"""Asks the control plane for a version, and waits for one."""
+"""Asks the control plane for a version, and waits until one is published."""
 
 import time
 
@@ -14,7 +14,10 @@ _RETRY_SECONDS = 0.1
 
 
 def find(runtime: Runtime, name: str, least: int, most: int, deadline: float) -> FoundVersion:
-    """The newest in that range. It sits out an outage of up to the agent's timeout."""
+    """Return the newest version from `least` to `most`, with its holders.
+
+    It waits out a control plane outage that is no longer than the agent's timeout.
+    """
     outage_ends = None
     while True:
         wait = min(max(deadline - time.monotonic(), 0.0), MAX_WAIT_SECONDS)
@@ -34,19 +37,16 @@ def find(runtime: Runtime, name: str, least: int, most: int, deadline: float) ->
             return found
         outage_ends = None
         listing = ", ".join(map(str, found.available[-8:]))
-        there = (
+        hint = (
             f"the versions are {listing}"
             if listing
             else "check the name, and that every rank publishes"
         )
         if found.is_superseded:
-            raise VersionUnavailable(f"version {most} of {name!r} is no longer kept; {there}")
+            raise VersionUnavailable(f"version {most} of {name!r} is no longer kept; {hint}")
         if time.monotonic() >= deadline:
-            wanted = (
-                f"version {most}"
-                if least == most
-                else f"a version above {least - 1}"
-                if least
-                else "any version"
-            )
-            raise VersionTimeout(f"{wanted} of {name!r} has not been published; {there}")
+            if least == most:
+                wanted = f"version {most}"
+            else:
+                wanted = f"a version above {least - 1}" if least else "any version"
+            raise VersionTimeout(f"{wanted} of {name!r} has not been published; {hint}")

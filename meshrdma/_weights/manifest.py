@@ -1,4 +1,7 @@
-"""What a holder serves: MessagePack in a region of its own, covered by the protocol version."""
+"""The manifest, which lists the shards that a holder serves.
+
+It is MessagePack in an anonymous region of its own. The link protocol's version covers its format.
+"""
 
 import itertools
 import math
@@ -14,7 +17,7 @@ Shape = tuple[int, ...]
 
 
 class Shard(Struct, frozen=True, array_like=True, gc=False):
-    """A box of one tensor, and where a holder has it."""
+    """A box of one tensor, and the place in a holder's regions where it lies."""
 
     key: str
     dtype: str
@@ -32,10 +35,12 @@ class Shard(Struct, frozen=True, array_like=True, gc=False):
 
 class Manifest(Struct, frozen=True):
     shards: list[Shard]  # at most one of each key
-    published: list[Shard] | None = None  # in an offer, the version's catalogue
+    # An offer also lists the shards as they were published.
+    published: list[Shard] | None = None
 
 
-Catalogue = dict[str, list[Shard]]  # the boxes that tile each tensor, as they were published
+# A catalogue has, for each key, the published shards that together cover the tensor.
+Catalogue = dict[str, list[Shard]]
 
 encode = msgspec.msgpack.Encoder().encode
 decode = msgspec.msgpack.Decoder(Manifest).decode
@@ -47,12 +52,15 @@ def digest_of_rank(shards: Iterable[Shard]) -> str:
 
 
 def digest_of_version(ranks: Sequence[str]) -> str:
-    """It tells a version from another of the same number, as after a restart from a checkpoint."""
+    """Combine the ranks' digests into one.
+
+    It tells apart two versions with the same number, as after a restart from a checkpoint.
+    """
     return xxhash.xxh3_128_hexdigest(encode(ranks))
 
 
 def catalogue_of(shards: Iterable[Shard]) -> Catalogue:
-    """Of a box that several ranks have published, the first counts."""
+    """Group shards by key and check them. If several ranks published a box, the first is used."""
     catalogue: Catalogue = {}
     split = set()
     for shard in shards:
@@ -68,7 +76,7 @@ def catalogue_of(shards: Iterable[Shard]) -> Catalogue:
         elif all((shard.start, shard.size) != (it.start, it.size) for it in known):
             known.append(shard)
             split.add(shard.key)
-    layouts = {  # layers are alike, so there are few
+    layouts = {  # Layers are alike, so there are few distinct layouts to check.
         (catalogue[key][0].shape, tuple((it.start, it.size) for it in catalogue[key])): key
         for key in split
     }
@@ -82,23 +90,25 @@ def catalogue_of(shards: Iterable[Shard]) -> Catalogue:
 
 
 def contents_of(shards: list[Shard]) -> frozenset[object]:
-    """Equal for two keys that were published with the same values in the same boxes."""
+    """Return a value that is equal for keys that were published with equal boxes and values."""
     return frozenset((it.dtype, it.shape, it.start, it.size, it.digest) for it in shards)
 
 
 def ties_of(catalogue: Catalogue) -> dict[str, str]:
-    """For each key that is tied on every rank, the earlier key that it is tied to."""
+    """Map each key that is tied on every rank to the earlier key that it is tied to."""
     return {
         key: tie
         for key, shards in catalogue.items()
         if (tie := shards[0].tie) is not None
         and all(shard.tie == tie for shard in shards)
-        # The value that counts for the earlier key may be another rank's.
+        # The earlier key may have been taken from another rank, where it has other values.
         and contents_of(shards) == contents_of(catalogue.get(tie, []))
     }
 
 
 def _tile(shape: Shape, boxes: Sequence[tuple[Shape, Shape]]) -> bool:
+    """Tell whether the boxes cover a tensor of that shape exactly once."""
+
     def overlap(one: tuple[Shape, Shape], other: tuple[Shape, Shape]) -> bool:
         axes = zip(*one, *other, strict=True)
         return all(max(a, b) < min(a + m, b + n) for a, m, b, n in axes)

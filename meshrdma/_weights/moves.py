@@ -1,4 +1,4 @@
-"""Cuts what a reader wants into moves, each from within one published shard."""
+"""Cuts the part of a tensor that a reader wants into moves."""
 
 import bisect
 import math
@@ -9,12 +9,14 @@ from msgspec import Struct
 from meshrdma._memory.strided import Strided
 from meshrdma._weights.manifest import Shape, Shard
 
-Ranges = tuple[range, ...]  # for each axis, indexes in the whole tensor
+Ranges = tuple[range, ...]  # the indexes in the whole tensor, for each axis
 
 
 class Move(Struct, frozen=True, gc=False):
+    """A copy from within one published shard into the reader's memory."""
+
     shard: Shard
-    ranges: Ranges | None  # None: all of the shard
+    ranges: Ranges | None  # None for the whole shard
     into: Strided
     nbytes: int
 
@@ -31,7 +33,7 @@ def whole(shard: Shard, into: Strided) -> Move:
 
 
 def cut(shards: list[Shard], ranges: Ranges, into: Strided) -> Iterator[Move]:
-    """`into` has the shape of `ranges`."""
+    """Yield the moves that bring `ranges` of a tensor into `into`, which has their shape."""
     for shard in shards:
         bounds = box(shard.start, shard.size)
         positions = tuple(map(_positions_within, ranges, bounds))
@@ -44,7 +46,7 @@ def cut(shards: list[Shard], ranges: Ranges, into: Strided) -> Iterator[Move]:
 
 
 def split(move: Move, most_bytes: int) -> Iterator[Move]:
-    """Along its outermost axis that has room, so that the parts stay contiguous."""
+    """Split a move along its outermost divisible axis, so that the parts stay contiguous."""
     shape = move.into.shape
     axis = next((axis for axis, size in enumerate(shape) if size > 1), None)
     if axis is None or move.nbytes <= most_bytes:
@@ -59,10 +61,10 @@ def split(move: Move, most_bytes: int) -> Iterator[Move]:
         yield from split(Move(move.shard, ranges, part, part.nbytes), most_bytes)
 
 
-def within(place: Shard, ranges: Ranges) -> Ranges | None:
-    """The same elements as indexes into a holder's box, if it has them all."""
+def within(stored: Shard, ranges: Ranges) -> Ranges | None:
+    """Convert `ranges` to indexes into a holder's shard. Return None if it lacks any of them."""
     shifted = []
-    for indexes, start, size in zip(ranges, place.start, place.size, strict=True):
+    for indexes, start, size in zip(ranges, stored.start, stored.size, strict=True):
         if not (start <= indexes[0] < start + size and start <= indexes[-1] < start + size):
             return None
         shifted.append(range(indexes.start - start, indexes.stop - start, indexes.step))

@@ -1,11 +1,14 @@
-"""Makes a state servable: packed into memory of the agent's own, or lent where it lies."""
+"""Registers a state's tensors for readers, either in place or as copies.
+
+Copies are packed into slabs, which are large host arrays that the agent owns.
+"""
 
 import sys
 from typing import Any
 
 from msgspec import structs
 
-from meshrdma._cuda.streams import wait_for
+from meshrdma._cuda.streams import wait_for_events
 from meshrdma._memory import dtypes
 from meshrdma._memory.libraries import is_from
 from meshrdma._memory.registry import Registration, Registry
@@ -13,7 +16,7 @@ from meshrdma._memory.span import span_of
 from meshrdma._memory.strided import Strided, dense
 from meshrdma._weights.manifest import Shard
 from meshrdma._weights.overlap import Footprint
-from meshrdma._weights.state import Local, Locals, record_events_of
+from meshrdma._weights.state import LocalShard, LocalShards, record_events_of
 
 _ALIGNMENT = 64
 _FIRST_SLAB = 2**20
@@ -21,83 +24,90 @@ _LARGEST_GUESS = 256 * 2**20
 
 
 class VersionBuffers:
-    """Shards, and the loans behind them. Whoever makes one must see the loans taken back."""
+    """The shards of one served version, and the anonymous regions that they lie in.
+
+    Whoever makes one must make sure that its regions are deregistered.
+    """
 
     def __init__(self, registry: Registry) -> None:
         self.shards: list[Shard] = []
-        self.loans: list[Registration] = []
+        self.regions: list[Registration] = []
         self.slabs: list[Any] = []
-        self.footprint = Footprint()  # of the caller's tensors that it serves in place
+        self.footprint = Footprint()  # of the caller's tensors that are served in place
         self._registry = registry
 
-    def lend(self, tensor: Any) -> Registration:
+    def register(self, tensor: Any) -> Registration:
         span = span_of(tensor)
         try:
-            self.loans.append(self._registry.lend(span))
+            self.regions.append(self._registry.lend(span))
         except BaseException:
             span.release()
             raise
-        return self.loans[-1]
+        return self.regions[-1]
 
-    def add_in_place(self, locals: list[tuple[str, Local]], *, with_digests: bool) -> None:
-        self.footprint = Footprint(locals)
+    def add_in_place(
+        self, local_shards: list[tuple[str, LocalShard]], *, with_digests: bool
+    ) -> None:
+        self.footprint = Footprint(local_shards)
         firsts: dict[object, Shard] = {}
-        for key, local in locals:
+        for key, local in local_shards:
             memory, identity = local.memory, local.identity
             if (first := firsts.get(identity)) is not None:
                 self._add_alias(key, first, tie=first.key)
                 continue
-            loan = self.lend(local.tensor)
-            strides = tuple(stride * memory.unit for stride in memory.strides)
-            place = Strided(memory.origin, memory.shape, strides, 1, memory.itemsize, None)
+            region = self.register(local.tensor)
             digest = memory.digest() if with_digests else None
-            firsts[identity] = self._add(key, local, local.dtype, loan, place, digest)
+            firsts[identity] = self._add(key, local, memory.dtype, region, memory, digest)
 
-    def add_copies(self, locals: Locals, dtype: Any, spare_slabs: list[Any]) -> None:
-        """A list is known whole, and gets one slab. A stream gets slabs as it goes."""
+    def add_copies(self, local_shards: LocalShards, dtype: Any, spare_slabs: list[Any]) -> None:
+        """Copy the tensors into slabs.
+
+        The size of a list is known, so it gets one slab. A generator gets more slabs as it goes.
+        """
         firsts: dict[object, Shard] = {}
         wanted, used = _FIRST_SLAB, 0
-        if is_stream := not isinstance(locals, list):
-            sources: dict[object, int] = {}
+        if is_generator := not isinstance(local_shards, list):
+            digests: dict[object, int] = {}
         else:
-            distinct = {local.identity: local for _, local in locals}.values()
+            distinct = {local.identity: local for _, local in local_shards}.values()
             wanted = sum(_aligned(_packed_form(local, dtype)[2]) for local in distinct)
-        for key, local in locals:
+        for key, local in local_shards:
             first = firsts.get(identity := local.identity)
-            if is_stream:  # its producer may have filled the same memory anew
-                wait_for(record_events_of([(key, local)]))
-                digest, before = local.memory.digest(), sources.get(identity)
-                sources[identity], first = digest, first if digest == before else None
+            if is_generator:  # The generator may have filled the same memory with new values.
+                wait_for_events(record_events_of([(key, local)]))
+                digest, before = local.memory.digest(), digests.get(identity)
+                digests[identity], first = digest, first if digest == before else None
             if first is not None:
-                # In a stream, two temporaries may have one address and equal bytes by chance.
-                self._add_alias(key, first, tie=None if is_stream else first.key)
+                # A generator's temporaries may have one address and equal bytes by chance.
+                self._add_alias(key, first, tie=None if is_generator else first.key)
                 continue
             name, itemsize, nbytes = _packed_form(local, dtype)
             if not self.slabs or used + nbytes > len(self.slabs[-1]):
                 self.slabs.append(_slab(max(wanted, nbytes), spare_slabs))
-                self.lend(self.slabs[-1])
+                self.register(self.slabs[-1])
                 wanted, used = min(2 * wanted, _LARGEST_GUESS), 0
-            loan = self.loans[-1]
-            copy = dense(loan.span.address + used, local.memory.shape, itemsize, None)
-            if name == local.dtype:
+            region = self.regions[-1]
+            copy = dense(region.span.address + used, local.memory.shape, itemsize)
+            if name == local.memory.dtype:
                 copy.copy_from(local.memory)
             elif nbytes:
                 _convert(local.tensor, self.slabs[-1][used : used + nbytes], name)
             used += _aligned(nbytes)
-            firsts[identity] = self._add(key, local, name, loan, copy, copy.digest())
+            firsts[identity] = self._add(key, local, name, region, copy, copy.digest())
 
     def _add(
         self,
         key: str,
-        local: Local,
+        local: LocalShard,
         dtype: str,
-        loan: Registration,
-        place: Strided,
+        region: Registration,
+        stored: Strided,
         digest: int | None,
     ) -> Shard:
+        library = local.memory.library or "numpy"
         shard = Shard(
-            *(key, dtype, place.itemsize, local.library, local.shape, local.start, place.shape),
-            *(loan.id, place.origin - loan.span.address, place.strides, digest, None),
+            *(key, dtype, stored.itemsize, library, local.shape, local.start, stored.shape),
+            *(region.id, stored.origin - region.span.address, stored.strides, digest, None),
         )
         self.shards.append(shard)
         return shard
@@ -107,7 +117,7 @@ class VersionBuffers:
 
 
 def check_dtype(dtype: Any) -> Any:
-    """A torch or numpy dtype, for floating-point tensors to be converted to."""
+    """Return the torch or numpy dtype that floating-point tensors are to be converted to."""
     if isinstance(dtype, str):
         dtype = dtypes.from_name(dtype.removeprefix("torch."), "numpy")
     elif not is_from("torch", "dtype", dtype):
@@ -123,16 +133,16 @@ def _is_floating(name: str) -> bool:
     return name.startswith(("float", "bfloat"))
 
 
-def _packed_form(local: Local, dtype: Any) -> tuple[str, int, int]:
-    """Its dtype, itemsize and bytes."""
+def _packed_form(local: LocalShard, dtype: Any) -> tuple[str, int, int]:
+    """Return the dtype's name, the itemsize and the size in bytes of a tensor's copy."""
     memory = local.memory
-    if dtype is None or not _is_floating(local.dtype):
-        return local.dtype, memory.itemsize, memory.nbytes
+    if dtype is None or not _is_floating(memory.dtype):
+        return memory.dtype, memory.itemsize, memory.nbytes
     return dtypes.name_of(dtype), dtype.itemsize, memory.nbytes // memory.itemsize * dtype.itemsize
 
 
 def _convert(source: Any, target: Any, name: str) -> None:
-    """`target` is a row of bytes."""
+    """Convert `source` to the named dtype, and store it in `target`, a 1-D array of bytes."""
     import numpy
 
     dtype = dtypes.from_name(name, "torch" if is_from("torch", "Tensor", source) else "numpy")
@@ -147,7 +157,7 @@ def _convert(source: Any, target: Any, name: str) -> None:
 
 
 def _slab(nbytes: int, spares: list[Any]) -> Any:
-    """An evicted version's if one fits, since fresh pages cost more than the copy."""
+    """Reuse an evicted version's slab if one fits, since fresh pages cost more than the copy."""
     import numpy
 
     while spares:

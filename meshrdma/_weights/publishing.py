@@ -1,4 +1,4 @@
-"""Publishing a version, offering one that was pulled, and withdrawing either."""
+"""Publishes a version, offers one that was pulled, and withdraws either kind."""
 
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sized
@@ -8,25 +8,33 @@ from msgspec.structs import replace
 
 from ctrlplane._schema.models import ServedVersion
 from meshrdma._core import Transfer
-from meshrdma._cuda.streams import wait_for
+from meshrdma._cuda.streams import wait_for_events
 from meshrdma._futures.coroutines import run_as_transfer
 from meshrdma._runtime.runtime import Runtime
 from meshrdma._weights import manifest
 from meshrdma._weights.manifest import Catalogue, Manifest
 from meshrdma._weights.packing import VersionBuffers
-from meshrdma._weights.state import Local, Locals, let_go_of, locals_of, record_events_of
+from meshrdma._weights.state import (
+    LocalShard,
+    LocalShards,
+    local_shards_of,
+    record_events_of,
+    release_holds,
+)
 from meshrdma._weights.version_store import VersionStore
 
 
 def publish(
     runtime: Runtime, draft: ServedVersion, state: Any, *, keep: int, dtype: Any, copy: bool
 ) -> Transfer:
-    """`draft` lacks its manifest and digest."""
+    """Publish `state`. `draft` describes the version, but lacks its manifest and digest."""
     versions, is_mapping = runtime.extension(VersionStore), isinstance(state, Mapping)
-    locals: Locals = _checked(locals_of(state.items() if is_mapping else _pairs(state)), draft)
+    local_shards: LocalShards = _checked(
+        local_shards_of(state.items() if is_mapping else _pairs(state)), draft
+    )
     if isinstance(state, Sized) or not copy:
-        locals = list(locals)
-    mark = record_events_of(locals) if isinstance(locals, list) else None
+        local_shards = list(local_shards)
+    events = record_events_of(local_shards) if isinstance(local_shards, list) else None
     with versions.queueing():
         if draft.version <= (newest := versions.newest.get(draft.name, -1)):
             raise ValueError(
@@ -37,24 +45,25 @@ def publish(
 
         def work() -> None:
             if earlier is not None:
-                earlier.exception()  # for the order; its own caller gets its error
+                # This only keeps the order. The earlier publish's caller gets its error.
+                earlier.exception()
             try:
-                wait_for(mark)
-                _publish(runtime, draft, locals, keep, dtype, copy)
+                wait_for_events(events)
+                _publish(runtime, draft, local_shards, keep, dtype, copy)
             except BaseException:
                 if versions.newest.get(draft.name) == draft.version:
                     versions.newest[draft.name] = newest
                 raise
             finally:
-                let_go_of(locals if isinstance(locals, list) else ())
+                release_holds(local_shards if isinstance(local_shards, list) else ())
 
         async def in_background() -> None:
-            if isinstance(locals, list):
+            if isinstance(local_shards, list):
                 await runtime.event_loop.offload_whole(work)
 
         versions.newest[draft.name] = draft.version
-        if not isinstance(locals, list):
-            work()  # a generator may make collective calls, which belong on its caller's thread
+        if not isinstance(local_shards, list):
+            work()  # A generator may make collective calls, which belong on its caller's thread.
         versions.last_publish = run_as_transfer(
             runtime.engine,
             runtime.event_loop,
@@ -67,15 +76,18 @@ def publish(
 
 
 def offer(
-    runtime: Runtime, draft: ServedVersion, catalogue: Catalogue, locals: list[tuple[str, Local]]
+    runtime: Runtime,
+    draft: ServedVersion,
+    catalogue: Catalogue,
+    local_shards: list[tuple[str, LocalShard]],
 ) -> None:
     versions, buffers = runtime.extension(VersionStore), VersionBuffers(runtime.registry)
     with versions.changing(), versions.filling(buffers):
-        buffers.add_in_place(locals, with_digests=False)
+        buffers.add_in_place(local_shards, with_digests=False)
         published = list(itertools.chain.from_iterable(catalogue.values()))
-        loan = buffers.lend(manifest.encode(Manifest(buffers.shards, published)))
+        region = buffers.register(manifest.encode(Manifest(buffers.shards, published)))
         whole = sum(shard.size == shard.shape for shard in buffers.shards) == len(catalogue)
-        versions.add(replace(draft, manifest=loan.id, is_whole=whole), buffers)
+        versions.add(replace(draft, manifest=region.id, is_whole=whole), buffers)
 
 
 def unpublish(runtime: Runtime, name: str, version: int | None, timeout: float) -> None:
@@ -97,39 +109,53 @@ def unpublish(runtime: Runtime, name: str, version: int | None, timeout: float) 
 
 
 def _publish(
-    runtime: Runtime, draft: ServedVersion, locals: Locals, keep: int, dtype: Any, copy: bool
+    runtime: Runtime,
+    draft: ServedVersion,
+    local_shards: LocalShards,
+    keep: int,
+    dtype: Any,
+    copy: bool,
 ) -> None:
     versions, buffers = runtime.extension(VersionStore), VersionBuffers(runtime.registry)
     with versions.changing(), versions.filling(buffers):
-        if isinstance(locals, list):
-            _end_stale(versions, draft.name, locals)
+        if isinstance(local_shards, list):
+            _end_stale(versions, draft.name, local_shards)
         else:
-            locals = _ending_stale(versions, draft.name, locals)
+            local_shards = _end_stale_as_generated(versions, draft.name, local_shards)
         published = [it for it in versions.listed(draft.name) if it.served.rank is not None]
-        # Before the copy, so that there are never more than `keep` and their memory can be reused.
+        # Evict before copying, so that there are never more than `keep` versions and so that their
+        # memory can be reused.
         spare_slabs = versions.withdraw(published[: max(len(published) - keep + 1, 0)])
         if copy:
-            buffers.add_copies(locals, dtype, spare_slabs)
+            buffers.add_copies(local_shards, dtype, spare_slabs)
         else:
-            buffers.add_in_place(list(locals), with_digests=True)
-        loan = buffers.lend(manifest.encode(Manifest(buffers.shards)))
+            buffers.add_in_place(list(local_shards), with_digests=True)
+        region = buffers.register(manifest.encode(Manifest(buffers.shards)))
         digest = manifest.digest_of_rank(buffers.shards)
-        versions.add(replace(draft, manifest=loan.id, digest=digest), buffers)
+        versions.add(replace(draft, manifest=region.id, digest=digest), buffers)
 
 
-def _end_stale(versions: VersionStore, name: str, locals: list[tuple[str, Local]]) -> None:
-    """The same tensors under a new number have changed, so the old number is a lie."""
+def _end_stale(
+    versions: VersionStore, name: str, local_shards: list[tuple[str, LocalShard]]
+) -> None:
+    """Withdraw the versions that are served in place from these tensors.
+
+    Tensors that are published under a new number have changed, so they no longer hold the old
+    version.
+    """
     stale = versions.in_place(
-        lambda it: it.served.name == name and it.buffers.footprint.touches(locals)
+        lambda it: it.served.name == name and it.buffers.footprint.touches(local_shards)
     )
     versions.withdraw(stale, 0)
 
 
-def _ending_stale(versions: VersionStore, name: str, stream: Locals) -> Iterator[tuple[str, Local]]:
-    for pair in stream:
+def _end_stale_as_generated(
+    versions: VersionStore, name: str, generated: LocalShards
+) -> Iterator[tuple[str, LocalShard]]:
+    for pair in generated:
         _end_stale(versions, name, [pair])
         yield pair
-        let_go_of([pair])  # before its producer, which may free it, makes the next
+        release_holds([pair])  # The generator may free this tensor when it makes the next.
 
 
 def _pairs(state: Any) -> Iterator[tuple[str, Any]]:
@@ -145,9 +171,9 @@ def _pairs(state: Any) -> Iterator[tuple[str, Any]]:
     return map(check, state)
 
 
-def _checked(locals: Locals, draft: ServedVersion) -> Iterator[tuple[str, Local]]:
+def _checked(local_shards: LocalShards, draft: ServedVersion) -> Iterator[tuple[str, LocalShard]]:
     keys = set()
-    for key, local in locals:
+    for key, local in local_shards:
         if key in keys:
             raise ValueError(f"the state has the key {key!r} twice")
         if draft.world_size == 1 and local.memory.shape != local.shape:

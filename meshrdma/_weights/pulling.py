@@ -2,12 +2,14 @@
 
 import collections
 import contextlib
+import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from ctrlplane._schema.models import ServedVersion
-from meshrdma._cuda.streams import wait_for
+from meshrdma import _core
+from meshrdma._cuda.streams import wait_for_events
 from meshrdma._errors import ChecksumMismatch
 from meshrdma._memory import dtypes
 from meshrdma._memory.describe import allocate
@@ -19,7 +21,7 @@ from meshrdma._weights.manifest import Catalogue, Shard, contents_of, ties_of
 from meshrdma._weights.moves import Move
 from meshrdma._weights.overlap import overlapping
 from meshrdma._weights.source_set import SourceSet
-from meshrdma._weights.state import Local, locals_of, record_events_of
+from meshrdma._weights.state import LocalShard, local_shards_of, record_events_of
 from meshrdma._weights.version_store import Entry, VersionStore
 
 Progress = bool | Callable[[int, int], object]
@@ -38,52 +40,61 @@ class Pulled:
 
 def pull(
     runtime: Runtime,
-    holders: SourceSet,
+    source_set: SourceSet,
     into: Mapping[str, Any] | None,
-    locals: list[tuple[str, Local]],
+    local_shards: list[tuple[str, LocalShard]],
     *,
     verify: bool,
     offer: bool,
     progress: Progress,
 ) -> Pulled:
     if into is None:
-        into = _allocate(holders.catalogue)
-        locals += locals_of(into.items())
-    _check(holders, locals)
+        into = _allocate(source_set.catalogue)
+        local_shards += local_shards_of(into.items())
+    _check(source_set, local_shards)
     if verify or offer:
-        _check_ties(holders.catalogue, locals)
-    wait_for(record_events_of(locals))
+        _check_ties(source_set.catalogue, local_shards)
+    wait_for_events(record_events_of(local_shards))
     versions = runtime.extension(VersionStore)
-    own = next((it for it in versions.offers(holders.name) if _is_offer_of(it, holders)), None)
-    needed = locals if own is None else _not_in_place(own, holders.catalogue, locals, verify=verify)
-    if offer and own is not None and not needed and len(own.buffers.shards) == len(locals):
-        return Pulled(holders.version, into, {})
-    _end_what_uses(runtime, holders, needed)
+    own_offer = next(
+        (it for it in versions.offers(source_set.name) if _is_offer_of(it, source_set)), None
+    )
+    needed = local_shards
+    if own_offer is not None:
+        needed = _not_in_place(own_offer, source_set.catalogue, local_shards, verify=verify)
+        if offer and not needed and len(own_offer.buffers.shards) == len(local_shards):
+            return Pulled(source_set.version, into, {})
+    _withdraw_before_overwriting(runtime, source_set, needed)
     try:
-        sources = _fetch(holders, needed, verify=verify, progress=progress)
+        sources = _fetch(source_set, needed, verify=verify, progress=progress)
     finally:
-        # Its pins go first: a replica whose offer it has pinned may be waiting in the same way.
-        holders.close()
-        if own is not None:
+        # Release the retentions first. An agent whose offer this one retains may be waiting to
+        # withdraw it, in the same way as this one is about to.
+        source_set.close()
+        if own_offer is not None:
             with versions.changing():
-                versions.withdraw(versions.offers(holders.name), runtime.settings.timeout)
+                versions.withdraw(versions.offers(source_set.name), runtime.settings.timeout)
     if offer:
-        draft = ServedVersion(holders.name, holders.version, 0, holders.digest, None)
-        publishing.offer(runtime, draft, holders.catalogue, locals)
-    return Pulled(holders.version, into, sources)
+        draft = ServedVersion(source_set.name, source_set.version, 0, source_set.digest, None)
+        publishing.offer(runtime, draft, source_set.catalogue, local_shards)
+    return Pulled(source_set.version, into, sources)
 
 
 def _fetch(
-    holders: SourceSet, locals: list[tuple[str, Local]], *, verify: bool, progress: Progress
+    source_set: SourceSet,
+    local_shards: list[tuple[str, LocalShard]],
+    *,
+    verify: bool,
+    progress: Progress,
 ) -> dict[str, int]:
-    wanted, copies = _plan(holders.catalogue, locals)
+    wanted, copies = _moves_and_copies(source_set.catalogue, local_shards)
     partial: list[Move] = []
     if verify:
         partial = [move for move in wanted if move.ranges is not None]
         wanted = [move for move in wanted if move.ranges is None]
     total = sum(move.nbytes for move in wanted) + sum(_bytes_of(move.shard) for move in partial)
-    with _reporting(progress, f"{holders.name} v{holders.version}", total) as on_bytes:
-        fetch = Fetch(holders, on_bytes)
+    with _reporting(progress, f"{source_set.name} v{source_set.version}", total) as on_bytes:
+        fetch = Fetch(source_set, on_bytes)
         fetch.begin(wanted)
         fetch.finish()
         wrong = [move for move in wanted if verify and move.into.digest() != move.shard.digest]
@@ -93,7 +104,7 @@ def _fetch(
             map(repr, list(dict.fromkeys(it.shard.key for it in wrong))[:_PROBLEMS_LISTED])
         )
         raise ChecksumMismatch(
-            f"in version {holders.version} of {holders.name!r}, "
+            f"in version {source_set.version} of {source_set.name!r}, "
             f"what arrived is not what was published "
             f"for {keys}; a holder may have changed tensors that it serves in place"
         )
@@ -113,25 +124,25 @@ def _allocate(catalogue: Catalogue) -> dict[str, Any]:
     return state
 
 
-def _check(holders: SourceSet, locals: list[tuple[str, Local]]) -> None:
+def _check(source_set: SourceSet, local_shards: list[tuple[str, LocalShard]]) -> None:
     problems = []
-    for key, local in locals:
+    for key, local in local_shards:
         memory = local.memory
-        if (shards := holders.catalogue.get(key)) is None:
+        if (shards := source_set.catalogue.get(key)) is None:
             problems.append(f"{key!r} is not in it")
-        elif (first := shards[0]).shape != local.shape or first.dtype != local.dtype:
+        elif (first := shards[0]).shape != local.shape or first.dtype != memory.dtype:
             problems.append(
-                f"{key!r} is {first.dtype} {first.shape} there and {local.dtype} {local.shape} here"
+                f"{key!r} is {first.dtype} {first.shape} there "
+                f"and {memory.dtype} {local.shape} here"
             )
-        elif not local.is_writable or (0 in memory.strides and _is_expanded(memory)):
+        elif not memory.writable or (0 in memory.strides and _is_expanded(memory)):
             problems.append(f"{key!r} is read-only or expanded here")
-    problems += [f"{key!r} overlaps another tensor here" for key in overlapping(locals)]
+    problems += [f"{key!r} overlaps another tensor here" for key in overlapping(local_shards)]
     if problems:
         if len(problems) > _PROBLEMS_LISTED:
             problems[_PROBLEMS_LISTED:] = [f"and {len(problems) - _PROBLEMS_LISTED} more"]
-        heading = (
-            f"version {holders.version} of {holders.name!r} does not fit `into`; nothing was moved:"
-        )
+        what = f"version {source_set.version} of {source_set.name!r}"
+        heading = f"{what} does not fit `into`; nothing was moved:"
         raise ValueError("\n  ".join([heading, *problems]))
 
 
@@ -140,17 +151,21 @@ def _is_expanded(memory: Strided) -> bool:
     return bool(memory.nbytes) and any(size > 1 and not stride for size, stride in axes)
 
 
-def _plan(
-    catalogue: Catalogue, locals: list[tuple[str, Local]]
+def _moves_and_copies(
+    catalogue: Catalogue, local_shards: list[tuple[str, LocalShard]]
 ) -> tuple[list[Move], list[tuple[Strided, Strided]]]:
-    """The moves, and then the copies for weights that are tied there but not here."""
+    """Return the moves, and the `(target, source)` copies to make after them.
+
+    A copy fills a tensor that is tied to another in the published version, but not here.
+    """
     wanted: list[Move] = []
     copies = []
-    by_origin: dict[int, Local] = {}  # spares most tensors the making of an identity
-    targets: dict[object, Local] = {}
-    fetched: dict[str, Local] = {}
+    # Few tensors share an origin, and only those need an identity.
+    by_origin: dict[int, LocalShard] = {}
+    targets: dict[object, LocalShard] = {}
+    fetched: dict[str, LocalShard] = {}
     ties = ties_of(catalogue)
-    for key, local in locals:
+    for key, local in local_shards:
         memory, shards = local.memory, catalogue[key]
         if 0 in memory.shape:
             continue
@@ -168,9 +183,9 @@ def _plan(
     return wanted, copies
 
 
-def _check_ties(catalogue: Catalogue, locals: list[tuple[str, Local]]) -> None:
+def _check_ties(catalogue: Catalogue, local_shards: list[tuple[str, LocalShard]]) -> None:
     keys = collections.defaultdict(list)
-    for key, local in locals:
+    for key, local in local_shards:
         if local.memory.nbytes:
             keys[local.identity].append(key)
     for tied in keys.values():
@@ -179,62 +194,69 @@ def _check_ties(catalogue: Catalogue, locals: list[tuple[str, Local]]) -> None:
             raise ValueError(f"{names} are tied here, but were published with different values")
 
 
-def _is_offer_of(entry: Entry, holders: SourceSet) -> bool:
+def _is_offer_of(entry: Entry, source_set: SourceSet) -> bool:
     served = entry.served
-    return served.rank is None and (served.version, served.digest) == (
-        holders.version,
-        holders.digest,
-    )
+    is_offer = served.rank is None
+    return is_offer and served.version == source_set.version and served.digest == source_set.digest
 
 
 def _not_in_place(
-    own: Entry, catalogue: Catalogue, locals: list[tuple[str, Local]], *, verify: bool
-) -> list[tuple[str, Local]]:
-    """Those that must move, though this agent has an offer of the same version."""
+    own_offer: Entry,
+    catalogue: Catalogue,
+    local_shards: list[tuple[str, LocalShard]],
+    *,
+    verify: bool,
+) -> list[tuple[str, LocalShard]]:
+    """Return the tensors that must be fetched although this agent offers the same version."""
 
-    def is_in_place(key: str, local: Local) -> bool:
-        if not own.buffers.footprint.has(key, local):
+    def is_in_place(key: str, local: LocalShard) -> bool:
+        if not own_offer.buffers.footprint.has(key, local):
             return False
         parts = moves.cut(catalogue[key], moves.box(local.start, local.memory.shape), local.memory)
         return not verify or all(
             it.ranges is None and it.into.digest() == it.shard.digest for it in parts
         )
 
-    rest = [pair for pair in locals if not is_in_place(*pair)]
-    return locals if own.buffers.footprint.touches(rest) else rest
+    rest = [pair for pair in local_shards if not is_in_place(*pair)]
+    return local_shards if own_offer.buffers.footprint.touches(rest) else rest
 
 
-def _end_what_uses(runtime: Runtime, holders: SourceSet, locals: list[tuple[str, Local]]) -> None:
-    """Nothing may be served from memory that is about to change, nor an old offer be kept."""
+def _withdraw_before_overwriting(
+    runtime: Runtime, source_set: SourceSet, local_shards: list[tuple[str, LocalShard]]
+) -> None:
+    """Withdraw this agent's offers of other versions, and all that it serves from these tensors."""
     versions = runtime.extension(VersionStore)
-    if not versions.in_place(lambda _: True) and not versions.offers(holders.name):
+    if not versions.in_place(lambda _: True) and not versions.offers(source_set.name):
         return
-    read = {it.holder.served for it in holders.sources if it.holder.alias == runtime.alias}
+    read = {it.holder.served for it in source_set.sources if it.holder.alias == runtime.alias}
     with versions.changing():
         for entry in versions.in_place(lambda it: it.served in read):
             footprint = entry.buffers.footprint
-            if footprint.touches(pair for pair in locals if not footprint.has(*pair)):
+            if footprint.touches(pair for pair in local_shards if not footprint.has(*pair)):
                 raise ValueError(
-                    f"`into` would overwrite version {holders.version} of {holders.name!r} in the "
-                    "memory that this agent serves it from; nothing was moved"
+                    f"`into` would overwrite version {source_set.version} of {source_set.name!r} "
+                    "in the memory that this agent serves it from; nothing was moved"
                 )
-        offers = [it for it in versions.offers(holders.name) if not _is_offer_of(it, holders)]
+        offers = [it for it in versions.offers(source_set.name) if not _is_offer_of(it, source_set)]
         overwritten = versions.in_place(
-            lambda it: it.served not in read and it.buffers.footprint.touches(locals)
+            lambda it: it.served not in read and it.buffers.footprint.touches(local_shards)
         )
         versions.withdraw(list({*offers, *overwritten}), runtime.settings.timeout)
 
 
 def _bytes_of(shard: Shard) -> int:
-    return dense(0, shard.size, shard.itemsize, None).nbytes
+    return math.prod(shard.size) * shard.itemsize
 
 
 def _fetch_and_verify_whole(fetch: Fetch, move: Move) -> bool:
-    """A digest is of a whole shard, so all of it comes, and the part that is wanted is kept."""
+    """Fetch a whole shard, since its digest covers all of it, and keep the part that is wanted.
+
+    Return whether the digest matches.
+    """
     import numpy
 
     shard, scratch = move.shard, numpy.empty(_bytes_of(move.shard), numpy.uint8)
-    whole = dense(scratch.ctypes.data, shard.size, shard.itemsize, scratch)
+    whole = dense(scratch.ctypes.data, shard.size, shard.itemsize, hold=_core.hold(scratch))
     fetch.begin([moves.whole(shard, whole)])
     fetch.finish()
     ranges = moves.within(shard, move.indexes())

@@ -1,4 +1,4 @@
-"""A pinned version, whose tensors are indexed as wholes and read across their shards."""
+"""A retained version, whose tensors are indexed as wholes and read across their shards."""
 
 import contextlib
 import functools
@@ -7,19 +7,20 @@ import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any, Self, final
 
+from msgspec import structs
+
 from meshrdma import _core
 from meshrdma._base.settings import deadline_of
 from meshrdma._core import Transfer
 from meshrdma._cuda.streams import mask_of, reach
-from meshrdma._errors import AccessDenied
 from meshrdma._futures.completions import cancel_all
 from meshrdma._futures.coroutines import run_as_transfer
 from meshrdma._memory import dtypes
 from meshrdma._memory.describe import allocate, describe
 from meshrdma._memory.strided import Strided
 from meshrdma._runtime.runtime import Runtime
-from meshrdma._tensors.layout import spell_out
-from meshrdma._tensors.views import refuse_broadcast
+from meshrdma._tensors.layout import expand_index
+from meshrdma._tensors.views import check_destination
 from meshrdma._weights import moves
 from meshrdma._weights.fetch import HOLDER_LOST, Fetch
 from meshrdma._weights.moves import Ranges
@@ -32,9 +33,9 @@ class Snapshot(Mapping[str, "ShardedTensor"]):
 
     def __init__(self, runtime: Runtime, source_set: SourceSet) -> None:
         self._runtime, self._source_set = runtime, source_set
-        self._reads: set[object] = set()  # they keep the pin past `close`
+        self._reads: set[object] = set()  # Reads in flight keep the version retained after `close`.
         self._is_closed = False
-        self._unpin = weakref.finalize(self, source_set.close)
+        self._release = weakref.finalize(self, source_set.close)
 
     @property
     def version(self) -> int:
@@ -43,7 +44,7 @@ class Snapshot(Mapping[str, "ShardedTensor"]):
     def close(self) -> None:
         self._is_closed = True
         if not self._reads:
-            self._unpin()
+            self._release()
 
     def __enter__(self) -> Self:
         return self
@@ -71,16 +72,15 @@ class Snapshot(Mapping[str, "ShardedTensor"]):
         key: str,
         ranges: Ranges,
         into: Strided,
-        hold: _core.Hold,
         result: object,
         stream: Any,
         deadline: float | None,
     ) -> Transfer:
         runtime, fetch = self._runtime, Fetch(self._source_set)
-        mark = _core.record_events(stream, mask_of([into.gpu])) if stream or into.gpu else None
+        events = _core.record_events(stream, mask_of([into.gpu])) if stream or into.gpu else None
 
         def release() -> None:
-            hold.release()
+            into.release()
             self._reads.discard(fetch)
             if self._is_closed:
                 self.close()
@@ -89,14 +89,17 @@ class Snapshot(Mapping[str, "ShardedTensor"]):
             try:
                 while True:
                     for batch in fetch.batches:
-                        with contextlib.suppress(*HOLDER_LOST):  # `collect` deals with it
+                        with contextlib.suppress(*HOLDER_LOST):  # `collect` handles this error.
                             await batch.transfer
                     fetch.collect()
-                    if not fetch.has_orphans:
+                    if not fetch.has_unassigned:
                         return result
-                    await reach(mark)  # a second try is not made on the caller's thread
-                    orphans = await runtime.event_loop.offload(fetch.find_holders)
-                    await runtime.event_loop.offload_whole(functools.partial(fetch.begin, orphans))
+                    # A retry runs on another thread, so it must wait for the caller's stream here.
+                    await reach(events)
+                    unassigned = await runtime.event_loop.offload(fetch.find_holders)
+                    await runtime.event_loop.offload_whole(
+                        functools.partial(fetch.begin, unassigned)
+                    )
             finally:
                 try:
                     await cancel_all([batch.transfer for batch in fetch.batches])
@@ -126,9 +129,10 @@ class ShardedTensor:
         self, snapshot: Snapshot, key: str, ranges: Ranges, axes: tuple[int | None, ...]
     ) -> None:
         self._snapshot, self._key = snapshot, key
-        self._facts = snapshot._source_set.catalogue[key][0]
+        self._first_shard = snapshot._source_set.catalogue[key][0]
         self._ranges = ranges
-        self._axes = axes  # for each of its own, that of the whole tensor; None for a new one
+        # For each axis of this view, this has the axis of the whole tensor, or None for a new one.
+        self._axes = axes
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -140,15 +144,15 @@ class ShardedTensor:
 
     @property
     def dtype(self) -> Any:
-        return dtypes.from_name(self._facts.dtype, self._facts.library)
+        return dtypes.from_name(self._first_shard.dtype, self._first_shard.library)
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * self._facts.itemsize
+        return math.prod(self.shape) * self._first_shard.itemsize
 
     def __getitem__(self, key: Any) -> "ShardedTensor":
         ranges, axes = list(self._ranges), []
-        for own, chosen in spell_out(key, self.shape):
+        for own, chosen in expand_index(key, self.shape):
             axis = None if own is None else self._axes[own]
             kept = chosen if isinstance(chosen, range) else range(chosen, chosen + 1)
             if axis is not None:
@@ -162,7 +166,7 @@ class ShardedTensor:
         return ShardedTensor(self._snapshot, self._key, tuple(ranges), tuple(axes))
 
     def __repr__(self) -> str:
-        return f"<ShardedTensor {self._key!r}, {self._facts.dtype} {self.shape}>"
+        return f"<ShardedTensor {self._key!r}, {self._first_shard.dtype} {self.shape}>"
 
     def read(
         self, out: Any = None, *, stream: Any = None, timeout: float | None = None
@@ -171,16 +175,14 @@ class ShardedTensor:
         deadline = deadline_of(timeout)
         if out is None:
             out = allocate(self.shape, self.dtype)
-        origin, shape, strides, unit, itemsize, dtype, writable, keeper, gpu = describe(out)
-        if (dtype, tuple(shape)) != (self._facts.dtype, self.shape):
+        local, dtype = describe(out), self._first_shard.dtype
+        if (local.dtype, local.shape) != (dtype, self.shape):
             raise ValueError(
-                f"{self._key!r} is {self._facts.dtype} {self.shape}, but the local tensor is "
-                f"{dtype} {tuple(shape)}; nothing is converted or reinterpreted"
+                f"{self._key!r} is {dtype} {self.shape}, but the local tensor is "
+                f"{local.dtype} {local.shape}; nothing is converted or reinterpreted"
             )
-        if not writable:
-            raise AccessDenied("the local tensor is read-only memory, so a read cannot land in it")
-        refuse_broadcast("the local tensor", shape, strides)
-        by_axis = dict(zip(self._axes, strides, strict=True))
+        check_destination(local)
+        by_axis = dict(zip(self._axes, local.strides, strict=True))
         strides = tuple(by_axis.get(axis, 0) for axis in range(len(self._ranges)))
-        into = Strided(origin, tuple(map(len, self._ranges)), strides, unit, itemsize, keeper, gpu)
-        return self._snapshot._read(self._key, self._ranges, into, keeper, out, stream, deadline)
+        into = structs.replace(local, shape=tuple(map(len, self._ranges)), strides=strides)
+        return self._snapshot._read(self._key, self._ranges, into, out, stream, deadline)

@@ -1,4 +1,4 @@
-"""One holder of a version, as a reader uses it."""
+"""Reads from one holder of a version."""
 
 from collections.abc import Sequence
 
@@ -8,7 +8,7 @@ from msgspec import structs
 from ctrlplane._schema.models import Holder
 from meshrdma import _core
 from meshrdma._core import READ, RemoteRegion, Transfer
-from meshrdma._cuda.streams import mask_of, wait_for
+from meshrdma._cuda.streams import mask_of, wait_for_events
 from meshrdma._errors import MeshError, RegionNotFound, StaleRegion, VersionUnavailable
 from meshrdma._links.link import Link
 from meshrdma._memory.strided import Strided
@@ -16,35 +16,34 @@ from meshrdma._runtime.runtime import Runtime
 from meshrdma._weights import manifest
 from meshrdma._weights.manifest import Manifest, Shard
 from meshrdma._weights.moves import Move, within
-from meshrdma._weights.version_store import VersionStore
+from meshrdma._weights.version_store import Entry, VersionStore
 
 
 class Source:
-    """Its coroutines and `unpin` are for the event loop's thread."""
+    """A reader's connection to one holder, with that holder's manifest and region handles.
+
+    Only the event loop's thread may call `open`, `retain` and `release`.
+    """
 
     def __init__(self, runtime: Runtime, holder: Holder) -> None:
         self.holder = holder
-        self.is_near = False  # on this host
+        self.is_on_this_host = False
         self.manifest = Manifest([])
         self._runtime = runtime
-        self._places: dict[str, Shard] = {}
+        self._shards: dict[str, Shard] = {}
         self._handles: dict[int, RemoteRegion] = {}
         self._link: Link | None = None
         self._is_retained = False
 
     async def open(self, *, retained: bool) -> None:
-        """Follow it with `unpin`, whatever happens."""
-        link_manager, alias, served = (
-            self._runtime.link_manager,
-            self.holder.alias,
-            self.holder.served,
-        )
-        link = self._link = await link_manager.link_for_use(alias)
+        """Connect and read the manifest. Whatever happens, the caller must call `release` later."""
+        alias, served = self.holder.alias, self.holder.served
+        link = self._link = await self._runtime.link_manager.link_for_use(alias)
         if link.peer.run_id != self.holder.run:
             raise VersionUnavailable(f"{alias!r} has restarted")
-        self.is_near = link.choice.transport == "local"
+        self.is_on_this_host = link.choice.transport == "local"
         if retained:
-            self.pin()
+            self.retain()
         (handle,) = await self._look_up([served.manifest])
         content = bytearray(handle.nbytes)
         size, address = (len(content),), _core.buffer_address(content)
@@ -53,9 +52,10 @@ class Source:
         def read() -> Transfer:
             return self._runtime.engine.submit_views(READ, views, None, None, None, None, None)
 
-        await (
-            await self._runtime.event_loop.offload(read) if link.core.registers_memory else read()
-        )
+        # Registering memory with a NIC can block, which the event loop must not do.
+        may_block = link.core.registers_memory
+        transfer = await self._runtime.event_loop.offload(read) if may_block else read()
+        await transfer
         try:
             self._adopt(manifest.decode(content))
         except msgspec.DecodeError as error:
@@ -63,13 +63,13 @@ class Source:
         regions = list({shard.region for shard in self.manifest.shards})
         self._handles = dict(zip(regions, await self._look_up(regions), strict=True))
 
-    def pin(self) -> None:
+    def retain(self) -> None:
         if not self._is_retained:
             self._is_retained = True
             self._retentions().append(self.holder.served.manifest)
             self._announce_retentions()
 
-    def unpin(self) -> None:
+    def release(self) -> None:
         if self._is_retained:
             self._is_retained = False
             self._retentions().remove(self.holder.served.manifest)
@@ -77,54 +77,44 @@ class Source:
 
     def has(self, move: Move) -> bool:
         shard = move.shard
-        if (place := self._places.get(shard.key)) is shard:
+        if (stored := self._shards.get(shard.key)) is shard:
             return True
-        if place is None:
+        if stored is None:
             return False
-        if place.digest is None:
-            return within(place, move.indexes()) is not None
-        # A tensor that every rank publishes may differ between them.
-        return (place.start, place.size, place.digest) == (shard.start, shard.size, shard.digest)
+        if stored.digest is None:
+            return within(stored, move.indexes()) is not None
+        # Ranks that publish the same box may have different values in it.
+        return (stored.start, stored.size, stored.digest) == (shard.start, shard.size, shard.digest)
 
     def submit(self, moves: Sequence[Move], stream: object) -> Transfer:
         views = []
         for move in moves:
-            place, into = self._places[move.shard.key], move.into
-            origin, strides = place.origin, place.strides
-            if move.ranges is not None or place.size != move.shard.size:
-                there = self._elements(place, 0, move)
-                origin, strides = there.origin, there.strides
-            handle = self._handles[place.region]
-            views.append(
-                (
-                    handle,
-                    origin,
-                    into.origin,
-                    into.gpu,
-                    into.keeper,
-                    into.shape,
-                    into.itemsize,
-                    strides,
-                    into.strides,
-                    into.unit,
-                )
-            )
+            stored, into = self._shards[move.shard.key], move.into
+            origin, strides = stored.origin, stored.strides
+            if move.ranges is not None or stored.size != move.shard.size:
+                remote = self._elements(stored, 0, move)
+                origin, strides = remote.origin, remote.strides
+            handle = self._handles[stored.region]
+            views.append((
+                handle, origin, into.origin, into.gpu, into.hold,
+                into.shape, into.itemsize, strides, into.strides, 1,
+            ))  # fmt: skip
         return self._runtime.engine.submit_views(READ, views, None, None, None, stream, None)
 
-    def _elements(self, place: Shard, base: int, move: Move) -> Strided:
-        ranges = within(place, move.indexes())
+    def _elements(self, stored: Shard, base: int, move: Move) -> Strided:
+        ranges = within(stored, move.indexes())
         assert ranges is not None
-        whole = Strided(base + place.origin, place.size, place.strides, 1, place.itemsize, None)
+        whole = Strided(base + stored.origin, stored.size, stored.strides, stored.itemsize)
         return whole.part(ranges)
 
     def _adopt(self, found: Manifest) -> None:
-        self.manifest, self._places = found, {shard.key: shard for shard in found.shards}
+        self.manifest, self._shards = found, {shard.key: shard for shard in found.shards}
 
     def _retentions(self) -> list[int]:
         assert self._link is not None
-        if (run := self._link.peer).retentions is None:
-            run.retentions = []
-        return run.retentions
+        if (peer := self._link.peer).retentions is None:
+            peer.retentions = []
+        return peer.retentions
 
     def _announce_retentions(self) -> None:
         assert self._link is not None
@@ -134,9 +124,8 @@ class Source:
         alias, handles = self.holder.alias, []
         link, results = await self._runtime.link_manager.look_up(alias, regions)
         for result in results:
-            if link.peer.run_id != self.holder.run or isinstance(
-                result, RegionNotFound | StaleRegion
-            ):
+            has_restarted = link.peer.run_id != self.holder.run
+            if has_restarted or isinstance(result, RegionNotFound | StaleRegion):
                 raise VersionUnavailable(f"{alias!r} has withdrawn it")
             if isinstance(result, MeshError):
                 raise result
@@ -145,31 +134,29 @@ class Source:
 
 
 class OwnSource(Source):
-    """This agent itself, which has no link to read through."""
+    """This agent itself as a holder. It has no link to itself, so it copies the bytes directly."""
 
     async def open(self, *, retained: bool) -> None:
-        self.pin()
-        if (
-            entry := self._runtime.extension(VersionStore).find(self.holder.served.manifest)
-        ) is None:
+        self.retain()
+        if (entry := self._find_entry()) is None:
             raise VersionUnavailable("this agent has withdrawn it")
-        self.is_near, self._held = True, entry
-        self._bases = {loan.id: (loan.span.address, loan.span.gpu) for loan in entry.buffers.loans}
-        self._keepers = [it.span.hold.copy() for it in entry.buffers.loans if it.span.hold]
+        self.is_on_this_host, self._entry = True, entry
+        self._bases = {it.id: (it.span.address, it.span.gpu) for it in entry.buffers.regions}
+        self._holds = [it.span.hold.copy() for it in entry.buffers.regions if it.span.hold]
         self._adopt(Manifest(entry.buffers.shards))
 
     def submit(self, moves: Sequence[Move], stream: object) -> Transfer:
-        wait_for(_core.record_events(stream, mask_of(move.into.gpu for move in moves)))
+        wait_for_events(_core.record_events(stream, mask_of(move.into.gpu for move in moves)))
         for move in moves:
-            place = self._places[move.shard.key]
-            base, gpu = self._bases[place.region]
-            move.into.copy_from(structs.replace(self._elements(place, base, move), gpu=gpu))
-        if (
-            self._runtime.extension(VersionStore).find(self.holder.served.manifest)
-            is not self._held
-        ):
+            stored = self._shards[move.shard.key]
+            base, gpu = self._bases[stored.region]
+            move.into.copy_from(structs.replace(self._elements(stored, base, move), gpu=gpu))
+        if self._find_entry() is not self._entry:
             raise StaleRegion("this agent has withdrawn it")
         return self._runtime.engine.submit_views(READ, [], None, None, None, None, None)
+
+    def _find_entry(self) -> Entry | None:
+        return self._runtime.extension(VersionStore).find(self.holder.served.manifest)
 
     def _retentions(self) -> list[int]:
         return self._runtime.extension(VersionStore).own_retentions

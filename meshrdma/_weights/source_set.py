@@ -1,4 +1,4 @@
-"""The holders from which one reader takes one version: calling them up, and replacing the lost."""
+"""Connects a reader to the holders of one version, and replaces those that are lost."""
 
 import asyncio
 import collections
@@ -16,7 +16,9 @@ from meshrdma._weights import manifest
 from meshrdma._weights.lookup import LAST_VERSION, find
 from meshrdma._weights.source import OwnSource, Source
 
-_STRAGGLER_SECONDS = 1.0  # for holders that are not needed; a dead one stays listed for a while
+# Once there are enough holders, the others get this long to answer, since a holder that has died
+# stays listed for a while.
+_STRAGGLER_SECONDS = 1.0
 _RETRY_SECONDS = 0.02
 _TRIES_FOR_A_HOLDER = 3
 
@@ -24,16 +26,20 @@ _log = logging.getLogger("meshrdma")
 
 
 class SourceSet:
-    """Thread-safe. It keeps the version pinned until `close`."""
+    """The sources from which one reader reads one version, which it retains until `close`.
+
+    Any thread may use it.
+    """
 
     def __init__(self, runtime: Runtime, name: str, version: int | None, timeout: float) -> None:
         self.name = name
         self._ready: list[Source] = []
         self._lost = weakref.WeakSet[Source]()
         self._runtime = runtime
-        self._opened: list[Source] = []  # for the event loop's thread
+        self._opened: list[Source] = []  # Only the event loop's thread may use this.
         self._is_closed = False
-        self._known: dict[Holder, None] = {}  # to call again, listed or not
+        # These holders are tried again even if the control plane no longer lists them.
+        self._known: dict[Holder, None] = {}
         self._lock = threading.RLock()
         deadline = time.monotonic() + timeout
         least, most = (0, LAST_VERSION) if version is None else (version, version)
@@ -43,11 +49,11 @@ class SourceSet:
             assert found.version is not None
             self.version = found.version
             try:
-                self._assemble(found.holders)
+                self._connect(found.holders)
                 return
             except (VersionUnavailable, PeerUnavailable) as error:
-                self._unpin_all()
-                # It may have been evicted this instant, or its holder may have just died.
+                self._release_all()
+                # The version may have just been evicted, or its holder may have just died.
                 is_lasting = found.holders == last_failure and time.monotonic() >= deadline
                 if is_lasting or self.sources:
                     raise self.unavailable(str(error)) from error
@@ -65,14 +71,17 @@ class SourceSet:
         return VersionUnavailable(f"cannot read version {self.version} of {self.name!r}: {reason}")
 
     def drop(self, source: Source, error: MeshError) -> None:
-        """It takes no lock, since the event loop calls it and `add_sources` waits for that."""
+        """Stop using a source.
+
+        This takes no lock, since the event loop calls it while `add_sources` waits for the loop.
+        """
         _log.info("carrying on without %r: %s", source.holder.alias, error)
         self._lost.add(source)
 
     def add_sources(self, tries: collections.Counter[Holder]) -> bool:
-        """Call up holders that have come since, or whose link has healed. False if none answers.
+        """Connect to holders that are new or reachable again. Return False if none answers.
 
-        `tries` counts the calls made for one fetch, so that it ends even if a holder keeps failing.
+        `tries` counts one fetch's attempts, so that the fetch ends even if a holder keeps failing.
         """
         with self._lock:
             before = self.sources
@@ -97,16 +106,17 @@ class SourceSet:
 
     def close(self) -> None:
         self._is_closed, self._ready = True, []
-        self._unpin_all()
+        self._release_all()
 
-    def _unpin_all(self) -> None:
-        def unpin() -> None:
+    def _release_all(self) -> None:
+        def release() -> None:
             while self._opened:
-                self._opened.pop().unpin()
+                self._opened.pop().release()
 
-        self._runtime.event_loop.post(unpin)
+        self._runtime.event_loop.post(release)
 
-    def _assemble(self, holders: list[Holder]) -> None:
+    def _connect(self, holders: list[Holder]) -> None:
+        """Open enough of the holders to read the whole version, and build its catalogue."""
         ranks = _complete_ranks(holders)
         self._digests = [holder.served.digest for holder in ranks]
         if ranks:
@@ -132,12 +142,12 @@ class SourceSet:
             self.catalogue = manifest.catalogue_of(shards)
         else:
             whole = next(source for source in ready if source.holder.served.is_whole)
-            self._runtime.event_loop.post(whole.pin)
+            self._runtime.event_loop.post(whole.retain)
             self.catalogue = manifest.catalogue_of(whole.manifest.published or [])
 
     def _is_of_this_version(self, holder: Holder) -> bool:
         served = holder.served
-        if served.rank is None:  # this agent's own offer is what it is about to overwrite
+        if served.rank is None:  # This agent may be about to overwrite its own offer.
             return served.digest == self.digest and holder.alias != self._runtime.alias
         return self._digests[served.rank : served.rank + 1] == [served.digest]
 
@@ -157,13 +167,13 @@ class SourceSet:
                 await source.open(retained=is_retained(holder.served))
             except MeshError as error:
                 errors.append(error)
-                source.unpin()
+                source.release()
                 self._opened = [each for each in self._opened if each is not source]
             else:
                 ready.append(source)
             finally:
-                if self._is_closed:  # its caller was interrupted
-                    source.unpin()
+                if self._is_closed:  # The thread that was waiting for this was interrupted.
+                    source.release()
 
         pending = {asyncio.ensure_future(open_one(holder)) for holder in holders}
         try:
@@ -180,7 +190,10 @@ class SourceSet:
 
 
 def _complete_ranks(holders: list[Holder]) -> list[Holder]:
-    """One publisher for each rank, the latest if there are several; or none."""
+    """Return one publisher for each rank, or an empty list if a rank is missing.
+
+    If a rank has several publishers, the latest is chosen.
+    """
     by_size: dict[int, dict[int, Holder]] = {}
     complete: list[Holder] = []
     for holder in holders:

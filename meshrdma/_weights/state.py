@@ -1,4 +1,4 @@
-"""A caller's tensors, each as the box of its whole that this process has."""
+"""Describes the tensors of a caller's state, including the part that a DTensor has here."""
 
 import functools
 import math
@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from meshrdma import _core
 from meshrdma._cuda.streams import mask_of
@@ -17,68 +17,60 @@ from meshrdma._memory.strided import Strided
 from meshrdma._weights.manifest import Shape
 
 
-class Local(Struct, frozen=True, gc=False):
-    tensor: Any  # a plain one: for a DTensor, its local tensor
+class LocalShard(Struct, frozen=True, gc=False):
+    """The box of a tensor that this process has. Except for a DTensor, that is all of it."""
+
+    tensor: Any  # a plain tensor; for a DTensor, its local tensor
     memory: Strided
-    dtype: str
-    is_writable: bool
-    shape: Shape  # of the whole
+    shape: Shape  # of the whole tensor
     start: Shape
-    hold: _core.Hold
 
     @property
     def identity(self) -> object:
-        """Equal for tied weights."""
+        """A value that is equal for tied weights."""
         memory = self.memory
-        strides = tuple([stride * memory.unit for stride in memory.strides])
-        return memory.origin, memory.shape, strides, self.dtype, self.shape, self.start
-
-    @property
-    def library(self) -> str | None:
-        return "torch" if is_from("torch", "Tensor", self.tensor) else "numpy"
+        return memory.origin, memory.shape, memory.strides, memory.dtype, self.shape, self.start
 
 
-Locals = Iterable[tuple[str, Local]]
+LocalShards = Iterable[tuple[str, LocalShard]]
 
 
 def as_mapping(state: Any) -> Any:
-    """A module's state dict, or else `state` itself."""
+    """Return the state dict of a module, or else `state` itself."""
     if is_from("torch.nn", "Module", state):
-        return state.state_dict(keep_vars=True)  # which saves a `detach` for each
-    return (
-        state
-        if isinstance(state, Mapping) or not hasattr(state, "state_dict")
-        else state.state_dict()
-    )
+        return state.state_dict(keep_vars=True)  # `keep_vars` saves a `detach` for each tensor.
+    if isinstance(state, Mapping) or not hasattr(state, "state_dict"):
+        return state
+    return state.state_dict()
 
 
-def locals_of(pairs: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Local]]:
+def local_shards_of(pairs: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, LocalShard]]:
     dtensor = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
     for key, value in pairs:
         if not isinstance(key, str):
             raise TypeError(f"the keys of a state must be str, not {type(key).__name__}")
         try:
             if dtensor is not None and type(value) is dtensor:
-                tensor = value._local_tensor  # `to_local` may hand back a copy's placeholder
+                tensor = value._local_tensor  # `to_local` may return a placeholder for a copy.
                 whole, start = tuple(value.shape), _start_of(value)
             else:
                 tensor, whole, start = value, None, None
-            origin, shape, strides, unit, itemsize, dtype, writable, keeper, gpu = describe(tensor)
+            memory = describe(tensor)
         except (TypeError, ValueError, RegistrationError) as error:
             raise type(error)(f"{key!r}: {error}") from None
-        shape = tuple(shape)
         if start is None:
-            whole, start = shape, (0,) * len(shape)
-        elif len(shape) != len(start):  # torch gives a rank with no part of it a flat, empty tensor
-            shape = strides = (0,) * len(start)
-        memory = Strided(origin, shape, strides, unit, itemsize, keeper, gpu)
-        yield key, Local(tensor, memory, dtype, writable, whole or shape, start, keeper)
+            start = (0,) * len(memory.shape)
+        elif len(memory.shape) != len(start):
+            # torch gives a flat, empty tensor to a rank that has no part of the DTensor.
+            zeros = (0,) * len(start)
+            memory = structs.replace(memory, shape=zeros, strides=zeros)
+        yield key, LocalShard(tensor, memory, whole or memory.shape, start)
 
 
-def let_go_of(locals: Locals) -> None:
-    """At once, so that no traceback or closure keeps their storages from being resized."""
-    for _, local in locals:
-        local.hold.release()
+def release_holds(local_shards: LocalShards) -> None:
+    """Release the holds now, so that no traceback or closure keeps a storage from being resized."""
+    for _, local in local_shards:
+        local.memory.release()
 
 
 def _start_of(dtensor: Any) -> Shape:
@@ -98,9 +90,10 @@ def _start_of(dtensor: Any) -> Shape:
 
 @functools.lru_cache(maxsize=1024)
 def _box(shape: Shape, placements: Any, mesh: Shape, coordinate: Shape) -> tuple[Shape, Shape]:
-    """Each Shard splits what is left as `torch.chunk` does.
+    """Return the start and the size of the box that a rank has under torch's placements.
 
-    FSDP over tensor parallelism has a strided shard, which splits what the later ones have left.
+    Each `Shard` placement splits what is left, as `torch.chunk` does. FSDP over tensor parallelism
+    uses a strided shard, which splits what the later placements have left.
     """
     start, size = [0] * len(shape), list(shape)
     plain, strided = [], []
@@ -126,7 +119,7 @@ def _box(shape: Shape, placements: Any, mesh: Shape, coordinate: Shape) -> tuple
     return tuple(start), tuple(size)
 
 
-def record_events_of(locals: Locals) -> object:
-    """The work that the caller's current streams have yet to do."""
-    mask = mask_of(local.memory.gpu for _, local in locals)
+def record_events_of(local_shards: LocalShards) -> object:
+    """Record CUDA events for the work on the current streams of these tensors' devices."""
+    mask = mask_of(local.memory.gpu for _, local in local_shards)
     return _core.record_events(None, mask) if mask else None

@@ -92,7 +92,7 @@ def test_one_bad_tensor_registers_none_and_replaces_none(owner, reader, tensor, 
         owner.register_tensors({"kept": good, "added": bytearray(1), "bad": tensor})
     assert owner.list_mem_keys() == reader.list_mem_keys("owner") == ["kept"]
     assert fetch(reader, owner, "kept") == b"old"
-    good.clear()  # raises if it is still held
+    good.clear()  # This raises if the buffer is still held.
 
 
 @pytest.mark.parametrize(
@@ -189,7 +189,7 @@ def test_a_pointer_to_memory_with_an_inaccessible_page_is_refused(owner, page):
             owner.register_memory_region("raw", address_of(mapping), 0, len(mapping))
 
 
-def test_a_pointer_to_read_only_pages_is_offered_for_reading_only(owner, reader):
+def test_a_pointer_to_read_only_pages_is_registered_for_reading_only(owner, reader):
     with mmap.mmap(-1, mmap.PAGESIZE) as mapping:
         mapping[:4] = b"text"
         protect(address_of(mapping), mmap.PROT_READ)

@@ -14,13 +14,13 @@ SIZE = 2**20
 
 @pytest.fixture(scope="module")
 def torch():
-    import torch  # not at collection: it takes seconds, and most selections do without
+    import torch  # The import takes seconds, so it is not done at collection.
 
     return torch
 
 
 def random_tensor(torch, size=SIZE):
-    """With a storage that torch owns, and so may move."""
+    """Return a tensor whose storage torch owns, and so may move."""
     return torch.from_numpy(random_bytes(size, 0)).clone()
 
 
@@ -75,7 +75,7 @@ def test_a_tensor_that_is_not_plain_bytes_is_refused(torch, owner, make, message
     with pytest.raises(RegistrationError, match=message):
         owner.register_tensors({"good": good, "bad": make(torch)})
     assert owner.list_mem_keys() == []
-    good.resize_(SIZE)  # raises if it is still held
+    good.resize_(SIZE)  # This raises if the storage is still held.
 
 
 def test_a_tensor_whose_storage_was_freed_is_refused(torch, owner):
@@ -93,10 +93,11 @@ def test_the_bytes_outlive_the_tensor(torch, owner, reader, as_numpy):
         tensor.share_memory_()
     del tensor
     gc.collect(0)
-    squatters = [torch.zeros(SIZE, dtype=torch.uint8) for _ in range(4)]  # would reuse freed bytes
+    # These would reuse the bytes if they had been freed.
+    others = [torch.zeros(SIZE, dtype=torch.uint8) for _ in range(4)]
     assert fetch(reader, owner, "data") == random_bytes(SIZE, 0).tobytes()
     store(reader, owner, "data", b"\xff" * SIZE)
-    assert not any(squatter.any() for squatter in squatters)
+    assert not any(other.any() for other in others)
 
 
 def test_a_storage_is_resizable_again_after_its_last_registration(torch, owner, reader):

@@ -24,12 +24,14 @@ def agents(ctrl_url):
 
 
 @pytest.fixture
-def offer(agents):
-    def offer(tensor, access="rw"):
+def expose(agents):
+    """Registers a tensor at the owner, and returns the reader's `RemoteTensor` for it."""
+
+    def expose(tensor, access="rw"):
         agents[0].register_tensor("tensor", tensor, access)
         return agents[1].remote("owner", "tensor")
 
-    return offer
+    return expose
 
 
 class OnlyDlpack:
@@ -59,10 +61,10 @@ def bytes_of(tensor):
         "float4_e2m1fn_x2",
     ],
 )
-def test_torch_tensors_of_every_dtype_come_back_as_such(offer, name):
+def test_torch_tensors_of_every_dtype_come_back_as_such(expose, name):
     dtype = getattr(torch, name)
     raw = torch.from_numpy(random_bytes(4 * 6 * dtype.itemsize, 0) % (2 if name == "bool" else 255))
-    remote = offer(raw.view(dtype).view(4, 6).t())
+    remote = expose(raw.view(dtype).view(4, 6).t())
     copy = remote[1::2].read().wait(DEADLINE)
     assert (type(copy), copy.dtype, remote.dtype, copy.shape) == (
         torch.Tensor,
@@ -100,15 +102,15 @@ def test_torch_tensors_of_every_dtype_come_back_as_such(offer, name):
     ],
     ids=lambda dtype: str(dtype)[:20],
 )
-def test_numpy_arrays_of_every_dtype_come_back_as_such(offer, dtype):
+def test_numpy_arrays_of_every_dtype_come_back_as_such(expose, dtype):
     source = random_bytes(6 * np.dtype(dtype).itemsize, 0).view(dtype)
-    copy = offer(source).read().wait(DEADLINE)
+    copy = expose(source).read().wait(DEADLINE)
     assert (type(copy), copy.dtype, copy.tobytes()) == (np.ndarray, source.dtype, source.tobytes())
 
 
-def test_buffers_and_pointers_come_back_as_arrays(agents, offer):
-    assert offer(array.array("h", [1, -2, 3]))[::-1].read().wait(DEADLINE).tolist() == [3, -2, 1]
-    assert offer(b"abc", "r").read(bytearray(3)).wait(DEADLINE) == b"abc"
+def test_buffers_and_pointers_come_back_as_arrays(agents, expose):
+    assert expose(array.array("h", [1, -2, 3]))[::-1].read().wait(DEADLINE).tolist() == [3, -2, 1]
+    assert expose(b"abc", "r").read(bytearray(3)).wait(DEADLINE) == b"abc"
     memory = np.arange(2, dtype="<u2")
     agents[0].register_memory_region("raw", memory.ctypes.data, 0, 4)
     assert agents[1].remote("owner", "raw").read().wait(DEADLINE).tolist() == [0, 0, 1, 0]
@@ -117,15 +119,15 @@ def test_buffers_and_pointers_come_back_as_arrays(agents, offer):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float8_e4m3fn])
 @pytest.mark.parametrize("wrap", [OnlyDlpack, torch.utils.dlpack.to_dlpack])
-def test_dlpack_objects_on_either_side(offer, dtype, wrap):
+def test_dlpack_objects_on_either_side(expose, dtype, wrap):
     source, out = torch.arange(12).to(dtype).view(3, 4)[:, 1:], torch.zeros(3, 3, dtype=dtype)
-    offer(wrap(source)).read(wrap(out.t())).wait(DEADLINE)
+    expose(wrap(source)).read(wrap(out.t())).wait(DEADLINE)
     assert bytes_of(out.t()) == bytes_of(source)
 
 
-def test_parameters_on_either_side_and_numpy_against_torch(offer):
+def test_parameters_on_either_side_and_numpy_against_torch(expose):
     theirs, ours = torch.nn.Linear(3, 2), torch.nn.Linear(3, 2)
-    remote = offer(theirs.weight)
+    remote = expose(theirs.weight)
     assert remote.read(ours.weight).wait(DEADLINE) is ours.weight
     assert torch.equal(ours.weight, theirs.weight)
     remote[1].write(np.ones(3, np.float32)).wait(DEADLINE)
@@ -133,18 +135,18 @@ def test_parameters_on_either_side_and_numpy_against_torch(offer):
     assert theirs.weight[:, 2].tolist() == [5, 1]
 
 
-def test_a_view_exposes_only_its_span(agents, offer):
-    remote = offer(torch.arange(100, dtype=torch.uint8).view(10, 10)[2:4, 3:5])
+def test_a_view_exposes_only_its_span(agents, expose):
+    remote = expose(torch.arange(100, dtype=torch.uint8).view(10, 10)[2:4, 3:5])
     assert agents[1].get_handle("tensor", "owner").nbytes == 12
     assert remote.read().wait(DEADLINE).tolist() == [[23, 24], [33, 34]]
 
 
-def test_an_expanded_tensor_can_be_a_source_but_never_a_destination(offer):
+def test_an_expanded_tensor_can_be_a_source_but_never_a_destination(expose):
     expanded = torch.arange(3.0).expand(2, 3)
-    assert torch.equal(offer(expanded).read().wait(DEADLINE), expanded)
+    assert torch.equal(expose(expanded).read().wait(DEADLINE), expanded)
     with pytest.raises(ValueError, match="expanded"):
-        offer(expanded).write(torch.zeros(2, 3))
-    remote = offer(whole := torch.zeros(2, 3))
+        expose(expanded).write(torch.zeros(2, 3))
+    remote = expose(whole := torch.zeros(2, 3))
     with pytest.raises(ValueError, match="expanded"):
         remote.read(expanded)
     remote.write(expanded).wait(DEADLINE)
@@ -176,9 +178,9 @@ def freed():
     ],
 )
 @pytest.mark.filterwarnings("ignore:.*(beta state|prototype stage)")
-def test_a_local_tensor_that_does_not_fit_is_refused(offer, make, error, message):
+def test_a_local_tensor_that_does_not_fit_is_refused(expose, make, error, message):
     with pytest.raises(error, match=message):
-        offer(torch.ones(4, 3)).read(make())
+        expose(torch.ones(4, 3)).read(make())
 
 
 @pytest.mark.parametrize(
@@ -186,13 +188,19 @@ def test_a_local_tensor_that_does_not_fit_is_refused(offer, make, error, message
     [4, -5, (0, 3), (0, 0, 0), (..., ...), [0], True, 1.0, "a", np.array([1]), torch.tensor([1])],
     ids=repr,
 )
-def test_a_bad_index_is_an_index_error(offer, key):
+def test_a_bad_index_is_an_index_error(expose, key):
     with pytest.raises(IndexError):
-        offer(np.zeros((4, 3)))[key]
+        expose(np.zeros((4, 3)))[key]
 
 
-def test_integers_of_numpy_and_torch_are_indexes(offer):
-    remote = offer(np.arange(12).reshape(4, 3))
+def test_a_torch_axis_of_size_one_may_have_any_stride(expose):
+    out = torch.zeros(4)
+    expose(torch.ones(1)).read(out[:: 2**62]).wait(DEADLINE)
+    assert out.tolist() == [1, 0, 0, 0]
+
+
+def test_integers_of_numpy_and_torch_are_indexes(expose):
+    remote = expose(np.arange(12).reshape(4, 3))
     assert remote[np.int8(-1), torch.tensor(1)].read().wait(DEADLINE) == 10
 
 
@@ -212,10 +220,10 @@ def test_integers_of_numpy_and_torch_are_indexes(offer):
         ({"dim": 1}, ValueError, "only dim 1 may differ"),
     ],
 )
-def test_bad_blocks_are_refused(offer, changes, error, message):
+def test_bad_blocks_are_refused(expose, changes, error, message):
     out, arguments = np.zeros((2, 3)), {"remote_blocks": [3, 0], "local_blocks": [0, 1], "dim": 0}
     with pytest.raises(error, match=message):
-        offer(np.ones((4, 3))).read_blocks(out, **arguments | changes)
+        expose(np.ones((4, 3))).read_blocks(out, **arguments | changes)
     assert not out.any()
 
 
@@ -248,8 +256,8 @@ def test_remote_async_does_not_wait_for_a_peer_that_has_yet_to_start(mesh):
     assert reader.remote_async("late", ["x"]).wait(DEADLINE).shape == (4,)
 
 
-def test_awaiting_a_thousand_reads_takes_no_thread(agents, offer):
-    offer(np.arange(1000))
+def test_awaiting_a_thousand_reads_takes_no_thread(agents, expose):
+    expose(np.arange(1000))
 
     async def read_all():
         remote = await agents[1].remote_async("owner", "tensor")
@@ -263,16 +271,16 @@ def test_awaiting_a_thousand_reads_takes_no_thread(agents, offer):
     assert elements == list(range(1000))
 
 
-def test_a_record_array_matches_a_plain_one_of_its_fields(offer):
+def test_a_record_array_matches_a_plain_one_of_its_fields(expose):
     fields = [("seen-first-as-a-record", "u2")]
-    remote = offer(np.ones(3, fields).view(np.recarray))
+    remote = expose(np.ones(3, fields).view(np.recarray))
     dtypes.name_of.cache_clear()
     assert remote.read(np.zeros(3, fields)).wait(DEADLINE).tobytes() == b"\1\0" * 3
 
 
-def test_a_tensor_that_holds_its_own_transfer_is_collected(offer):
+def test_a_tensor_that_holds_its_own_transfer_is_collected(expose):
     out = torch.zeros(4)
-    out.transfer = offer(torch.ones(4)).read(out)
+    out.transfer = expose(torch.ones(4)).read(out)
     out.transfer.wait(DEADLINE)
     reference = weakref.ref(out)
     del out

@@ -1,17 +1,19 @@
 """Runs tests that were written for numpy on device memory.
 
-The arrays of `random_bytes` become host views of the stand-in's device memory. Tests look through
-the view; meshrdma is given the device address. A real device's memory has no such view, so there
-page-locked host memory is passed off as the device's, and the real driver makes every copy.
+The arrays from `random_bytes` become host views of the stand-in driver's device memory. Tests look
+through the view, while meshrdma is given the device address. A real device's memory has no such
+view, so with a real driver page-locked host memory poses as device memory, and the driver makes
+every copy.
 """
 
 import numpy as np
+from msgspec import structs
 
-from meshrdma._memory import describe, span
+from meshrdma._memory import describe
 from tests.cuda import driver
 from tests.support import mesh
 
-_host_span, _host_description = span._span_of_numpy, describe._describe_numpy
+_describe_on_host = describe._describe_numpy
 _DISPLACEMENT = 0 if driver.IS_REAL else driver.DEVICE_BIT
 
 
@@ -27,23 +29,16 @@ def _is_on_device(array):
     return isinstance(array, _Memory)
 
 
-def _span(array):
-    found = _host_span(array)
+def _describe(array):
+    found = _describe_on_host(array)
     if _is_on_device(array):
-        found.address += _DISPLACEMENT
-        found.origin += _DISPLACEMENT
-        found.gpu = 1
+        return structs.replace(found, origin=found.origin + _DISPLACEMENT, gpu=1)
     return found
 
 
-def _describe(array):
-    origin, *rest, _ = found = _host_description(array)
-    return (origin + _DISPLACEMENT, *rest, 1) if _is_on_device(array) else found
-
-
 def put_on(is_on_device, **settings):
-    """For this process, until the next call."""
+    """Choose where this process's new test arrays are, and set the stand-in driver's settings."""
     driver.configure(**settings)
-    span._span_of_numpy, describe._describe_numpy = _span, _describe
+    describe._describe_numpy = _describe
     describe._describers.clear()
     mesh.allocate_bytes = (lambda size: np.asarray(_Memory(size))) if is_on_device else mesh.on_host

@@ -1,4 +1,4 @@
-"""The tests' own way to a CUDA driver: the stand-in or the real one, by MESHRDMA_TEST_CUDA."""
+"""The tests' own access to the CUDA driver, stand-in or real, that MESHRDMA_TEST_CUDA names."""
 
 import contextlib
 import ctypes
@@ -20,7 +20,7 @@ DEVICE_BIT = 1 << 52
 _NON_BLOCKING = 1
 _DEVICE_CALLS = "cuMemAlloc_v2", "cuMemFree_v2"
 _PAGE_LOCKED_CALLS = "cuMemAllocHost_v2", "cuMemFreeHost"
-# In the order of stand_in.h's structures.
+# These two lists are in the order of the structures in stand_in.h.
 _SETTINGS = (
     "is_remappable",
     "has_dma_buf",
@@ -29,12 +29,12 @@ _SETTINGS = (
     "is_capturing",
     "has_crashed",
 )
-_COUNTERS = "pinned_bytes allocations imports events copy_calls flushes synchronous_marks"
+_COUNTERS = "pinned_bytes allocations imports events copy_calls flushes sync_memops"
 
 
 @functools.cache
 def library():
-    """Once it is loaded, its soname makes it the one that meshrdma gets."""
+    """Load the driver. It has the real driver's soname, so meshrdma then gets the same one."""
     path = "libcuda.so.1" if IS_REAL else building.stand_in(is_old=KIND == "old-stand-in")
     loaded = ctypes.CDLL(str(path), ctypes.RTLD_GLOBAL)
     assert loaded.cuInit(0) == 0, "the CUDA driver does not start"
@@ -47,7 +47,7 @@ def _structure(symbol, names):
 
 
 def configure(**wanted):
-    """Of the stand-in in this process. What is not named is switched off."""
+    """Set the stand-in's settings in this process. Those that are not named are switched off."""
     assert wanted.keys() <= set(_SETTINGS)
     library()
     if wanted or not IS_REAL:
@@ -83,14 +83,14 @@ def current(device):
 
 
 def call(device, name, *arguments):
-    """Leaves no context current, so that meshrdma cannot lean on one."""
+    """Call the driver, and leave no context current, so that meshrdma cannot rely on one."""
     with current(device):
         result = getattr(library(), name)(*arguments)
     assert result == 0, f"{name} failed with {result}"
 
 
 def allocate(owner, nbytes, device=0, *, is_page_locked=False):
-    """The address of memory that lasts as long as `owner`."""
+    """Return the address of new memory that lasts as long as `owner`."""
     how, free = _PAGE_LOCKED_CALLS if is_page_locked else _DEVICE_CALLS
     call(device, how, byref(address := c_uint64()), c_size_t(max(nbytes, 1)))
     weakref.finalize(owner, call, device, free, address).atexit = False
@@ -113,7 +113,7 @@ class Stream:
 
     @contextlib.contextmanager
     def held(self):
-        """Like a long kernel: what is queued within the block cannot run until it ends."""
+        """Block the stream as a long kernel would: work queued in the block runs only after it."""
         libc, semaphore = ctypes.CDLL(None), (c_uint64 * 4)()
         _semaphores.append(semaphore)
         libc.sem_init(semaphore, 0, 0)
@@ -124,12 +124,12 @@ class Stream:
             libc.sem_post(semaphore)
 
 
-_semaphores = []  # never freed, since a driver's thread may still be leaving one
+_semaphores = []  # They are never freed, since a driver thread may still be using one.
 _own_stream = functools.cache(Stream)
 
 
 class Array:
-    """A contiguous array on a device, as CuPy or Numba would offer it."""
+    """A contiguous array on a device, as CuPy or Numba would provide it."""
 
     def __init__(self, contents, device=0):
         self.shape, self.dtype, self.nbytes = contents.shape, contents.dtype, contents.nbytes
@@ -154,9 +154,9 @@ def upload(array, contents):
 
 
 def download(array):
-    """On a stream of its own, so it shows what has landed and waits for nothing."""
-    facts = array.__cuda_array_interface__
-    contents = np.empty(facts["shape"], facts["typestr"])
-    if math.prod(facts["shape"]):
-        _copy(contents.ctypes.data, facts["data"][0], contents.nbytes)
+    """Copy the array on a separate stream, so as to see what has landed without waiting."""
+    interface = array.__cuda_array_interface__
+    contents = np.empty(interface["shape"], interface["typestr"])
+    if math.prod(interface["shape"]):
+        _copy(contents.ctypes.data, interface["data"][0], contents.nbytes)
     return contents

@@ -9,8 +9,10 @@ from tests.support.waiting import DEADLINE
 
 
 class Mode(NamedTuple):
+    """Where the tensors of a conformance run are, and the path that transfers must report."""
+
     path: str
-    settings: tuple = ()  # of the stand-in, switched on
+    settings: tuple = ()  # the stand-in driver's settings that are switched on
     is_on_device: tuple = (True, True)  # here, and at the target
 
 

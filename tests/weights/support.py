@@ -1,3 +1,5 @@
+"""Helpers that the weights tests share."""
+
 import numpy as np
 
 from meshrdma import weights
@@ -6,7 +8,7 @@ from tests.support.waiting import DEADLINE
 
 
 def state_of(version, tensors=3, size=1000):
-    """Every element tells its version, its tensor and its place."""
+    """Return a state in which every element encodes its version, its tensor and its index."""
     return {
         f"w{index}": np.arange(size, dtype=np.int64) + (version << 40) + (index << 28)
         for index in range(tensors)
@@ -24,5 +26,5 @@ def assert_same(state, expected):
         assert np.array_equal(state[key], tensor), key
 
 
-def bytes_lent(agent):
+def bytes_served(agent):
     return sum(it.nbytes for it in Hooks(agent).regions() if not it.is_ending)

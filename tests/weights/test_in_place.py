@@ -22,7 +22,7 @@ USES = {
 
 @pytest.mark.parametrize("use", USES)
 @pytest.mark.parametrize("part", [np.s_[10:20], np.s_[19:], np.s_[:11], np.s_[::-1], np.s_[12:14]])
-def test_a_use_of_any_of_its_bytes_ends_it(trainer, reader, use, part):
+def test_a_use_of_any_of_a_versions_bytes_ends_the_version(trainer, reader, use, part):
     row = np.arange(30)
     publish(trainer, 1, {"first": np.ones(3), "w": row[10:20]}, copy=False)
     USES[use](trainer, reader, row[part])
@@ -32,10 +32,10 @@ def test_a_use_of_any_of_its_bytes_ends_it(trainer, reader, use, part):
 
 @pytest.mark.parametrize("use", USES)
 @pytest.mark.parametrize("part", [np.s_[:1], np.s_[3:], np.s_[1:3, 2:], np.s_[1:1]])
-def test_a_use_of_the_bytes_beside_and_between_does_not(trainer, reader, use, part):
-    grid = np.arange(16).reshape(4, 4)
-    publish(trainer, 1, {"w": grid[1:3, :2]}, copy=False)
-    USES[use](trainer, reader, grid[part])
+def test_a_use_of_the_bytes_beside_and_between_does_not_end_the_version(trainer, reader, use, part):
+    matrix = np.arange(16).reshape(4, 4)
+    publish(trainer, 1, {"w": matrix[1:3, :2]}, copy=False)
+    USES[use](trainer, reader, matrix[part])
     assert weights.pull(reader, "model", version=1).state["w"].tolist() == [[4, 5], [8, 9]]
 
 

@@ -8,23 +8,23 @@ import pytest
 from meshrdma import VersionUnavailable, weights
 from meshrdma._weights import pulling
 from tests.support.waiting import DEADLINE
-from tests.weights.support import assert_same, bytes_lent, publish, state_of
+from tests.weights.support import assert_same, bytes_served, publish, state_of
 
 
 @pytest.mark.parametrize("verify", [False, True])
 @pytest.mark.parametrize("offer", [True, False])
 @pytest.mark.parametrize("memory", ["same", "new"])
-def test_two_replicas_that_have_pinned_each_other_both_finish(
+def test_two_replicas_that_retain_each_others_offers_both_finish(
     mesh, trainer, monkeypatch, memory, offer, verify
 ):
     publish(trainer, 1)
     replicas = [mesh.agent(timeout=10 * DEADLINE) for _ in range(2)]
     states = [weights.pull(it, "model", offer=True).state for it in replicas]
     weights.unpublish(trainer, "model")
-    both_have_pinned, pull = threading.Barrier(2), pulling.pull
+    both_have_retained, pull = threading.Barrier(2), pulling.pull
 
     def pull_together(*arguments, **options):
-        both_have_pinned.wait(DEADLINE)
+        both_have_retained.wait(DEADLINE)
         return pull(*arguments, **options)
 
     monkeypatch.setattr(pulling, "pull", pull_together)
@@ -37,10 +37,10 @@ def test_two_replicas_that_have_pinned_each_other_both_finish(
     for pulled in [it.result(DEADLINE) for it in pulls]:
         assert_same(pulled.state, state_of(1))
         assert bool(pulled.sources) == (memory == "new")
-    assert [bool(bytes_lent(it)) for it in replicas] == [offer, offer]
+    assert [bool(bytes_served(it)) for it in replicas] == [offer, offer]
 
 
-def test_only_what_the_offer_lacks_moves_and_verify_mends_the_rest(trainer, reader):
+def test_only_what_the_offer_lacks_moves_and_verify_repairs_the_rest(trainer, reader):
     publish(trainer, 1)
     into = state_of(0)
     weights.pull(reader, "model", into={"w0": into["w0"]}, offer=True)

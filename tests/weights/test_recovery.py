@@ -29,7 +29,7 @@ def test_a_snapshot_outlasts_any_number_of_broken_links(trainer, reader):
             assert is_readable(snapshot)
 
 
-def test_a_read_uses_a_holder_that_another_has_just_called_up(trainer, reader, monkeypatch):
+def test_a_read_uses_a_source_that_another_read_has_just_added(trainer, reader, monkeypatch):
     publish(trainer, 1)
     add_sources = SourceSet.add_sources
 
@@ -43,14 +43,14 @@ def test_a_read_uses_a_holder_that_another_has_just_called_up(trainer, reader, m
         assert is_readable(snapshot)
 
 
-def test_the_event_loop_can_drop_a_holder_while_others_are_called_up(trainer, reader):
+def test_the_event_loop_can_drop_a_source_while_others_are_being_added(trainer, reader):
     publish(trainer, 1)
     with weights.open(reader, "model") as snapshot, snapshot._source_set._lock:
         Hooks(reader).post_to_event_loop(lambda: lose_holders(snapshot))
         eventually(lambda: not snapshot._source_set.sources)
 
 
-def test_a_known_holder_is_called_up_while_the_control_plane_is_down():
+def test_a_known_holder_is_reconnected_while_the_control_plane_is_down():
     with ControlPlane(10) as server, Mesh(server.url) as mesh:
         publish(mesh.agent(), 1)
         with weights.open(mesh.agent(), "model") as snapshot:

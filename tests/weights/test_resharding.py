@@ -46,7 +46,7 @@ def device_mesh(shape, rank):
 
 
 def shards_of(layout):
-    """Each rank's state, while that rank's process group is up."""
+    """Yield each rank's state, while that rank's process group is up."""
     shape, placements = LAYOUTS[layout]
     for rank in range(math.prod(shape)):
         with device_mesh(shape, rank) as ranks:

@@ -1,3 +1,5 @@
+"""Readers that spread over a version's holders, including agents that offer it."""
+
 import collections
 
 import numpy as np

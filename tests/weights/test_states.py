@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from meshrdma import MeshError, VersionUnavailable, weights
-from tests.weights.support import assert_same, bytes_lent, publish, state_of
+from tests.weights.support import assert_same, bytes_served, publish, state_of
 
 
 def tied_model(seed, *, tied=True):
@@ -64,10 +64,10 @@ def test_a_generator_may_fill_one_buffer_again_and_again(trainer, reader):
 
 @pytest.mark.parametrize("copy", [True, False])
 def test_odd_layouts(trainer, reader, copy):
-    grid = np.arange(3_000_000, dtype=np.float32).reshape(1500, 2000)
+    matrix = np.arange(3_000_000, dtype=np.float32).reshape(1500, 2000)
     state = {
-        "transposed": grid.T,
-        "reversed": grid[::-3, 5:9],
+        "transposed": matrix.T,
+        "reversed": matrix[::-3, 5:9],
         "scalar": np.array(7, np.int8),
         "empty": np.zeros((0, 3)),
         "expanded": np.broadcast_to(np.arange(3), (2, 3)),
@@ -89,7 +89,7 @@ def test_dtype_converts_floating_point_tensors_alone(trainer, reader, dtype):
     assert pulled["array"].itemsize == 2
 
 
-def test_every_misfit_is_reported_together_before_a_byte_moves(trainer, reader):
+def test_every_mismatch_is_reported_together_before_a_byte_moves(trainer, reader):
     publish(trainer, 1, state_of(1, 4))
     into = {
         "w0": np.zeros(1000, np.int64),
@@ -144,10 +144,10 @@ def test_progress_counts_every_byte(trainer, reader, capsys):
 )
 def test_a_bad_publish_loses_nothing(trainer, reader, state, options, error, message):
     publish(trainer, 1, keep=1)
-    before = bytes_lent(trainer)
+    before = bytes_served(trainer)
     with pytest.raises(error, match=message):
         weights.publish(trainer, "model", state, version=2, **{"keep": 1} | options)
-    assert (weights.latest(reader, "model", timeout=0), bytes_lent(trainer)) == (1, before)
+    assert (weights.latest(reader, "model", timeout=0), bytes_served(trainer)) == (1, before)
     publish(trainer, 2)
 
 

@@ -1,3 +1,5 @@
+"""How versions appear, are kept, are retained and end."""
+
 import gc
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -10,13 +12,13 @@ from meshrdma._testing import Hooks
 from tests.faults.control_plane import ControlPlane
 from tests.support.mesh import Mesh
 from tests.support.waiting import DEADLINE, eventually
-from tests.weights.support import assert_same, bytes_lent, publish, state_of
+from tests.weights.support import assert_same, bytes_served, publish, state_of
 
 VERSION_BYTES = 3 * 8000
 
 
 def versions_in_memory(agent):
-    return bytes_lent(agent) // VERSION_BYTES
+    return bytes_served(agent) // VERSION_BYTES
 
 
 @pytest.mark.parametrize(("keep", "copy"), [(1, True), (2, True), (1, False)])
@@ -58,13 +60,14 @@ def test_latest_waits_for_a_newer_version_of_every_rank(mesh, reader):
         weights.latest(reader, "model", newer_than=4, timeout=0)
 
 
-def test_only_keep_versions_stay_besides_those_that_are_pinned(trainer, reader):
+def test_only_keep_versions_stay_besides_those_that_are_retained(trainer, reader):
     publish(trainer, 1)
     with weights.open(reader, "model") as snapshot, weights.open(reader, "model") as twin:
         for version in range(2, 8):
             publish(trainer, version)
         twin.close()
-        reader.connect_to("trainer", transport="tcp").wait(DEADLINE)  # a pin outlasts its link
+        # A retention outlasts its link.
+        reader.connect_to("trainer", transport="tcp").wait(DEADLINE)
         assert versions_in_memory(trainer) == 3
         assert np.array_equal(snapshot["w2"].read().wait(DEADLINE), state_of(1)["w2"])
         with pytest.raises(VersionUnavailable, match="no longer kept; the versions are 6, 7"):
@@ -74,10 +77,10 @@ def test_only_keep_versions_stay_besides_those_that_are_pinned(trainer, reader):
     with pytest.raises(ValueError, match="closed"):
         snapshot["w0"].read()
     weights.unpublish(trainer, "model")
-    eventually(lambda: not bytes_lent(trainer))
+    eventually(lambda: not bytes_served(trainer))
 
 
-def test_a_dead_readers_pin_and_a_dropped_snapshots_are_released(mesh, trainer, reader):
+def test_a_dead_reader_and_a_dropped_snapshot_stop_retaining_their_versions(mesh, trainer, reader):
     publish(trainer, 1, keep=1)
     doomed = mesh.target()
     doomed.run(lambda it: setattr(it, "snapshot", weights.open(it.agent, "model")))
@@ -92,7 +95,7 @@ def test_a_dead_readers_pin_and_a_dropped_snapshots_are_released(mesh, trainer, 
     eventually(lambda: versions_in_memory(trainer) == 1)
 
 
-def test_a_read_keeps_its_pin_past_the_snapshots_end(mesh, reader):
+def test_a_read_retains_its_version_after_the_snapshot_is_closed(mesh, reader):
     trainer = mesh.target(transports=["tcp"])
     trainer.run(lambda it: publish(it.agent, 1))
     with weights.open(reader, "model") as snapshot:
@@ -102,14 +105,14 @@ def test_a_read_keeps_its_pin_past_the_snapshots_end(mesh, reader):
     assert Hooks(reader).peers()[trainer.alias].retained
     trainer.thaw()
     assert np.array_equal(transfer.wait(DEADLINE), state_of(1)["w0"])
-    eventually(lambda: not trainer.run(lambda it: bytes_lent(it.agent)))
+    eventually(lambda: not trainer.run(lambda it: bytes_served(it.agent)))
 
 
 def test_tensors_served_in_place_are_the_callers_again_after_unpublish(trainer, reader):
     publish(trainer, 1, copy=False)
     with weights.open(reader, "model") as snapshot:
         weights.unpublish(trainer, "model", timeout=0.05)
-        assert not bytes_lent(trainer)
+        assert not bytes_served(trainer)
         with pytest.raises(VersionUnavailable, match="withdrawn"):
             snapshot["w0"].read().wait(DEADLINE)
 
@@ -153,7 +156,7 @@ def test_an_agent_pulls_what_it_publishes_itself(trainer):
     with weights.open(trainer, "model") as snapshot:
         weights.unpublish(trainer, "model")
         assert snapshot["w0"][5].read().wait(DEADLINE) == state_of(1)["w0"][5]
-    eventually(lambda: not bytes_lent(trainer))
+    eventually(lambda: not bytes_served(trainer))
     publish(trainer, 2)
     assert_same(weights.pull(trainer, "model", verify=True).state, state_of(2))
 

@@ -1,3 +1,5 @@
+"""Helpers that the CUDA tests share."""
+
 import numpy as np
 
 from tests.cuda import driver
@@ -17,8 +19,9 @@ class Ends:
         self.target = mesh.target(prepare=lambda it: driver.configure(**settings))
         self.peer = self.target.alias
 
-    def offer(self, contents, name="there", *, device=0):
-        """In the target's device memory, or with `device=None` its host memory."""
+    def register_there(self, contents, name="there", *, device=0):
+        """Register `contents` in the target's device memory, or its host memory if `device` is
+        None."""
 
         def register(it):
             it.tensors[name] = contents if device is None else driver.Array(contents, device)
@@ -33,7 +36,7 @@ class Ends:
     def round_trip(self, count=100_000, *, here=0, there=0):
         """Reads and writes all but the first element. Returns the paths that were reported."""
         first, second = numbers(count, 1), numbers(count - 1, 2)
-        remote = self.offer(first, device=there)[1:]
+        remote = self.register_there(first, device=there)[1:]
         out, source = (
             each.copy() if here is None else driver.Array(each, here)
             for each in (np.zeros_like(second), second)

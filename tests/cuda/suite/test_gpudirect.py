@@ -1,4 +1,4 @@
-"""The choice among dma-buf, peer memory and staging, and the duties of the first two."""
+"""The choice among dma-buf, peer memory and staging, and what the first two require."""
 
 import numpy as np
 import pytest
@@ -22,12 +22,12 @@ FLUSHING, ORDERING, NEITHER = range(3)  # the stand-in's devices
         pytest.param("has_peer_memory is_managed", ORDERING, "staged", id="managed"),
     ],
 )
-def test_the_best_path_is_taken_with_its_duties(mesh, settings, device, path):
+def test_the_best_path_is_taken_with_the_driver_calls_that_it_needs(mesh, settings, device, path):
     ends = Ends(mesh, **dict.fromkeys(settings.split(), True))
-    flushes, marks = driver.count("flushes"), driver.count("synchronous_marks")
+    flushes, sync_memops = driver.count("flushes"), driver.count("sync_memops")
     for count in (100_000, 3):  # the second would fit an inline write
         assert ends.round_trip(count, here=device, there=device) == {path}
-    assert (driver.count("synchronous_marks") > marks) == (path != "staged")
+    assert (driver.count("sync_memops") > sync_memops) == (path != "staged")
     assert (driver.count("flushes") > flushes) == (device == FLUSHING)
     assert ends.round_trip(here=None, there=device) == {path}
     assert ends.round_trip(here=device, there=None) == {path}
@@ -44,7 +44,7 @@ def test_one_write_may_reach_several_devices_and_the_host(mesh):
     ends, devices = Ends(mesh, has_dma_buf=True), [FLUSHING, ORDERING, None] * 4
     sources = {str(index): numbers(5, index) for index in range(len(devices))}
     for name, device in zip(sources, devices, strict=True):
-        ends.offer(np.zeros(5, np.int32), name, device=device)
+        ends.register_there(np.zeros(5, np.int32), name, device=device)
     transfer = ends.agent.remote(ends.peer, list(sources)).write(list(sources.values()))
     transfer.wait(DEADLINE)
     assert transfer.path == "dma-buf"

@@ -35,7 +35,7 @@ def test_every_device_of_a_host_serves(ends):
 
 def test_one_region_serves_two_local_devices(ends):
     contents = numbers(1000, 1)
-    remote = ends.offer(contents)
+    remote = ends.register_there(contents)
     outs = [driver.Array(contents * 0, device) for device in (0, driver.device_count() - 1)]
     for out in outs:
         assert np.array_equal(driver.download(remote.read(out).wait(DEADLINE)), contents)
@@ -52,7 +52,7 @@ def test_within_one_process(mesh, transport):
 def test_one_transfer_may_mix_host_and_device_memory(ends):
     layers = [numbers(50_000, seed) for seed in range(4)]
     for index, layer in enumerate(layers):
-        ends.offer(layer, f"layer-{index}", device=0 if index % 2 else None)
+        ends.register_there(layer, f"layer-{index}", device=0 if index % 2 else None)
     outs = [driver.Array(layers[0] * 0), driver.Array(layers[0] * 0), layers[0] * 0, layers[0] * 0]
     ends.agent.remote(ends.peer, [f"layer-{index}" for index in range(4)]).read(outs).wait(DEADLINE)
     assert np.array_equal([*map(driver.download, outs[:2]), *outs[2:]], layers)
@@ -60,4 +60,4 @@ def test_one_transfer_may_mix_host_and_device_memory(ends):
 
 def test_a_read_without_out_lands_in_host_memory_unless_it_is_of_torch(ends):
     contents = numbers(1000, 1)
-    assert np.array_equal(ends.offer(contents)[::3].read().wait(DEADLINE), contents[::3])
+    assert np.array_equal(ends.register_there(contents)[::3].read().wait(DEADLINE), contents[::3])

@@ -1,4 +1,4 @@
-"""What only the stand-in can show; and that it is as strict as the other tests need."""
+"""What only the stand-in driver can show, and that it is as strict as the other tests need."""
 
 import ctypes
 import gc
@@ -39,8 +39,8 @@ def test_a_copy_is_late():
     assert np.array_equal(seen, numbers(8, 1))
 
 
-def memory_in_use():
-    """Once the kernel's high-water mark has been reset, how far it has risen."""
+def track_peak_memory():
+    """Reset the kernel's high-water mark, and return a function that tells how far it has risen."""
     with open("/proc/self/clear_refs", "w") as control:
         control.write("5")
     start = psutil.Process().memory_info().rss
@@ -59,7 +59,7 @@ def test_staging_is_bounded_whatever_the_size(mesh, op):
     def prepare(it, agent, value):
         it.array = driver.Array(np.full(size, value, np.uint8))
         agent.register_tensor("large", it.array)
-        it.growth = memory_in_use()
+        it.growth = track_peak_memory()
 
     ends.target.run(lambda it: prepare(it, it.agent, 1))
     prepare(ends, ends.agent, 2)
@@ -74,7 +74,7 @@ def test_staging_is_bounded_whatever_the_size(mesh, op):
 
 @pytest.mark.parametrize("transport", ["tcp"])
 def test_pinned_memory_is_bounded_however_many_lanes_are_busy(mesh):
-    """A frozen target leaves each lane in mid-frame, holding its stage."""
+    """A frozen target leaves each lane in mid-frame, holding its staging buffer."""
     ends, size = Ends(mesh), 256 * MIB
     agents = [mesh.agent() for _ in range(10)]
     ends.target.run(lambda it: it.agent.empty("sink", size, np.uint8).shape)
@@ -95,7 +95,7 @@ def test_pinned_memory_is_bounded_however_many_lanes_are_busy(mesh):
 def test_scattered_pieces_share_driver_calls(ends, is_even):
     count, contents = 4096, numbers(4096 * 32, 1)
     out = driver.Array(contents * 0)
-    ends.offer(contents)
+    ends.register_there(contents)
     rows = np.arange(count) if is_even else np.random.default_rng(2).permutation(count)
     handles = ends.agent.register_tensor("out", out), ends.agent.get_handle("there", ends.peer)
     before = driver.count("copy_calls")
@@ -112,7 +112,7 @@ def test_scattered_pieces_share_driver_calls(ends, is_even):
 def test_evenly_spaced_tensors_of_separate_allocations_are_no_rectangle(ends):
     layers = [numbers(64, seed) for seed in range(40)]
     for index, layer in enumerate(layers):
-        ends.offer(layer, str(index), device=None)
+        ends.register_there(layer, str(index), device=None)
     outs = sorted((driver.Array(layer * 0) for layer in layers), key=lambda out: out.address)
     ends.agent.remote(ends.peer, list(map(str, range(40)))).read(outs).wait(DEADLINE)
     assert np.array_equal(list(map(driver.download, outs)), layers)
@@ -127,9 +127,9 @@ def test_memory_that_cannot_be_exported_is_staged(mesh):
 def test_nothing_of_the_drivers_is_kept_after_unregistering(ends):
     gc.collect()
     imports, allocations = driver.count("imports"), driver.count("allocations")
-    ends.offer(numbers(8, 1)).read(ends.agent.empty("out", 8, np.int32, device="cuda")).wait(
-        DEADLINE
-    )
+    ends.register_there(numbers(8, 1)).read(
+        ends.agent.empty("out", 8, np.int32, device="cuda")
+    ).wait(DEADLINE)
     assert (driver.count("imports"), driver.count("allocations")) == (imports + 1, allocations + 1)
     ends.target.run(lambda it: it.agent.unregister_memory_region("there"))
     assert driver.count("imports") == imports
@@ -142,7 +142,7 @@ def test_nothing_of_the_drivers_is_kept_after_unregistering(ends):
 def test_a_crashed_device_fails_its_transfers_and_spares_host_memory(mesh, op, where):
     ends = Ends(mesh, is_remappable=True)
     contents = numbers(300_000, 1)
-    remote, array = ends.offer(contents), driver.Array(contents)
+    remote, array = ends.register_there(contents), driver.Array(contents)
 
     def crash(it=None):
         driver.configure(has_crashed=True)
@@ -154,7 +154,7 @@ def test_a_crashed_device_fails_its_transfers_and_spares_host_memory(mesh, op, w
 
 
 def test_a_kernel_that_crashes_fails_the_transfer_behind_it(ends):
-    remote, array = ends.offer(numbers(8, 1)), driver.Array(numbers(8, 2))
+    remote, array = ends.register_there(numbers(8, 1)), driver.Array(numbers(8, 2))
     with driver.Stream().held() as stream:
         transfer = remote.write(array, stream=stream)
         driver.configure(has_crashed=True)
@@ -166,7 +166,7 @@ def test_a_kernel_that_crashes_fails_the_transfer_behind_it(ends):
 @only_local
 def test_a_graph_capture_is_not_disturbed(mesh):
     ends, contents = Ends(mesh), numbers(1000, 1)
-    remote = ends.offer(contents)
+    remote = ends.register_there(contents)
     ends.target.run(lambda it: driver.configure(is_capturing=True))
     assert np.array_equal(remote.read().wait(DEADLINE), contents)
     with pytest.raises(AssertionError, match="cuStreamSynchronize failed with 900"):

@@ -22,20 +22,20 @@ class Production:
         stream.copy(self.array.address, self._source.address, self.array.nbytes)
 
 
-def let_others_pass(ends):
-    """Proves that the link works and gives a transfer that wrongly started the time to finish."""
-    assert ends.offer(numbers(COUNT, 9), "other", device=None).read().wait(DEADLINE).any()
+def complete_another_transfer(ends):
+    """Show that the link works, and give a transfer that wrongly started the time to finish."""
+    assert ends.register_there(numbers(COUNT, 9), "other", device=None).read().wait(DEADLINE).any()
 
 
 @pytest.mark.parametrize("given_as", ["object", "handle", "default"])
 def test_a_write_carries_what_its_stream_produces(ends, given_as):
-    made, remote = Production(), ends.offer(numbers(COUNT, 1))
+    made, remote = Production(), ends.register_there(numbers(COUNT, 1))
     stream = driver.Stream(is_default=given_as == "default")
     argument = {"object": stream, "handle": stream.cuda_stream, "default": None}[given_as]
     with stream.held():
         made.start(stream)
         transfer = remote.write(made.array, stream=argument)
-        let_others_pass(ends)
+        complete_another_transfer(ends)
         assert not transfer.done()
     transfer.wait(DEADLINE)
     assert np.array_equal(ends.contents(), made.expected)
@@ -43,7 +43,7 @@ def test_a_write_carries_what_its_stream_produces(ends, given_as):
 
 def test_every_byte_level_call_takes_a_stream(ends):
     made, agent, peer = Production(), ends.agent, ends.peer
-    ends.offer(np.zeros(4 * COUNT, np.int32))
+    ends.register_there(np.zeros(4 * COUNT, np.int32))
     size, here = made.array.nbytes, agent.register_tensor("here", made.array)
     there = agent.get_handle("there", peer)
     with driver.Stream().held() as stream:
@@ -61,7 +61,7 @@ def test_every_byte_level_call_takes_a_stream(ends):
                 stream=stream,
             ),
         ]
-        let_others_pass(ends)
+        complete_another_transfer(ends)
         assert not any(transfer.done() for transfer in transfers)
     for transfer in transfers:
         transfer.wait(DEADLINE)
@@ -70,18 +70,18 @@ def test_every_byte_level_call_takes_a_stream(ends):
 
 def test_a_read_lands_after_the_earlier_work_and_is_there_when_done(ends):
     made, contents = Production(), numbers(COUNT, 1)
-    remote = ends.offer(contents)
+    remote = ends.register_there(contents)
     with driver.Stream().held() as stream:
         made.start(stream)
         transfer = remote.read(made.array, stream=stream)
-        let_others_pass(ends)
+        complete_another_transfer(ends)
     transfer.wait(DEADLINE)
     stream.finish()
     assert np.array_equal(driver.download(made.array), contents)
 
 
 def test_work_queued_after_the_call_is_not_waited_for(ends):
-    made, remote, stream = Production(), ends.offer(numbers(COUNT, 1)), driver.Stream()
+    made, remote, stream = Production(), ends.register_there(numbers(COUNT, 1)), driver.Stream()
     with stream.held():
         made.start(stream)
         transfer = remote.write(made.array, stream=stream)
@@ -95,28 +95,28 @@ def test_work_queued_after_the_call_is_not_waited_for(ends):
 
 
 def test_host_memory_can_wait_for_a_stream(ends):
-    source, remote = np.zeros(COUNT, np.int32), ends.offer(numbers(COUNT, 1), device=None)
+    source, remote = np.zeros(COUNT, np.int32), ends.register_there(numbers(COUNT, 1), device=None)
     with driver.Stream().held() as stream:
         transfer = remote.write(source, stream=stream)
-        let_others_pass(ends)
+        complete_another_transfer(ends)
         source[:] = 3
     transfer.wait(DEADLINE)
     assert (ends.contents() == 3).all()
 
 
 def test_for_host_memory_a_default_stream_is_that_of_the_current_device(ends):
-    remote, device = ends.offer(numbers(COUNT, 1), device=None), driver.device_count() - 1
+    remote, device = ends.register_there(numbers(COUNT, 1), device=None), driver.device_count() - 1
     with driver.Stream(device, is_default=True).held():
         remote.read(stream=0).wait(DEADLINE)
         with driver.current(device):
             transfer = remote.read(stream=0)
-        let_others_pass(ends)
+        complete_another_transfer(ends)
         assert not transfer.done()
     assert np.array_equal(transfer.wait(DEADLINE), numbers(COUNT, 1))
 
 
 def test_an_array_that_names_its_stream_is_sent_as_that_leaves_it(ends):
-    made, remote, stream = Production(), ends.offer(numbers(COUNT, 1)), driver.Stream()
+    made, remote, stream = Production(), ends.register_there(numbers(COUNT, 1)), driver.Stream()
     made.start(stream)
     made.array.__cuda_array_interface__["stream"] = stream.cuda_stream
     remote.write(made.array).wait(DEADLINE)
@@ -124,11 +124,11 @@ def test_an_array_that_names_its_stream_is_sent_as_that_leaves_it(ends):
 
 
 def test_notifications_keep_their_order_behind_a_stream(ends):
-    made, remote = Production(), ends.offer(numbers(COUNT, 1))
+    made, remote = Production(), ends.register_there(numbers(COUNT, 1))
     with driver.Stream().held() as stream:
         remote.write(made.array, stream=stream, notify=b"first")
         last = ends.agent.notify(ends.peer, b"second")
-        let_others_pass(ends)
+        complete_another_transfer(ends)
     last.wait(DEADLINE)
     arrived = ends.target.run(lambda it: [each.payload for each in it.agent.poll_notifications()])
     assert arrived == [b"first", b"second"]
@@ -147,17 +147,17 @@ def test_messages_wait_for_their_streams_and_keep_their_order(ends, count):
     spoiler, sending, receiving = Production(count, seed=8), driver.Stream(), driver.Stream()
     with receiving.held():
         spoiler.start(receiving)
-        receipt = agent.recv(ends.peer, spoiler.array, receiving)
+        received = agent.recv(ends.peer, spoiler.array, receiving)
         with sending.held():
             made.start(sending)
             sent = agent.send(ends.peer, made.array, sending)
             agent.send(ends.peer, b"after")
-            let_others_pass(ends)
+            complete_another_transfer(ends)
             assert not sent.done()
         ends.target.begin(echo)
         sent.wait(DEADLINE)
-        assert not receipt.done()
-    assert receipt.wait(DEADLINE) == 4 * count
+        assert not received.done()
+    assert received.wait(DEADLINE) == 4 * count
     assert ends.target.finish() == ([4 * count, 5], b"after")
     receiving.finish()
     assert np.array_equal(driver.download(spoiler.array), made.expected)
@@ -177,7 +177,7 @@ def test_messages_wait_for_their_streams_and_keep_their_order(ends, count):
 )
 def test_a_transfer_can_end_while_its_stream_is_stuck(ends, end_it, error):
     made = Production()
-    ends.offer(numbers(COUNT, 1))
+    ends.register_there(numbers(COUNT, 1))
     ends.agent.register_tensor("here", made.array)
     with driver.Stream().held() as stream:
         transfer = ends.agent.read(ends.peer, [("here", "there", 0, 0, COUNT)], stream)

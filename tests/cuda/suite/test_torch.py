@@ -11,7 +11,7 @@ from tests.support.waiting import DEADLINE
 SLOW_KERNEL_CYCLES = 10**9
 
 
-def offer(ends, name="there"):
+def register_there(ends, name="there"):
     def register(it):
         import torch
 
@@ -28,11 +28,11 @@ def expected():
 
 
 def test_a_read_gives_a_cuda_tensor_that_the_next_kernel_sees(ends):
-    assert torch.equal(offer(ends)[3:, ::2].read().wait(DEADLINE), expected()[3:, ::2])
+    assert torch.equal(register_there(ends)[3:, ::2].read().wait(DEADLINE), expected()[3:, ::2])
 
 
 def test_a_write_follows_torchs_current_stream(ends):
-    remote, source = offer(ends), torch.zeros_like(expected())
+    remote, source = register_there(ends), torch.zeros_like(expected())
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
         torch.cuda._sleep(SLOW_KERNEL_CYCLES)
@@ -46,14 +46,14 @@ def test_a_write_follows_torchs_current_stream(ends):
 def test_empty_gives_a_torch_tensor(ends):
     out = ends.agent.empty("out", (64, 64), torch.bfloat16, device="cuda")
     assert out.is_cuda
-    assert torch.equal(offer(ends).read(out).wait(DEADLINE), expected())
+    assert torch.equal(register_there(ends).read(out).wait(DEADLINE), expected())
 
 
 @pytest.mark.parametrize("transport", ["local"])
 def test_expandable_segments_are_staged(ends):
     setting = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
     ends.target.run(lambda it: os.environ.update(setting))
-    transfer = offer(ends).read()
+    transfer = register_there(ends).read()
     assert torch.equal(transfer.wait(DEADLINE), expected())
     assert transfer.path == "staged"
 
