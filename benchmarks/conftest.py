@@ -9,14 +9,14 @@ _FIGURES = pytest.StashKey[list[str]]()
 
 @pytest.fixture(scope="session", params=["local", "tcp", *["rdma"] * has_rdma_devices()])
 def initiator(request):
-    """Connected to a target in another process, over each transport that this host has."""
+    """An initiator that is connected to a target in another process, for each transport here."""
     with cases.local_pair(request.param, max(parse_sizes(DEFAULT_SIZES))) as initiator:
         yield initiator
 
 
 @pytest.fixture
 def report_figure(request):
-    """For a figure that is no duration, and so has no place in pytest-benchmark's table."""
+    """Reports a figure that is not a duration, and so has no place in pytest-benchmark's table."""
     return request.config.stash.setdefault(_FIGURES, []).append
 
 

@@ -15,7 +15,7 @@ _ROUNDS = 5
 def test_small_tcp_read_against_a_raw_round_trip(benchmark, report_figure):
     with cases.local_pair("tcp", 8) as initiator, initiator.case("read", 8) as call:
         benchmark(call)
-        # In alternation, so that a change of the machine's pace reaches both.
+        # The two alternate, so that a change in the machine's speed affects both.
         ratio = statistics.median(
             timing.median(call, 0.2) / floors.tcp_round_trip(seconds=0.2).p50
             for _ in range(_ROUNDS)

@@ -1,8 +1,8 @@
 """Federated averaging of T5. Workers pull the global model, train it and publish their own.
 
-One is killed in the second round, and rejoins under its name. The result is checked against one
-process. Needs torch and transformers, and downloads t5-small; with --tiny, only its configuration
-and tokenizer.
+One worker is killed in the second round, and rejoins under the same alias. The result is checked
+against the same training in one process. This needs torch and transformers, and downloads t5-small;
+with --tiny, it downloads only the configuration and the tokenizer.
 """
 
 import copy
@@ -27,7 +27,7 @@ TINY = {
     "num_decoder_layers": 1,
 }
 ROUNDS = 3
-DATA = {  # each worker's own
+DATA = {  # Each worker has its own training example.
     "clinic": ("translate English to German: The doctor is in.", "Der Arzt ist da."),
     "library": ("translate English to French: The book is overdue.", "Le livre est en retard."),
 }

@@ -37,7 +37,10 @@ def layer_names(model):
 
 
 def paged_cache(agent, model, blocks):
-    """For each layer: [keys and values, block, token in the block, head, dimension]."""
+    """Allocate one tensor for each layer.
+
+    Its axes are: keys and values, block, token in the block, head, and dimension.
+    """
     heads = model.config.n_head
     shape = (2, blocks, BLOCK_TOKENS, heads, model.config.n_embd // heads)
     return [agent.empty(name, shape, model.dtype) for name in layer_names(model)]
@@ -53,27 +56,27 @@ def prefill(url):
     model, tokenizer = load()
     with meshrdma.start_peer_agent(url, alias="prefill") as agent:
         cache = paged_cache(agent, model, PREFILL_BLOCKS)
-        free, lent = random.sample(range(PREFILL_BLOCKS), PREFILL_BLOCKS), {}
+        free, in_use = random.sample(range(PREFILL_BLOCKS), PREFILL_BLOCKS), {}
         agent.connect_to("decode").wait(timeout=300)
 
         def reclaim():
             request = int(agent.next_notification().wait(timeout=300).payload)
-            print(f"prefill: request {request} released blocks {lent[request]}", flush=True)
-            free.extend(lent.pop(request))
+            print(f"prefill: request {request} released blocks {in_use[request]}", flush=True)
+            free.extend(in_use.pop(request))
 
         for request, prompt in enumerate(PROMPTS):
             tokens = tokenizer(prompt, return_tensors="pt").input_ids
             length = tokens.shape[1]
             while len(free) * BLOCK_TOKENS < length:
                 reclaim()
-            lent[request] = blocks = [free.pop() for _ in range(0, length, BLOCK_TOKENS)]
+            in_use[request] = blocks = [free.pop() for _ in range(0, length, BLOCK_TOKENS)]
 
             output = model(tokens, logits_to_keep=1)
             for pages, layer in zip(cache, output.cache.layers, strict=True):
                 pages[slots(blocks, length)] = torch.cat([layer.keys, layer.values]).transpose(1, 2)
             first_token = output.logits[0, -1].argmax().item()
             agent.notify("decode", json.dumps([request, blocks, length, first_token]).encode())
-        while lent:
+        while in_use:
             reclaim()
 
 

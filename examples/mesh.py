@@ -24,14 +24,14 @@ def worker(url, alias, barrier):
         agent.register_tensor("shard", shard, access="r")
         gathered = np.zeros((WORKERS, SHARD), np.float32)
         agent.register_tensor("gathered", gathered, access="none")
-        barrier.wait(TIMEOUT)  # every shard is registered
+        barrier.wait(TIMEOUT)  # After this, every shard is registered.
 
         everyone = agent.list_agents({"role": "worker"}, at_least=WORKERS, timeout=TIMEOUT)
         gathered[everyone.index(alias)] = shard
         rows = {peer: row for row, peer in enumerate(everyone) if peer != alias}
         connections = [agent.connect_to(peer) for peer in rows]
 
-        # By name: local region, remote region, local offset, remote offset, length.
+        # Each tuple is (local region, remote region, local offset, remote offset, length).
         transfers = [
             agent.read(peer, [("gathered", "shard", row * shard.nbytes, 0, shard.nbytes)])
             for peer, row in rows.items()
@@ -41,7 +41,7 @@ def worker(url, alias, barrier):
 
         assert np.array_equal(gathered, [shard_of(name) for name in everyone])
         transports = ", ".join(sorted({connection.transport for connection in connections}))
-        barrier.wait(TIMEOUT)  # nobody needs this shard any more
+        barrier.wait(TIMEOUT)  # After this, nobody needs this shard any more.
         return f"{alias} read {len(rows)} shards over {transports}: verified"
 
 

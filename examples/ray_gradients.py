@@ -47,7 +47,7 @@ def main():
     ray.init(num_cpus=WORKERS, include_dashboard=False, logging_level="ERROR")
     model, token = build(), secrets.token_hex(16)
     with (
-        ctrlplane.embedded(token=token) as ctrl,  # on a cluster, give it this node's address
+        ctrlplane.embedded(token=token) as ctrl,  # On a cluster, also pass this node's address.
         ctrlplane.Client(ctrl.url, token=token) as client,
         meshrdma.start_peer_agent(ctrl.url, "driver", token=token) as agent,
     ):

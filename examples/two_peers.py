@@ -1,4 +1,4 @@
-"""One process reads and writes another's tensor, while that one runs no Python for it."""
+"""One process reads and writes another's tensor, while the owner runs no Python code for it."""
 
 import multiprocessing
 
@@ -13,7 +13,7 @@ def owner(url, pipe):
     with meshrdma.start_peer_agent(url, alias="owner") as agent:
         agent.register_tensor("weights", weights)
         pipe.send("registered")
-        pipe.recv()  # the transfers happen while this waits
+        pipe.recv()  # The transfers happen while the owner waits here.
         pipe.send(weights)
 
 
@@ -28,7 +28,8 @@ if __name__ == "__main__":
         copy = np.zeros(1024, dtype=np.float32)
         local = agent.register_tensor("copy", copy)
         remote = agent.get_handle("weights", "owner")
-        whole = [(local, remote, 0, 0, copy.nbytes)]  # remote offset, local offset, length
+        # The three numbers are the remote offset, the local offset and the length.
+        whole = [(local, remote, 0, 0, copy.nbytes)]
 
         agent.read("owner", whole).wait()
         assert np.array_equal(copy, np.arange(1024))

@@ -43,7 +43,7 @@ def train():
             nn.functional.cross_entropy(model(TOKENS).transpose(1, 2), TOKENS.roll(-1)).backward()
             optimizer.step()
             optimizer.zero_grad()
-            with torch.no_grad():  # for the readers to check themselves against
+            with torch.no_grad():  # The readers check their own logits against these.
                 agent.register_tensor(f"logits-{version}", model(TOKENS), access="r")
             weights.publish(agent, "model", model.state_dict(), version=version, **ranks).wait()
             if ranks["rank"] == 0:
@@ -64,7 +64,7 @@ def read(alias):
             if not torch.equal(model(TOKENS), expected):
                 sys.exit(f"{alias}: the logits of version {version} differ")
             verdict = f"{alias} verified version {version}, from {sorted(pulled.sources)}\n"
-            print(verdict, end="", flush=True)  # one write, so that readers' lines do not mix
+            print(verdict, end="", flush=True)  # A single write keeps readers' lines apart.
             agent.notify("rank-0", b"updated").wait()
         agent.on_command("version", lambda command: version)
         agent.wait_stopped(timeout=300)

@@ -19,12 +19,12 @@ def main() -> None:
     guest = [name for name in options.contenders if name in lineup.IN_GUEST]
     families = set(map(lineup.family, options.contenders))
 
-    if not environment.is_isolated():  # so do now whatever needs the network
+    if not environment.is_isolated():  # Whatever needs the network must happen before the restart.
         peers = bool(families & _PEER_FAMILIES)
         if lacking := environment.missing_packages(families, peers=peers, guest=bool(guest)):
             sys.exit(f"The comparison needs more packages: apt-get install {' '.join(lacking)}")
         if options.write:
-            report.page_around_report()  # fails now rather than after the run
+            report.page_around_report()  # This fails now, rather than after the run.
         if peers or options.write:
             environment.install_peers()
         if guest:
@@ -37,7 +37,7 @@ def main() -> None:
         if guest:
             in_guest.run(results, guest, options.cases, options.rounds)
     finally:
-        results.save(RESULTS)  # what was measured before a failure is still worth having
+        results.save(RESULTS)  # What was measured before a failure is still worth having.
         print(f"Raw samples: {RESULTS}", file=sys.stderr)
 
     text = report.render(results)

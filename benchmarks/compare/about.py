@@ -1,4 +1,4 @@
-"""What a reader needs in order to judge the figures: date, machine and versions."""
+"""Describes the run, so that a reader can judge the figures: its date, machine and versions."""
 
 import datetime
 import os
@@ -18,7 +18,7 @@ from .paths import ROOT
 def describe(families: Collection[str], rounds: int) -> dict[str, str]:
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     versions = [f"meshrdma {project['version']}", f"Python {platform.python_version()}"]
-    versions += [pin.replace("==", " ") for pin in (NIXL, *OTHER_PEERS, TORCH)]
+    versions += [requirement.replace("==", " ") for requirement in (NIXL, *OTHER_PEERS, TORCH)]
     if "perftest" in families:
         query = ["dpkg-query", "--show", "--showformat=${Package} ${Version}", "perftest"]
         versions.append(subprocess.check_output(query, text=True, timeout=30))

@@ -18,7 +18,8 @@ from . import driver, lineup
 from .paths import OUTPUT, ROOT
 
 _HOME = OUTPUT / "against"
-_PYTHON = _HOME / "bare" / "bin" / "python"  # without the editable install, which would win
+# This interpreter lacks the editable install, which would take precedence over PYTHONPATH.
+_PYTHON = _HOME / "bare" / "bin" / "python"
 _TURNS_PER_START = 4
 _SECONDS_PER_TURN = 0.15
 
@@ -29,7 +30,8 @@ def main() -> None:
     parser.add_argument("--cases", default="", metavar="PREFIX,...", help="default: all")
     parser.add_argument("--starts", type=int, default=8, help="of the processes; default: 8")
     options = parser.parse_args()
-    is_guest = os.environ.get("MESHRDMA_LAB") == "1"  # which can only use what the host has built
+    # The guest can only use what the host has built.
+    is_guest = os.environ.get("MESHRDMA_LAB") == "1"
     if not is_guest:
         _install(options.commit)
     rows = []
@@ -58,7 +60,12 @@ def _compare(entry: lineup.Entry, starts: int) -> list[tuple[str, ...]]:
     for start in range(starts):
         with contextlib.ExitStack() as stack:
             pairs = [
-                (name, stack.enter_context(driver.connected_pair(_of(entry, name), entry.cases)))
+                (
+                    name,
+                    stack.enter_context(
+                        driver.connected_pair(_using_build(entry, name), entry.cases)
+                    ),
+                )
                 for name in ("then", "now")[:: 1 if start % 2 else -1]
             ]
             for case in entry.cases * _TURNS_PER_START:
@@ -77,7 +84,7 @@ def _compare(entry: lineup.Entry, starts: int) -> list[tuple[str, ...]]:
     return rows
 
 
-def _of(entry: lineup.Entry, name: str) -> lineup.Entry:
+def _using_build(entry: lineup.Entry, name: str) -> lineup.Entry:
     path = os.pathsep.join([str(_HOME / name), str(ROOT), sysconfig.get_path("purelib")])
     environment = {"PYTHONPATH": path, "PYTHONSAFEPATH": "1"}
     return dataclasses.replace(entry, setting=name, env=environment, interpreter=_PYTHON)

@@ -1,116 +1,108 @@
 """Starts a contender's worker processes and takes them through the cases."""
 
 import contextlib
-import json
-import socket
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
-from typing import Any, BinaryIO
+import multiprocessing
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from typing import Any
+
+from meshrdma._cli.children import BaseChild, call_all, gather
+from meshrdma._cli.errors import CommandFailed
 
 from .cases import Case
-from .children import DEADLINE, Child, spawn
 from .contenders import Setup
 from .lineup import Entry
+from .programs import Program, spawn
+from .worker import Worker
 
 SECONDS_PER_CASE = 0.4
 
 
-@dataclass(frozen=True)
-class Worker:
-    child: Child
-    channel: socket.socket
-    replies: BinaryIO
+class WorkerProcess(BaseChild):
+    """A child that holds a `Worker`, and runs under its contender's Python interpreter."""
 
-    def tell(self, *order: object) -> None:
-        try:
-            self.channel.sendall(json.dumps(order).encode() + b"\n")
-        except OSError as error:
-            raise self.child.error("is no longer taking orders") from error
+    def __init__(self, program: Program, pipe: Connection) -> None:
+        super().__init__(program.name, pipe)
+        self._program = program
 
-    def reply(self) -> Any:
-        try:
-            line = self.replies.readline()
-        except OSError as error:
-            raise self.child.error(f"did not answer ({error})") from error
-        if not line:
-            self.child.wait_success()  # lets it finish its traceback, then reports that
-            raise self.child.error("exited without answering")
-        return json.loads(line)
-
-    def ask(self, *order: object) -> Any:
-        self.tell(*order)
-        return self.reply()
+    def _death(self) -> CommandFailed:
+        self._program.wait_success()  # This lets it finish its traceback, and then raises that.
+        return self._program.error("exited without answering")
 
 
 @dataclass(frozen=True)
 class Pair:
-    initiator: Worker
-    target: Worker
+    initiator: WorkerProcess
+    target: WorkerProcess
+
+    @property
+    def both(self) -> tuple[WorkerProcess, WorkerProcess]:
+        return self.initiator, self.target
 
     def measure(self, case: Case, seconds: float = SECONDS_PER_CASE) -> dict[str, float]:
         source = self.target if case.direction == "read" else self.initiator
-        source.ask("fill", case.name)
+        source.call(Worker.fill, case.name)
         # A single call is checked first: repeats would hide one that returns before its data.
-        self._verified(case, "call_once", case.name)
-        figures: dict[str, float] = self._verified(case, "measure", case.name, seconds)
+        self._verified(case, Worker.call_once)
+        figures: dict[str, float] = self._verified(case, Worker.measure, seconds)
         return figures
 
     def idle_cpu(self) -> float:
-        """Cores used by the two processes together."""
-        order = ("idle", SECONDS_PER_CASE)
-        return float(sum(self.ask_both(order, order)))
+        """Return the number of cores that the two processes use together while idle."""
+        return float(sum(call_all(self.both, Worker.idle, SECONDS_PER_CASE)))
 
-    def ask_both(self, initiator: Sequence[object], target: Sequence[object]) -> tuple[Any, Any]:
-        self.target.tell(*target)
-        self.initiator.tell(*initiator)
-        return self.initiator.reply(), self.target.reply()
-
-    def _verified(self, case: Case, *order: object) -> Any:
+    def _verified(self, case: Case, method: Callable[..., Any], *arguments: object) -> Any:
         destination = self.initiator if case.direction == "read" else self.target
-        destination.ask("clear", case.name)
-        result, _ = self.ask_both(order, ("serve", case.name))
-        destination.ask("verify", case.name)
+        destination.call(Worker.clear, case.name)
+        self.target.begin(Worker.serve, case.name)
+        self.initiator.begin(method, case.name, *arguments)
+        result, _ = gather(self.both)
+        destination.call(Worker.verify, case.name)
         return result
 
 
 @contextlib.contextmanager
 def connected_pair(entry: Entry, cases: Sequence[Case]) -> Iterator[Pair]:
-    """The entry's two processes, with memory for `cases` registered and handles resolved."""
+    """Start and connect the entry's two processes, with memory for `cases` registered."""
     sizes: dict[str, int] = {}
     for case in cases:
         sizes[case.region] = max(case.span, sizes.get(case.region, 0))
     with (
         entry.service() as address,
-        _worker(entry, "target") as target,
-        _worker(entry, "initiator") as initiator,
+        start_worker(entry, "target") as target,
+        start_worker(entry, "initiator") as initiator,
     ):
         pair = Pair(initiator, target)
-        initiator_card, target_card = pair.ask_both(
-            *(
-                ("open", entry.family, asdict(Setup(role, address, sizes, dict(entry.options))))
-                for role in ("initiator", "target")
+        for role, worker in (("target", target), ("initiator", initiator)):
+            worker.begin(
+                Worker.open, entry.family, Setup(role, address, sizes, dict(entry.options))
             )
-        )
-        pair.ask_both(("connect", target_card), ("connect", initiator_card))
+        initiator_params, target_params = gather(pair.both)
+        target.begin(Worker.connect, initiator_params)
+        initiator.begin(Worker.connect, target_params)
+        gather(pair.both)
         yield pair
-        pair.ask_both(("close",), ("close",))
+        call_all(pair.both, Worker.close)
 
 
 def measure_mesh(entry: Entry) -> dict[str, float]:
-    with entry.service() as url, _worker(entry, "agents") as worker:
-        figures: dict[str, float] = worker.ask("run_mesh", entry.family, url)
+    with entry.service() as url, start_worker(entry, "agents") as worker:
+        figures: dict[str, float] = worker.call(Worker.run_mesh, entry.family, url)
     return figures
 
 
 @contextlib.contextmanager
-def _worker(entry: Entry, role: str) -> Iterator[Worker]:
-    ours, theirs = socket.socketpair()
+def start_worker(entry: Entry, role: str) -> Iterator[WorkerProcess]:
+    ours, theirs = multiprocessing.Pipe()
     name = f"{entry.contender}-{entry.setting}-{role}"
     command = [entry.python, "-m", f"{__package__}.worker", str(theirs.fileno())]
-    with ours, theirs, spawn(name, command, env=entry.env, pass_fds=[theirs.fileno()]) as child:
-        theirs.close()  # or the worker's death would not end our reads
-        ours.settimeout(DEADLINE)
-        with ours.makefile("rb") as replies:
-            yield Worker(child, ours, replies)
-        ours.shutdown(socket.SHUT_WR)
-        child.wait_success()
+    with ours, theirs, spawn(name, command, env=entry.env, pass_fds=[theirs.fileno()]) as program:
+        theirs.close()  # Otherwise the worker's death would not close the pipe.
+        try:
+            yield WorkerProcess(program, ours)
+        except CommandFailed as error:
+            error.add_note(f"The output of {name} is in {program.log}")
+            raise
+        ours.close()
+        program.wait_success()

@@ -21,7 +21,7 @@ OTHER_PEERS = (
     "mooncake-transfer-engine-non-cuda==0.3.13.post1",
 )
 _INSTALL_STEPS = (
-    (TORCH,),  # alone and first, so that no peer chooses which torch it gets
+    (TORCH,),  # It is installed first, so that no peer chooses its version.
     ("numpy==2.4.6", "matplotlib==3.11.2", *OTHER_PEERS),
     ("--no-deps", NIXL),  # it needs only torch and numpy
 )
@@ -47,17 +47,17 @@ def missing_packages(families: Collection[str], *, peers: bool, guest: bool) -> 
 
 
 def install_peers() -> None:
-    """Build the peers' environment, unless it already holds these pins."""
-    receipt = PEERS_VENV / "installed.txt"
+    """Build the peers' environment, unless it already has these versions."""
+    stamp = PEERS_VENV / "installed.txt"
     wanted = f"{sys.version}\n{_INSTALL_STEPS}\n"
-    if receipt.exists() and receipt.read_text() == wanted:
+    if stamp.exists() and stamp.read_text() == wanted:
         return
     print(f"Installing the peers into {PEERS_VENV}", file=sys.stderr)
     subprocess.run([sys.executable, "-m", "venv", "--clear", PEERS_VENV], check=True, timeout=300)
     for step in _INSTALL_STEPS:
         pip = [str(PEERS_PYTHON), "-m", "pip", "install", "--quiet"]
         subprocess.run([*pip, *step], check=True, timeout=3600)
-    receipt.write_text(wanted)
+    stamp.write_text(wanted)
 
 
 def is_isolated() -> bool:

@@ -38,7 +38,7 @@ def _run_rounds(contenders: list[str], cases: list[str], rounds: int) -> Results
     chosen = [case for case in one_cable.cases if case.name in cases]
 
     with contextlib.ExitStack() as stack:
-        # Kept across rounds, because starting Python is slow here and idle agents sleep.
+        # The pair is kept across rounds, since Python starts slowly here and idle agents sleep.
         pair = None
         if chosen and one_cable.contender in contenders:
             pair = stack.enter_context(driver.connected_pair(one_cable, chosen))

@@ -1,4 +1,4 @@
-"""Who runs, and with which settings."""
+"""Lists the contenders that run, and their settings."""
 
 import sys
 from collections.abc import Callable, Mapping
@@ -38,7 +38,7 @@ class Entry:
 
 
 def family(contender: str) -> str:
-    """For an engine, also the name of its module in `contenders`."""
+    """Return a contender's family, which for an engine names its module in `contenders`."""
     return contender.partition("-")[0]
 
 
@@ -50,7 +50,8 @@ def _meshrdma(name: str, transport: str, cases: tuple[Case, ...], **options: obj
 _UCX = {"UCX_NET_DEVICES": "lo"}
 _UCX_TCP = {**_UCX, "UCX_TLS": "tcp"}
 _UCX_TCP_TUNED = {**_UCX_TCP, "UCX_TCP_TX_SEG_SIZE": "256K", "UCX_TCP_RX_SEG_SIZE": "256K"}
-_MOONCAKE = {"MC_TCP_MAX_QUEUED_TRANSFERS_PER_PEER": "65535"}  # or it refuses 4096 pieces
+# Without this setting, Mooncake refuses 4096 pieces.
+_MOONCAKE = {"MC_TCP_MAX_QUEUED_TRANSFERS_PER_PEER": "65535"}
 _MOONCAKE_TUNED = {**_MOONCAKE, "MC_TCP_SLICE_SIZE": "4194304"}
 
 PAIRS = (
@@ -65,7 +66,8 @@ PAIRS = (
     # agent.empty chooses its own pages, so the cases about page size do not apply.
     _meshrdma("empty", "local", OVER_NETWORK, agent_memory=True),
     Entry("nixl-local", ON_SAME_HOST, env=_UCX),
-    # In processes of their own, so that the other cases do not run beside gigabytes of memory.
+    # These get processes of their own, so that the other cases do not run beside gigabytes of
+    # memory.
     _meshrdma("tcp", "tcp", PAGED),
     Entry("nixl-tcp", PAGED, "tuned", env=_UCX_TCP_TUNED),
     _meshrdma("local", "local", PAGED),

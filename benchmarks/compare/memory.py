@@ -50,5 +50,5 @@ def arrived(destination: Bytes, case: Case) -> bool:
 
 @functools.lru_cache(maxsize=1)
 def _pattern(size: int) -> Bytes:
-    """Seeded, so that the receiving process knows what to expect without being told."""
+    """The bytes are seeded, so that the receiving process knows what to expect."""
     return np.random.PCG64(size).random_raw(size // 8).view(np.uint8)

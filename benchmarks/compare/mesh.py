@@ -34,7 +34,8 @@ def run(start_member: Callable[[str], Member], url: str) -> dict[str, float]:
     members = [start_member(url) for _ in range(AGENTS)]
     aliases = [member.agent.alias for member in members]
 
-    # Before connecting, because DLSlime's TCP transport exchanges regions only in its handshake.
+    # Register before connecting, since DLSlime's TCP transport exchanges regions only in its
+    # handshake.
     for member, regions in zip(members, memory, strict=True):
         for alias, region in zip(aliases, regions, strict=True):
             name = "source" if alias == member.agent.alias else f"from-{alias}"

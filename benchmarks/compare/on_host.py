@@ -31,7 +31,8 @@ def run(results: Results, contenders: Collection[str], cases: Collection[str], r
 
 
 def _run_pair(results: Results, entry: lineup.Entry, cases: list[Case], *, idle: bool) -> None:
-    # Started afresh for each turn: NIXL spins even when idle, and would slow the others down.
+    # The pair is started afresh for each turn: NIXL spins even when idle, and would slow the others
+    # down.
     with driver.connected_pair(entry, cases or [TINY_READ]) as pair:
         for case in cases:
             results.add(entry.contender, pair.measure(case), entry.setting)
@@ -42,7 +43,7 @@ def _run_pair(results: Results, entry: lineup.Entry, cases: list[Case], *, idle:
 
 
 def _measure_floor(floor: str, case: Case) -> dict[str, float]:
-    """Nothing where the floor does not apply. A floor has no direction: reads stand for both."""
+    """Return no figures where the floor does not apply. Reads stand for both directions."""
     if case.direction == "write":
         return {}
     if floor == lineup.TCP_FLOOR:
@@ -50,7 +51,7 @@ def _measure_floor(floor: str, case: Case) -> dict[str, float]:
             return {}
         timing = floors.tcp_round_trip() if case is TINY_READ else floors.tcp_stream(case.size)
     elif floor == lineup.MEMCPY_FLOOR and case is TINY_READ:
-        return {}  # it would measure the clock
+        return {}  # It would only measure the clock.
     else:
         copy = floors.memcpy if floor == lineup.MEMCPY_FLOOR else floors.process_vm_readv
         timing = copy(case.size, pieces=case.pieces, huge_pages=case.huge_pages)

@@ -11,14 +11,17 @@ from .memory import Bytes
 _NAMES = [f"kv.{layer}" for layer in range(PAGED_KV.LAYERS)]
 
 
-def offer(agent: meshrdma.PeerAgent, buffer: Bytes) -> None:
+def register(agent: meshrdma.PeerAgent, buffer: Bytes) -> None:
     agent.register_tensors(dict(zip(_NAMES, _layers(buffer, PAGED_KV.HEADS), strict=True)))
 
 
 def submitter(
     agent: meshrdma.PeerAgent, peer: str, buffer: Bytes
 ) -> Callable[[], meshrdma.Transfer]:
-    """Each call slices the heads, and takes the blocks as a scheduler has them: in lists."""
+    """Return a function that submits the read.
+
+    Each call slices the heads, and passes the blocks in lists, as a scheduler has them.
+    """
     kv, heads = agent.remote(peer, _NAMES), PAGED_KV.HEADS_READ
     outs = _layers(buffer, heads)
     here, there = (blocks.tolist() for blocks in PAGED_KV.blocks())

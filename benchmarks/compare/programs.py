@@ -1,4 +1,8 @@
-"""Child processes that log to a file, are waited on with deadlines and never outlive the run."""
+"""Runs other programs: servers, perftest, and workers under other Python interpreters.
+
+`children.Child` cannot start these, since it forks this interpreter. Each program logs
+to a file, is waited for with a deadline, and never outlives the run.
+"""
 
 import contextlib
 import os
@@ -12,19 +16,18 @@ from typing import TypeVar
 
 import psutil
 
-from .paths import LOGS, ROOT
+from meshrdma._cli.children import DEADLINE
+from meshrdma._cli.errors import CommandFailed
 
-DEADLINE = 120.0  # for any one step; generous, because the emulated guest is slow
+from .paths import LOGS, ROOT
 
 T = TypeVar("T")
 
 
-class ChildError(RuntimeError):
-    """A child failed or stayed silent."""
-
-
 @dataclass(frozen=True)
-class Child:
+class Program:
+    """A program that `spawn` has started."""
+
     name: str
     process: subprocess.Popen[bytes]
     log: Path
@@ -32,8 +35,8 @@ class Child:
     def output(self) -> str:
         return self.log.read_text(errors="replace")
 
-    def error(self, what: str) -> ChildError:
-        return ChildError(f"{self.name} {what}. The end of {self.log}:\n{self.output()[-3000:]}")
+    def error(self, what: str) -> CommandFailed:
+        return CommandFailed(f"{self.name} {what}. The end of {self.log}:\n{self.output()[-3000:]}")
 
     def wait_until(self, condition: Callable[[], T | None], what: str) -> T:
         """Poll until `condition` gives something true, and return that."""
@@ -47,7 +50,7 @@ class Child:
         return result
 
     def wait_listening(self, port: int) -> None:
-        """Looks rather than connects, because perftest serves only its first caller."""
+        """Look for the socket without connecting, because perftest serves only its first caller."""
 
         def listening() -> bool:
             sockets = psutil.net_connections("tcp")
@@ -71,7 +74,7 @@ def spawn(
     *,
     env: Mapping[str, str] | None = None,
     pass_fds: Sequence[int] = (),
-) -> Iterator[Child]:
+) -> Iterator[Program]:
     """Start `command`, and kill it on leaving if it is still running."""
     LOGS.mkdir(parents=True, exist_ok=True)
     log = LOGS / f"{name}.log"
@@ -86,7 +89,7 @@ def spawn(
             pass_fds=pass_fds,
         )
     try:
-        yield Child(name, process, log)
+        yield Program(name, process, log)
     finally:
         process.kill()
         process.wait(DEADLINE)

@@ -1,4 +1,4 @@
-"""The results as Markdown, and their place in the performance page."""
+"""Renders the results as Markdown, and writes them into the performance page."""
 
 from collections.abc import Sequence
 
@@ -58,7 +58,7 @@ def _targets_table(figures: Figures) -> str:
             [
                 CONTENDERS[target.contender],
                 METRICS[target.metric].label,
-                _rival_of(target),
+                _baseline_of(target),
                 f"{rounded(ratio)}{TIMES} {sense}",
                 f"{sign} {target.bound:g}{TIMES}",
                 verdict[target.is_met(ratio)],
@@ -78,14 +78,17 @@ def _targets_table(figures: Figures) -> str:
     return _table(["Path", "Case", "Against", "Ratio", "Target", "Result"], rows, text_columns=6)
 
 
-def _rival_of(target: targets.Target) -> str:
-    if target.rivals == (target.contender,) and target.rival_metric:
-        return METRICS[target.rival_metric].label
-    return CONTENDERS[target.rivals[0]] if len(target.rivals) == 1 else "the best peer"
+def _baseline_of(target: targets.Target) -> str:
+    if target.baselines == (target.contender,) and target.baseline_metric:
+        return METRICS[target.baseline_metric].label
+    return CONTENDERS[target.baselines[0]] if len(target.baselines) == 1 else "the best peer"
 
 
 def _table(header: Sequence[str], rows: Sequence[Sequence[str]], *, text_columns: int) -> str:
-    """Padded, so that it reads as well in a terminal. Columns after the text ones are numbers."""
+    """Pad the cells, so that the table also reads well in a terminal.
+
+    The columns after the first `text_columns` hold numbers.
+    """
     if not rows:
         return ""
     widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]

@@ -1,4 +1,4 @@
-"""What a contender's two processes need in order to find each other. Each yields its address."""
+"""Starts what a contender's two processes need to find each other. Each yields its address."""
 
 import contextlib
 import re
@@ -6,8 +6,8 @@ import sys
 import tempfile
 from collections.abc import Iterator
 
-from .children import free_port, spawn
 from .paths import PEERS_VENV
+from .programs import free_port, spawn
 
 
 @contextlib.contextmanager

@@ -10,18 +10,20 @@ _NIXL = ("nixl-local",)
 
 @dataclass(frozen=True)
 class Target:
-    """`contender` against the fastest of `rivals`, on one metric."""
+    """A bound on how `contender` compares with the fastest of `baselines`, on one metric."""
 
     contender: str
     metric: str
-    rivals: tuple[str, ...]
+    baselines: tuple[str, ...]
     bound: float
-    bounds_time: bool = False  # at most `bound` times their time, not at least that times as fast
-    rival_metric: str | None = None
+    # If true, the bound is a maximum on our time over theirs, and not a minimum on our speed over
+    # theirs.
+    bounds_time: bool = False
+    baseline_metric: str | None = None
 
     def ratio(self, figures: Figures) -> float | None:
-        """None unless the run covered everyone involved."""
-        theirs = [(rival, self.rival_metric or self.metric) for rival in self.rivals]
+        """Return None unless the run measured every contender involved."""
+        theirs = [(baseline, self.baseline_metric or self.metric) for baseline in self.baselines]
         if not {(self.contender, self.metric), *theirs} <= figures.keys():
             return None
         ours, best = figures[self.contender, self.metric], min(figures[key] for key in theirs)
@@ -39,7 +41,7 @@ TARGETS = (
     Target("meshrdma-tcp", "read-64MiB", _TCP_PEERS, 1),
     Target("meshrdma-tcp", "write-64MiB", _TCP_PEERS, 1),
     Target("meshrdma-tcp", "read-64MiB", ("floors-tcp",), 0.9),
-    Target("meshrdma-tcp", "write-64MiB", ("floors-tcp",), 0.9, rival_metric="read-64MiB"),
+    Target("meshrdma-tcp", "write-64MiB", ("floors-tcp",), 0.9, baseline_metric="read-64MiB"),
     Target("meshrdma-tcp", "blocks-16KiB", ("nixl-tcp",), 2),
     Target("meshrdma-tcp", "blocks-256B", ("gloo",), 1),
     Target("meshrdma-local", "read-8B", _NIXL, 3),
@@ -51,10 +53,12 @@ TARGETS = (
     Target("meshrdma-local", "blocks-256B", _NIXL, 15),
     Target("meshrdma-empty", "read-8B", _NIXL, 15),
     Target("meshrdma-empty", "read-64MiB", ("floors-memcpy",), 0.9),
-    Target("meshrdma-empty", "write-64MiB", ("floors-memcpy",), 0.9, rival_metric="read-64MiB"),
+    Target("meshrdma-empty", "write-64MiB", ("floors-memcpy",), 0.9, baseline_metric="read-64MiB"),
     Target("meshrdma-empty", "blocks-256B", _NIXL, 50),
     *(
-        Target(ours, "paged-kv", (ours,), 2, bounds_time=True, rival_metric="paged-kv-contiguous")
+        Target(
+            ours, "paged-kv", (ours,), 2, bounds_time=True, baseline_metric="paged-kv-contiguous"
+        )
         for ours in ("meshrdma-tcp", "meshrdma-local")
     ),
     Target("meshrdma-rdma", "read-8B", ("perftest",), 1.5, bounds_time=True),

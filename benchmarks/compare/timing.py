@@ -23,7 +23,7 @@ def median(call: Call, seconds: float) -> float:
 
 
 def p99(call: Call, seconds: float) -> float:
-    """From single calls, since a block would average the tail away."""
+    """Time single calls, since a block of calls would average the tail away."""
     clock = time.perf_counter
     samples = []
     end = clock()
@@ -38,7 +38,7 @@ def p99(call: Call, seconds: float) -> float:
 
 def idle_cpu(seconds: float) -> float:
     """The share of one core that this process, with all its threads, uses while left alone."""
-    time.sleep(seconds / 4)  # spinning that follows a transfer and then stops is not idling
+    time.sleep(seconds / 4)  # The brief spinning that follows a transfer does not count.
     cpu, start = time.process_time(), time.perf_counter()
     time.sleep(seconds)
     return (time.process_time() - cpu) / (time.perf_counter() - start)

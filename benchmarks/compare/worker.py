@@ -1,34 +1,35 @@
-"""One process of a contender. Takes orders as JSON lines on the socket whose number it is given.
+"""One process of a contender. It serves the driver's calls on the pipe whose number it is given.
 
-It runs in the peers' environment too, so it imports nothing beyond numpy and its contender.
+It also runs in the other engines' environment, which lacks meshrdma, and on older versions of
+meshrdma. So it imports only numpy and its contender, and has its own small loop for the protocol of
+`meshrdma._cli.children.BaseChild`.
 """
 
 import importlib
-import json
-import socket
 import sys
 import time
+from multiprocessing.connection import Connection
 from typing import Any
 
 from . import memory, mesh, timing
 from .cases import TINY_READ, TRANSFERS, Case
-from .contenders import Card, Endpoint, Setup
+from .contenders import Endpoint, Params, Setup
 
 # Some peers call a write done once it is in the socket, so the target may see it a little later.
 _WRITE_LANDING_SECONDS = 5.0
 
 
-class Orders:
-    """Each public method is an order."""
+class Worker:
+    """The driver calls these methods."""
 
     _endpoint: Endpoint
 
-    def open(self, family: str, setup: dict[str, Any]) -> Card:
-        endpoint: Endpoint = _contender(family).open_endpoint(Setup(**setup))
+    def open(self, family: str, setup: Setup) -> Params:
+        endpoint: Endpoint = _contender(family).open_endpoint(setup)
         self._endpoint = endpoint
-        return endpoint.card()
+        return endpoint.params()
 
-    def connect(self, peer: Card) -> None:
+    def connect(self, peer: Params) -> None:
         self._endpoint.connect(peer)
 
     def fill(self, name: str) -> None:
@@ -81,11 +82,15 @@ def _contender(family: str) -> Any:
 
 
 def main() -> None:
-    orders = Orders()
-    with socket.socket(fileno=int(sys.argv[1])) as channel, channel.makefile("rb") as lines:
-        for line in lines:
-            order, *arguments = json.loads(line)
-            channel.sendall(json.dumps(getattr(orders, order)(*arguments)).encode() + b"\n")
+    """An exception ends the process, and the driver reports the traceback from the log."""
+    worker = Worker()
+    with Connection(int(sys.argv[1])) as pipe:
+        while True:
+            try:
+                function, arguments = pipe.recv()
+            except EOFError:
+                return
+            pipe.send((function(worker, *arguments), None))
 
 
 if __name__ == "__main__":

@@ -31,7 +31,7 @@ def _read_both(node: Node, peer: str) -> tuple[float, list[float]]:
     samples = []
 
     def stream() -> None:
-        """Two deep, so that a small read never finds the link idle."""
+        """Keep two large reads in flight, so that a small read never finds the link idle."""
         ahead = bulk.submit()
         while not finished.is_set():
             behind = bulk.submit()
@@ -46,7 +46,7 @@ def _read_both(node: Node, peer: str) -> tuple[float, list[float]]:
             try:
                 deadline = time.perf_counter() + _SECONDS
                 while time.perf_counter() < deadline:
-                    time.sleep(_PAUSE)  # or one lucky gap would supply most of the samples
+                    time.sleep(_PAUSE)  # Otherwise one lucky gap would supply most of the samples.
                     start = time.perf_counter()
                     tiny.read()
                     samples.append(time.perf_counter() - start)

@@ -13,19 +13,21 @@ from .node import TRANSPORTS, Fleet, Node
 
 _CASES = (TINY_READ, MIB_READ)
 _SECONDS = 0.8
-_HEAD_START = 0.2  # for every agent to get its orders
+_HEAD_START = 0.2  # time for every agent to receive its call
 
 
 def measure() -> Iterator[Figure]:
     cores = sorted(os.sched_getaffinity(0))[:2]
     for transport in TRANSPORTS:
         pair, eight = (_total_rates(transport, count, cores) for count in (2, 8))
-        free, pinned = (_medians(transport, allowed) for allowed in (None, cores[:1]))
+        free, one_core = (_medians(transport, allowed) for allowed in (None, cores[:1]))
         for case in _CASES:
             reads = f"{transport}, {size_text(case.size)} reads"
             what = f"{reads}, 8 busy agents on {len(cores)} cores, in all"
             yield Figure(what, eight[case], "calls/s", "one pair", pair[case])
-            yield Figure(f"{reads}, both ends on 1 core", pinned[case], "s", "unpinned", free[case])
+            yield Figure(
+                f"{reads}, both ends on 1 core", one_core[case], "s", "any core", free[case]
+            )
 
 
 def _total_rates(transport: str, count: int, cores: list[int]) -> dict[Case, float]:
@@ -34,7 +36,7 @@ def _total_rates(transport: str, count: int, cores: list[int]) -> dict[Case, flo
     with Fleet(transport, cores) as fleet:
         nodes = [fleet.node(f"agent-{number}") for number in range(count)]
         partners = {node: nodes[number ^ 1].name for number, node in enumerate(nodes)}
-        call_all(nodes, Node.offer, *_CASES)
+        call_all(nodes, Node.register, *_CASES)
         for node, partner in partners.items():
             node.call(_connect, partner)
         for case in _CASES:

@@ -9,8 +9,7 @@ from benchmarks.compare import memory, timing
 from benchmarks.compare.cases import KIB, MIB, TINY_READ, Case
 from meshrdma._cuda import devices as cuda_devices
 from meshrdma._memory.describe import describe
-from meshrdma._memory.strided import Strided, dense
-from meshrdma._transports.rdma import devices
+from meshrdma._transports.rdma import devices as rdma_devices
 
 from .figure import Figure
 from .node import TRANSPORTS, Fleet, Node, Reader
@@ -24,30 +23,25 @@ _SECONDS = 1.0
 
 
 def measure() -> Iterator[Figure]:
-    for transport in (*TRANSPORTS, *(["rdma"] if devices.kernel_devices() else [])):
+    for transport in (*TRANSPORTS, *(["rdma"] if rdma_devices.kernel_devices() else [])):
         with Fleet(transport) as fleet:
             reader, target = fleet.pair(*_CASES)
             for case in _CASES:
                 on_host = reader.call(Node.median, target.name, case, _SECONDS)
-                target.call(_offer, case)
-                seconds, path, card = reader.call(_read, target.name, case)
+                target.call(_register, case)
+                seconds, path, gpu_name = reader.call(_read, target.name, case)
                 yield Figure(
-                    f"{transport}, {path}, {case.name}, {card}", seconds, "s", "host", on_host
+                    f"{transport}, {path}, {case.name}, {gpu_name}", seconds, "s", "host", on_host
                 )
-
-
-def _bytes_of(tensor: Any) -> Strided:
-    origin, shape, *_, gpu = describe(tensor)
-    return dense(origin, shape, 1, tensor, gpu)
 
 
 def _upload(node: Node, name: str, contents: Any) -> Any:
     tensor = node.agent.empty(name, len(contents), np.uint8, device="cuda")
-    _bytes_of(tensor).copy_from(_bytes_of(contents))
+    describe(tensor).copy_from(describe(contents))
     return tensor
 
 
-def _offer(node: Node, case: Case) -> None:
+def _register(node: Node, case: Case) -> None:
     source = memory.allocate(case.span, huge_pages=True)
     memory.fill(source, case)
     _upload(node, "source", source)
@@ -60,7 +54,7 @@ def _read(node: Node, peer: str, case: Case) -> tuple[float, str | None, str]:
     reader = Reader(agent, agent.get_handle("landing"), agent.get_handle("source", peer), case)
     seconds = timing.median(reader.read, _SECONDS)
     (last := reader.submit()).wait()
-    _bytes_of(seen).copy_from(_bytes_of(landing))
+    describe(seen).copy_from(describe(landing))
     if not memory.arrived(seen, case):
         raise AssertionError(f"{case.name}: the wrong bytes arrived from {peer}")
     return seconds, last.path, cuda_devices.describe(1).name

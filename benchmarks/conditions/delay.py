@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from benchmarks.compare.cases import TINY_READ, TRANSFERS
 from meshrdma._cli.children import Child, gather
-from meshrdma._cli.control_plane import Venue, private_venue
+from meshrdma._cli.control_plane import ControlPlaneOptions, private_control_plane
 from meshrdma._cli.units import size_text
 
 from . import namespaces, plain_tcp
@@ -32,18 +32,19 @@ def _isolated() -> Iterator[contextlib.ExitStack]:
 
 def _near_end(stack: contextlib.ExitStack) -> list[Figure]:
     far = stack.enter_context(Child(FAR, _isolated))
-    far.call(id)  # answers once it has its own namespace
+    far.call(id)  # It answers once it has its own namespace.
     with namespaces.cable(_DELAY):
         namespaces.ip("link", "set", FAR, "netns", str(far.pid))
         namespaces.bring_up(NEAR)
-        with private_venue(ADDRESSES[NEAR]) as venue:
-            far.call(_far_end, venue)
-            figures = _across(far, venue)
-            far.call(contextlib.ExitStack.close)  # its agent leaves while the cable is still there
+        with private_control_plane(ADDRESSES[NEAR]) as control_plane:
+            far.call(_far_end, control_plane)
+            figures = _across(far, control_plane)
+            # Its agent must leave while the cable is still there.
+            far.call(contextlib.ExitStack.close)
     return figures
 
 
-def _across(far: Child, venue: Venue) -> list[Figure]:
+def _across(far: Child, control_plane: ControlPlaneOptions) -> list[Figure]:
     with socket.create_server((ADDRESSES[NEAR], 0)) as listener:
         far.begin(_answer_plainly, listener.getsockname())
         round_trip, stream_rate = plain_tcp.measure(listener)
@@ -51,7 +52,7 @@ def _across(far: Child, venue: Venue) -> list[Figure]:
 
     path = f"tcp, {_DELAY * 1e3:g} ms each way"
     figures = [Figure(f"{path}, plain stream through the relay", stream_rate, "B/s")]
-    with node(venue, NEAR, "tcp") as reader:
+    with node(control_plane, NEAR, "tcp") as reader:
         seconds = reader.median(FAR, TINY_READ, 0.3)
         figures.append(Figure(f"{path}, 8 B read", seconds, "s", "one round trip", round_trip))
         for case in _BATCHES:
@@ -63,10 +64,10 @@ def _across(far: Child, venue: Venue) -> list[Figure]:
     return figures
 
 
-def _far_end(stack: contextlib.ExitStack, venue: Venue) -> None:
+def _far_end(stack: contextlib.ExitStack, control_plane: ControlPlaneOptions) -> None:
     namespaces.bring_up(FAR)
-    target = stack.enter_context(node(venue, FAR, "tcp"))
-    target.offer(TINY_READ, *_BATCHES)
+    target = stack.enter_context(node(control_plane, FAR, "tcp"))
+    target.register(TINY_READ, *_BATCHES)
 
 
 def _answer_plainly(stack: contextlib.ExitStack, address: tuple[str, int]) -> None:

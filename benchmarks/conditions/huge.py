@@ -23,7 +23,7 @@ def measure() -> Iterator[Figure]:
     for transport in TRANSPORTS:
         with Fleet(transport) as fleet:
             reader, target = fleet.node("reader"), fleet.node("target")
-            level = target.call(_offer)
+            level = target.call(_register)
             seconds, at_reader = reader.call(_read, target.name)
             at_target = target.call(_extra, level)
         what = f"{transport}, one 4 GiB read"
@@ -32,7 +32,7 @@ def measure() -> Iterator[Figure]:
         yield Figure(f"{what}, target's extra peak memory", at_target, "B")
 
 
-def _offer(node: Node) -> int:
+def _register(node: Node) -> int:
     rows = _allocate()
     for row, contents in zip(rows, _contents(), strict=True):
         row[:] = contents
@@ -46,7 +46,7 @@ def _extra(node: Node, level: int) -> int:
 
 def _read(node: Node, peer: str) -> tuple[float, int]:
     rows = _allocate()
-    rows.fill(0)  # resident before the level is taken
+    rows.fill(0)  # The pages must be resident before the level is taken.
     whole = (node.agent.register_tensor("huge", rows), node.agent.get_handle("huge", peer))
     level, start = peak.reset(), time.perf_counter()
     node.agent.read(peer, [(*whole, 0, 0, _SIZE)]).wait()
@@ -61,6 +61,6 @@ def _allocate() -> NDArray[np.uint64]:
 
 
 def _contents() -> Iterator[NDArray[np.uint64]]:
-    """Row by row, each one different, so that the check needs no third buffer."""
+    """Yield the rows, which all differ, one at a time, so that the check needs no third buffer."""
     random_row = np.random.PCG64(0).random_raw(_ROW_WORDS)
     return (random_row ^ np.uint64(number) for number in range(_SIZE // 8 // _ROW_WORDS))

@@ -8,7 +8,7 @@ import psutil
 from benchmarks.compare import timing
 from benchmarks.compare.cases import TINY_READ
 from meshrdma._cli.children import Child
-from meshrdma._cli.control_plane import Venue
+from meshrdma._cli.control_plane import ControlPlaneOptions
 
 from .figure import Figure
 from .node import TRANSPORTS, Fleet, Node
@@ -21,7 +21,7 @@ def measure() -> Iterator[Figure]:
     for transport in TRANSPORTS:
         with Fleet(transport) as fleet:
             subject = fleet.node("subject")
-            crowd = fleet.enter_context(Child("the peers", _crowd, fleet.venue, transport))
+            crowd = fleet.enter_context(Child("the peers", _crowd, fleet.control_plane, transport))
             crowd.call(len)
             few_cpu, few_threads = subject.call(_idle_with, _PEERS[:1])
             cpu, threads = subject.call(_idle_with, _PEERS)
@@ -31,11 +31,13 @@ def measure() -> Iterator[Figure]:
 
 
 @contextlib.contextmanager
-def _crowd(venue: Venue, transport: str) -> Iterator[list[Node]]:
+def _crowd(control_plane: ControlPlaneOptions, transport: str) -> Iterator[list[Node]]:
     with contextlib.ExitStack() as agents:
-        nodes = [Node(agents.enter_context(venue.agent(alias, transport))) for alias in _PEERS]
+        nodes = [
+            Node(agents.enter_context(control_plane.agent(alias, transport))) for alias in _PEERS
+        ]
         for node in nodes:
-            node.offer(TINY_READ)
+            node.register(TINY_READ)
         yield nodes
 
 

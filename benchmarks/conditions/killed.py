@@ -24,7 +24,7 @@ def measure() -> Iterator[Figure]:
             reader = fleet.node("reader")
             for number in range(_ROUNDS):
                 target = fleet.node(f"target-{number}")
-                target.call(Node.offer, _CASE)
+                target.call(Node.register, _CASE)
                 samples.append(reader.call(_kill_while_reading, target.name, target.pid))
         what = f"{transport}, from SIGKILL of the peer to a pending read's failure"
         yield Figure(f"{what}, median", statistics.median(samples), "s")
@@ -42,5 +42,5 @@ def _kill_while_reading(node: Node, peer: str, pid: int) -> float:
         if not isinstance(error, meshrdma.PeerUnavailable):
             raise AssertionError(f"the last pending read ended with {error!r}")
         for transfer in pending:
-            transfer.exception(60)  # the buffer is checked only once all have let go of it
+            transfer.exception(60)  # The buffer is checked only after every read has ended.
     return seconds

@@ -29,7 +29,7 @@ def measure() -> Iterator[Figure]:
 
 
 def _in_fresh_processes(transport: str, case: Case) -> tuple[float, int]:
-    """Fresh, because memory kept from an earlier batch would hide this one's."""
+    """The processes are new because memory kept from an earlier batch would hide this one's."""
     with Fleet(transport) as fleet:
         reader, target = fleet.pair(case)
         seconds, memory = reader.call(_read, target.name, case)

@@ -9,7 +9,7 @@ import meshrdma
 from benchmarks.compare import memory, timing
 from benchmarks.compare.cases import Case
 from meshrdma._cli.children import Child
-from meshrdma._cli.control_plane import Venue, private_venue
+from meshrdma._cli.control_plane import ControlPlaneOptions, private_control_plane
 
 TRANSPORTS = ("tcp", "local")
 
@@ -18,7 +18,7 @@ class Node:
     def __init__(self, agent: meshrdma.PeerAgent) -> None:
         self.agent = agent
 
-    def offer(self, *cases: Case) -> None:
+    def register(self, *cases: Case) -> None:
         for case in cases:
             source = memory.allocate(case.span, huge_pages=True)
             memory.fill(source, case)
@@ -26,7 +26,7 @@ class Node:
 
     @contextlib.contextmanager
     def reading(self, peer: str, case: Case) -> Iterator["Reader"]:
-        """For reading what `peer` offers. On leaving, the bytes are checked."""
+        """Yield a reader of the region that `peer` has registered. Check the bytes afterwards."""
         landing = memory.allocate(case.span, huge_pages=True)
         memory.clear(landing, case)
         local = self.agent.register_tensor(f"{case.name}-landing", landing, access="none")
@@ -63,11 +63,14 @@ class Reader:
 
 @contextlib.contextmanager
 def node(
-    venue: Venue, alias: str, transport: str, cores: Collection[int] | None = None
+    control_plane: ControlPlaneOptions,
+    alias: str,
+    transport: str,
+    cores: Collection[int] | None = None,
 ) -> Iterator[Node]:
     if cores is not None:
-        os.sched_setaffinity(0, cores)  # before the agent starts, so that its threads inherit it
-    with venue.agent(alias, transport) as agent:
+        os.sched_setaffinity(0, cores)  # This comes first, so that the agent's threads inherit it.
+    with control_plane.agent(alias, transport) as agent:
         yield Node(agent)
 
 
@@ -80,15 +83,15 @@ class Fleet(contextlib.ExitStack):
         self._cores = cores
 
     def __enter__(self) -> Self:
-        self.venue = self.enter_context(private_venue())
+        self.control_plane = self.enter_context(private_control_plane())
         return self
 
     def node(self, alias: str) -> Child:
-        child = Child(alias, node, self.venue, alias, self._transport, self._cores)
+        child = Child(alias, node, self.control_plane, alias, self._transport, self._cores)
         return self.enter_context(child)
 
     def pair(self, *cases: Case) -> tuple[Child, Child]:
-        """A reader, and a target that offers `cases`."""
+        """Start a reader, and a target that has registered a region for each of `cases`."""
         reader, target = self.node("reader"), self.node("target")
-        target.call(Node.offer, *cases)
+        target.call(Node.register, *cases)
         return reader, target

@@ -23,14 +23,14 @@ def measure() -> Iterator[Figure]:
     for transport, is_shared in (("tcp", False), ("local", False), ("local", True)):
         with Fleet(transport) as fleet:
             initiator, target = fleet.node("initiator"), fleet.node("target")
-            target.call(_offer, is_shared)
+            target.call(_register, is_shared)
             times = initiator.call(_time_pairings, target.name)
         slowest = max(times, key=times.__getitem__)
         what = f"{transport}{', agent.empty' if is_shared else ''}, 8 MiB, slowest: {slowest}"
         yield Figure(what, times[slowest], "s", "median pairing", statistics.median(times.values()))
 
 
-def _offer(node: Node, is_shared: bool) -> None:
+def _register(node: Node, is_shared: bool) -> None:
     if is_shared:
         node.agent.empty(_NAME, (_SPAN,), np.uint8)
     else:

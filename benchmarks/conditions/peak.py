@@ -1,4 +1,4 @@
-"""How far this process's resident memory rises."""
+"""Measures how far this process's resident memory rises."""
 
 import ctypes
 from pathlib import Path

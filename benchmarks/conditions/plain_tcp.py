@@ -11,7 +11,7 @@ _TIMEOUT = 60.0
 
 
 def measure(listener: socket.socket) -> tuple[float, float]:
-    """A round trip's seconds and a stream's bytes a second, against a peer in `answer`."""
+    """Return the round-trip time and a stream's bytes a second, with a peer that runs `answer`."""
     listener.settimeout(_TIMEOUT)
     with _tuned(listener.accept()[0]) as sock:
         round_trip = statistics.median(_fetch(sock, bytearray(8)) for _ in range(_PINGS))

@@ -21,7 +21,7 @@ def measure_paged() -> Iterator[Figure]:
     for transport in TRANSPORTS:
         with Fleet(transport) as fleet:
             reader, target = fleet.pair(KV_CONTIGUOUS)
-            level = target.call(_offer_cache)
+            level = target.call(_register_cache)
             submit, whole, extra = reader.call(_read_cache, target.name)
             extra += target.call(_extra_memory, level)
             contiguous = reader.call(Node.median, target.name, KV_CONTIGUOUS, 1.5)
@@ -35,7 +35,7 @@ def measure_slices() -> Iterator[Figure]:
     for transport in TRANSPORTS:
         with Fleet(transport) as fleet:
             reader, target = fleet.pair()
-            target.call(_offer_rows)
+            target.call(_register_rows)
             for library in ("numpy", "torch"):
                 sliced, plain = reader.call(_read_rows, target.name, library)
                 what = f"{transport}, remote[i].read(out) of 64 B into {library}"
@@ -49,10 +49,10 @@ def measure_registration() -> Iterator[Figure]:
         yield Figure(f"registering {_MANY:,} {library} tensors", seconds, "s")
 
 
-def _offer_cache(node: Node) -> int:
+def _register_cache(node: Node) -> int:
     source = memory.allocate(PAGED_KV.span, huge_pages=True)
     memory.fill(source, PAGED_KV)
-    paged.offer(node.agent, source)
+    paged.register(node.agent, source)
     return peak.reset()
 
 
@@ -77,7 +77,7 @@ def _read_cache(node: Node, peer: str) -> tuple[float, float, int]:
     return statistics.median(submits), statistics.median(wholes), extra
 
 
-def _offer_rows(node: Node) -> None:
+def _register_rows(node: Node) -> None:
     node.agent.register_tensor("rows", np.arange(256, dtype=np.float32).reshape(16, 16))
 
 

@@ -59,7 +59,7 @@ def measure_spreading() -> Iterator[Figure]:
 
     state = {f"layer.{index}": np.full(2**19, index) for index in range(32)}
     for transport in TRANSPORTS:
-        with Fleet(transport) as fleet, fleet.venue.agent("trainer", transport) as trainer:
+        with Fleet(transport) as fleet, fleet.control_plane.agent("trainer", transport) as trainer:
             weights.publish(trainer, "model", state, version=1).wait()
             sent = sum(fleet.node(f"reader-{n}").call(_pull_and_offer) for n in range(_READERS))
         one = sum(tensor.nbytes for tensor in state.values())
@@ -125,7 +125,7 @@ def _publish(node: Node, make: Callable[[bool], Any]) -> tuple[float, int]:
 
 
 def _pull(node: Node, peer: str, digest: int) -> tuple[float, float, int]:
-    """Both land in memory that torch has allocated."""
+    """Time a pull and a contiguous read. Both land in memory that torch has allocated."""
     import torch
 
     flat = node.agent.remote(peer, "flat")
@@ -167,7 +167,7 @@ def _broadcast(node: Node, rank: int, folder: str, digest: int) -> float:
 
 
 def _serve_saved(node: Node) -> int:
-    """Saved beforehand, as the weights are published beforehand."""
+    """Serve the model over HTTP. It is saved beforehand, just as it is published beforehand."""
     import torch
 
     torch.save(_kept["model"].state_dict(), saved := io.BytesIO())

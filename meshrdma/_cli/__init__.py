@@ -1,1 +1,1 @@
-"""The `meshrdma` command. Apart from `doctor`, it uses only the public API."""
+"""The `meshrdma` command. Except for `doctor`, its subcommands use only the public API."""

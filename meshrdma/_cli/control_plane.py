@@ -1,4 +1,4 @@
-"""Where a command's agents meet: a control plane, a scope and a token."""
+"""The control plane that a command's agents join."""
 
 import contextlib
 import secrets
@@ -10,7 +10,9 @@ import meshrdma
 
 
 @dataclass(frozen=True)
-class Venue:
+class ControlPlaneOptions:
+    """The values of `--url`, `--scope` and `--token`, with which it starts agents and clients."""
+
     url: str | None = None
     scope: str | None = None
     token: str | None = field(default=None, repr=False)
@@ -32,8 +34,8 @@ class Venue:
 
 
 @contextlib.contextmanager
-def private_venue(host: str = "127.0.0.1") -> Iterator[Venue]:
-    """An embedded control plane, with a token that keeps the host's other users out."""
+def private_control_plane(host: str = "127.0.0.1") -> Iterator[ControlPlaneOptions]:
+    """Run an embedded control plane, with a token that keeps the host's other users out."""
     token = secrets.token_hex(16)
     with ctrlplane.embedded(host, token=token) as ctrl:
-        yield Venue(ctrl.url, token=token)
+        yield ControlPlaneOptions(ctrl.url, token=token)

@@ -1,4 +1,4 @@
-"""Failures that the command reports in one line."""
+"""The error that the command reports in one line."""
 
 
 class CommandFailed(RuntimeError):

@@ -1,4 +1,7 @@
-"""The `meshrdma` command's arguments. Each command imports its own code, to keep --help quick."""
+"""Parses the `meshrdma` command's arguments.
+
+Each subcommand imports its code only when it runs, so that `--help` is quick.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -7,7 +10,7 @@ from typing import Annotated, TypeVar
 import typer
 
 from meshrdma import MeshError, __version__
-from meshrdma._cli.control_plane import Venue
+from meshrdma._cli.control_plane import ControlPlaneOptions
 from meshrdma._cli.errors import CommandFailed
 from meshrdma._cli.units import DEFAULT_SIZES, parse_sizes
 
@@ -18,7 +21,7 @@ app = typer.Typer(
     no_args_is_help=True,
     add_completion=False,
     context_settings={"help_option_names": ["-h", "--help"]},
-    pretty_exceptions_enable=False,  # they can show local variables, the token among them
+    pretty_exceptions_enable=False,  # They can show local variables, including the token.
 )
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
@@ -50,11 +53,11 @@ def demo(
     as_json: Json = False,
 ) -> None:
     """Form a full mesh of processes, exchange tensors and verify every byte."""
-    from meshrdma._cli.demo import command as demo
+    from meshrdma._cli.demo import command
 
     with _one_line_errors():
-        report = demo.run(agents, transport, force_numpy=numpy)
-    _print(report, demo.show, as_json)
+        report = command.run(agents, transport, force_numpy=numpy)
+    _print(report, command.show, as_json)
 
 
 @app.command()
@@ -76,25 +79,25 @@ def bench(
     as_json: Json = False,
 ) -> None:
     """Measure latency and bandwidth, between two local processes or against another host."""
-    from meshrdma._cli.bench import command as bench
+    from meshrdma._cli.bench import command
 
-    venue = Venue(url, scope, token)
+    control_plane = ControlPlaneOptions(url, scope, token)
     with _one_line_errors():
         parsed = parse_sizes(sizes)
         if serve:
             if peer is not None or as_json:
                 raise ValueError("--serve measures nothing; use --peer and --json at the other end")
-            bench.serve(venue, alias, transport, parsed)
+            command.serve(control_plane, alias, transport, parsed)
             return
         if alias is not None:
             raise ValueError("--alias goes with --serve")
         if peer is not None:
-            report = bench.against_peer(venue, peer, transport, parsed)
+            report = command.against_peer(control_plane, peer, transport, parsed)
         elif url is not None or scope is not None:
             raise ValueError("--url and --scope go with --serve or --peer")
         else:
-            report = bench.between_processes(transport, parsed)
-    _print(report, bench.show, as_json)
+            report = command.between_processes(transport, parsed)
+    _print(report, command.show, as_json)
 
 
 @app.command()
@@ -106,11 +109,11 @@ def doctor(
     as_json: Json = False,
 ) -> None:
     """Say what this host can do, and how to get the rest. Fails if PEER, --url or a token does."""
-    from meshrdma._cli.doctor import command as doctor
+    from meshrdma._cli.doctor import command
 
     with _one_line_errors():
-        report = doctor.run(Venue(url, scope, token), peer)
-        _print(report, doctor.show, as_json)
+        report = command.run(ControlPlaneOptions(url, scope, token), peer)
+        _print(report, command.show, as_json)
         if failure := report.failure():
             raise CommandFailed(failure)
 

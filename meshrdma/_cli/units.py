@@ -1,4 +1,4 @@
-"""Sizes and durations, to and from text."""
+"""Converts sizes, durations and rates to and from text."""
 
 import re
 
@@ -9,7 +9,7 @@ _SIZE = re.compile(r"([0-9]+) *(?:([KMG])(?:I?B)?|B)?")
 
 
 def parse_sizes(text: str) -> list[int]:
-    """Reads "8,4K,1MiB". The multiples are binary."""
+    """Parse a list such as "8,4K,1MiB". K, M and G are powers of 1024."""
     sizes = []
     for word in text.split(","):
         match = _SIZE.fullmatch(word.strip().upper())

@@ -5,9 +5,10 @@ import sys
 
 import pytest
 
-from benchmarks.compare import children
+from benchmarks.compare import programs
 from benchmarks.compare.cases import MIB_READ, TINY_READ
 from benchmarks.compare.contenders import perftest
+from meshrdma._cli.errors import CommandFailed
 
 STAND_IN = """\
 #!{python}
@@ -27,8 +28,8 @@ else:
 
 @pytest.fixture
 def printing(tmp_path, monkeypatch):
-    """Put programs on PATH that meet as perftest's do, and print the given figures."""
-    monkeypatch.setattr(children, "LOGS", tmp_path)
+    """Put programs on PATH that connect as perftest's do, and print the given figures."""
+    monkeypatch.setattr(programs, "LOGS", tmp_path)
     monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
 
     def install(figures):
@@ -55,6 +56,6 @@ def test_figures_become_seconds(printing):
 )
 def test_an_impossible_figure_is_refused_with_the_output(printing, case, row, figure):
     printing(row.format(figure))
-    with pytest.raises(children.ChildError, match="impossible figure") as caught:
+    with pytest.raises(CommandFailed, match="impossible figure") as caught:
         perftest.measure(case)
     assert row.format(figure) in str(caught.value)

@@ -24,7 +24,7 @@ def report_of(*arguments):
 
 
 def error_of(*arguments):
-    """The one line that a failing command prints."""
+    """Return the one line that a failing command prints."""
     done = run(*MESHRDMA, *arguments)
     assert done.returncode == 1, done.stderr
     (line,) = done.stderr.splitlines()
@@ -42,5 +42,6 @@ def running(*arguments):
             process.kill()
 
 
-def venue_of(mesh):
+def flags_for(mesh):
+    """Return the flags that point a command at the mesh's control plane and scope."""
     return "--url", mesh.url, "--scope", mesh.scope

@@ -1,10 +1,12 @@
+"""`meshrdma bench`."""
+
 import pytest
 
 import ctrlplane
 from meshrdma._cli.bench import cases
-from meshrdma._cli.control_plane import Venue
+from meshrdma._cli.control_plane import ControlPlaneOptions
 from meshrdma._cli.errors import CommandFailed
-from tests.cli.support import TIMEOUT, error_of, output_of, report_of, running, venue_of
+from tests.cli.support import TIMEOUT, error_of, flags_for, output_of, report_of, running
 
 
 def test_between_local_processes():
@@ -18,9 +20,9 @@ def test_between_local_processes():
 
 
 def test_against_a_server(mesh):
-    with running("bench", "--serve", "--alias", "far", "--sizes", "4K", *venue_of(mesh)) as server:
+    with running("bench", "--serve", "--alias", "far", "--sizes", "4K", *flags_for(mesh)) as server:
         assert "--peer far" in server.stdout.readline()
-        client = ("bench", "--peer", "far", *venue_of(mesh))
+        client = ("bench", "--peer", "far", *flags_for(mesh))
         text = output_of(*client, "--sizes", "4K", "--transport", "tcp")
         assert all(part in text for part in ("over tcp", "Not local", "4 KiB", "Verified"))
         assert "serves up to 4 KiB, not 8 KiB" in error_of(*client, "--sizes", "8K")
@@ -29,7 +31,7 @@ def test_against_a_server(mesh):
 
 
 def test_a_peer_that_is_absent_or_no_server(mesh):
-    client = ("bench", "--peer", "far", *venue_of(mesh))
+    client = ("bench", "--peer", "far", *flags_for(mesh))
     assert "there is no agent 'far'" in error_of(*client)
     mesh.agent("far")
     assert "is not running `meshrdma bench --serve`" in error_of(*client)
@@ -53,7 +55,7 @@ def test_wrong_arguments(arguments, complaint):
 
 @pytest.mark.parametrize("direction", ["read", "write"])
 def test_a_transfer_that_moved_nothing_is_noticed(mesh, direction):
-    with cases.target(Venue(mesh.url, mesh.scope), "far", None, 64):
+    with cases.target(ControlPlaneOptions(mesh.url, mesh.scope), "far", None, 64):
         initiator = cases.Initiator(mesh.agent(), "far", 64)
         with initiator.case(direction, 64) as call:
             call()
@@ -62,7 +64,7 @@ def test_a_transfer_that_moved_nothing_is_noticed(mesh, direction):
 
 
 def test_a_server_obeys_a_stop(mesh):
-    with running("bench", "--serve", "--alias", "far", "--sizes", "8", *venue_of(mesh)) as server:
+    with running("bench", "--serve", "--alias", "far", "--sizes", "8", *flags_for(mesh)) as server:
         assert "Serving" in server.stdout.readline()
         with ctrlplane.Client(mesh.url, mesh.scope) as client:
             client.stop("far")

@@ -1,3 +1,5 @@
+"""The helper for child processes that the commands, the benchmarks and the tests share."""
+
 import contextlib
 import os
 import time
@@ -22,13 +24,13 @@ def test_an_error_comes_back_with_its_traceback():
 def test_an_early_exit_is_an_error():
     with Child("quitter", contextlib.nullcontext, 3) as child:
         for _ in range(2):
-            with pytest.raises(CommandFailed, match="quitter exited early, with status 3"):
+            with pytest.raises(children.ChildDied, match="quitter exited early, with status 3"):
                 child.call(os._exit)
 
 
-def test_a_silent_child_is_an_error_and_is_ended(monkeypatch):
+def test_a_silent_child_is_an_error_and_is_ended():
     child = Child("sleeper", contextlib.nullcontext, 60)
-    monkeypatch.setattr(children, "DEADLINE", 0.1)
+    child.begin(time.sleep)
     with pytest.raises(CommandFailed, match="sleeper did not answer"), child:
-        child.call(time.sleep)
+        children.gather([child], timeout=0.1)
     eventually(lambda: not psutil.pid_exists(child.pid), "its end")

@@ -1,3 +1,5 @@
+"""`meshrdma demo`."""
+
 import psutil
 import pytest
 
@@ -38,7 +40,7 @@ def test_a_killed_agent_ends_the_demo_and_all_the_others():
     with running("demo", "--numpy", "--agents", "16") as process:
         demo = psutil.Process(process.pid)
 
-        def agents():  # they are the fork server's children
+        def agents():  # They are the fork server's children.
             return [agent for child in demo.children() for agent in child.children()]
 
         eventually(lambda: len(agents()) > 1, "the first agent's start")

@@ -1,18 +1,20 @@
+"""`meshrdma doctor`."""
+
 import sys
 
 import pytest
 
 import ctrlplane
 from ctrlplane._schema.models import Nic, Port
-from meshrdma._cli.control_plane import Venue
+from meshrdma._cli.control_plane import ControlPlaneOptions
 from meshrdma._cli.doctor import host, peer
-from meshrdma._memory.test_pattern import sample_of
+from meshrdma._memory.test_pattern import pattern_of
 from meshrdma._transports.rdma import devices
-from tests.cli.support import error_of, output_of, report_of, venue_of
+from tests.cli.support import error_of, flags_for, output_of, report_of
 from tests.support.mesh import has_rdma_devices
 
 
-def test_each_lack_has_a_remedy(dead_url):
+def test_every_check_that_is_not_ok_has_a_remedy(dead_url):
     checks = {check["name"]: check for check in report_of("doctor")["checks"]}
     assert {"rdma module", "locked memory", "process_vm_readv"} <= checks.keys()
     assert ("rdma devices" in checks) != has_rdma_devices()
@@ -23,9 +25,9 @@ def test_each_lack_has_a_remedy(dead_url):
         assert (check["status"] == "ok") == (check["remedy"] is None)
 
 
-def test_the_way_to_a_peer(mesh):
+def test_every_stage_of_the_path_to_a_peer_is_checked(mesh):
     mesh.agent("far", transports=["tcp"])
-    text = output_of("doctor", "far", *venue_of(mesh))
+    text = output_of("doctor", "far", *flags_for(mesh))
     assert "512 KiB verified over tcp" in text
     assert "not local: at 'far', it is not among the allowed transports" in text
     stages = [line.split()[:2] for line in text.splitlines()[-5:]]
@@ -34,34 +36,34 @@ def test_the_way_to_a_peer(mesh):
 
 def test_a_peer_with_another_token(mesh):
     mesh.agent("far", token="another")
-    assert "authentication failed" in error_of("doctor", "far", *venue_of(mesh))
+    assert "authentication failed" in error_of("doctor", "far", *flags_for(mesh))
 
 
 def test_a_peer_that_never_answers(mesh, monkeypatch):
     monkeypatch.setattr(peer, "_TIMEOUT", 0.5)
     mesh.target("far").freeze()
-    *_, last = peer.Walk(Venue(mesh.url, mesh.scope), "far").checks()
+    *_, last = peer.PeerDiagnosis(ControlPlaneOptions(mesh.url, mesh.scope), "far").checks()
     assert (last.name, last.status, "stopped" in last.remedy) == ("link", "failed", True)
 
 
-def test_wrong_bytes_fail_the_read_and_the_visit_disturbs_no_topology(mesh, monkeypatch):
-    monkeypatch.setattr(peer, "sample_of", lambda run: sample_of(f"not {run}"))
+def test_wrong_bytes_fail_the_read_and_the_doctors_agent_joins_no_topology(mesh, monkeypatch):
+    monkeypatch.setattr(peer, "pattern_of", lambda run: pattern_of(f"not {run}"))
     mesh.agent("far")
     with ctrlplane.Client(mesh.url, mesh.scope) as client:
         client.apply_topology({"links": [{"kind": "full-mesh"}]})
-        for check in peer.Walk(Venue(mesh.url, mesh.scope), "far").checks():
+        for check in peer.PeerDiagnosis(ControlPlaneOptions(mesh.url, mesh.scope), "far").checks():
             assert client.topology_status()["rules"][0]["selected"] == 1
             assert (check.status == "failed") == (check.name == "read")
 
 
 def test_an_absent_peer(mesh):
-    assert "there is no agent 'far'" in error_of("doctor", "far", *venue_of(mesh))
+    assert "there is no agent 'far'" in error_of("doctor", "far", *flags_for(mesh))
 
 
 def test_a_peer_with_no_transport_in_common(mesh, monkeypatch):
     mesh.agent("far", transports=["tcp"])
     monkeypatch.setenv("MESHRDMA_TRANSPORTS", "local")
-    assert "no transport works" in error_of("doctor", "far", *venue_of(mesh))
+    assert "no transport works" in error_of("doctor", "far", *flags_for(mesh))
 
 
 def test_a_wrong_token():

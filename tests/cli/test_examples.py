@@ -1,3 +1,5 @@
+"""Runs each program in examples/."""
+
 import itertools
 import os
 import re
@@ -29,7 +31,7 @@ def test_a_handed_over_kv_cache_generates_the_tokens_of_one_process():
 
 
 def run_offline(script, **variables):
-    """On a host that has only loopback, since torchrun and Ray listen on every address."""
+    """Run it on a host that has only loopback, since torchrun and Ray listen on every address."""
     command = [sys.executable, str(_EXAMPLES / script)]
     with Network() as network:
         done = network.bare_host().run(

@@ -1,3 +1,5 @@
+"""The command's help and version, and its formatting of numbers."""
+
 import importlib.metadata
 import sys
 from pathlib import Path
@@ -41,6 +43,6 @@ def test_control_characters_are_escaped():
     assert printable("a\x1b[2J\nµ") == "a\\x1b[2J\\nµ"
 
 
-def test_the_version_and_the_short_way_to_help():
+def test_the_version_and_the_short_help_flag():
     assert output_of("version") == f"{importlib.metadata.version('meshrdma')}\n"
     assert output_of("-h") == output_of("--help")

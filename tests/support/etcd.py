@@ -37,7 +37,7 @@ class Etcd(contextlib.ExitStack):
         return self
 
     def url(self):
-        """Under a root of its own."""
+        """Return a store URL with a new key prefix."""
         return f"etcd://{','.join(self.clients)}/test-{secrets.token_hex(4)}"
 
     def start(self, index):
@@ -68,7 +68,7 @@ class Etcd(contextlib.ExitStack):
         self._processes[index].send_signal(signal.SIGSTOP)
 
     def leader(self):
-        """The leader's index in a list, or an empty one."""
+        """Return a list that holds the leader's index, or an empty list if there is no leader."""
         with contextlib.suppress(OSError):
             statuses = {i: self.post(i, "/v3/maintenance/status", {}) for i in self._processes}
             if all(status.get("leader") for status in statuses.values()):
@@ -83,8 +83,8 @@ class Etcd(contextlib.ExitStack):
             return json.load(response)
 
     def _reserve(self):
-        """Bound but not listening, so that no other program is given the port."""
-        holder = self.enter_context(socket.socket())
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        holder.bind(("127.0.0.1", 0))
-        return f"127.0.0.1:{holder.getsockname()[1]}"
+        """Reserve a port by binding it without listening, so that no other program is given it."""
+        reservation = self.enter_context(socket.socket())
+        reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reservation.bind(("127.0.0.1", 0))
+        return f"127.0.0.1:{reservation.getsockname()[1]}"

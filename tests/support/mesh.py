@@ -1,4 +1,4 @@
-"""Agents for one test: here and in other processes, in a scope of their own."""
+"""Starts the agents of one test, in this process and in others, in a scope of their own."""
 
 import contextlib
 import os
@@ -51,12 +51,15 @@ class Target(Process):
         return random_bytes(size, seed)
 
     def contents(self, name):
-        """What its memory holds, fetched without the mesh."""
+        """Return a tensor's contents, fetched through the pipe and not through meshrdma."""
         return self.run(lambda it: it.tensors[name])
 
 
 class Mesh(contextlib.ExitStack):
-    """`transport` is the only one that its agents may use, unless they say otherwise."""
+    """The agents of one test, which it stops at the end.
+
+    If `transport` is given, an agent may use only that one, unless its own options say otherwise.
+    """
 
     def __init__(self, url, transport=None):
         super().__init__()
@@ -65,13 +68,13 @@ class Mesh(contextlib.ExitStack):
         self.scope = f"test-{secrets.token_hex(4)}"
 
     def agent(self, alias=None, **options):
-        """An agent in this process."""
+        """Start an agent in this process."""
         agent = meshrdma.start_peer_agent(self.url, alias, **self._options("rxe0", options))
-        self.callback(agent.shutdown, flush=False)  # its targets may be dead by then
+        self.callback(agent.shutdown, flush=False)  # Its targets may be dead by then.
         return agent
 
     def target(self, alias=None, *, prepare=None, **options):
-        """An agent in a new process, where `prepare(it)` runs first."""
+        """Start an agent in a new process, where `prepare(it)` runs first."""
         target = Target()
         self.callback(target.kill)
         if prepare is not None:

@@ -1,6 +1,6 @@
-"""Another process that runs whatever a test hands it."""
+"""A child process that runs whatever a test hands it, built on the product's `Child`."""
 
-import multiprocessing
+import contextlib
 import os
 import signal
 import threading
@@ -10,46 +10,44 @@ import types
 import cloudpickle
 import psutil
 
+from meshrdma._cli import children
 from tests.support.waiting import DEADLINE, eventually
 
-# Forking from a server that has done the imports starts a process in milliseconds.
-_context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["numpy", "pytest", "meshrdma", __name__])
+# With these imports done in the fork server, a process starts in milliseconds.
+children.preload("numpy", "pytest", "meshrdma", __name__)
 
 
-class Process:
-    """`run(function, *args)` calls `function(it, *args)` over there; lambdas are fine.
+class Process(children.Child):
+    """`run(function, *args)` calls `function(it, *args)` in the child.
 
-    `it` is a namespace that lasts as long as the process, for its agent and its tensors.
+    `it` is a namespace that lasts as long as the process, for its agent and its tensors. Unlike a
+    plain `Child`, it takes lambdas and closures, and it survives an exception, which the test gets.
     """
 
     def __init__(self):
-        self._pipe, theirs = _context.Pipe()
-        self._process = _context.Process(target=_serve, args=(theirs, dict(os.environ)))
-        self._process.start()
-        theirs.close()
+        super().__init__("the test's child process", _namespace, dict(os.environ))
         self._lock = threading.Lock()
-        self.pid = self._process.pid
 
     def run(self, function, *args, timeout=DEADLINE):
         with self._lock:
             self.begin(function, *args)
             return self.finish(timeout)
 
+    call = run
+
     def begin(self, function, *args):
         """Start a call without waiting for it."""
-        self._pipe.send_bytes(cloudpickle.dumps((function, args)))
+        super().begin(_call_pickled, cloudpickle.dumps((function, args)))
 
     def finish(self, timeout=DEADLINE):
-        """The result of the call that `begin` started. Its exception is raised here."""
-        assert self._pipe.poll(timeout), f"process {self.pid} did not answer within {timeout} s"
-        result, error = cloudpickle.loads(self._pipe.recv_bytes())
+        """Return the result of the call that `begin` started, or raise its exception."""
+        result, error = cloudpickle.loads(*children.gather([self], timeout))
         if error is not None:
             raise error
         return result
 
     def freeze(self):
-        """SIGSTOP, and wait until every thread has stopped."""
+        """Send SIGSTOP, and wait until every thread has stopped."""
         os.kill(self.pid, signal.SIGSTOP)
         process = psutil.Process(self.pid)
         eventually(
@@ -60,18 +58,8 @@ class Process:
         os.kill(self.pid, signal.SIGCONT)
 
     def let_exit(self):
-        """It ends as a program does whose main function has returned."""
-        self._pipe.close()
-
-    def kill(self):
-        self._process.kill()
-        self._process.join(DEADLINE)
-        self._pipe.close()
-
-    @property
-    def exit_code(self):
-        """None while it runs."""
-        return self._process.exitcode
+        """Let the process end as a program does when its main function returns."""
+        self.pipe.close()
 
 
 def _is_stopped(thread_id):
@@ -81,18 +69,19 @@ def _is_stopped(thread_id):
         return True
 
 
-def _serve(pipe, environment):
-    os.environ.clear()
+def _namespace(environment):
+    """Undo what sets a `Child` apart from an ordinary program, and return `it`."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    os.environ.clear()  # It is the fork server's, which may be older than the test's.
     os.environ.update(environment)
-    it = types.SimpleNamespace()
-    while True:
-        try:
-            function, args = cloudpickle.loads(pipe.recv_bytes())
-        except EOFError:
-            return
-        try:
-            outcome = function(it, *args), None
-        except Exception as error:  # noqa: BLE001 - raised again in the test
-            error.add_note(f"in process {os.getpid()}:\n{traceback.format_exc()}")
-            outcome = None, error
-        pipe.send_bytes(cloudpickle.dumps(outcome))
+    return contextlib.nullcontext(types.SimpleNamespace())
+
+
+def _call_pickled(it, request):
+    function, args = cloudpickle.loads(request)
+    try:
+        outcome = function(it, *args), None
+    except Exception as error:  # noqa: BLE001 - raised again in the test
+        error.add_note(f"in process {os.getpid()}:\n{traceback.format_exc()}")
+        outcome = None, error
+    return cloudpickle.dumps(outcome)

@@ -1,3 +1,5 @@
+"""Waits for a condition, with the deadline that all tests share."""
+
 import os
 import time
 

@@ -1,4 +1,4 @@
-"""One module for each contender. An engine's has `open_endpoint(setup) -> Endpoint`."""
+"""One module for each contender. An engine's module has `open_endpoint(setup) -> Endpoint`."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from .. import memory
 from ..cases import Case
 from ..timing import Call
 
-Card = dict[str, Any]  # JSON: what the other process needs in order to reach this one
+Params = dict[str, Any]  # what the other process needs in order to reach this one
 
 
 @dataclass(frozen=True)
@@ -31,11 +31,11 @@ class Endpoint(ABC):
     buffers: dict[str, memory.Bytes]
 
     @abstractmethod
-    def card(self) -> Card: ...
+    def params(self) -> Params: ...
 
     @abstractmethod
-    def connect(self, peer: Card) -> None:
-        """Called in both processes at once."""
+    def connect(self, peer: Params) -> None:
+        """Connect to the other process, which calls this at the same time."""
 
     @abstractmethod
     def prepare(self, case: Case) -> Call:
@@ -48,11 +48,11 @@ class Endpoint(ABC):
     def close(self) -> None: ...
 
     def serve(self, case: Case) -> None:
-        """The target's part, until the initiator's `finish`. A one-sided engine has none."""
+        """Do the target's part until the initiator calls `finish`. A one-sided engine has none."""
         return
 
     def finish(self, case: Case) -> None:
-        """The initiator has made its last call."""
+        """Tell the target that the initiator has made its last call."""
         return
 
     def addresses(self) -> dict[str, int]:

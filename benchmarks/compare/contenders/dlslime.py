@@ -6,7 +6,7 @@ import dlslime
 
 from ..cases import Case
 from ..timing import Call
-from . import Card, Endpoint, Setup
+from . import Endpoint, Params, Setup
 
 # Completion is a 32-bit mask: with more pieces in a call, wait() returns before the data is there.
 _PIECES_PER_CALL = 32
@@ -19,10 +19,10 @@ class DlslimeEndpoint(Endpoint):
         for region, buffer in self.buffers.items():
             self._agent.register_memory_region(region, buffer.ctypes.data, 0, buffer.nbytes)
 
-    def card(self) -> Card:
+    def params(self) -> Params:
         return {"alias": self._agent.alias}
 
-    def connect(self, peer: Card) -> None:
+    def connect(self, peer: Params) -> None:
         connection = _connect(self._agent, peer["alias"]).wait()
         self._endpoint = connection.endpoint
         self._handles = {region: _handles(connection, region, region) for region in self.buffers}

@@ -10,7 +10,7 @@ from torch import distributed
 
 from ..cases import Case
 from ..timing import Call
-from . import Card, Endpoint, Setup
+from . import Endpoint, Params, Setup
 
 _INITIATOR, _TARGET = 0, 1
 _REQUEST, _DATA, _DONE = 0, 1, 2  # message tags
@@ -25,10 +25,10 @@ class GlooEndpoint(Endpoint):
         # The group's own methods, because distributed.send and recv add a layer of Python.
         self._group: Any = distributed.ProcessGroupGloo(store, rank, 2, timedelta(seconds=60))
 
-    def card(self) -> Card:
+    def params(self) -> Params:
         return {}
 
-    def connect(self, peer: Card) -> None:
+    def connect(self, peer: Params) -> None:
         self._group.barrier().wait()
 
     def prepare(self, case: Case) -> Call:
@@ -87,7 +87,10 @@ class GlooEndpoint(Endpoint):
         self._group.barrier().wait()
 
     def _slots_and_payload(self, case: Case) -> tuple[NDArray[np.void], NDArray[np.void]]:
-        """The buffer with one element a piece, which numpy moves by memcpy; and what is sent."""
+        """Return the buffer viewed as one element for each piece, and the array that is sent.
+
+        numpy moves such elements with memcpy.
+        """
         slots = self.buffers[case.region][: case.span].view(f"V{case.size}")
         return slots, slots if case.pieces == 1 else np.empty(case.pieces, slots.dtype)
 

@@ -9,7 +9,7 @@ import meshrdma
 from .. import paged
 from ..cases import PAGED_KV, Case
 from ..timing import Call
-from . import Card, Endpoint, Setup
+from . import Endpoint, Params, Setup
 
 
 class MeshrdmaEndpoint(Endpoint):
@@ -30,12 +30,12 @@ class MeshrdmaEndpoint(Endpoint):
             self.buffers = setup.allocate()
             self._agent.register_tensors(self.buffers)
         if setup.role == "target" and setup.sizes.get(PAGED_KV.region) == PAGED_KV.span:
-            paged.offer(self._agent, self.buffers[PAGED_KV.region])
+            paged.register(self._agent, self.buffers[PAGED_KV.region])
 
-    def card(self) -> Card:
+    def params(self) -> Params:
         return {"alias": self._agent.alias}
 
-    def connect(self, peer: Card) -> None:
+    def connect(self, peer: Params) -> None:
         self._peer = peer["alias"]
         connection = self._agent.connect_to(self._peer).wait()
         if connection.transport != self._transport:

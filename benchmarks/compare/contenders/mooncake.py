@@ -4,7 +4,7 @@ from mooncake.engine import TransferEngine
 
 from ..cases import Case
 from ..timing import Call
-from . import Card, Endpoint, Setup
+from . import Endpoint, Params, Setup
 
 
 class MooncakeEndpoint(Endpoint):
@@ -17,10 +17,10 @@ class MooncakeEndpoint(Endpoint):
             if status := self._engine.register_memory(buffer.ctypes.data, buffer.nbytes):
                 raise _failure("register_memory", status)
 
-    def card(self) -> Card:
+    def params(self) -> Params:
         return {"name": f"127.0.0.1:{self._engine.get_rpc_port()}", "addresses": self.addresses()}
 
-    def connect(self, peer: Card) -> None:
+    def connect(self, peer: Params) -> None:
         self._peer = peer
 
     def prepare(self, case: Case) -> Call:

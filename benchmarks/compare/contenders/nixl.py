@@ -8,7 +8,7 @@ from nixl_cu12 import nixl_agent, nixl_agent_config, nixl_xfer_handle
 
 from ..cases import Case
 from ..timing import Call
-from . import Card, Endpoint, Setup
+from . import Endpoint, Params, Setup
 
 
 class NixlEndpoint(Endpoint):
@@ -20,10 +20,10 @@ class NixlEndpoint(Endpoint):
         regions = [(buffer.ctypes.data, buffer.nbytes, 0, "") for buffer in self.buffers.values()]
         self._registration = self._agent.register_memory(regions, "DRAM")
 
-    def card(self) -> Card:
+    def params(self) -> Params:
         return {"metadata": self._agent.get_agent_metadata().hex(), "addresses": self.addresses()}
 
-    def connect(self, peer: Card) -> None:
+    def connect(self, peer: Params) -> None:
         self._peer = self._agent.add_remote_agent(bytes.fromhex(peer["metadata"]))
         self._peer_addresses = peer["addresses"]
 

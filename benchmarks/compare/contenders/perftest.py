@@ -1,17 +1,18 @@
-"""perftest between rxe0 and rxe1: bare verbs from C, the floor for the rdma transport."""
+"""Runs perftest between rxe0 and rxe1. Its bare verbs are the floor for the rdma transport."""
 
 import math
 
 from ..cases import MIB, TINY_READ, Case
-from ..children import free_port, spawn
+from ..programs import free_port, spawn
 
 
 def measure(case: Case) -> dict[str, float]:
     if case is TINY_READ:
-        # bytes, iterations, then in microseconds: min, max, median, mean, deviation, p99, p99.9
+        # The columns are bytes, iterations, and then these in microseconds: min, max, median, mean,
+        # deviation, p99 and p99.9.
         median, p99 = _figures("ib_read_lat", case.size, iterations=5000, columns=[4, 7])
         return {case.name: median * 1e-6, f"{case.name}-p99": p99 * 1e-6}
-    # bytes, iterations, peak MiB/s, mean MiB/s, message rate
+    # The columns are bytes, iterations, peak MiB/s, mean MiB/s and the message rate.
     (mean,) = _figures("ib_read_bw", case.size, iterations=50, columns=[3])
     return {case.name: case.size / (mean * MIB)}
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 import meshrdma
 from meshrdma._cli import children
-from meshrdma._cli.control_plane import Venue, private_venue
+from meshrdma._cli.control_plane import ControlPlaneOptions, private_control_plane
 from meshrdma._cli.errors import CommandFailed
 from meshrdma._cli.units import size_text
 
@@ -22,17 +22,17 @@ _SOURCE_SEED = 0
 
 @contextlib.contextmanager
 def target(
-    venue: Venue, alias: str | None, transport: str | None, capacity: int
+    control_plane: ControlPlaneOptions, alias: str | None, transport: str | None, capacity: int
 ) -> Iterator[meshrdma.PeerAgent]:
-    """An agent that offers known bytes to read, and room to write."""
-    with venue.agent(alias, transport) as agent:
+    """Start an agent that serves known bytes to read, and room to write to."""
+    with control_plane.agent(alias, transport) as agent:
         agent.register_tensor(_SINK, np.ones(capacity, np.uint8))
         agent.register_tensor(_SOURCE, _pattern(_SOURCE_SEED, capacity), access="r")
         yield agent
 
 
 class Initiator:
-    """Transfers of up to `capacity` bytes with a `target`, on resolved handles."""
+    """Makes transfers of up to `capacity` bytes with a `target`, using resolved handles."""
 
     def __init__(self, agent: meshrdma.PeerAgent, peer: str, capacity: int) -> None:
         self._agent = agent
@@ -51,13 +51,13 @@ class Initiator:
 
     @contextlib.contextmanager
     def case(self, direction: Direction, size: int) -> Iterator[Callable[[], object]]:
-        """Gives one blocking transfer to repeat, and on leaving checks what arrived."""
+        """Yield a function that makes one blocking transfer, and check the bytes afterwards."""
         agent, peer, window = self._agent, self.connection.peer_alias, self._buffer[:size]
         if direction == "read":
             move, remote, expected = agent.read, self._source, _pattern(_SOURCE_SEED, size)
             np.invert(expected, out=window)
         else:
-            # New bytes each time, so that an earlier write cannot pass for this one.
+            # The bytes are new each time, so that an earlier write cannot pass for this one.
             move, remote, expected = agent.write, self._sink, _pattern(secrets.randbits(64), size)
             window[:] = expected
         assignments = [(self._local, remote, 0, 0, size)]
@@ -73,11 +73,11 @@ class Initiator:
 
 @contextlib.contextmanager
 def local_pair(transport: str | None, capacity: int) -> Iterator[Initiator]:
-    """An initiator in this process, connected to a target in another."""
+    """Yield an initiator in this process that is connected to a target in another."""
     with (
-        private_venue() as venue,
-        children.Child("the target", target, venue, "target", transport, capacity) as child,
-        venue.agent("initiator", transport) as agent,
+        private_control_plane() as control_plane,
+        children.Child("the target", target, control_plane, "target", transport, capacity) as child,
+        control_plane.agent("initiator", transport) as agent,
     ):
         yield Initiator(agent, child.call(_alias), capacity)
 
@@ -87,6 +87,6 @@ def _alias(agent: meshrdma.PeerAgent) -> str:
 
 
 def _pattern(seed: int, size: int) -> NDArray[np.uint8]:
-    """The same on every host, and a shorter one is a prefix of a longer one."""
+    """Return bytes that are the same on every host, and a prefix of any longer pattern."""
     words = np.random.PCG64(seed).random_raw(-(-size // 8))
     return words.astype("<u8", copy=False).view(np.uint8)[:size]

@@ -1,4 +1,4 @@
-"""`meshrdma bench`: latency and bandwidth by size."""
+"""`meshrdma bench` measures latency and bandwidth for each size."""
 
 import signal
 import time
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from ctrlplane._terminal import print_table, printable
 from meshrdma._cli.bench import cases
 from meshrdma._cli.bench.cases import Initiator
-from meshrdma._cli.control_plane import Venue
+from meshrdma._cli.control_plane import ControlPlaneOptions
 from meshrdma._cli.errors import CommandFailed
 from meshrdma._cli.units import duration_text, rate_text, size_text
 
@@ -39,24 +39,29 @@ def between_processes(transport: str | None, sizes: list[int]) -> Report:
         return _measure(initiator, sizes)
 
 
-def against_peer(venue: Venue, peer: str, transport: str | None, sizes: list[int]) -> Report:
-    with venue.client() as client:
+def against_peer(
+    control_plane: ControlPlaneOptions, peer: str, transport: str | None, sizes: list[int]
+) -> Report:
+    with control_plane.client() as client:
         if client.get_resource(peer) is None:
             raise CommandFailed(
                 f"there is no agent {peer!r} in scope {client.scope!r} at {client.url}; "
                 "start `meshrdma bench --serve` on the other host"
             )
-    with venue.agent(transport=transport) as agent:
+    with control_plane.agent(transport=transport) as agent:
         return _measure(Initiator(agent, peer, max(sizes)), sizes)
 
 
-def serve(venue: Venue, alias: str | None, transport: str | None, sizes: list[int]) -> None:
+def serve(
+    control_plane: ControlPlaneOptions, alias: str | None, transport: str | None, sizes: list[int]
+) -> None:
     """Be the target until SIGINT, SIGTERM, `ctrlplane stop` or `drain`."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with cases.target(venue, alias, transport, max(sizes)) as agent:
+    with cases.target(control_plane, alias, transport, max(sizes)) as agent:
         try:
             print(f"Serving. On the other host: meshrdma bench --peer {agent.alias}", flush=True)
-            while not agent.wait_stopped(1):  # an endless wait misses another thread's signal
+            # A wait without a timeout would miss a signal that another thread receives.
+            while not agent.wait_stopped(1):
                 pass
         except KeyboardInterrupt:
             pass
@@ -82,7 +87,7 @@ def show(report: Report) -> None:
 
 
 def sorted_durations(call: Callable[[], object], seconds: float) -> list[float]:
-    """Of single calls, repeated for about `seconds`."""
+    """Repeat `call` for about `seconds`, and return the duration of each call."""
     clock = time.perf_counter
     samples: list[float] = []
     end = clock()
@@ -102,7 +107,7 @@ def percentile(durations: list[float], percent: int) -> float:
 def _measure(initiator: Initiator, sizes: list[int]) -> Report:
     def durations(direction: cases.Direction, size: int) -> list[float]:
         with initiator.case(direction, size) as call:
-            call()  # the first may register memory with a NIC
+            call()  # The first call may register memory with a NIC.
             return sorted_durations(call, _SECONDS_PER_CASE)
 
     rows = []

@@ -1,4 +1,4 @@
-"""`meshrdma demo`: a full mesh of processes exchanges tensors."""
+"""`meshrdma demo` starts a full mesh of processes that exchange tensors."""
 
 import contextlib
 import importlib.util
@@ -10,7 +10,7 @@ from typing import Any
 
 from ctrlplane._terminal import print_table
 from meshrdma._cli import children
-from meshrdma._cli.control_plane import private_venue
+from meshrdma._cli.control_plane import private_control_plane
 from meshrdma._cli.demo import member
 from meshrdma._cli.demo.member import TENSOR_BYTES, Member
 from meshrdma._cli.units import duration_text, rate_text, size_text
@@ -32,10 +32,10 @@ def run(count: int, transport: str | None, *, force_numpy: bool) -> Report:
     seconds: dict[str, float] = {}
     started = time.perf_counter()
 
-    with private_venue() as venue, contextlib.ExitStack() as running:
+    with private_control_plane() as control_plane, contextlib.ExitStack() as running:
         members = []
         for rank in range(count):
-            arguments = venue, transport, rank, count, library
+            arguments = control_plane, transport, rank, count, library
             child = children.Child(member.alias_of(rank), member.member, *arguments)
             members.append(running.enter_context(child))
 

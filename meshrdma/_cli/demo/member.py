@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import meshrdma
-from meshrdma._cli.control_plane import Venue
+from meshrdma._cli.control_plane import ControlPlaneOptions
 from meshrdma._cli.errors import CommandFailed
 
 SHAPE = (256, 1024)
@@ -21,7 +21,10 @@ def alias_of(rank: int) -> str:
 
 
 class Member:
-    """It owns one tensor, and has two slots for each peer's: to read into, and to be written."""
+    """Owns one tensor, and two slots for each peer's tensor.
+
+    This member reads into one slot, and the peer writes into the other.
+    """
 
     def __init__(self, agent: meshrdma.PeerAgent, rank: int, count: int, library: str) -> None:
         self._agent = agent
@@ -34,10 +37,10 @@ class Member:
         agent.register_tensors(self._tensors)
 
     def ready(self) -> None:
-        """Answering is the proof that this member has started."""
+        """Do nothing. The answer shows that this member has started."""
 
     def connect(self) -> list[str | None]:
-        """The transport to each peer."""
+        """Connect to every peer, and return the transport that each link uses."""
         connections = [self._agent.connect_to(alias) for alias in self._peers.values()]
         return [connection.wait().transport for connection in connections]
 
@@ -56,7 +59,7 @@ class Member:
             transfer.wait()
 
     def verify(self) -> int:
-        """The number of bytes compared."""
+        """Check every slot, and return the number of bytes compared."""
         compared = 0
         for rank, alias in self._peers.items():
             expected = _values(rank).tobytes()
@@ -69,12 +72,12 @@ class Member:
 
 @contextlib.contextmanager
 def member(
-    venue: Venue, transport: str | None, rank: int, count: int, library: str
+    control_plane: ControlPlaneOptions, transport: str | None, rank: int, count: int, library: str
 ) -> Iterator[Member]:
-    with venue.agent(alias_of(rank), transport) as agent:
+    with control_plane.agent(alias_of(rank), transport) as agent:
         yield Member(agent, rank, count, library)
 
 
 def _values(rank: int) -> NDArray[np.float32]:
-    """Seeded, so that every peer knows what to expect."""
+    """Return a member's values. They are seeded, so that every peer knows what to expect."""
     return np.random.default_rng(rank).random(SHAPE, np.float32)

@@ -1,14 +1,14 @@
-"""`meshrdma doctor`: this host, its control plane, and the way to one peer."""
+"""`meshrdma doctor` checks this host, its control plane, and the path to one peer."""
 
 from dataclasses import dataclass
 
 import ctrlplane
 from ctrlplane._schema.errors import Unauthorized
 from ctrlplane._terminal import print_table
-from meshrdma._cli.control_plane import Venue
-from meshrdma._cli.doctor import host as doctor_host
+from meshrdma._cli.control_plane import ControlPlaneOptions
+from meshrdma._cli.doctor import host
 from meshrdma._cli.doctor.host import Check, Status
-from meshrdma._cli.doctor.peer import Route, Walk
+from meshrdma._cli.doctor.peer import PeerDiagnosis, Route
 
 
 @dataclass
@@ -21,13 +21,15 @@ class Report:
         return next((f"{check.name} failed: {check.detail}" for check in failed), None)
 
 
-def run(venue: Venue, peer: str | None) -> Report:
-    with venue.client() as client:
-        report = Report(list(doctor_host.checks()))
+def run(control_plane: ControlPlaneOptions, peer: str | None) -> Report:
+    with control_plane.client() as client:
+        report = Report(list(host.checks()))
         try:
             aliases = client.list_agents(timeout=0)
         except ctrlplane.ControlPlaneError as error:
-            is_optional = peer is None and venue.url is None and not isinstance(error, Unauthorized)
+            is_optional = (
+                peer is None and control_plane.url is None and not isinstance(error, Unauthorized)
+            )
             status: Status = "lacking" if is_optional else "failed"
             remedy = "check --url and --token"
             report.checks.append(Check.from_message("control plane", status, str(error), remedy))
@@ -35,9 +37,9 @@ def run(venue: Venue, peer: str | None) -> Report:
         where = f"scope {client.scope!r} at {client.url}"
     report.checks.append(Check("control plane", "ok", f"agents in {where}: {len(aliases)}"))
     if peer is not None:
-        walk = Walk(venue, peer)
-        report.checks += walk.checks()
-        report.peer = walk.route
+        diagnosis = PeerDiagnosis(control_plane, peer)
+        report.checks += diagnosis.checks()
+        report.peer = diagnosis.route
     return report
 
 

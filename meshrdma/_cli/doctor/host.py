@@ -1,4 +1,4 @@
-"""What this host can do, and the remedy for what it cannot."""
+"""Checks what this host can do, and gives a remedy for each thing that it cannot."""
 
 import itertools
 import resource
@@ -10,10 +10,10 @@ from typing import Literal, Self
 import meshrdma
 from ctrlplane._schema.models import Port
 from meshrdma._cli import children
-from meshrdma._cli.control_plane import private_venue
+from meshrdma._cli.control_plane import private_control_plane
 from meshrdma._cli.errors import CommandFailed
 from meshrdma._cli.units import size_text
-from meshrdma._cuda import devices as gpus
+from meshrdma._cuda import devices as cuda_devices
 from meshrdma._transports.rdma import devices as rdma_devices
 
 _YAMA = Path("/proc/sys/kernel/yama/ptrace_scope")
@@ -25,7 +25,10 @@ Status = Literal["ok", "lacking", "failed"]
 
 @dataclass(frozen=True)
 class Check:
-    """Something is "lacking" if meshrdma works without it, and "failed" if it was asked for."""
+    """One row of the report.
+
+    Something is "lacking" if meshrdma works without it, and "failed" if the user asked for it.
+    """
 
     name: str
     status: Status
@@ -34,7 +37,7 @@ class Check:
 
     @classmethod
     def from_message(cls, name: str, status: Status, message: str, default: str | None) -> Self:
-        """The library's messages read "what was seen; what to do"."""
+        """Split one of the library's error messages, which read "what was seen; what to do"."""
         detail, _, remedy = message.partition("; ")
         return cls(name, status, detail, remedy or default)
 
@@ -43,7 +46,7 @@ def checks() -> Iterator[Check]:
     yield from _verbs()
     yield from _devices()
     yield _locked_memory()
-    yield from _local()
+    yield from _shm()
     yield from gpu_checks()
 
 
@@ -100,7 +103,7 @@ def _locked_memory() -> Check:
 
 
 def _may_ignore_lock_limit() -> bool:
-    """The capability counts only in the first user namespace, which maps every id."""
+    """CAP_IPC_LOCK counts only in the initial user namespace, which maps every id."""
     status = Path("/proc/self/status").read_text()
     capabilities = int(status.partition("CapEff:")[2].split()[0], 16)
     uid_map = Path("/proc/self/uid_map")
@@ -109,28 +112,28 @@ def _may_ignore_lock_limit() -> bool:
 
 
 def gpu_checks() -> Iterator[Check]:
-    if not gpus.may_exist():
+    if not cuda_devices.may_exist():
         remedy = "for CUDA tensors install NVIDIA's driver; in a container, pass the GPUs through"
         yield Check("cuda", "lacking", "no NVIDIA device, so only host memory can be used", remedy)
         return
     for gpu in itertools.count(1):
         try:
-            facts = gpus.describe(gpu)
+            info = cuda_devices.describe(gpu)
         except meshrdma.RegistrationError as error:
             if gpu == 1:
                 yield _lacking("cuda", str(error), "check `nvidia-smi` and CUDA_VISIBLE_DEVICES")
             return
-        name = gpus.name_of(gpu)
-        yield Check(name, "ok", f"{facts.name} at {facts.bus_id}: staged, cuda-direct and cuda-ipc")
-        yield _gpu_direct(f"{name} GPUDirect", facts)
-        if not facts.has_batched_copies:
+        name = cuda_devices.name_of(gpu)
+        yield Check(name, "ok", f"{info.name} at {info.bus_id}: staged, cuda-direct and cuda-ipc")
+        yield _gpu_direct(f"{name} GPUDirect", info)
+        if not info.has_batched_copies:
             detail = "pieces that are not evenly spaced take a driver call each"
             yield Check(f"{name} batches", "lacking", detail, "use a driver for CUDA 12.8 or later")
 
 
-def _gpu_direct(name: str, facts: gpus.Gpu) -> Check:
-    ways = ["dma-buf"] * facts.has_dma_buf + ["peer-memory"] * _PEER_MEMORY.exists()
-    if not facts.can_order_writes:
+def _gpu_direct(name: str, info: cuda_devices.GpuInfo) -> Check:
+    ways = ["dma-buf"] * info.has_dma_buf + ["peer-memory"] * _PEER_MEMORY.exists()
+    if not info.can_order_writes:
         detail = "the driver cannot make a NIC's writes visible, so rdma stages"
         return Check(name, "lacking", detail, "use a data-centre GPU, and CUDA 11.3 or later")
     if not ways:
@@ -139,7 +142,7 @@ def _gpu_direct(name: str, facts: gpus.Gpu) -> Check:
     return Check(name, "ok", f"{' and '.join(ways)}, where the NIC takes it")
 
 
-def _local() -> Iterator[Check]:
+def _shm() -> Iterator[Check]:
     try:
         note = _note_between_siblings()
     except (CommandFailed, meshrdma.MeshError, OSError) as error:
@@ -160,12 +163,15 @@ def _local() -> Iterator[Check]:
 
 
 def _note_between_siblings() -> str | None:
-    """Siblings, because Yama lets a parent read its child where it stops any other pair."""
+    """Connect two child processes, and return the note on their connection, if it has one.
+
+    They are siblings because Yama lets a parent read its child even where it stops other pairs.
+    """
     children.preload(__name__)
     with (
-        private_venue() as venue,
-        children.Child("the first probe", venue.agent, "first", "local") as first,
-        children.Child("the second probe", venue.agent, "second", "local") as second,
+        private_control_plane() as control_plane,
+        children.Child("the first probe", control_plane.agent, "first", "local") as first,
+        children.Child("the second probe", control_plane.agent, "second", "local") as second,
     ):
         first.begin(_note_on, "second")
         second.begin(_note_on, "first")

@@ -1,4 +1,4 @@
-"""The way to one peer, stage by stage. A stage that fails is the last."""
+"""Checks the path to one peer, stage by stage, and stops at the first stage that fails."""
 
 import itertools
 import socket
@@ -7,18 +7,20 @@ from dataclasses import dataclass
 
 import meshrdma
 from ctrlplane._schema.models import VISITOR_LABEL, AgentRecord, Nic
-from meshrdma._cli.control_plane import Venue
+from meshrdma._cli.control_plane import ControlPlaneOptions
 from meshrdma._cli.doctor.host import Check
 from meshrdma._cli.units import size_text
-from meshrdma._memory.test_pattern import SAMPLE_BYTES, SAMPLE_KEY, sample_of
+from meshrdma._memory.test_pattern import PATTERN_BYTES, SAMPLE_KEY, pattern_of
 
 _TIMEOUT = 15.0
 _DIAL_TIMEOUT = 3.0
-_THERE_TOO = "run `meshrdma doctor` on the peer's host"
+_CHECK_THE_PEER = "run `meshrdma doctor` on the peer's host"
 
 
 @dataclass(frozen=True)
 class Route:
+    """The link that was made to the peer."""
+
     alias: str
     transport: str | None
     passed_over: dict[str, str]
@@ -26,18 +28,20 @@ class Route:
     note: str | None
 
 
-class Walk:
-    def __init__(self, venue: Venue, alias: str) -> None:
+class PeerDiagnosis:
+    """Starts an agent, and with it looks up, connects to and reads from one peer."""
+
+    def __init__(self, control_plane: ControlPlaneOptions, alias: str) -> None:
         self.route: Route | None = None
-        self._venue = venue
+        self._control_plane = control_plane
         self._alias = alias
 
     def checks(self) -> Iterator[Check]:
-        venue = self._venue
+        control_plane = self._control_plane
         with meshrdma.start_peer_agent(
-            venue.url,
-            scope=venue.scope,
-            token=venue.token,
+            control_plane.url,
+            scope=control_plane.scope,
+            token=control_plane.token,
             labels={VISITOR_LABEL: "doctor"},
             timeout=_TIMEOUT,
         ) as self._agent:
@@ -74,7 +78,9 @@ class Walk:
             yield Check.from_message("authentication", "failed", str(error), None)
         except meshrdma.TransportUnavailable as error:
             yield from (dial, proven)
-            yield Check("transport", "failed", str(error), f"check transports=, and {_THERE_TOO}")
+            yield Check(
+                "transport", "failed", str(error), f"check transports=, and {_CHECK_THE_PEER}"
+            )
         except meshrdma.MeshError as error:
             frozen = "see whether its process is stopped, or holds the GIL"
             yield Check("link", "failed", str(error), dial.remedy or frozen)
@@ -86,7 +92,7 @@ class Walk:
             yield Check("transport", "ok", "; ".join([*details, *filter(None, [link.note])]))
 
     def _nic_pairs(self, record: AgentRecord) -> Iterator[Check]:
-        """Not every pair need work, since rails are often separate networks. One must."""
+        """Try every pair of NICs. Rails are often separate networks, so only one pair need work."""
         own = self._agent._runtime.presence.record
         if not all("rdma" in each.transports for each in (own, record)):
             return
@@ -111,19 +117,18 @@ class Walk:
             self._agent.connect_to(self._alias, transport=self.route.transport).wait(_TIMEOUT)
             self._verify(record)
         except meshrdma.MeshError as error:
-            return Check.from_message("read", "failed", str(error), _THERE_TOO)
+            return Check.from_message("read", "failed", str(error), _CHECK_THE_PEER)
         return Check(
-            "read", "ok", f"{size_text(SAMPLE_BYTES)} verified over {self.route.transport}"
+            "read", "ok", f"{size_text(PATTERN_BYTES)} verified over {self.route.transport}"
         )
 
     def _verify(self, record: AgentRecord) -> None:
-        runtime, landing = self._agent._runtime, bytearray(SAMPLE_BYTES)
-        remote = runtime.event_loop.call(runtime.link_manager.resolve(self._alias, [SAMPLE_KEY]))[
-            SAMPLE_KEY
-        ]
-        local = self._agent.register_tensor("landing", landing, "none")
-        self._agent.read(self._alias, [(local, remote, 0, 0, SAMPLE_BYTES)]).wait()
-        if landing != sample_of(record.run):
+        runtime, received = self._agent._runtime, bytearray(PATTERN_BYTES)
+        found = runtime.event_loop.call(runtime.link_manager.resolve(self._alias, [SAMPLE_KEY]))
+        remote = found[SAMPLE_KEY]
+        local = self._agent.register_tensor("received", received, "none")
+        self._agent.read(self._alias, [(local, remote, 0, 0, PATTERN_BYTES)]).wait()
+        if received != pattern_of(record.run):
             raise meshrdma.ChecksumMismatch(
                 "the bytes that arrived are not the peer's; do not use this path"
             )
