@@ -1,4 +1,4 @@
-"""The control plane of meshrdma: who exists, what they have registered, who wants to meet whom."""
+"""The control plane of meshrdma. It records the agents, their regions, links and commands."""
 
 from ctrlplane._client.client import Client
 from ctrlplane._client.job import Job

@@ -1,3 +1,5 @@
+"""Runs the `ctrlplane` command for `python -m ctrlplane`."""
+
 from ctrlplane._cli.main import main
 
 main()

@@ -1,4 +1,4 @@
-"""One control plane under thousands of simulated agents, and real agents forming a full mesh."""
+"""Measures a control plane under thousands of simulated agents, and how fast a mesh forms."""
 
 import contextlib
 import re
@@ -18,10 +18,10 @@ from meshrdma._cli.control_plane import Venue
 
 from .figure import Figure
 from .node import TRANSPORTS, Fleet
-from .simulated import Crowd, crowd
+from .simulated import SimulatedAgents, simulated_agents
 
 _AGENTS = 5000
-_HOLD_SECONDS = 35.0  # over three leases
+_HOLD_SECONDS = 35.0  # This is longer than three leases.
 _JOINS = 40
 _MESH_SIZE = 32
 _MESH_PROCESSES = 4
@@ -30,15 +30,19 @@ _MESH_PROCESSES = 4
 def measure_crowd() -> Iterator[Figure]:
     with _server() as (url, server), ctrlplane.Client(url) as client:
         client.apply_topology({"links": [{"kind": "ring"}]})
-        with Child("the crowd", crowd, url) as child:
-            child.call(Crowd.grow, 50)
+        with Child("the simulated agents", simulated_agents, url) as child:
+            child.call(SimulatedAgents.grow, 50)
             few = _cost_of_a_join(child)
-            child.call(Crowd.grow, _AGENTS - 50)
+            child.call(SimulatedAgents.grow, _AGENTS - 50)
             before = server.cpu_times()
             lookups = _lookups(client)
             busy = (sum(server.cpu_times()[:2]) - sum(before[:2])) / _HOLD_SECONDS
-            if len(client.list_agents()) != _AGENTS or (faults := child.call(Crowd.faults)):
-                raise AssertionError(f"agents were dropped: {child.call(Crowd.faults)[:3]}")
+            if len(client.list_agents()) != _AGENTS or (
+                faults := child.call(SimulatedAgents.faults)
+            ):
+                raise AssertionError(
+                    f"agents were dropped: {child.call(SimulatedAgents.faults)[:3]}"
+                )
             what = f"{_AGENTS:,} agents"
             yield Figure(f"{what}, false expiries in {_HOLD_SECONDS:g} s", len(faults), "agents")
             p99 = statistics.quantiles(lookups, n=100)[-1]
@@ -47,12 +51,12 @@ def measure_crowd() -> Iterator[Figure]:
             yield Figure(f"{what}, server's share of a core", busy, "core")
             cost = _cost_of_a_join(child)
             yield Figure(f"{what}, a join that 2 hear of", cost, "s", "among 50", few)
-            for hearers in (500, 5000):
-                select = {"tenth": "0"} if hearers == 500 else {}
+            for watchers in (500, 5000):
+                select = {"tenth": "0"} if watchers == 500 else {}
                 star = {"kind": "star", "select": select, "to": {"role": "guest"}}
                 client.apply_topology({"links": [star]})
-                each = _cost_of_a_join(child, hearers, 9) / hearers
-                yield Figure(f"{what}, a join that {hearers:,} hear of, for each", each, "s")
+                each = _cost_of_a_join(child, watchers, 9) / watchers
+                yield Figure(f"{what}, a join that {watchers:,} hear of, for each", each, "s")
 
 
 def measure_convergence() -> Iterator[Figure]:
@@ -88,7 +92,7 @@ def _server() -> Iterator[tuple[str, psutil.Process]]:
 
 
 def _lookups(client: ctrlplane.Client) -> list[float]:
-    """Timed from when each was due, so that a stall counts for every lookup that it delays."""
+    """Time each lookup from when it was due, so that a stall counts against all that it delays."""
     member, times = Membership(client, timeout=10), []
     start, spacing = time.perf_counter(), 0.01
     for index in range(int(_HOLD_SECONDS / spacing)):
@@ -100,8 +104,8 @@ def _lookups(client: ctrlplane.Client) -> list[float]:
     return times
 
 
-def _cost_of_a_join(child: Child, hearers: int = 2, rounds: int = _JOINS) -> float:
-    return statistics.median(child.call(Crowd.visit, hearers) for _ in range(rounds))
+def _cost_of_a_join(child: Child, watchers: int = 2, rounds: int = _JOINS) -> float:
+    return statistics.median(child.call(SimulatedAgents.time_join, watchers) for _ in range(rounds))
 
 
 @contextlib.contextmanager

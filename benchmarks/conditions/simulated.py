@@ -1,4 +1,4 @@
-"""Thousands of agents as the control plane sees them: each a watch and heartbeats."""
+"""Simulates thousands of agents for the control plane. Each keeps a watch and sends heartbeats."""
 
 import asyncio
 import contextlib
@@ -24,7 +24,7 @@ _NIC = models.Nic("mlx5_0", "rdma", "AVAILABLE", [models.Port(1, "RoCE", "ACTIVE
 
 
 class _Socket:
-    """Just enough HTTP: a full client would cost more than the server that it measures."""
+    """A minimal HTTP client. A full one would cost more than the server that it measures."""
 
     def __init__(self, streams: tuple[asyncio.StreamReader, asyncio.StreamWriter]) -> None:
         self.reader, self.writer = streams
@@ -43,12 +43,14 @@ class _Socket:
         return await self.reader.readexactly(int(head.partition(b"Length: ")[2].split()[0]))
 
 
-class Crowd:
+class SimulatedAgents:
+    """The simulated agents, which all run on one event loop in a background thread."""
+
     def __init__(self, url: str, loop: asyncio.AbstractEventLoop) -> None:
         self._port, self._loop = urlsplit(url).port, loop
         self._tasks: list[asyncio.Task[None]] = []
-        self._size = self._yet_to_hear = 0
-        self._all_have_heard = asyncio.Event()
+        self._size = self._unnotified = 0
+        self._all_notified = asyncio.Event()
 
     def grow(self, count: int) -> None:
         async def grow() -> None:
@@ -62,24 +64,24 @@ class Crowd:
     def faults(self) -> list[str]:
         return [repr(task.exception()) for task in self._tasks if task.done()]
 
-    def visit(self, hearers: int) -> float:
-        """The seconds from one more agent's join until that many watches have told of it."""
+    def time_join(self, watchers: int) -> float:
+        """Join one more agent, and return the seconds until that many watches have reported it."""
 
-        async def until_heard(socket: _Socket, path: str, body: object) -> float:
-            self._yet_to_hear, start = hearers, time.perf_counter()
-            self._all_have_heard.clear()
+        async def until_notified(socket: _Socket, path: str, body: object) -> float:
+            self._unnotified, start = watchers, time.perf_counter()
+            self._all_notified.clear()
             await socket.call(path, body)
-            await asyncio.wait_for(self._all_have_heard.wait(), 30)
+            await asyncio.wait_for(self._all_notified.wait(), 30)
             return time.perf_counter() - start
 
-        async def visit() -> float:
+        async def join_and_leave() -> float:
             socket, request = await self._connect(), _join_request(_GUEST, {"role": _GUEST})
-            seconds = await until_heard(socket, "/v1/join", request)
-            await until_heard(socket, "/v1/leave", Beat(request.caller))
+            seconds = await until_notified(socket, "/v1/join", request)
+            await until_notified(socket, "/v1/leave", Beat(request.caller))
             socket.writer.close()
             return seconds
 
-        return self._run(visit())
+        return self._run(join_and_leave())
 
     def _run(self, work: Coroutine[Any, Any, T]) -> T:
         return asyncio.run_coroutine_threadsafe(work, self._loop).result()
@@ -95,10 +97,12 @@ class Crowd:
         )
         joined = msgspec.json.decode(await calls.call("/v1/join", request), type=models.Joined)
         await watch.send("/v1/watch", WatchRequest(request.caller, commands={"work": 1}))
-        self._tasks.append(asyncio.create_task(self._beat(calls, request.caller, joined.lease / 3)))
+        self._tasks.append(
+            asyncio.create_task(self._send_heartbeats(calls, request.caller, joined.lease / 3))
+        )
         self._tasks.append(asyncio.create_task(self._follow(watch)))
 
-    async def _beat(self, socket: _Socket, caller: Caller, period: float) -> None:
+    async def _send_heartbeats(self, socket: _Socket, caller: Caller, period: float) -> None:
         links = {f"agent-{index}": models.LinkReport("rdma") for index in range(2)}
         await asyncio.sleep(random.uniform(0, period))
         for serial in range(1, 10_000):
@@ -110,22 +114,22 @@ class Crowd:
             await asyncio.sleep(period)
 
     async def _follow(self, socket: _Socket) -> None:
-        while (news := await socket.reader.read(2**16)) and b'"failure"' not in news:
-            if b'"alias":"guest"' in news:
-                self._yet_to_hear -= 1
-                if not self._yet_to_hear:
-                    self._all_have_heard.set()
-        raise ConnectionError(f"the watch ended: {news!r}")
+        while (chunk := await socket.reader.read(2**16)) and b'"failure"' not in chunk:
+            if b'"alias":"guest"' in chunk:
+                self._unnotified -= 1
+                if not self._unnotified:
+                    self._all_notified.set()
+        raise ConnectionError(f"the watch ended: {chunk!r}")
 
 
 @contextlib.contextmanager
-def crowd(url: str) -> Iterator[Crowd]:
+def simulated_agents(url: str) -> Iterator[SimulatedAgents]:
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
-    gc.disable()  # its pauses would bunch the heartbeats, as separate processes never would
+    gc.disable()  # Collection pauses would bunch the heartbeats, which separate processes never do.
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, daemon=True).start()
-    yield Crowd(url, loop)
+    yield SimulatedAgents(url, loop)
     loop.call_soon_threadsafe(loop.stop)
 
 

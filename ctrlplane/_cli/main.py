@@ -1,4 +1,4 @@
-"""The `ctrlplane` command."""
+"""Defines the `ctrlplane` command and its subcommands."""
 
 import logging
 from collections.abc import Iterator
@@ -26,15 +26,17 @@ app = typer.Typer(
     no_args_is_help=True,
     add_completion=False,
     context_settings={"help_option_names": ["-h", "--help"]},
-    pretty_exceptions_enable=False,  # they can show local variables, the token among them
+    pretty_exceptions_enable=False,  # They can show local variables, such as the token.
 )
-topology = typer.Typer(help="Declare which agents are linked, and see it.", no_args_is_help=True)
+topology = typer.Typer(
+    help="Declare which agents are linked, and check the result.", no_args_is_help=True
+)
 app.add_typer(topology, name="topology")
 
 Url = Annotated[
     str | None,
     typer.Option(
-        help="Where the control plane is; replicas go between commas.",
+        help="Where the control plane is; separate replicas with commas.",
         show_default=f"$MESHRDMA_CTRL_URL, else http://127.0.0.1:{DEFAULT_PORT}",
     ),
 ]
@@ -68,7 +70,7 @@ def serve(
     ] = DEFAULT_KEEP_SECONDS,
 ) -> None:
     """Run a control plane until SIGINT or SIGTERM."""
-    # Imported here so that the other commands start quickly.
+    # The server is imported here so that the other commands start quickly.
     import asyncio
 
     from ctrlplane._server.run import serve_until_signalled
@@ -124,7 +126,7 @@ def apply(
 def status(
     url: Url = None, scope: Scope = DEFAULT_SCOPE, token: Token = None, as_json: Json = False
 ) -> None:
-    """Show wanted against actual links, with the reason for each gap."""
+    """Compare the wanted links with the actual ones, and say why any are down."""
     with _client(url, scope, token) as client:
         (print_json if as_json else tables.topology)(_status(client))
 

@@ -6,7 +6,7 @@ from ctrlplane._schema.models import AgentSummary
 from ctrlplane._schema.topology import TopologyStatus
 from ctrlplane._terminal import print_table
 
-_MOST_LINKS = 50
+_MOST_LINKS = 50  # With more links than this, the table leaves out those that are up.
 
 
 def agents(summaries: list[AgentSummary]) -> None:
@@ -44,8 +44,8 @@ def topology(status: TopologyStatus) -> None:
     transports = ", ".join(f"{n} over {name}" for name, n in sorted(status.by_transport.items()))
     print(f"\n{status.up} of {status.wanted} wanted links are up", end="")
     print(f" ({transports})" if transports else "")
-    gaps = sum(link.state != "up" for link in status.links)
-    shown = status.links[: _MOST_LINKS if len(status.links) <= _MOST_LINKS else gaps]
+    mismatches = sum(link.state != "up" for link in status.links)
+    shown = status.links[: _MOST_LINKS if len(status.links) <= _MOST_LINKS else mismatches]
     rows = [
         (*link.agents, link.state, link.transport or "", link.wanted_by or "", link.reason or "")
         for link in shown

@@ -1,8 +1,7 @@
-"""The public client."""
+"""The public client, which inspects and controls the agents of one scope."""
 
 import os
 import secrets
-import time
 from collections.abc import Mapping
 from typing import Any, Self, TypeVar
 from urllib.parse import urlencode
@@ -10,16 +9,10 @@ from urllib.parse import urlencode
 from ctrlplane._client.http.endpoint import endpoints_of
 from ctrlplane._client.http.pool import Pool
 from ctrlplane._client.job import Job
-from ctrlplane._schema.arguments import (
-    FOREVER,
-    check_integer,
-    check_labels,
-    check_name,
-    check_seconds,
-    check_token,
-)
+from ctrlplane._client.long_poll import LongPoll
+from ctrlplane._schema.arguments import check_integer, check_labels, check_name, check_token
 from ctrlplane._schema.json_values import plain_json
-from ctrlplane._schema.limits import MAX_VALUE_BYTES, MAX_WAIT_SECONDS
+from ctrlplane._schema.limits import MAX_VALUE_BYTES
 from ctrlplane._schema.models import AgentSummary, Order
 from ctrlplane._schema.protocol import (
     DEFAULT_PORT,
@@ -37,7 +30,6 @@ from ctrlplane._schema.protocol import (
 T = TypeVar("T")
 
 _REQUEST_TIMEOUT = 10.0
-_LEAST_REQUEST_TIMEOUT = 2.0  # even `timeout=0` must leave the server time to answer
 
 
 class Client:
@@ -57,7 +49,7 @@ class Client:
             token = os.environ.get("MESHRDMA_TOKEN")
         self._scope = DEFAULT_SCOPE if scope is None else check_name("scope", scope)
         self._pool = Pool(endpoints_of(url, check_token(token)))
-        self._request_timeout = _REQUEST_TIMEOUT  # an agent lowers it to its own
+        self._request_timeout = _REQUEST_TIMEOUT  # An agent lowers this to its own timeout.
 
     @property
     def url(self) -> str:
@@ -81,20 +73,18 @@ class Client:
         """
         labels = check_labels(select)
         at_least = check_integer("at_least", at_least)
-        seconds = check_seconds("timeout", timeout, if_none=FOREVER)
-        deadline = time.monotonic() + seconds
-        slack = min(max(seconds, _LEAST_REQUEST_TIMEOUT), self._request_timeout)
+        poll = LongPoll(timeout, self._request_timeout)
         while True:
-            wait = min(max(deadline - time.monotonic(), 0.0), MAX_WAIT_SECONDS) if at_least else 0.0
+            wait = poll.next_wait() if at_least else 0.0
             request = SearchRequest(self._scope, labels, at_least, wait)
-            aliases = self._pool.call("/v1/search", request, list[str], wait + slack)
+            aliases = self._pool.call("/v1/search", request, list[str], wait + poll.margin)
             if len(aliases) >= at_least:
                 return aliases
-            if time.monotonic() >= deadline:
+            if poll.has_expired():
                 wanted = f" with labels {labels}" if labels else ""
                 raise TimeoutError(
                     f"saw {len(aliases)} of {at_least} agents{wanted} in scope {self._scope!r} "
-                    f"after {seconds:g} s; check that the rest are running and use {self.url}"
+                    f"after {poll.seconds:g} s; check that the rest are running and use {self.url}"
                 )
 
     def get_resource(self, alias: str) -> dict[str, Any] | None:
@@ -111,7 +101,8 @@ class Client:
 
         A mistake in it is a ValueError that names its place, and changes nothing.
         """
-        from ctrlplane._client.topology_file import read_topology  # agents need no YAML parser
+        # This is imported here because agents need no YAML parser.
+        from ctrlplane._client.topology_file import read_topology
 
         self._call("/v1/topology", TopologyRequest(read_topology(topology), self._scope), object)
 
@@ -205,5 +196,5 @@ class Client:
         return self._pool.call(path, body, model, self._request_timeout)
 
     def _path(self, route: str, **query: str) -> str:
-        # Names go in the query: in a path, "." and "/" would not survive normalisation.
+        # Names go in the query, because "." and "/" would not survive the normalisation of a path.
         return f"{route}?{urlencode({'scope': self._scope, **query})}"

@@ -1,17 +1,15 @@
-"""A submitted command, as its submitter follows it."""
+"""The handle with which a submitter follows a command."""
 
 import time
 from typing import Any
 
 from ctrlplane._client.http.pool import Pool
-from ctrlplane._schema.arguments import FOREVER, check_seconds
+from ctrlplane._client.long_poll import LongPoll
 from ctrlplane._schema.errors import CommandFailed, Unreachable
-from ctrlplane._schema.limits import MAX_WAIT_SECONDS
 from ctrlplane._schema.protocol import FINAL_STATES, FoundJob, JobRequest, JobState, JobView
 
-_OUTAGE_SECONDS = 60.0  # how long `result` sits out a control plane that is down
+_OUTAGE_SECONDS = 60.0  # how long `result` keeps trying while the control plane is down
 _RETRY_SECONDS = 0.1
-_LEAST_REQUEST_TIMEOUT = 2.0
 
 
 class Job:
@@ -30,17 +28,17 @@ class Job:
     @property
     def state(self) -> JobState:
         """As it stands now: "pending", "running", "succeeded", "failed" or "cancelled"."""
-        return self._ask("/v1/jobs/get").state
+        return self._request("/v1/jobs/get").state
 
     @property
     def agent(self) -> str | None:
         """The alias of the agent that runs it, or ran it last."""
-        return self._ask("/v1/jobs/get").agent
+        return self._request("/v1/jobs/get").agent
 
     @property
     def attempts(self) -> int:
         """How many times it has been given to an agent."""
-        return self._ask("/v1/jobs/get").attempts
+        return self._request("/v1/jobs/get").attempts
 
     def result(self, timeout: float | None = None) -> Any:
         """Wait for what its handler returns, even through a restart of the control plane.
@@ -48,16 +46,16 @@ class Job:
         Raises CommandFailed if it failed or was cancelled. When `timeout` seconds run out it
         raises TimeoutError, and the job goes on.
         """
-        seconds = check_seconds("timeout", timeout, if_none=FOREVER)
-        deadline, outage_ends = time.monotonic() + seconds, None
-        slack = min(max(seconds, _LEAST_REQUEST_TIMEOUT), self._request_timeout)
+        poll, outage_ends = LongPoll(timeout, self._request_timeout), None
         while True:
-            wait = min(max(deadline - time.monotonic(), 0.0), MAX_WAIT_SECONDS)
             try:
-                view, outage_ends = self._ask("/v1/jobs/get", wait, slack), None
+                view, outage_ends = (
+                    self._request("/v1/jobs/get", poll.next_wait(), poll.margin),
+                    None,
+                )
             except Unreachable:
                 outage_ends = outage_ends or time.monotonic() + _OUTAGE_SECONDS
-                if time.monotonic() >= min(deadline, outage_ends):
+                if poll.has_expired() or time.monotonic() >= outage_ends:
                     raise
                 time.sleep(_RETRY_SECONDS)
                 continue
@@ -65,17 +63,17 @@ class Job:
                 return view.result
             if view.state in FINAL_STATES:
                 raise CommandFailed(f"{self._title()} {view.error}")
-            if time.monotonic() >= deadline:
+            if poll.has_expired():
                 where = (
                     f"running on {view.agent!r}"
                     if view.state == "running"
                     else "waiting for a matching agent that has called on_command and is free"
                 )
-                raise TimeoutError(f"{self._title()} is still {where} after {seconds:g} s")
+                raise TimeoutError(f"{self._title()} is still {where} after {poll.seconds:g} s")
 
     def cancel(self) -> bool:
         """End it now; a running handler sees `command.cancelled`. False if it ended otherwise."""
-        return self._ask("/v1/jobs/cancel").state == "cancelled"
+        return self._request("/v1/jobs/cancel").state == "cancelled"
 
     def __repr__(self) -> str:
         return f"<Job {self.id!r} of {self._view.command!r}, last seen {self._view.state}>"
@@ -83,10 +81,10 @@ class Job:
     def _title(self) -> str:
         return f"the command {self._view.command!r} (job {self.id!r})"
 
-    def _ask(self, path: str, wait: float = 0.0, slack: float | None = None) -> JobView:
+    def _request(self, path: str, wait: float = 0.0, margin: float | None = None) -> JobView:
         if (view := self._view).state in FINAL_STATES:
             return view
-        request, timeout = JobRequest(self.id, self._scope, wait), slack or self._request_timeout
+        request, timeout = JobRequest(self.id, self._scope, wait), margin or self._request_timeout
         if (found := self._pool.call(path, request, FoundJob, wait + timeout).job) is None:
             raise CommandFailed(
                 f"the control plane no longer knows {self._title()}: it finished and expired, "

@@ -1,4 +1,4 @@
-"""One agent's standing with the control plane. Internal: meshrdma's agent is the only user."""
+"""The requests that an agent makes for itself. Only meshrdma's agent uses them."""
 
 import secrets
 import weakref
@@ -19,16 +19,20 @@ from ctrlplane._schema.protocol import (
     WatchRequest,
 )
 
-__all__ = ["Joined", "Membership", "Watch", "WatchBatch"]
+__all__ = ["Membership", "Watch", "WatchBatch"]
 
 T = TypeVar("T")
 
-_LEAST_SILENCE = 1.0  # with a very short lease, a busy server would pass for a dead one
-_SECONDS_PER_REGION = 1e-3
+_MIN_READ_TIMEOUT = 1.0  # Without a minimum, a very short lease would make a busy server look dead.
+_SECONDS_PER_REGION = 1e-3  # the extra time that an edit gets for each region in it
 
 
 class Membership:
-    """Thread-safe. It starts no threads and repeats no edit; `timeout` bounds each request."""
+    """One agent's membership of a scope, from joining to leaving.
+
+    Any thread may call it. It starts no threads and never repeats an edit. `timeout` limits each
+    request.
+    """
 
     def __init__(self, client: Client, *, timeout: float) -> None:
         self._client = client
@@ -37,21 +41,22 @@ class Membership:
         self.replicas = len(self._pool.endpoints)
         self._owner = secrets.token_hex(32)
         self._epoch = 0
-        self._standing: tuple[Joined, str] | None = None  # the last join, and its run
+        self._last_join: tuple[Joined, str] | None = None  # the response and the run id
         self._watches: set[weakref.ref[Watch]] = set()
 
     def join(self, record: AgentRecord, changes: Changes, *, replace: bool = False) -> Joined:
-        """Claim `record.alias` (if empty, a new name) and publish exactly `changes`.
+        """Claim `record.alias`, or a new name if that is empty, and publish exactly `changes`.
 
-        May be repeated. Raises AliasTaken if another live run holds the alias, unless `replace`.
+        The call may be repeated. It raises AliasTaken if another live run has the alias, unless
+        `replace` is true.
         """
         caller = Caller(self._client.scope, record.alias, record.run, self._owner, self._epoch)
         joined = self._edit("/v1/join", JoinRequest(caller, record, changes, replace), Joined)
-        self._standing = (joined, record.run)
+        self._last_join = (joined, record.run)
         return joined
 
     def heartbeat(self, report: Report | None = None) -> None:
-        """Give the lease a full term. Raises LeaseLost or Replaced."""
+        """Renew the lease, or raise LeaseLost or Replaced if the agent has lost its alias."""
         self._pool.call("/v1/heartbeat", Beat(self._caller(), report), Joined, self._timeout_for(0))
 
     def update(self, changes: Changes) -> None:
@@ -59,8 +64,8 @@ class Membership:
         self._edit("/v1/update", UpdateRequest(self._caller(), changes), object)
 
     def leave(self, timeout: float, report: Report | None = None) -> None:
-        """Withdraw the record, regions and wishes, if they are still this agent's."""
-        if self._standing is not None:
+        """Withdraw everything that the agent has published, if it still has its alias."""
+        if self._last_join is not None:
             self._pool.call("/v1/leave", Beat(self._caller(), report), object, timeout)
 
     def lookup(self, alias: str) -> AgentRecord | None:
@@ -68,28 +73,33 @@ class Membership:
         return self._pool.call(path, None, FoundRecord, self._timeout_for(0)).record
 
     def finish(self, task: Task, result: object, error: str | None) -> None:
-        """Report how a command ended. May be repeated."""
+        """Report how a command ended. The call may be repeated."""
         request = FinishRequest(self._caller(), task.id, task.claim, result, error)
         self._pool.call("/v1/jobs/finish", request, object, self._timeout_for(0))
 
     def watch(self, *, everyone: bool, commands: dict[str, int] | None = None) -> Watch:
-        """Follow its duties, and the aliases that it should link to or `everyone` in its scope.
+        """Follow the agent's directives, and the aliases that it should link to.
 
-        When its last watch drops, an agent has one second to watch again or send a heartbeat.
+        With `everyone`, the watch covers every alias in the scope. `commands` maps each command
+        that the agent accepts to its concurrency. When its last watch drops, an agent has one
+        second to watch again or send a heartbeat.
         """
 
         def begin() -> tuple[WatchRequest, float]:
             self._pool.check_open()
             joined, _ = self._joined()
             request = WatchRequest(self._caller(), everyone, commands or {})
-            return request, max(joined.lease, _LEAST_SILENCE)
+            return request, max(joined.lease, _MIN_READ_TIMEOUT)
 
         watch = Watch(self._pool, begin, self._timeout_for(0))
         self._watches.add(weakref.ref(watch, self._watches.discard))
         return watch
 
     def descriptors(self) -> list[int]:
-        """The open sockets of the client and the watches. Takes no lock, for use after a fork."""
+        """List the open sockets of the client and the watches.
+
+        This takes no lock, so a forked child may call it.
+        """
         found = self._pool.sockets.descriptors()
         for reference in self._watches.copy():
             if (watch := reference()) is not None:
@@ -106,16 +116,20 @@ class Membership:
             raise
 
     def _timeout_for(self, regions: int) -> float:
-        """A frozen replica must be given up while there is time to renew the lease at another."""
-        if self.replicas == 1 or self._standing is None:
+        """Return a request's timeout.
+
+        With replicas it is short, so that the agent gives up on a frozen one while there is still
+        time to renew the lease at another.
+        """
+        if self.replicas == 1 or self._last_join is None:
             return self._timeout
-        brief = min(max(self._standing[0].lease / 4, _LEAST_SILENCE), self._timeout)
+        brief = min(max(self._last_join[0].lease / 4, _MIN_READ_TIMEOUT), self._timeout)
         return brief + regions * _SECONDS_PER_REGION
 
     def _joined(self) -> tuple[Joined, str]:
-        if self._standing is None:
+        if self._last_join is None:
             raise LeaseLost("this agent has not joined the control plane; join first")
-        return self._standing
+        return self._last_join
 
     def _caller(self) -> Caller:
         joined, run = self._joined()

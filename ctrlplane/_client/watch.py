@@ -1,4 +1,4 @@
-"""The client's end of a watch."""
+"""The client's end of a watch, which is a streaming response that tells an agent of changes."""
 
 import os
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -14,10 +14,10 @@ from ctrlplane._schema.protocol import WatchLine, WatchRequest
 
 
 class Watch:
-    """A snapshot and then batches of changes, on a connection of its own.
+    """An iterator over a snapshot and then batches of changes, on a connection of its own.
 
-    One thread iterates; the request is sent when it starts. Iteration raises LeaseLost, Replaced
-    or Unreachable, and ends normally only after `close`.
+    Only one thread may iterate, and the request is sent when it starts. Iteration raises LeaseLost,
+    Replaced or Unreachable, and ends normally only after `close`.
     """
 
     def __init__(
@@ -26,7 +26,7 @@ class Watch:
         begin: Callable[[], tuple[WatchRequest, float]],
         timeout: float,
     ) -> None:
-        """`begin` gives the request and the longest silence that a healthy server keeps."""
+        """`begin` returns the request, and the longest time that a healthy server stays silent."""
         self._sockets = Sockets()
         self._pid = os.getpid()
         self._batches = _batches(pool, self._sockets, begin, timeout)
@@ -46,7 +46,7 @@ class Watch:
         return self._sockets.descriptors()
 
 
-# Not a method: without a reference cycle, dropping a Watch closes its socket at once.
+# This is not a method, so that there is no reference cycle and dropping a Watch closes its socket.
 def _batches(
     pool: Pool,
     sockets: Sockets,
@@ -69,7 +69,7 @@ def _batches_from(
 ) -> Generator[WatchBatch, None, None]:
     if sockets.interrupted:
         return
-    body, silence = begin()
+    body, read_timeout = begin()
     request = endpoint.request("/v1/watch", body, timeout)
     try:
         with (
@@ -77,7 +77,8 @@ def _batches_from(
             closing(connection.handle_request(request)) as response,
         ):
             endpoint.check(response)
-            request.extensions["timeout"]["read"] = silence  # consulted anew for the body
+            # httpcore reads this again for the body.
+            request.extensions["timeout"]["read"] = read_timeout
             for text in _lines(response.iter_stream()):
                 if sockets.interrupted:
                     return

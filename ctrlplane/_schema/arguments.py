@@ -19,7 +19,7 @@ from ctrlplane._schema.limits import (
 
 FOREVER = 1e8  # This is three years in seconds. Timers and sockets overflow on infinity.
 
-# Not str.isprintable: that follows the interpreter's Unicode tables, so two hosts could disagree.
+# str.isprintable follows the interpreter's Unicode tables, so two hosts could disagree on it.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
 

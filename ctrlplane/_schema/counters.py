@@ -1,4 +1,4 @@
-"""Sums and differences of transfer counters."""
+"""Adds and subtracts transfer counters."""
 
 import itertools
 
@@ -6,7 +6,7 @@ from ctrlplane._schema.models import Counters
 
 
 def combine(one: Counters, other: Counters, sign: int = 1) -> Counters:
-    """`one + sign * other`, and nowhere below zero."""
+    """Return `one + sign * other`, field by field. No field goes below zero."""
 
     def mix(mine: int, theirs: int) -> int:
         return max(mine + sign * theirs, 0)

@@ -1,4 +1,4 @@
-"""Errors, raised alike by the server and by the client that hears of them.
+"""The control plane's errors. The client raises the same class as the server did.
 
 ControlPlaneError
   Unreachable    no usable answer; trying again may help
@@ -9,7 +9,9 @@ ControlPlaneError
   Rejected       a malformed request, or one over a limit
   NotFound       no agent has that alias
   Conflict       the job's id names another command
-CommandFailed
+CommandFailed    a job ended without a result
+
+`_code` and `_status` are the error's name in JSON and its HTTP status.
 """
 
 from typing import ClassVar

@@ -1,4 +1,4 @@
-"""Users' own values, which must cross the control plane as JSON."""
+"""Converts a user's values, such as a command's arguments, to the JSON that is sent."""
 
 import json
 from typing import Any
@@ -7,10 +7,14 @@ from ctrlplane._schema.limits import MAX_JSON_DEPTH
 
 
 def plain_json(what: str, value: object, limit: int, *, nan_as_null: bool = False) -> Any:
-    """A copy of `value` as its receiver will see it. Arrays and tensors become lists or numbers."""
+    """Return `value` as its receiver will see it. Arrays and tensors become lists or numbers."""
     try:
         text = json.dumps(
-            value, allow_nan=nan_as_null, ensure_ascii=False, separators=(",", ":"), default=_listed
+            value,
+            allow_nan=nan_as_null,
+            ensure_ascii=False,
+            separators=(",", ":"),
+            default=_array_to_list,
         ).encode()
         plain = json.loads(text, parse_constant=lambda _: None)
     except TypeError as error:
@@ -27,7 +31,7 @@ def plain_json(what: str, value: object, limit: int, *, nan_as_null: bool = Fals
     return plain
 
 
-def _listed(value: Any) -> object:
+def _array_to_list(value: Any) -> object:
     if not hasattr(value, "tolist"):
         raise TypeError(f"it holds a {type(value).__name__}")
     return value.tolist()

@@ -1,25 +1,26 @@
-"""Bounds on everything that comes from outside, shared by the client and the server."""
+"""The limits on every input. The client and the server both check them."""
 
-MAX_BODY_BYTES = 256 * 2**20  # an agent that joins again sends all of its regions at once
+MAX_BODY_BYTES = 256 * 2**20  # An agent that joins again sends all of its regions at once.
 MAX_RECORD_BYTES = 256 * 2**10
 MAX_NAME_BYTES = 256
 MAX_REGION_NAME_BYTES = 1024
 MAX_LABELS = 64
 MAX_LABEL_VALUE_BYTES = 1024
 MAX_REGIONS = 1_000_000
-MAX_SPECS = 16_384
+MAX_SPECS = 16_384  # connections that one agent has declared
 MAX_DIMENSIONS = 64
-MAX_WORD_LENGTH = 256  # device names and the like
-MAX_DTYPE_LENGTH = 4096  # a structured one lists its fields
+MAX_WORD_LENGTH = 256  # for device names and other short strings
+MAX_DTYPE_LENGTH = 4096  # A structured dtype lists all of its fields.
 MAX_TOKEN_BYTES = 1024
-MAX_WAIT_SECONDS = 30.0  # one round of a long poll
+MAX_WAIT_SECONDS = 30.0  # for one request of a long poll
 MAX_WATCH_BACKLOG = 65_536  # changed aliases that a watcher has yet to read
 MAX_SERVED_VERSIONS = 4096
 MAX_RULES = 256
 MAX_QP_NUM = 64
-MAX_REASON_LENGTH = 512  # why a link is down
+MAX_REASON_LENGTH = 512  # for the reason why a link is down
 MAX_STATUS_BYTES = 16 * 2**10
-MAX_VALUE_BYTES = 512 * 2**10  # a command's arguments, or its result; etcd must fit both in 1.5 MiB
+# This limits a command's arguments, and its result. etcd must fit both in one value of 1.5 MiB.
+MAX_VALUE_BYTES = 512 * 2**10
 MAX_ERROR_LENGTH = 8192
 MAX_JSON_DEPTH = 64
 MAX_COMMAND_NAMES = 256

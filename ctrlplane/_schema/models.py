@@ -1,4 +1,8 @@
-"""What agents and the control plane say to each other, as JSON."""
+"""The data that agents and the control plane exchange as JSON.
+
+Field names are part of the HTTP API and of the stored values, so they must not change. Where the
+code uses another name, `field(name=...)` gives the one in JSON.
+"""
 
 from typing import Annotated, Any, Literal
 
@@ -16,10 +20,12 @@ Access = Literal["rw", "r", "none"]
 Order = Literal["drain", "stop"]
 AgentState = Literal["running", "draining", "drained", "stopped"]
 
-VISITOR_LABEL = "meshrdma.visitor"  # topologies and broadcasts leave out an agent that has it
-LATENCY_BOUNDS = tuple(4**power / 1e6 for power in range(13))  # seconds; as in csrc/link/stats.h
+# This label marks a short-lived diagnostic agent, which topologies and broadcasts leave out.
+VISITOR_LABEL = "meshrdma.visitor"
+# These are the upper bounds of the latency buckets in seconds. csrc/link/stats.h has the same.
+LATENCY_BOUNDS = tuple(4**power / 1e6 for power in range(13))
 
-# Checked when the server decodes a request, not when a model is constructed.
+# These limits are checked when a message is decoded, and not when a model is constructed.
 Word = Annotated[str, Meta(max_length=MAX_WORD_LENGTH)]
 Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Amount = Annotated[float, Meta(ge=0, le=1e18)]
@@ -53,7 +59,7 @@ class Host(Struct, frozen=True):
 
 
 class Contact(Struct, frozen=True):
-    """Where an agent accepts links, and the secret that a dialler must prove it knows."""
+    """Where an agent accepts links, and the secret that a connecting peer must prove it knows."""
 
     address: str
     port: int
@@ -66,12 +72,14 @@ class Contact(Struct, frozen=True):
 class Capabilities(Struct, frozen=True):
     cpus: Count = 0
     memory_bytes: Count = 0
-    gpus: list[Word] = []  # their models
+    gpus: list[Word] = []  # the model name of each GPU
 
 
 class AgentRecord(Struct, frozen=True):
+    """What an agent publishes about itself when it joins."""
+
     alias: str
-    run: str  # a nonce that tells one run of an alias from the next
+    run: str  # the run id, which is random and differs for each start of an agent
     labels: dict[str, str]
     host: Host
     nics: list[Nic]
@@ -81,7 +89,7 @@ class AgentRecord(Struct, frozen=True):
 
 
 class Region(Struct, frozen=True, omit_defaults=True):
-    """A registration as others may know it: no address and no key."""
+    """A registered region as other agents may see it. It holds no address and no memory key."""
 
     name: str
     nbytes: Count
@@ -90,7 +98,7 @@ class Region(Struct, frozen=True, omit_defaults=True):
     dtype: Annotated[str, Meta(max_length=MAX_DTYPE_LENGTH)] | None = None
     shape: Annotated[list[Count], Meta(max_length=MAX_DIMENSIONS)] | None = None
     strides: Annotated[list[Stride], Meta(max_length=MAX_DIMENSIONS)] | None = None  # in bytes
-    library: Word | None = None  # "torch" or "numpy", if the tensor was one of theirs
+    library: Word | None = None  # "torch" or "numpy", if the tensor came from one of them
 
 
 class ConnectionSpec(Struct, frozen=True, omit_defaults=True):
@@ -113,13 +121,15 @@ class ServedVersion(Struct, frozen=True):
     name: Word
     version: Count
     manifest: Count  # the id of the region that lists its tensors
-    digest: Word  # of a rank's contents; for an offer, of every rank's
-    rank: Count | None  # None: an offer, by an agent that pulled it
+    digest: Word  # This covers one rank's contents, or every rank's if the version is an offer.
+    rank: Count | None  # None means an offer: the agent pulled the version with `offer=True`.
     world_size: Count = 1
-    is_whole: bool = False  # an offer of every byte
+    is_whole: bool = False  # whether an offer has every byte of the version
 
 
 class Holder(Struct, frozen=True):
+    """One run of an agent that serves a version of some weights."""
+
     alias: str
     run: str
     served: ServedVersion = field(name="holding")
@@ -129,28 +139,26 @@ class Changes(Struct, frozen=True, omit_defaults=True):
     """An atomic edit of what an agent has published. None removes an entry."""
 
     regions: dict[str, Region | None] = {}
-    specs: dict[str, ConnectionSpec | None] = field(default={}, name="wishes")  # by peer alias
-    served_versions: dict[str, ServedVersion | None] = field(
-        default={}, name="holdings"
-    )  # by a key of the agent's choice
+    # The key is the peer's alias.
+    specs: dict[str, ConnectionSpec | None] = field(default={}, name="wishes")
+    # The agent chooses the key.
+    served_versions: dict[str, ServedVersion | None] = field(default={}, name="holdings")
 
 
 class PeerView(Struct, frozen=True):
-    """All that a watching agent needs to know of one other alias, as it stands now."""
+    """The current state of one other alias, as a watching agent needs to know it."""
 
     alias: str
-    record: AgentRecord | None  # None: nobody holds the alias
-    spec: ConnectionSpec | None = field(
-        name="wish"
-    )  # what that agent has declared towards the watcher
-    planned: ConnectionSpec | None = None  # what the topology wants between the two
+    record: AgentRecord | None  # None means that no agent has the alias.
+    spec: ConnectionSpec | None = field(name="wish")  # what that agent declared to the watcher
+    planned: ConnectionSpec | None = None  # the link that the topology wants between the two
 
 
 class Task(Struct, frozen=True):
     """One attempt at a command, given to one agent."""
 
     id: str
-    claim: str  # a nonce that names the attempt
+    claim: str  # a random id of this attempt
     command: str
     args: Any
     attempt: int
@@ -158,16 +166,18 @@ class Task(Struct, frozen=True):
 
 
 class Directives(Struct, frozen=True):
-    """All that is asked of an agent, as it stands now."""
+    """Everything that is currently asked of an agent: an order, and the commands to run."""
 
     order: Order | None = None
     tasks: list[Task] = []
 
 
 class WatchBatch(Struct, frozen=True):
-    snapshot: bool  # True: `views` is everything that the watch covers
+    """One update of a watch."""
+
+    snapshot: bool  # If this is true, `views` lists every alias that the watch covers.
     views: list[PeerView]
-    directives: Directives | None = field(default=None, name="duties")  # None: as before
+    directives: Directives | None = field(default=None, name="duties")  # None means unchanged.
 
 
 class Joined(Struct, frozen=True):
@@ -182,14 +192,15 @@ class Counters(Struct, frozen=True):
     writes: Count = 0
     bytes_read: Count = 0
     bytes_written: Count = 0
-    errors: Annotated[dict[Word, Count], Meta(max_length=32)] = {}  # by class
+    errors: Annotated[dict[Word, Count], Meta(max_length=32)] = {}  # by exception class
     latency_seconds: Amount = 0.0
-    # How many took up to each of LATENCY_BOUNDS but over the one before, and then the rest.
+    # Each item counts the transfers in one bucket of LATENCY_BOUNDS. The last counts the slower
+    # ones.
     latency_counts: Annotated[list[Count], Meta(max_length=len(LATENCY_BOUNDS) + 1)] = []
 
 
 class Load(Struct, frozen=True):
-    cpu_cores: Amount = 0.0  # that its process has been using
+    cpu_cores: Amount = 0.0  # the cores that the agent's process has recently been using
     resident_bytes: Count = 0
     commands: Count = 0
     regions: Count = 0
@@ -197,14 +208,14 @@ class Load(Struct, frozen=True):
 
 
 class LinkReport(Struct, frozen=True, omit_defaults=True, gc=False):
-    transport: Word | None = None  # None: it is down
+    transport: Word | None = None  # None means that the link is down.
     reason: Annotated[str, Meta(max_length=MAX_REASON_LENGTH)] | None = None
 
 
 class Report(Struct, frozen=True):
-    """What a heartbeat carries."""
+    """What an agent reports about itself in a heartbeat."""
 
-    serial: Count = 0  # rises within a run
+    serial: Count = 0  # This rises with each report of a run, so that a late report can be ignored.
     state: AgentState = "running"
     status: dict[str, Any] = {}
     load: Load = Load()
@@ -213,7 +224,7 @@ class Report(Struct, frozen=True):
 
 
 class AgentSummary(Struct, frozen=True):
-    """An agent as a listing shows it: its record without the contact."""
+    """An agent as a listing shows it. It leaves out the contact, which holds a secret."""
 
     alias: str
     host: Host
@@ -235,6 +246,8 @@ class AgentSummary(Struct, frozen=True):
 
 
 class Resource(AgentSummary, frozen=True):
+    """An agent's summary together with its regions, as `get_resource` returns it."""
+
     memory_keys: list[str]
     regions: dict[str, Region]
 

@@ -1,4 +1,4 @@
-"""The envelopes of the HTTP API: request bodies, failures and the lines of a watch."""
+"""The messages of the HTTP API: request bodies, responses, failures and the lines of a watch."""
 
 from typing import Annotated, Any, Literal
 
@@ -24,13 +24,13 @@ from ctrlplane._schema.models import (
 )
 from ctrlplane._schema.topology import Topology
 
-# On every response, so that a client can tell a control plane from any other web server.
+# Every response has this header, so that a client can tell a control plane from another server.
 API_HEADER = "Ctrlplane-Api"
 API_VERSION = "1"
 DEFAULT_PORT = 3000
 DEFAULT_SCOPE = "default"
 DEFAULT_LEASE_SECONDS = 10.0
-DEFAULT_KEEP_SECONDS = 86_400.0  # of a finished command
+DEFAULT_KEEP_SECONDS = 86_400.0  # how long a finished job is remembered
 
 JobState = Literal["pending", "running", "succeeded", "failed", "cancelled"]
 FINAL_STATES = ("succeeded", "failed", "cancelled")
@@ -40,13 +40,14 @@ Concurrency = Annotated[int, Meta(ge=1, le=MAX_CONCURRENCY)]
 
 
 class Caller(Struct, frozen=True):
-    """Which agent a request speaks for, and its proof."""
+    """The agent that sends a request. `owner` is a secret that only this run of the agent knows."""
 
     scope: str
     alias: str
     run: Word
     owner: Annotated[str, Meta(min_length=16, max_length=256)]
-    # Rises when the agent gives up on a request, so that one cannot undo a later one.
+    # The agent raises its epoch when it gives up on a request. The server refuses edits from an
+    # earlier epoch, so that a delayed request cannot undo a later one.
     epoch: Count = 0
 
     def __repr__(self) -> str:
@@ -61,6 +62,8 @@ class JoinRequest(Struct, frozen=True):
 
 
 class Beat(Struct, frozen=True):
+    """The body of a heartbeat, and of a request to leave."""
+
     caller: Caller
     report: Report | None = None
 
@@ -73,7 +76,7 @@ class UpdateRequest(Struct, frozen=True):
 class WatchRequest(Struct, frozen=True):
     caller: Caller
     everyone: bool = False
-    # The commands that it takes while this watch lasts, and how many of each at once.
+    # The agent accepts these commands while this watch lasts, and runs this many of each at once.
     commands: Annotated[dict[Word, Concurrency], Meta(max_length=MAX_COMMAND_NAMES)] = {}
 
 
@@ -85,21 +88,22 @@ class SearchRequest(Struct, frozen=True):
 
 
 class VersionRequest(Struct, frozen=True):
-    """For the newest version from `least` to `most` that can be read whole."""
+    """Asks for the newest version from `least` to `most` that can be read whole."""
 
     name: str
     least: Count = 0
     most: Count = 2**63 - 1
     scope: str = DEFAULT_SCOPE
-    wait: Wait = 0.0  # ends early if the publishers have a version above `most`
-    reader: Word | None = None  # an alias whose offers do not count, as it cannot read from them
+    wait: Wait = 0.0  # The wait ends early if a version above `most` has been published.
+    # This alias's offers do not count, since an agent cannot read from itself.
+    reader: Word | None = None
 
 
 class FoundVersion(Struct, frozen=True):
     version: int | None
-    holders: list[Holder]  # every publisher of it, oldest first, and a sample of its offers
+    holders: list[Holder]  # all its publishers, oldest first, and a sample of its offers
     available: list[int]
-    is_superseded: bool = False  # the publishers have a version above `most`
+    is_superseded: bool = False  # whether a version above `most` has been published
 
 
 class TopologyRequest(Struct, frozen=True):
@@ -150,7 +154,7 @@ class JobView(Struct, frozen=True):
     command: str
     state: JobState
     attempts: int
-    agent: str | None  # of the latest attempt
+    agent: str | None  # the alias of the agent that had the latest attempt
     result: Any
     error: str | None
 
@@ -168,7 +172,7 @@ class FoundResource(Struct, frozen=True):
 
 
 class Done(Struct, frozen=True):
-    """An answer with nothing to tell."""
+    """An empty response."""
 
 
 class Failure(Struct, frozen=True):

@@ -4,12 +4,13 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from ctrlplane._schema.arguments import check_labels
 from ctrlplane._schema.limits import MAX_QP_NUM, MAX_RULES
 
 Kind = Literal["full-mesh", "ring", "star", "bipartite"]
 TransportName = Literal["local", "rdma", "tcp"]
 
-TWO_SIDED = ("star", "bipartite")
+_TWO_SIDED = ("star", "bipartite")
 
 
 class Rule(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -19,13 +20,17 @@ class Rule(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     transport: TransportName | None = None
     qp_num: Annotated[int, Meta(ge=1, le=MAX_QP_NUM)] = 1
 
-    def flaw(self) -> str | None:
-        if self.kind in TWO_SIDED and not self.to:
+    def __post_init__(self) -> None:
+        # This also runs on stored rules, so a stricter check could make a store unreadable.
+        check_labels(self.select)
+        check_labels(self.to)
+        if self.kind in _TWO_SIDED and not self.to:
             side = "hub" if self.kind == "star" else "other side"
-            return f"a {self.kind} rule needs `to`, with the labels of its {side}"
-        if self.kind not in TWO_SIDED and self.to is not None:
-            return f"a {self.kind} rule takes no `to`; did you mean the kind 'bipartite'?"
-        return None
+            raise ValueError(f"a {self.kind} rule needs `to`, with the labels of its {side}")
+        if self.kind not in _TWO_SIDED and self.to is not None:
+            raise ValueError(
+                f"a {self.kind} rule takes no `to`; did you mean the kind 'bipartite'?"
+            )
 
 
 class Topology(Struct, frozen=True, forbid_unknown_fields=True):
@@ -36,22 +41,23 @@ class RuleStatus(Struct, frozen=True):
     rule: Rule
     selected: int
     selected_to: int | None
-    problem: str | None  # why it wants no link
+    problem: str | None  # why the rule produces no link
 
 
 class LinkStatus(Struct, frozen=True, gc=False):
     agents: tuple[str, str]
-    state: Literal["up", "down", "unwanted"]  # the last: up, and about to be dropped
+    state: Literal["up", "down", "unwanted"]  # An "unwanted" link is up, and about to be dropped.
     wanted_by: Literal["topology", "agent"] | None
     transport: str | None
     reason: str | None  # why it is down
 
 
 class TopologyStatus(Struct, frozen=True):
-    converged: bool  # every wanted link is up, and no other
+    converged: bool  # whether every wanted link is up, and no other link is
     wanted: int
-    up: int  # of those that are wanted
+    up: int  # how many of the wanted links are up
     unwanted: int
     by_transport: dict[str, int]
     rules: list[RuleStatus]
-    links: list[LinkStatus]  # gaps first; of very many, an even sample
+    # Links that differ from what is wanted come first. A very long list is sampled evenly.
+    links: list[LinkStatus]

@@ -1,20 +1,83 @@
-"""A control plane inside the calling process."""
+"""Runs a control plane on a background thread of the calling process.
 
-from typing import TYPE_CHECKING
+`import ctrlplane` loads this module. It imports asyncio and the rest of the server only when a
+server starts, so that clients do not pay for loading them.
+"""
+
+import os
+import threading
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, Self
 
 if TYPE_CHECKING:
-    from ctrlplane._server.thread import ServerThread
+    from ctrlplane._server.settings import Settings
 
 
-def embedded(host: str = "127.0.0.1", port: int = 0, *, token: str | None = None) -> "ServerThread":
+class ServerThread:
+    """A running control plane, at `url`. A context manager."""
+
+    def __init__(self, settings: "Settings") -> None:
+        import asyncio
+
+        from ctrlplane._server.run import serving
+
+        async def serve() -> None:
+            try:
+                async with serving(settings) as url:
+                    started.set_result(url)
+                    await asyncio.wrap_future(self._stop)
+            except BaseException as error:
+                if started.done():
+                    raise
+                started.set_exception(error)
+
+        self._pid = os.getpid()
+        self._stop: Future[None] = Future()
+        self._stop_lock = threading.Lock()
+        started: Future[str] = Future()
+        # The thread is a daemon, so that a program that never closes the server still exits.
+        self._thread = threading.Thread(
+            target=lambda: asyncio.run(serve()),
+            name="ctrlplane",
+            daemon=True,
+        )
+        self._thread.start()
+        try:
+            self._url = started.result()
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def url(self) -> str:
+        return self._url
+
+    def close(self) -> None:
+        """Stop serving and free the port. Harmless when repeated, or in a forked child."""
+        if self._pid != os.getpid():
+            return
+        with self._stop_lock:
+            if not self._stop.done():
+                self._stop.set_result(None)
+        self._thread.join()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<control plane at {self._url}>"
+
+
+def embedded(host: str = "127.0.0.1", port: int = 0, *, token: str | None = None) -> ServerThread:
     """Start a control plane in a background thread, with its state in memory.
 
     It is serving on return, at `.url`. Stop it with `.close()`, or use it as a context manager.
     Port 0 picks a free one. A host beyond loopback needs a token (ValueError); an address that
     cannot be bound is a ControlPlaneError.
     """
-    # Imported here so that clients do not pay for loading the server.
     from ctrlplane._server.settings import Settings
-    from ctrlplane._server.thread import ServerThread
 
     return ServerThread(Settings(host=host, port=port, token=token))

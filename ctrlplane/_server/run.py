@@ -16,11 +16,11 @@ from aiohttp.http import HttpProcessingError
 
 from ctrlplane._schema.errors import ControlPlaneError
 from ctrlplane._server.http.app import build_app
-from ctrlplane._server.services.services import Plane
+from ctrlplane._server.services.services import Services
 from ctrlplane._server.settings import Settings
 from ctrlplane._server.store import open_store
 
-_BACKLOG = 4096  # a whole fleet reconnects at once after a restart
+_BACKLOG = 4096  # All agents reconnect at once after a restart.
 _IDLE_CONNECTION_SECONDS = 3600.0
 _DRAIN_SECONDS = 0.2
 _COLLECTION_SECONDS = 120.0
@@ -30,33 +30,34 @@ _http_log = logging.getLogger("ctrlplane.http")
 
 @asynccontextmanager
 async def serving(settings: Settings) -> AsyncIterator[str]:
-    """Serve for the length of the block, which gets the URL."""
+    """Run a server until the block ends, and yield its URL."""
     tls = settings.tls_context()
     async with AsyncExitStack() as stack:
-        # The port comes first: a server started twice should hear of that, not of the store.
+        # Bind first, so that a server that is started twice reports the busy port and not the
+        # locked store.
         listener = stack.enter_context(_listen(settings))
         store = await open_store(settings.store)
         stack.push_async_callback(store.close)
-        plane = Plane(store, settings)
-        await plane.start()
+        services = Services(store, settings)
+        await services.start()
         runner = web.AppRunner(
-            build_app(plane, settings.token),
-            handler_cancellation=True,  # how a watch learns that its agent has gone
+            build_app(services, settings.token),
+            handler_cancellation=True,  # This is how a watch learns that its agent has gone.
             shutdown_timeout=_DRAIN_SECONDS,
             keepalive_timeout=_IDLE_CONNECTION_SECONDS,
-            auto_decompress=False,  # or a small body could outgrow the limit
+            auto_decompress=False,  # A small compressed body could outgrow the size limit.
             access_log=None,
             logger=_http_log,
         )
         await runner.setup()
         stack.push_async_callback(runner.cleanup)
-        stack.callback(plane.stop)
+        stack.callback(services.stop)
         await web.SockSite(runner, listener, ssl_context=tls, backlog=_BACKLOG).start()
         yield _url(listener, settings)
 
 
 async def serve_until_signalled(settings: Settings, ready: Callable[[str], None]) -> None:
-    # Each agent holds two sockets or more, and the usual soft limit is 1024.
+    # Each agent holds two sockets or more, and the usual soft limit is only 1024 descriptors.
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if hard != resource.RLIM_INFINITY:
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
@@ -64,24 +65,25 @@ async def serve_until_signalled(settings: Settings, ready: Callable[[str], None]
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     async with serving(settings) as url:
-        # Heartbeats leave no cycles, but their ebb and flow sets off a collection every few
-        # seconds, and with 5,000 agents each is a pause of a third of a second.
+        # Heartbeats create no reference cycles, but their allocations trigger a collection every
+        # few seconds. With 5,000 agents each one pauses the server for a third of a second, so
+        # collect on a slow timer instead.
         gc.freeze()
         gc.disable()
         ready(url)
-        _collect_now_and_then()
+        _collect_periodically()
         await stop.wait()
 
 
-def _collect_now_and_then() -> None:
+def _collect_periodically() -> None:
     gc.collect()
-    asyncio.get_running_loop().call_later(_COLLECTION_SECONDS, _collect_now_and_then)
+    asyncio.get_running_loop().call_later(_COLLECTION_SECONDS, _collect_periodically)
 
 
 def _listen(settings: Settings) -> socket.socket:
     host, port = settings.host, settings.port
     try:
-        # IPv4 first, since the default URL of a client is 127.0.0.1.
+        # Prefer IPv4, since a client's default URL is 127.0.0.1.
         found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
         family, _, _, _, address = min(found, key=lambda info: info[0] != socket.AF_INET)
         ip = ipaddress.ip_address(address[0])
@@ -105,14 +107,15 @@ def _listen(settings: Settings) -> socket.socket:
 
 def _url(listener: socket.socket, settings: Settings) -> str:
     address, port = listener.getsockname()[:2]
-    # A wildcard is no place to connect to. A name is kept, since a certificate is made out to it.
+    # A client cannot connect to a wildcard address. A host name is kept, since a certificate names
+    # it.
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, settings.host)
     scheme = "http" if settings.tls_cert is None else "https"
     return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
 
 
 def _hide_request_text(record: logging.LogRecord) -> bool:
-    """aiohttp quotes the line that it could not parse, and that may be the token's."""
+    """Keep aiohttp from logging a line that it could not parse, which may hold the token."""
     if record.exc_info and isinstance(error := record.exc_info[1], HttpProcessingError):
         record.msg, record.args = "refused a request that is not valid HTTP (%s)", (error.code,)
         record.exc_info = None

@@ -1,11 +1,11 @@
-"""How a server is to run."""
+"""The settings of a server, which are the flags of `ctrlplane serve`."""
 
 import os
 import ssl
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ctrlplane._schema.arguments import check_name, check_token
+from ctrlplane._schema.arguments import check_integer, check_name, check_seconds, check_token
 from ctrlplane._schema.limits import MAX_LEASE_SECONDS, MIN_LEASE_SECONDS
 from ctrlplane._schema.protocol import DEFAULT_KEEP_SECONDS, DEFAULT_LEASE_SECONDS
 from ctrlplane._server.store import MEMORY_URL
@@ -26,17 +26,13 @@ class Settings:
     def __post_init__(self) -> None:
         self.host = check_name("host", self.host).removeprefix("[").removesuffix("]")
         self.token = check_token(self.token)
-        if not isinstance(self.port, int):
-            raise TypeError(f"port must be an int, not {type(self.port).__name__}")
-        if not 0 <= self.port <= 65535:
-            raise ValueError(f"port must be from 0 to 65535, but is {self.port}")
+        self.port = check_integer("port", self.port, 0, 65535)
         if not MIN_LEASE_SECONDS <= self.lease <= MAX_LEASE_SECONDS:
             raise ValueError(
                 f"the lease must be from {MIN_LEASE_SECONDS:g} to {MAX_LEASE_SECONDS:g} seconds, "
                 f"but is {self.lease:g}"
             )
-        if not self.keep_finished > 0:
-            raise ValueError(f"--keep-finished must be above 0, but is {self.keep_finished:g}")
+        check_seconds("--keep-finished", self.keep_finished, allow_zero=False)
         if (self.tls_cert is None) != (self.tls_key is None):
             raise ValueError("--tls-cert and --tls-key go together; pass both or neither")
 
@@ -55,10 +51,14 @@ class Settings:
 
 
 def default_store(port: int) -> str:
-    """A file named by the port. No agent could find a random port again, so that needs none."""
+    """Return the URL of a SQLite file that is named after the port.
+
+    A server on a random port keeps its state in memory, since no agent could find it again after a
+    restart.
+    """
     if port == 0:
         return MEMORY_URL
     state = Path(os.environ.get("XDG_STATE_HOME", ""))
-    if not state.is_absolute():  # the XDG specification says to ignore such a value
+    if not state.is_absolute():  # The XDG specification says to ignore a relative path.
         state = Path.home() / ".local" / "state"
     return f"sqlite:///{state / 'meshrdma' / f'ctrlplane-{port}.db'}"

@@ -1,3 +1,5 @@
+"""Fixtures that start servers, connect clients and join members that have no data plane."""
+
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -5,10 +7,11 @@ from contextlib import ExitStack
 import pytest
 
 import ctrlplane
+from ctrlplane._client.http.endpoint import Endpoint
 from ctrlplane._client.membership import Membership
 from ctrlplane._schema.models import Changes
+from ctrlplane._server.embedded import ServerThread
 from ctrlplane._server.settings import Settings
-from ctrlplane._server.thread import ServerThread
 
 from .support import TIMEOUT, Follower, ServerProcess, record
 
@@ -53,7 +56,7 @@ def server(start):
 
 @pytest.fixture
 def connect(request, stack):
-    """Makes a client: of the `server` fixture, unless given another."""
+    """Makes a client of the given server, or of the `server` fixture."""
 
     def connect(server=None, **options):
         url = (server or request.getfixturevalue("server")).url
@@ -69,7 +72,7 @@ def client(connect):
 
 @pytest.fixture
 def join(request):
-    """Joins an agent: through the `client` fixture, unless given another."""
+    """Joins an agent through the client `via`, or through the `client` fixture."""
 
     def join(alias, changes=None, *, via=None, replace=False, timeout=TIMEOUT, **labels):
         member = Membership(via or request.getfixturevalue("client"), timeout=timeout)
@@ -93,6 +96,19 @@ def follow(stack):
         return follower
 
     return follow
+
+
+@pytest.fixture
+def sent(monkeypatch):
+    """The body of every request that a client has tried to send during the test."""
+    bodies, build = [], Endpoint.request
+
+    def request(self, path, body, timeout):
+        bodies.append(body)
+        return build(self, path, body, timeout)
+
+    monkeypatch.setattr(Endpoint, "request", request)
+    return bodies
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""Builders and waits shared by the control plane's tests."""
+"""Builders of models, a watch reader and a server process for the control plane's tests."""
 
 import queue
 import re
@@ -7,8 +7,10 @@ import select
 import subprocess
 import sys
 import threading
-import time
 from pathlib import Path
+
+import httpx
+import msgspec
 
 from ctrlplane import ControlPlaneError
 from ctrlplane._schema.models import (
@@ -48,11 +50,9 @@ def specs(*peers):
     return Changes(specs={peer: ConnectionSpec() for peer in peers})
 
 
-def wait_until(condition):
-    deadline = time.monotonic() + TIMEOUT
-    while not condition():
-        assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.005)
+def post(server, path, body):
+    """Send a body to a server as it is, without the client's checks."""
+    return httpx.post(server.url + path, content=msgspec.json.encode(body), trust_env=False)
 
 
 class Follower:
@@ -65,7 +65,7 @@ class Follower:
         self._thread.start()
 
     def step(self):
-        """The next batch, the error that ended the watch, or None if it ended normally."""
+        """Return the next batch, the error that ended the watch, or None if it ended normally."""
         return self._steps.get(timeout=TIMEOUT)
 
     def views(self):
@@ -104,6 +104,6 @@ class ServerProcess:
         self.port = int(self.url.rpartition(":")[2])
 
     def stop(self, signal):
-        """Returns what the server wrote after its first line."""
+        """Send the signal, and return what the server wrote after its first line."""
         self.process.send_signal(signal)
         return "".join(self.process.communicate(timeout=TIMEOUT))

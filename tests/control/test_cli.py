@@ -1,3 +1,5 @@
+"""The `ctrlplane` command: its flags, signals and error messages."""
+
 import json
 import signal
 import time

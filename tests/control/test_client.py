@@ -1,3 +1,5 @@
+"""The public client: its defaults, arguments, waiting and errors."""
+
 import http.server
 import json
 import ssl
@@ -9,16 +11,22 @@ import pytest
 
 import ctrlplane
 from ctrlplane import Client, ControlPlaneError
-from ctrlplane._client import client
+from ctrlplane._client import long_poll
+from ctrlplane._client.membership import Membership
 from ctrlplane._schema.errors import Unreachable
+from tests.support.waiting import eventually
 
-from .support import CONTACT_SECRET, ROOT, TIMEOUT, regions, wait_until
+from .support import CONTACT_SECRET, ROOT, TIMEOUT, regions
+
+
+def sockets_of(client):
+    return Membership(client, timeout=TIMEOUT).descriptors()
 
 
 def test_importing_loads_no_server():
     code = "import sys, ctrlplane; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).split()
-    assert not {"aiohttp", "typer", "rich", "sqlite3"} & set(loaded)
+    assert not {"aiohttp", "yaml", "typer", "rich", "sqlite3"} & set(loaded)
     assert sorted(ctrlplane.__all__) == [
         "Client",
         "CommandFailed",
@@ -35,7 +43,8 @@ def test_defaults_come_from_the_environment(start, monkeypatch, closed_port):
     monkeypatch.setenv("MESHRDMA_TOKEN", "sécret token")
     for name in ("http_proxy", "HTTP_PROXY", "ALL_PROXY"):
         monkeypatch.setenv(name, f"http://127.0.0.1:{closed_port}")
-    monkeypatch.setattr(ssl, "create_default_context", None)  # http must not pay for one
+    # Plain http must not load certificates.
+    monkeypatch.setattr(ssl, "create_default_context", None)
     with Client() as client:
         assert (client.url, client.list_agents()) == (server.url, [])
 
@@ -65,10 +74,10 @@ def test_listing_is_sorted_selected_and_scoped(client, connect, join):
 
 @pytest.mark.parametrize("round_seconds", [0.01, 30])
 def test_listing_waits_for_enough_matches(connect, join, threads, monkeypatch, round_seconds):
-    monkeypatch.setattr(client, "MAX_WAIT_SECONDS", round_seconds)
+    monkeypatch.setattr(long_poll, "MAX_WAIT_SECONDS", round_seconds)
     waiter = connect()
     waiting = threads.submit(waiter.list_agents, {"role": "x"}, at_least=2)
-    wait_until(waiter._pool.sockets.descriptors)
+    eventually(lambda: sockets_of(waiter))
     join("gone", role="x").leave(TIMEOUT)
     join("other", role="y")
     join("a", role="x")
@@ -101,7 +110,7 @@ def test_wrong_arguments_are_refused(client, options, error):
 
 def test_close_wakes_a_waiting_call(client, threads):
     waiting = threads.submit(client.list_agents, at_least=1)
-    wait_until(client._pool.sockets.descriptors)
+    eventually(lambda: sockets_of(client))
     client.close()
     assert "is closed" in str(waiting.exception(TIMEOUT))
     with pytest.raises(ControlPlaneError, match="is closed"):
@@ -130,7 +139,7 @@ def test_threads_share_a_client(client, join, threads):
             assert len(client.get_resource(alias)["memory_keys"]) == number + 1
 
     list(threads.map(publish, "abcdefgh", timeout=TIMEOUT))
-    assert len(client._pool.sockets.descriptors()) <= 8
+    assert len(sockets_of(client)) <= 8
 
 
 def test_no_server_is_unreachable(closed_port):

@@ -22,7 +22,7 @@ def run(scenario, *urls):
     asyncio.run(main())
 
 
-def test_of_two_servers_one_wins_and_the_other_hears_why(etcd):
+def test_one_of_two_racing_commits_wins_and_both_replicas_see_it(etcd):
     async def scenario(*stores):
         heard = [[], []]
         for store, events in zip(stores, heard, strict=True):
@@ -38,19 +38,29 @@ def test_of_two_servers_one_wins_and_the_other_hears_why(etcd):
     run(scenario, *[etcd.url()] * 2)
 
 
-def test_a_watch_that_missed_compacted_history_lists_the_difference(etcd):
+def test_a_watch_that_missed_compacted_history_lists_the_difference(etcd, monkeypatch):
+    may_watch, stream = asyncio.Event(), etcd_cluster.Cluster.stream
+
+    @contextlib.asynccontextmanager
+    async def delayed_stream(*arguments):
+        await may_watch.wait()
+        async with stream(*arguments) as lines:
+            yield lines
+
     async def scenario(writer, late):
         events = []
         await writer.subscribe("k/", lambda _: None)
         await writer.commit({}, [Put("k/kept", b""), Put("k/gone", b"")])
-        await late.subscribe("k/", events.extend)
+        monkeypatch.setattr(etcd_cluster.Cluster, "stream", delayed_stream)
+        await late.subscribe(
+            "k/", events.extend
+        )  # Its watch cannot connect until `may_watch` is set.
         events.clear()
-        late._tasks[0].cancel()  # as if its member were cut off
         await writer.commit({}, [Delete("k/gone")])
         await writer.commit({}, [Put("k/new", b"")])
         new = await writer.get("k/new")
         etcd.post(0, "/v3/kv/compaction", {"revision": new.revision, "physical": True})
-        late._tasks[0] = asyncio.create_task(late._follow("k/", events.extend))
+        may_watch.set()
         await late.sync()
         assert events == [Delete("k/gone"), new]
 
@@ -64,7 +74,7 @@ def test_another_schema_version_is_refused(etcd):
         run(None, url)
 
 
-def test_a_dead_member_is_passed_over_and_a_dead_cluster_is_named(etcd, closed_port, monkeypatch):
+def test_a_dead_member_is_skipped_and_a_dead_cluster_is_named(etcd, closed_port, monkeypatch):
     dead = f"etcd://127.0.0.1:{closed_port}"
     run(lambda store: store.get("k"), etcd.url().replace("etcd://", f"{dead},"))
     monkeypatch.setattr(etcd_cluster, "_TIMEOUT_SECONDS", 0.1)

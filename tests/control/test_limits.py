@@ -1,3 +1,5 @@
+"""The validators of names and labels."""
+
 import pytest
 
 from ctrlplane._schema.arguments import check_labels, check_name

@@ -1,3 +1,5 @@
+"""Joining, publishing, leases and leaving, as one agent does them."""
+
 import os
 import time
 
@@ -7,10 +9,10 @@ import pytest
 from ctrlplane._client.membership import Membership
 from ctrlplane._schema.errors import AliasTaken, LeaseLost, Rejected, Replaced, Unreachable
 from ctrlplane._schema.models import Changes, ConnectionSpec, Region
-from ctrlplane._schema.protocol import UpdateRequest
 from ctrlplane._server.services import registry
+from tests.support.waiting import eventually
 
-from .support import TIMEOUT, record, regions, specs, wait_until
+from .support import TIMEOUT, post, record, regions, specs
 
 
 @pytest.fixture
@@ -84,7 +86,7 @@ def test_knowing_the_run_is_not_owning_it(client, join, member):
 
 
 def test_leaving_removes_everything(client, join, follow, member):
-    member.leave(TIMEOUT)  # never joined
+    member.leave(TIMEOUT)  # Leaving before joining is harmless.
     member.join(record("a"), Changes(regions("r").regions, {"b": ConnectionSpec()}))
     member.leave(TIMEOUT)
     member.leave(TIMEOUT)
@@ -97,7 +99,7 @@ def test_leaving_removes_everything(client, join, follow, member):
 def test_heartbeats_keep_an_agent_and_silence_drops_it(start, connect, join):
     client = connect(start(lease=0.5))
     beating, silent = join("beating", via=client), join("silent", via=client)
-    wait_until(lambda: beating.heartbeat() or client.list_agents() == ["beating"])
+    eventually(lambda: beating.heartbeat() or client.list_agents() == ["beating"])
     with pytest.raises(LeaseLost):
         silent.update(regions("r"))
 
@@ -115,19 +117,19 @@ def test_an_empty_restart_asks_for_a_new_join(server, start, client, member):
     assert names(client, "a") == ["r"]
 
 
-def test_an_abandoned_update_cannot_undo_a_later_one(start, connect, join, tmp_path):
+def test_an_abandoned_update_cannot_undo_a_later_one(start, connect, join, tmp_path, sent):
     store = f"sqlite:///{tmp_path}/s.db"
     server = start(store=store)
     client = connect(server)
     member = join("a", via=client)
-    delayed = UpdateRequest(member._caller(), regions("r"))
     server.close()
     with pytest.raises(Unreachable):
-        member.update(delayed.changes)
+        member.update(regions("r"))
+    delayed = sent[-1]
     start(store=store, port=int(server.url.rpartition(":")[2]))
     member.update(Changes(regions={"r": None}))
-    with pytest.raises(Unreachable, match="overtook"):
-        client._pool.call("/v1/update", delayed, object, TIMEOUT)
+    response = post(server, "/v1/update", delayed)
+    assert (response.status_code, "overtook" in response.text) == (503, True)
     assert names(client, "a") == []
 
 
@@ -167,24 +169,24 @@ def test_limits_count_what_is_held_not_what_was_sent(client, join, monkeypatch):
     assert names(client, "a") == ["2", "3"]
 
 
-def test_a_successor_waits_out_the_grace(join, follow):
+def test_a_new_run_waits_for_the_reconnect_grace_period(join, follow):
     follow(join("a")).close()
     began = time.monotonic()
     successor = join("a", generation="2")
-    assert time.monotonic() - began < 10  # the lease is 60 s
+    assert time.monotonic() - began < 10  # The lease is 60 s.
     assert successor.lookup("a").labels == {"generation": "2"}
 
 
-def test_signs_of_life_end_the_grace(client, join, follow):
+def test_a_heartbeat_or_a_watch_ends_the_reconnect_grace_period(client, join, follow):
     beating, rewatching, doubled, dead = map(join, ["beating", "rewatching", "doubled", "dead"])
     follow(doubled)
     for member in (beating, rewatching, doubled):
         follow(member).close()
-    follow(dead).close()  # last, so its grace outlasts the others'
-    client.list_agents()  # a round trip, in which the server sees the drops
+    follow(dead).close()  # This one drops last, so its grace period ends after the others'.
+    client.list_agents()  # The server notices the drops during this round trip.
     beating.heartbeat()
     follow(rewatching)
-    wait_until(lambda: "dead" not in client.list_agents())
+    eventually(lambda: "dead" not in client.list_agents())
     assert client.list_agents() == ["beating", "doubled", "rewatching"]
 
 

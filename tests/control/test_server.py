@@ -1,3 +1,5 @@
+"""The server's handling of addresses, tokens, TLS and bad requests."""
+
 import shutil
 import socket
 import subprocess
@@ -16,7 +18,7 @@ from ctrlplane._schema.limits import MAX_BODY_BYTES
 from ctrlplane._schema.models import Changes, Host
 from ctrlplane._server.http.routes import ROUTES
 
-from .support import TIMEOUT, record, regions, specs
+from .support import TIMEOUT, post, record, regions, specs
 
 
 @pytest.fixture
@@ -109,10 +111,43 @@ def test_an_oversized_body_is_refused_unread(server):
         (record("a"), specs("x" * 257)),
     ],
 )
-def test_the_server_holds_the_limits_itself(client, mine, changes):
+def test_the_server_checks_the_limits_itself(client, mine, changes):
     with pytest.raises(Rejected, match="the limit is"):
         Membership(client, timeout=TIMEOUT).join(mine, changes)
     assert client.list_agents() == []
+
+
+CALLER = {"scope": "s", "alias": "a", "run": "r", "owner": "o" * 16}
+JOB = {"id": "1", "command": "work"}
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "message"),
+    [
+        ("/v1/search", {"scope": ""}, "scope must not be empty"),
+        ("/v1/search", {"select": {"": "x"}}, "label name"),
+        ("/v1/version", {"name": "w", "scope": "\n"}, "scope must be printable"),
+        ("/v1/order", {"alias": "", "order": "stop"}, "alias must not be empty"),
+        ("/v1/heartbeat", {"caller": CALLER | {"alias": ""}}, "alias must not be empty"),
+        ("/v1/watch", {"caller": CALLER | {"scope": ""}}, "scope must not be empty"),
+        ("/v1/update", {"caller": CALLER, "changes": {"holdings": {"": None}}}, "served version"),
+        ("/v1/jobs/submit", JOB | {"to": ""}, "to must not be empty"),
+        ("/v1/jobs/broadcast", JOB | {"args": "x" * 2**19}, "args is"),
+        (
+            "/v1/jobs/finish",
+            {"caller": CALLER, "id": "1", "claim": "", "result": "x" * 2**19},
+            "result",
+        ),
+        ("/v1/topology", {"topology": {"links": [{"kind": "star"}]}}, "links[0]"),
+        ("/v1/topology", {"topology": {"links": [{"kind": "x"}]}}, "links[0]"),
+        ("/v1/topology", {"topology": {"links": [{"kind": "ring", "selct": {}}]}}, "links[0]"),
+        ("/v1/topology", {"topology": {"links": [{"kind": "ring", "select": {"": ""}}]}}, "label"),
+    ],
+)
+def test_the_server_checks_every_kind_of_body(server, path, body, message):
+    response = post(server, path, body)
+    assert response.status_code == 400
+    assert message in response.json()["message"]
 
 
 @pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl to make a certificate")

@@ -90,7 +90,7 @@ def test_a_renewed_lease_outlives_a_neglected_one(run):
     run(scenario)
 
 
-def test_a_subscriber_hears_the_present_and_then_each_commit(run):
+def test_a_subscriber_gets_the_current_entries_and_then_each_commit(run):
     async def scenario(store):
         await store.commit({}, [Put("k/1", b"x"), Put("other", b"")])
         batches = await subscribe(store, "k/")
@@ -104,11 +104,11 @@ def test_a_subscriber_hears_the_present_and_then_each_commit(run):
     run(scenario)
 
 
-def test_a_stalled_server_does_not_blame_its_leases(run):
+def test_a_stalled_server_does_not_expire_its_leases(run):
     async def scenario(store):
         lease = await store.grant(0.1)
-        time.sleep(0.4)  # the stall
-        await asyncio.sleep(0.001)  # overdue timers run first
+        time.sleep(0.4)  # This blocks the event loop.
+        await asyncio.sleep(0.001)  # Overdue timers run first.
         assert await store.renew(lease)
 
     run(scenario)

@@ -1,3 +1,5 @@
+"""What the SQLite file keeps across restarts, and which files the server refuses."""
+
 import signal
 import sqlite3
 import time
@@ -7,8 +9,9 @@ import pytest
 
 from ctrlplane._schema.errors import AliasTaken
 from ctrlplane._server.store.interface import StoreError
+from tests.support.waiting import eventually
 
-from .support import regions, specs, wait_until
+from .support import regions, specs
 
 
 @pytest.fixture
@@ -46,10 +49,10 @@ def test_a_restart_gives_each_lease_its_full_term(start, connect, join, store):
     first = start(store=store, lease=0.5)
     join("a", via=connect(first))
     first.close()
-    time.sleep(0.5)  # the outage
+    time.sleep(0.5)  # The server stays down for a whole term.
     began = time.monotonic()
     client = connect(start(store=store, lease=60))
-    wait_until(lambda: client.list_agents() == [])
+    eventually(lambda: client.list_agents() == [])
     assert time.monotonic() - began >= 0.5
 
 
@@ -61,11 +64,11 @@ def test_heartbeats_write_nothing(start, connect, join, path, store):
     assert contents(path.parent) == before
 
 
-def test_the_file_is_private_and_holds_no_owner_secret(start, connect, join, path, store):
-    member = join("findable", via=connect(start(store=store, token="t0ken"), token="t0ken"))
+def test_the_file_is_private_and_holds_no_owner_secret(start, connect, join, path, store, sent):
+    join("findable", via=connect(start(store=store, token="t0ken"), token="t0ken"))
     stored = b"".join(contents(path.parent).values())
     assert b"findable" in stored
-    assert member._owner.encode() not in stored
+    assert sent[0].caller.owner.encode() not in stored
     assert b"t0ken" not in stored
     assert {file.stat().st_mode & 0o777 for file in path.parent.iterdir()} == {0o600}
 

@@ -1,3 +1,5 @@
+"""Reading a topology from files as people save them, and the messages for mistakes."""
+
 import json
 
 import pytest
@@ -50,6 +52,8 @@ def read(tmp_path):
         PLAIN.replace("true", "True").replace("rank: 0", 'rank: "0"'),
         PLAIN.replace("{role: trainer,", "{<<: {role: trainer, rank: 9},"),
         json.dumps(AS_DATA, indent="\t"),
+        json.dumps(AS_DATA, indent="\t", ensure_ascii=False) + "  # a comment",
+        json.dumps(AS_DATA).encode("utf-16"),
         json.dumps(AS_DATA, separators=(",", ":")).encode("utf-8-sig"),
     ],
 )
@@ -67,6 +71,19 @@ def test_a_mapping_is_read_as_a_file_is():
 def test_a_label_stays_as_it_was_typed(read, typed):
     (rule,) = read(f"links:\n- kind: ring\n  select:\n    zone: {typed}\n").links
     assert rule.select == {"zone": typed}
+
+
+@pytest.mark.parametrize("other", ["a", "\\ud83d\\ude00"])  # Only `json` reads the second.
+@pytest.mark.parametrize("typed", ["1.10", "1e3", "true"])
+def test_a_label_in_json_stays_as_it_was_typed(read, typed, other):
+    select = f'{{"zone": {typed}, "other": "{other}"}}'
+    (rule,) = read(f'{{"links": [{{"kind": "ring", "select": {select}}}]}}').links
+    assert rule.select["zone"] == typed
+
+
+def test_a_rule_that_overrides_a_merged_key_can_be_merged_again(read):
+    text = "links:\n- &a {<<: {kind: ring, qp_num: 2}, qp_num: 3}\n- {<<: *a, transport: tcp}"
+    assert read(text).links == [Rule("ring", qp_num=3), Rule("ring", transport="tcp", qp_num=3)]
 
 
 @pytest.mark.parametrize(
@@ -100,17 +117,22 @@ def test_slashes_in_a_value_are_no_comment(read, content):
         ("links:\n- kind: ring\n  select: {role: [x]}", "select.role: expected one value"),
         ("links:\n- kind: ring\n  Kind: star", "line 3.* given twice"),
         ("links:\n- {kind: ring, transport: rmda}", "did you mean 'rdma'"),
-        ("links:\n- {kind: ring, qp_num: 0}", "expected 1 to 64"),
+        ("links:\n- {kind: ring, qp_num: 0}", "line 2.* >= 1 .*qp_num"),
+        ("links:\n- {kind: ring, qp_num: 010}", "line 2.*qp_num"),
+        ("links:\n- kind: ring\n  select: {a: b, a: c}", "line 3: 'a' is given twice"),
+        ('{"links": [], "links": ["\\ud83d\\ude00"]}', "mesh.yaml: 'links' is given twice"),
+        pytest.param("- " * 400_000, "nested too deeply", id="deep"),
         ("links:\n\t- kind: ring", "line 2: .* indent with spaces"),
         ("links: []\n---\nlinks: []", "line 3: a second document"),
-        ("links: &a\n- &b {<<: *b}", "within itself"),
-        ("links: [] # d\xe9j\xe0".encode("latin-1"), "line 1: this is not UTF-8"),
-        ("links: \x01", "special characters"),
-        ('// mesh\n{"links": []}', "line 1: `//` starts a comment"),
-        ('{\n  // none yet\n  "links": []\n}', "line 2: `//` starts a comment"),
-        ('{"links": [\n{"kind": "ring"},// it\'s all\n]}', "line 2: `//` starts a comment"),
-        ('{"links": []}\n\n/* the\nend */', r"line 3: `/\*` starts a comment"),
-        ('{"links": [{"kind": "ring", "select": {/* x */ "a": "b"}}]}', r"line 1: `/\*` starts"),
+        ("links: &a\n- &b {<<: *b}", "`kind` is missing"),
+        ("links: [] # d\xe9j\xe0".encode("latin-1"), "mesh.yaml: .*save it as UTF-8"),
+        ("links: \x01", "characters are not allowed"),
+        ('// mesh\n{"links": []}', "line 1: JSON does not allow"),
+        ('{\n  // none yet\n  "links": []\n}', "line 2: JSON does not allow"),
+        ('{"links": [\n{"kind": "ring"},// it\'s all\n]}', "line 2: JSON does not allow"),
+        ('{"links": []}\n\n/* the\nend */', "line 3: JSON does not allow"),
+        ('{"links": [{"kind": "ring", "select": {/* x */ "a": "b"}}]}', "line 1: JSON does not"),
+        ('{"links": [ # a\n{"kind": "ring", "select": {"a": 1 // b\n}}]}', "line 2: JSON does not"),
     ],
 )
 def test_a_mistake_is_named_with_its_place(read, content, message):

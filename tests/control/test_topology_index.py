@@ -1,4 +1,4 @@
-"""The index of planned links, against working every pair out afresh."""
+"""Compares the incremental topology index with computing every pair from scratch."""
 
 import itertools
 from types import SimpleNamespace
@@ -7,9 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ctrlplane._schema.topology import Rule, Topology
-from ctrlplane._server.state.keys import Seat
+from ctrlplane._server.state.keys import AgentKey
 from ctrlplane._server.state.member import Member
-from ctrlplane._server.state.topology_index import Plan
+from ctrlplane._server.state.topology_index import TopologyIndex
 
 SELECTORS = st.sampled_from([{"role": "x"}, {"role": "y"}])
 RULES = st.builds(
@@ -35,15 +35,15 @@ def expected_pairs(rules, roles):
 @settings(derandomize=True, deadline=None, max_examples=200)
 @given(st.lists(RULES, max_size=3), st.lists(MOVES, max_size=25))
 def test_every_change_is_announced_and_the_pairs_are_right(rules, moves):
-    plan, roles, before = Plan(Topology(rules), ()), {}, set()
+    index, roles, before = TopologyIndex(Topology(rules), ()), {}, set()
     for number, role in moves:
         roles = {n: each for n, each in (roles | {number: role}).items() if each}
         record = SimpleNamespace(labels={"role": role})
-        member = Member(Seat("s", f"r{number}"), record, "", 1, 1, 1, 0, None) if role else None
-        announced = {tuple(sorted(pair)) for pair in plan.place(f"r{number}", member)}
+        member = Member(AgentKey("s", f"r{number}"), record, "", 1, 1, 1, 0, None) if role else None
+        announced = {tuple(sorted(pair)) for pair in index.place(f"r{number}", member)}
         now = expected_pairs(rules, roles)
-        assert sorted(plan.pairs()) == sorted(now)
+        assert sorted(index.pairs()) == sorted(now)
         assert now ^ before <= announced
         everyone = itertools.combinations(sorted(f"r{n}" for n in range(12)), 2)
-        assert {pair for pair in everyone if plan.between(*pair)} == now
+        assert {pair for pair in everyone if index.between(*pair)} == now
         before = now

@@ -1,36 +1,41 @@
+"""What a watch reports, and how it ends."""
+
 import asyncio
 import signal
 import socket
 import time
-from types import SimpleNamespace
 
 import pytest
 
+from ctrlplane._client.http.endpoint import endpoints_of
+from ctrlplane._client.http.pool import Pool
 from ctrlplane._client.membership import Membership
+from ctrlplane._client.watch import Watch
 from ctrlplane._schema.errors import LeaseLost, Replaced, Unreachable
-from ctrlplane._schema.models import Changes, ConnectionSpec, Joined, PeerView
-from ctrlplane._schema.protocol import Caller, JoinRequest
+from ctrlplane._schema.models import Changes, ConnectionSpec, PeerView
+from ctrlplane._schema.protocol import Caller, JoinRequest, WatchRequest
 from ctrlplane._server.services import watchers
 from ctrlplane._server.services.registry import Registry
 from ctrlplane._server.store import MEMORY_URL, open_store
+from tests.support.waiting import eventually
 
-from .support import TIMEOUT, record, regions, specs, wait_until
+from .support import TIMEOUT, Follower, record, regions, specs
 
 
-def test_the_snapshot_covers_wishes_in_both_directions(join, follow):
+def test_the_snapshot_covers_declared_connections_in_both_directions(join, follow):
     me = join("me", specs("wanted", "absent"))
     join("wanted")
-    join("suitor", Changes(specs={"me": ConnectionSpec(qp_num=4)}))
+    join("caller", Changes(specs={"me": ConnectionSpec(qp_num=4)}))
     join("stranger", specs("wanted"))
     assert follow(me).snapshot == {
         "absent": PeerView("absent", None, None),
-        "suitor": PeerView("suitor", me.lookup("suitor"), ConnectionSpec(qp_num=4)),
+        "caller": PeerView("caller", me.lookup("caller"), ConnectionSpec(qp_num=4)),
         "wanted": PeerView("wanted", me.lookup("wanted"), None),
     }
-    assert set(follow(me, everyone=True).snapshot) == {"absent", "suitor", "wanted", "stranger"}
+    assert set(follow(me, everyone=True).snapshot) == {"absent", "caller", "wanted", "stranger"}
 
 
-def test_a_wished_for_alias_is_followed_through_its_runs(join, follow):
+def test_a_declared_peer_is_followed_through_its_runs(join, follow):
     me = join("me")
     follower = follow(me)
     me.update(specs("peer"))
@@ -43,7 +48,7 @@ def test_a_wished_for_alias_is_followed_through_its_runs(join, follow):
     assert follower.views() == {"peer": PeerView("peer", None, None)}
 
 
-def test_a_removed_wish_sends_a_last_view_and_then_nothing(connect, join, follow):
+def test_a_removed_spec_sends_a_last_view_and_then_nothing(connect, join, follow):
     me, peer = join("me"), join("peer")
     follower = follow(me)
     peer.update(specs("me"))
@@ -90,11 +95,11 @@ def test_replacement_ends_the_watch(join, follow):
         next(old.watch(everyone=False))
 
 
-def test_keep_alives_hold_a_quiet_watch_until_its_lease_ends(start, connect, join, follow):
+def test_keep_alives_hold_an_idle_watch_until_its_lease_ends(start, connect, join, follow):
     member = join("me", via=connect(start(lease=0.5)))
     follower = follow(member)
-    until = time.monotonic() + 0.8  # with the last lease, past the second of silence allowed
-    wait_until(lambda: member.heartbeat() or time.monotonic() > until)
+    until = time.monotonic() + 0.8  # With the last lease, this outlasts the read timeout of 1 s.
+    eventually(lambda: member.heartbeat() or time.monotonic() > until)
     assert isinstance(follower.step(), LeaseLost)
 
 
@@ -112,7 +117,7 @@ def test_a_frozen_server_is_noticed_and_does_not_block_close(spawn, connect, joi
     closed, abandoned = follow(member), follow(member)
     server.process.send_signal(signal.SIGSTOP)
     unanswered = follow(member, wait=False)
-    wait_until(unanswered.watch.descriptors)
+    eventually(unanswered.watch.descriptors)
     for follower in (closed, unanswered):
         follower.close()
         assert follower.step() is None
@@ -120,20 +125,20 @@ def test_a_frozen_server_is_noticed_and_does_not_block_close(spawn, connect, joi
 
 
 @pytest.mark.parametrize("phase", ["connect", "handshake"])
-def test_close_interrupts_dialling(connect, follow, stack, phase):
+def test_close_interrupts_dialling(stack, phase):
     listener = stack.enter_context(socket.create_server(("127.0.0.1", 0), backlog=0))
-    if phase == "connect":  # a full backlog leaves the next connect pending
+    if phase == "connect":  # A full backlog leaves the next connect pending.
         stack.enter_context(socket.create_connection(listener.getsockname()))
     url = f"https://127.0.0.1:{listener.getsockname()[1]}"
-    member = Membership(connect(SimpleNamespace(url=url)), timeout=60)
-    member._standing = (Joined("me", 60), "run")
-    follower = follow(member, wait=False)
-    wait_until(follower.watch.descriptors)
+    request = WatchRequest(Caller("s", "me", "run", "owner" * 4))
+    follower = Follower(Watch(Pool(endpoints_of(url, None)), lambda: (request, 60), 60))
+    stack.callback(follower.close)
+    eventually(follower.watch.descriptors)
     if phase == "handshake":
         assert stack.enter_context(listener.accept()[0]).recv(1)
     follower.close()
     assert follower.step() is None
-    assert member.descriptors() == []
+    assert follower.watch.descriptors() == []
 
 
 def test_a_watch_closed_before_iteration_sends_nothing(server, join):

@@ -1,10 +1,12 @@
+"""Fixtures for tests that run real agents against one server, or against two etcd replicas."""
+
 import logging
 
 import pytest
 
 import ctrlplane
+from ctrlplane._server.embedded import ServerThread
 from ctrlplane._server.settings import Settings
-from ctrlplane._server.thread import ServerThread
 from tests.support.mesh import Mesh
 
 
@@ -16,7 +18,7 @@ def client(mesh):
 
 @pytest.fixture
 def own_mesh():
-    """On a control plane that no other test uses."""
+    """A mesh on a control plane that no other test uses."""
     with ctrlplane.embedded() as ctrl, Mesh(ctrl.url) as mesh:
         yield mesh
 

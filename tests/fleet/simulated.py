@@ -1,4 +1,4 @@
-"""Members without engines, to show the control plane a large fleet."""
+"""Joins members that have no data plane, so that a test can show the status page a large fleet."""
 
 import msgspec
 
@@ -9,7 +9,7 @@ from tests.support.waiting import DEADLINE
 
 
 def full_mesh(client, size, *, cut_off):
-    """All links are up but those of one agent."""
+    """Join `size` members, whose links are all up except those of the alias `cut_off`."""
     client.apply_topology({"links": [{"kind": "full-mesh"}]})
     aliases = [f"decode-{index}" for index in range(size)]
     down = LinkReport(None, "cannot be reached (timed out); check the firewall")

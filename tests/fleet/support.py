@@ -1,3 +1,5 @@
+"""Helpers that inspect links and run the `ctrlplane` command."""
+
 import subprocess
 import sys
 
@@ -6,7 +8,7 @@ from tests.support.waiting import eventually
 
 
 def links_of(agents):
-    """The links that both ends have, as sorted pairs of aliases."""
+    """Return the links that these agents have, as sorted pairs of aliases."""
     ends = {
         (agent.alias, alias)
         for agent in agents
@@ -29,9 +31,9 @@ def converged(client, wanted):
 
 
 def command(client, *arguments):
-    venue = ["--url", client.url, "--scope", client.scope]
+    options = ["--url", client.url, "--scope", client.scope]
     return subprocess.run(
-        [sys.executable, "-m", "ctrlplane", *map(str, arguments), *venue],
+        [sys.executable, "-m", "ctrlplane", *map(str, arguments), *options],
         capture_output=True,
         text=True,
         timeout=60,

@@ -1,3 +1,5 @@
+"""Submitting, running, retrying, cancelling and expiring commands."""
+
 import collections
 import os
 import queue
@@ -8,23 +10,23 @@ import pytest
 
 import ctrlplane
 from ctrlplane import CommandFailed, ControlPlaneError
+from ctrlplane._server.embedded import ServerThread
 from ctrlplane._server.services import dispatcher, jobs
 from ctrlplane._server.settings import Settings
-from ctrlplane._server.thread import ServerThread
 from meshrdma._testing import Hooks
 from tests.support.mesh import Mesh
 from tests.support.waiting import DEADLINE, eventually
 
 
-class Gate:
-    """A handler that says when it has begun, and returns when it is let through."""
+class BlockingHandler:
+    """A command handler that records each call, and blocks until `release` is set."""
 
     def __init__(self):
-        self._begun, self.open = queue.SimpleQueue(), threading.Event()
+        self._begun, self.release = queue.SimpleQueue(), threading.Event()
 
     def __call__(self, command):
         self._begun.put(command)
-        assert self.open.wait(DEADLINE)
+        assert self.release.wait(DEADLINE)
         return command.args
 
     def next(self):
@@ -46,15 +48,17 @@ def test_a_command_waits_for_a_matching_agent_and_returns_json(fleet):
 
 def test_each_job_runs_once_and_within_each_agents_concurrency(fleet):
     mesh, client = fleet
-    ran, gates = collections.Counter(), {1: Gate(), 3: Gate()}
-    for concurrency, gate in gates.items():
-        mesh.agent().on_command("work", lambda it, g=gate: ran.update([g(it)]), concurrency)
+    ran, handlers = collections.Counter(), {1: BlockingHandler(), 3: BlockingHandler()}
+    for concurrency, handler in handlers.items():
+        mesh.agent().on_command("work", lambda it, g=handler: ran.update([g(it)]), concurrency)
     submitted = [client.submit("work", index) for index in range(30)]
-    begun = [gate.next().args for concurrency, gate in gates.items() for _ in range(concurrency)]
+    begun = [
+        handler.next().args for concurrency, handler in handlers.items() for _ in range(concurrency)
+    ]
     assert sorted(begun) == [0, 1, 2, 3]
     assert {job.state for job in submitted[4:]} == {"pending"}
-    for gate in gates.values():
-        gate.open.set()
+    for handler in handlers.values():
+        handler.release.set()
     for job in submitted:
         job.result(DEADLINE)
     assert ran == dict.fromkeys(range(30), 1)
@@ -103,18 +107,18 @@ def test_a_broadcast_reaches_each_match_and_waits_for_none_that_has_gone(fleet):
 
 def test_cancelling_reaches_the_handler_which_keeps_its_place_until_it_returns(fleet):
     mesh, client = fleet
-    mesh.agent().on_command("work", gate := Gate())
+    mesh.agent().on_command("work", handler := BlockingHandler())
     running, waiting, last = (client.submit("work", index) for index in range(3))
-    command = gate.next()
+    command = handler.next()
     assert waiting.cancel()
     assert running.cancel()
     eventually(lambda: command.cancelled)
     with pytest.raises(CommandFailed, match="was cancelled"):
         running.result(DEADLINE)
     assert last.state == "pending"
-    gate.open.set()
+    handler.release.set()
     assert last.result(DEADLINE) == 2
-    assert gate.next().args == 2
+    assert handler.next().args == 2
     assert client.job(running.id).state == "cancelled"
 
 
@@ -203,12 +207,12 @@ def test_a_frozen_agent_loses_its_job_and_its_late_result_is_ignored():
         job = client.submit("work", retries=1)
         eventually(lambda: slow.run(lambda it: len(it.commands)))
         slow.freeze()
-        mesh.agent().on_command("work", gate := Gate())
-        assert gate.next().attempt == 2
+        mesh.agent().on_command("work", handler := BlockingHandler())
+        assert handler.next().attempt == 2
         slow.thaw()
         eventually(lambda: slow.run(lambda it: not Hooks(it.agent).running_commands()))
         assert job.state == "running"
-        gate.open.set()
+        handler.release.set()
         assert job.result(DEADLINE) is None
 
 

@@ -1,3 +1,5 @@
+"""`start_rank_agent` under torchrun, and with Slurm's variables."""
+
 import json
 import os
 import subprocess
@@ -48,7 +50,7 @@ def slurm(rank, size, folder, **more):
 
 
 def test_under_torchrun_beside_a_process_group(program):
-    """On a host that has only loopback, since torchrun listens on every address."""
+    """This runs on a host that has only loopback, since torchrun listens on every address."""
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     command = [*torchrun, "--master-addr=127.0.0.1", program, "gloo"]
     with Network() as network:

@@ -1,3 +1,5 @@
+"""Draining and stopping agents, and what their heartbeats and the metrics report."""
+
 import json
 import logging
 import os
@@ -12,7 +14,7 @@ from meshrdma import TransferCancelled
 from meshrdma._testing import Hooks
 from tests.faults.control_plane import ControlPlane
 from tests.fleet.support import command
-from tests.fleet.test_commands import Gate
+from tests.fleet.test_commands import BlockingHandler
 from tests.support.mesh import Mesh
 from tests.support.waiting import DEADLINE, eventually
 
@@ -20,13 +22,13 @@ from tests.support.waiting import DEADLINE, eventually
 def test_a_drain_finishes_commands_and_takes_no_more(fleet):
     mesh, client = fleet
     worker = mesh.agent("worker")
-    worker.on_command("work", gate := Gate())
+    worker.on_command("work", handler := BlockingHandler())
     running, waiting = client.submit("work", 1), client.submit("work", 2)
-    gate.next()
+    handler.next()
     client.drain("worker")
     assert client.get_resource("worker")["state"] == "draining"
     assert not worker.wait_stopped(0.1)
-    gate.open.set()
+    handler.release.set()
     assert worker.wait_stopped(DEADLINE)
     assert (running.state, waiting.state) == ("succeeded", "pending")
     eventually(lambda: client.get_resource("worker")["state"] == "drained")
@@ -72,18 +74,18 @@ def test_a_drain_waits_for_a_peers_transfer(mesh, client):
 def test_stop_wakes_at_once_and_concerns_one_run(fleet):
     mesh, client = fleet
     worker = mesh.agent("worker")
-    worker.on_command("work", gate := Gate())
+    worker.on_command("work", handler := BlockingHandler())
     job = client.submit("work", 1)
-    gate.next()
+    handler.next()
     client.stop("worker")
     assert worker.wait_stopped(DEADLINE)
     client.drain("worker")
     assert client.get_resource("worker")["state"] == "stopped"
-    gate.open.set()
+    handler.release.set()
     assert job.result(DEADLINE) == 1
     worker.shutdown()
     successor = mesh.agent("worker")
-    successor.on_command("work", gate)
+    successor.on_command("work", handler)
     assert client.submit("work", 2).result(DEADLINE) == 2
     assert not successor.wait_stopped(0)
     successor.shutdown()

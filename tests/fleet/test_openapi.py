@@ -1,4 +1,4 @@
-"""schemathesis sends what /openapi.json allows and forbids, and holds the answers to it."""
+"""schemathesis sends valid and invalid requests, and checks the responses against /openapi.json."""
 
 import httpx
 import numpy as np
@@ -22,7 +22,7 @@ CHECKS = [
 
 @pytest.fixture(scope="module")
 def schema():
-    """Of a server with something to tell, in the scope that requests default to."""
+    """The schema of a server that has agents and links in the default scope."""
     with ctrlplane.embedded() as ctrl, Mesh(ctrl.url) as mesh, ctrlplane.Client(ctrl.url) as client:
         client.apply_topology({"links": [{"kind": "full-mesh"}]})
         for alias in "01":
@@ -55,7 +55,7 @@ def test_answers_conform(schema, route):
     @given(strategy)
     def check(case):
         if isinstance(case.body, dict):
-            case.body.pop("wait", None)  # a long poll would really wait
+            case.body.pop("wait", None)  # A long poll would really wait.
         case.call_and_validate(checks=CHECKS, proxies={"http": None})
 
     check()

@@ -1,4 +1,4 @@
-"""The page, in headless Chromium. With MESHRDMA_SCREENSHOTS=FOLDER it leaves pictures there."""
+"""The status page in headless Chromium. MESHRDMA_SCREENSHOTS=FOLDER saves pictures there."""
 
 import itertools
 import os
@@ -9,8 +9,8 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 import ctrlplane
+from ctrlplane._server.embedded import ServerThread
 from ctrlplane._server.settings import Settings
-from ctrlplane._server.thread import ServerThread
 from tests.fleet import simulated
 from tests.support.mesh import Mesh
 from tests.support.needs import require
@@ -61,7 +61,7 @@ def test_it_follows_a_fleet_and_shows_names_as_text(page):
         expect(page.locator("#summary")).to_contain_text("4 of 6 links up")
         for kind, count in [("local", 1), ("tcp", 3), ("down", 2)]:
             expect(page.locator(f"#graph path.{kind}")).to_have_count(count)
-        expect(page.locator("#gaps")).to_contain_text("no transport works")
+        expect(page.locator("#down-links")).to_contain_text("no transport works")
 
         page.locator("#agents").get_by_role("button", name=MARKUP).click()
         for text in (MARKUP, "float16", "2 \u00d7 512", "2 KiB", "Loopback"):
@@ -70,7 +70,7 @@ def test_it_follows_a_fleet_and_shows_names_as_text(page):
         page.locator("#agents").get_by_role("button", name=MARKUP).click()
         expect(page.locator("#detail")).to_be_hidden()
         ctrl.close()
-        expect(page.locator("#trouble")).to_contain_text("out of date")
+        expect(page.locator("#error")).to_contain_text("out of date")
 
 
 def test_with_a_token_it_shows_nothing_until_it_is_given(page):

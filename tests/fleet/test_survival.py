@@ -19,7 +19,7 @@ from tests.support.waiting import DEADLINE, eventually
 
 
 class Load(contextlib.ExitStack):
-    """Reads, registrations, commands and topologies, each kind on a thread. None may fail."""
+    """Repeats reads, registrations, commands and topology changes on threads. None may fail."""
 
     def __init__(self, url):
         super().__init__()
@@ -89,7 +89,8 @@ def test_a_replica_and_an_etcd_member_fail_and_nothing_is_lost(fault):
     with contextlib.ExitStack() as stack:
         etcd = stack.enter_context(Etcd(3))
         (leader,) = etcd.leader()
-        # The servers begin with the leader, so that they lose their own member and the quorum's.
+        # The replicas connect to etcd's leader first, so one fault takes both their member and the
+        # leader.
         members = etcd.clients[leader:] + etcd.clients[:leader]
         store = f"etcd://{','.join(members)}"
         first, second = (stack.enter_context(ControlPlane(10, store)) for _ in range(2))
@@ -113,10 +114,10 @@ def test_an_agent_that_moves_to_another_replica_is_not_taken_for_dead(etcd):
         mover, doomed = mesh.agent("mover"), mesh.target("doomed")
         converged(client, 0)
         Hooks(mover).switch_replica()
-        mover.on_command("ping", lambda command: "pong")  # which makes it watch again
+        mover.on_command("ping", lambda command: "pong")  # This makes the agent watch again.
         assert client.submit("ping").result(DEADLINE) == "pong"
         doomed.kill()
-        eventually(lambda: client.list_agents() == ["mover"], "the end of a later grace")
+        eventually(lambda: client.list_agents() == ["mover"], "the removal of the killed agent")
         assert Hooks(mover).rejoins() == 0
 
 

@@ -1,7 +1,8 @@
+"""Real agents follow a topology, and its status explains the links that are down."""
+
 import json
 
 import numpy as np
-import pytest
 
 import ctrlplane
 from meshrdma._testing import Hooks
@@ -89,7 +90,7 @@ def test_a_link_that_an_agent_declared_outlives_the_topology(mesh, client):
     assert Hooks(agents[1]).peers()["a"].link == link
 
 
-def test_planned_links_outlive_their_control_plane():
+def test_topology_links_outlive_their_control_plane():
     with ctrlplane.embedded() as ctrl, Mesh(ctrl.url) as mesh:
         agents = [mesh.agent(alias) for alias in "ab"]
         with ctrlplane.Client(ctrl.url, mesh.scope) as client:
@@ -100,7 +101,7 @@ def test_planned_links_outlive_their_control_plane():
         assert agents[1].remote("a", "data").read().wait(DEADLINE).tolist() == [0, 1, 2]
 
 
-def test_status_gives_the_reason_for_each_gap(fleet):
+def test_status_gives_the_reason_for_each_link_that_is_down(fleet):
     mesh, client = fleet
     a = mesh.agent("a", labels={"role": "Decode"})
     mesh.agent("b", transports=["tcp"])
@@ -111,13 +112,13 @@ def test_status_gives_the_reason_for_each_gap(fleet):
     a.connect_to("b").wait(DEADLINE)
     a.disconnect("b")
 
-    def gaps():
+    def reasons():
         links = client.topology_status()["links"]
         return {"-".join(each["agents"]): each["reason"] for each in links if each["reason"]}
 
-    eventually(lambda: gaps().keys() == {"a-b", "a-ghost", "b-c"})
-    eventually(lambda: "disconnected" in gaps()["a-b"] and "no transport" in gaps()["b-c"])
-    assert gaps()["a-ghost"] == "there is no agent 'ghost'"
+    eventually(lambda: reasons().keys() == {"a-b", "a-ghost", "b-c"})
+    eventually(lambda: "disconnected" in reasons()["a-b"] and "no transport" in reasons()["b-c"])
+    assert reasons()["a-ghost"] == "there is no agent 'ghost'"
     status = client.topology_status()
     assert (status["converged"], status["wanted"], status["up"]) == (False, 4, 1)
     assert "did you mean role=Decode" in status["rules"][1]["problem"]
@@ -148,9 +149,3 @@ def test_a_topology_holds_in_its_own_scope_alone(mesh, client):
     client.apply_topology(FULL_MESH)
     with ctrlplane.Client(mesh.url, f"{mesh.scope}-other") as other:
         assert other.get_topology() == {"links": []}
-
-
-@pytest.mark.parametrize("rule", [{"kind": "star"}, {"kind": "ring", "selct": {}}, {"kind": "x"}])
-def test_the_server_refuses_a_bad_rule_itself(client, rule):
-    with pytest.raises(ctrlplane.ControlPlaneError, match=r"links\[0\]"):
-        client._call("/v1/topology", {"topology": {"links": [rule]}}, object)

@@ -1,4 +1,4 @@
-"""Where a control plane is, how a request to it looks, and what its answers mean."""
+"""Builds the requests to one replica of the control plane, and interprets its responses."""
 
 import ssl
 from typing import TypeVar
@@ -16,13 +16,16 @@ T = TypeVar("T")
 
 NETWORK_ERRORS = (OSError, httpcore.RemoteProtocolError)
 
-_IDLE_SECONDS = 60.0  # far below the server's limit, so that it never closes one as we send
-_LONGEST_TIMEOUT = 86_400.0  # sockets overflow on an infinite one
+# This is far below the server's limit, so the server never closes a connection as we reuse it.
+_IDLE_SECONDS = 60.0
+_LONGEST_TIMEOUT = 86_400.0  # A socket overflows on an infinite timeout.
 _GATEWAY_STATUSES = (502, 503, 504)
 _API_HEADER = API_HEADER.lower().encode()
 
 
 class Endpoint:
+    """The URL and the token of one replica."""
+
     def __init__(self, url: str, token: str | None) -> None:
         self.url = (url if "://" in url else f"http://{url}").rstrip("/")
         try:
@@ -42,19 +45,19 @@ class Endpoint:
             port = 443 if secure else 80
         self._origin = httpcore.Origin(parts.scheme.encode(), host, port)
         self._base_path = quote(parts.path, safe="/%")
-        self._tls = ssl.create_default_context() if secure else None  # honours SSL_CERT_FILE
+        self._tls = ssl.create_default_context() if secure else None  # This honours SSL_CERT_FILE.
         self._headers = [(b"Host", parts.netloc.encode())]
         if token is not None:
             self._headers.append((b"Authorization", f"Bearer {token}".encode()))
 
     def connection(self, sockets: Sockets) -> httpcore.HTTPConnection:
-        """A connection that dials on its first request."""
+        """Return a connection that opens its socket on its first request."""
         return httpcore.HTTPConnection(
             self._origin, self._tls, keepalive_expiry=_IDLE_SECONDS, network_backend=sockets
         )
 
     def request(self, path: str, body: object, timeout: float) -> httpcore.Request:
-        """A POST of `body`, or a GET if that is None."""
+        """Build a POST of `body`, or a GET if that is None."""
         headers, content = self._headers, b""
         if body is not None:
             content = msgspec.json.encode(body)
@@ -84,7 +87,7 @@ class Endpoint:
         )
 
     def check(self, response: httpcore.Response) -> None:
-        """Raise unless this is a control plane's answer, and a success."""
+        """Raise unless the response comes from a control plane and reports success."""
         version = next((v for name, v in response.headers if name.lower() == _API_HEADER), None)
         if version is None and response.status in _GATEWAY_STATUSES:
             raise Unreachable(
@@ -114,7 +117,7 @@ class Endpoint:
             ) from None
 
     def explain(self, error: Exception) -> ControlPlaneError:
-        """Turn one of NETWORK_ERRORS into ours."""
+        """Turn one of NETWORK_ERRORS into a ControlPlaneError with advice."""
         if isinstance(error, ssl.SSLCertVerificationError):
             return ControlPlaneError(
                 f"the certificate of {self.url} is not trusted ({error.verify_message}); "
@@ -128,10 +131,10 @@ class Endpoint:
 
 
 def endpoints_of(urls: str, token: str | None) -> list[Endpoint]:
-    """One for each replica in a comma-separated list."""
+    """Return an endpoint for each replica in a comma-separated list."""
     if not isinstance(urls, str):
         raise TypeError(f"url must be a str, not {type(urls).__name__}")
-    if "@" in urls or "?" in urls:  # not quoted: it may hold a password
+    if "@" in urls or "?" in urls:  # The message leaves out the URL, which may hold a password.
         raise ValueError("the control plane's URL takes no credentials or query; use `token`")
     listed = [url.strip() for url in urls.split(",") if url.strip()]
     return [Endpoint(url, token) for url in dict.fromkeys(listed or [urls])]

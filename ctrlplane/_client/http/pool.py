@@ -18,16 +18,18 @@ _Idle = tuple[Endpoint, httpcore.HTTPConnection]
 
 
 class Pool:
+    """Sends requests to the current replica, and moves on to the next one when that fails."""
+
     def __init__(self, endpoints: list[Endpoint]) -> None:
         self.endpoints = endpoints
-        self.endpoint = endpoints[0]  # the one in use
+        self.endpoint = endpoints[0]  # the current replica
         self.url = ",".join(endpoint.url for endpoint in endpoints)
         self.sockets = Sockets()
-        self._idle: deque[_Idle] = deque()  # its pop and append are atomic
+        self._idle: deque[_Idle] = deque()  # It needs no lock, as pop and append are atomic.
         self._pid = os.getpid()
 
     def call(self, path: str, body: object, model: type[T], timeout: float) -> T:
-        """Ask each replica in turn until one answers. For requests that are safe to repeat."""
+        """Try each replica in turn until one answers. The request must be safe to repeat."""
         failures = []
         first = self.endpoints.index(self.endpoint)
         for endpoint in self.endpoints[first:] + self.endpoints[:first]:
@@ -40,9 +42,11 @@ class Pool:
         raise Unreachable(f"no replica answers: {'. '.join(failures)}")
 
     def call_once(self, path: str, body: object, model: type[T], timeout: float) -> T:
+        """Send a request that is not safe to repeat to the current replica only."""
         return self._call(self.endpoint, path, body, model, timeout)
 
     def move_on(self, failed: Endpoint) -> None:
+        """Switch to the next replica, unless another thread has already left `failed`."""
         if self.endpoint is failed:
             self.endpoint = self.endpoints[(self.endpoints.index(failed) + 1) % len(self.endpoints)]
 
@@ -50,7 +54,7 @@ class Pool:
         self, endpoint: Endpoint, path: str, body: object, model: type[T], timeout: float
     ) -> T:
         request = endpoint.request(path, body, timeout)
-        connection = self._take(endpoint)
+        connection = self._acquire(endpoint)
         try:
             response = connection.handle_request(request)
             try:
@@ -66,7 +70,7 @@ class Pool:
             self.move_on(endpoint)
             raise
         finally:
-            self._give_back(endpoint, connection)
+            self._release(endpoint, connection)
         return endpoint.decode(content, model)
 
     def check_open(self) -> None:
@@ -78,7 +82,7 @@ class Pool:
         self.sockets.interrupt()
         self._close_idle()
 
-    def _take(self, endpoint: Endpoint) -> httpcore.HTTPConnection:
+    def _acquire(self, endpoint: Endpoint) -> httpcore.HTTPConnection:
         self._notice_fork()
         self.check_open()
         while (idle := self._pop_idle()) is not None:
@@ -87,7 +91,7 @@ class Pool:
             idle[1].close()
         return endpoint.connection(self.sockets)
 
-    def _give_back(self, endpoint: Endpoint, connection: httpcore.HTTPConnection) -> None:
+    def _release(self, endpoint: Endpoint, connection: httpcore.HTTPConnection) -> None:
         if connection.is_idle() and not connection.is_closed() and len(self._idle) < _MAX_IDLE:
             self._idle.append((endpoint, connection))
         else:
@@ -106,7 +110,7 @@ class Pool:
             idle[1].close()
 
     def _notice_fork(self) -> None:
-        # A child that used its parent's connections would read its parent's answers.
+        # A forked child that used its parent's connections would read its parent's responses.
         if self._pid != os.getpid():
             self.sockets.after_fork()
             self._close_idle()

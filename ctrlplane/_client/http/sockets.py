@@ -1,6 +1,6 @@
 """Sockets for the HTTP client that can be listed after a fork and woken from another thread.
 
-httpx offers neither, which is why the client sits directly on httpcore, the engine beneath it.
+httpx can do neither, so the client uses httpcore, the library beneath httpx, directly.
 """
 
 import errno
@@ -18,17 +18,18 @@ _COALESCE_BYTES = 16 * 1024
 
 
 class Sockets(httpcore.NetworkBackend):
-    """A group of connections. They raise plain OSErrors."""
+    """An httpcore backend that tracks the sockets it opens. They raise plain OSErrors."""
 
     def __init__(self) -> None:
-        # Keeps `interrupt` off a descriptor that was just closed and may be somebody else's.
-        # Reentrant, since the garbage collector may finish an abandoned watch at any point.
+        # The lock keeps `interrupt` away from a descriptor that was just closed and may have been
+        # reused. It is reentrant, since the garbage collector may finish an abandoned watch at any
+        # point.
         self._lock = threading.RLock()
-        self._open: dict[socket.socket, int] = {}  # to the process that opened it
+        self._open: dict[socket.socket, int] = {}  # The value is the pid that opened the socket.
         self.interrupted = False
 
     def descriptors(self) -> list[int]:
-        """Takes no lock, so a forked child may call it."""
+        """List the open descriptors. This takes no lock, so a forked child may call it."""
         return [fd for sock in self._open.copy() if (fd := sock.fileno()) >= 0]
 
     def interrupt(self) -> None:
@@ -40,7 +41,7 @@ class Sockets(httpcore.NetworkBackend):
                     _shut_down(sock)
 
     def after_fork(self) -> None:
-        """The thread that held the lock does not exist in a child."""
+        """Replace the lock, since a thread that held it does not exist in a forked child."""
         self._lock = threading.RLock()
 
     def connect_tcp(
@@ -73,7 +74,8 @@ class Sockets(httpcore.NetworkBackend):
     def _connect(self, family: int, address: Any, timeout: float | None) -> socket.socket:
         sock = socket.socket(family, socket.SOCK_STREAM)
         try:
-            # Begun under the lock: shutdown() aborts a connect only once that is under way.
+            # The connect starts under the lock, because shutdown() aborts only one that is under
+            # way.
             with self._lock:
                 if self.interrupted:
                     raise ConnectionAbortedError("closed by the caller")
@@ -105,7 +107,8 @@ class _Stream(httpcore.NetworkStream):
         return self._sock.recv(max_bytes)
 
     def write(self, buffer: bytes, timeout: float | None = None) -> None:
-        # A small request waits for the read that follows, so its head and body share a packet.
+        # A small write is held until the next read, so that a request's head and body share a
+        # packet.
         if len(self._unsent) + len(buffer) <= _COALESCE_BYTES:
             self._unsent += buffer
             return
@@ -143,7 +146,7 @@ class _Stream(httpcore.NetworkStream):
             self._sock.sendall(unsent)
 
     def _set_timeout(self, timeout: float | None) -> None:
-        if timeout != self._sock.gettimeout():  # setting it is a system call
+        if timeout != self._sock.gettimeout():  # Setting the timeout costs a system call.
             self._sock.settimeout(timeout)
 
 
@@ -155,8 +158,9 @@ def _ready(sock: socket.socket, event: int, timeout: float | None) -> bool:
 
 def _shut_down(sock: socket.socket) -> None:
     try:
-        # The base class's method: SSLSocket's would pull its TLS state from under the reader.
+        # Call the base class's method. SSLSocket's own would discard the TLS state that a reader is
+        # using.
         socket.socket.shutdown(sock, socket.SHUT_RDWR)
     except OSError as error:
-        if error.errno != errno.ENOTCONN:  # already broken, which wakes the reader too
+        if error.errno != errno.ENOTCONN:  # A broken connection has woken the reader already.
             raise

@@ -1,4 +1,4 @@
-"""What surrounds every route: the token, errors as JSON, and the header that names the API."""
+"""Builds the aiohttp application, which checks the token and turns errors into JSON."""
 
 import hashlib
 import hmac
@@ -11,8 +11,8 @@ from ctrlplane._schema.errors import ControlPlaneError, Rejected, Unauthorized, 
 from ctrlplane._schema.limits import MAX_BODY_BYTES
 from ctrlplane._schema.protocol import API_HEADER, API_VERSION, Failure
 from ctrlplane._server.http.routes import ROUTES
-from ctrlplane._server.http.routing import PLANE, reply
-from ctrlplane._server.services.services import Plane
+from ctrlplane._server.http.routing import SERVICES, reply
+from ctrlplane._server.services.services import Services
 from ctrlplane._server.store.interface import StoreError
 
 _OPEN_PATHS = {route.path for route in ROUTES if route.is_open}
@@ -21,13 +21,13 @@ _TOKEN_DIGEST = web.AppKey("token_digest", bytes)
 _log = logging.getLogger("ctrlplane")
 
 
-def build_app(plane: Plane, token: str | None) -> web.Application:
+def build_app(services: Services, token: str | None) -> web.Application:
     app = web.Application(middlewares=[_errors_as_json], client_max_size=MAX_BODY_BYTES)
-    app[PLANE] = plane
+    app[SERVICES] = services
     if token is not None:
         app[_TOKEN_DIGEST] = _digest(token)
         app.middlewares.append(_require_token)
-    app.on_response_prepare.append(_name_the_api)
+    app.on_response_prepare.append(_add_api_header)
     app.add_routes(web.route(route.method, route.path, route.serve) for route in ROUTES)
     return app
 
@@ -37,15 +37,17 @@ async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamR
     try:
         return await handler(request)
     except ControlPlaneError as error:
-        return _refusal(error)
+        return _error_response(error)
     except StoreError as error:
         _log.error("%s %s: %s", request.method, request.path, error)
-        return _refusal(Unreachable(str(error)))
+        return _error_response(Unreachable(str(error)))
     except web.HTTPRequestEntityTooLarge:
-        return _refusal(Rejected(f"the body is over the limit of {MAX_BODY_BYTES} bytes"), 413)
+        return _error_response(
+            Rejected(f"the body is over the limit of {MAX_BODY_BYTES} bytes"), 413
+        )
     except web.HTTPException as error:
         message = f"{request.method} {request.path}: {error.reason}; check the control plane's URL"
-        response = _refusal(Rejected(message), error.status)
+        response = _error_response(Rejected(message), error.status)
         if "Allow" in error.headers:
             response.headers["Allow"] = error.headers["Allow"]
         return response
@@ -54,19 +56,19 @@ async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamR
 @web.middleware
 async def _require_token(request: web.Request, handler: Handler) -> web.StreamResponse:
     if request.path not in _OPEN_PATHS:
-        scheme, _, offered = request.headers.get("Authorization", "").partition(" ")
+        scheme, _, presented = request.headers.get("Authorization", "").partition(" ")
         if scheme.lower() != "bearer":
             raise Unauthorized("the control plane needs a token; pass one or set MESHRDMA_TOKEN")
-        if not hmac.compare_digest(_digest(offered), request.app[_TOKEN_DIGEST]):
+        if not hmac.compare_digest(_digest(presented), request.app[_TOKEN_DIGEST]):
             raise Unauthorized("the control plane refused the token; use the one it started with")
     return await handler(request)
 
 
-async def _name_the_api(request: web.Request, response: web.StreamResponse) -> None:
+async def _add_api_header(request: web.Request, response: web.StreamResponse) -> None:
     response.headers[API_HEADER] = API_VERSION
 
 
-def _refusal(error: ControlPlaneError, status: int | None = None) -> web.Response:
+def _error_response(error: ControlPlaneError, status: int | None = None) -> web.Response:
     response = reply(Failure.of(error), status or error._status)
     if isinstance(error, Unauthorized):
         response.headers["WWW-Authenticate"] = "Bearer"
@@ -74,5 +76,5 @@ def _refusal(error: ControlPlaneError, status: int | None = None) -> web.Respons
 
 
 def _digest(token: str) -> bytes:
-    # Digests are of equal length, so comparing them does not give away the token's.
+    # Digests all have the same length, so comparing them does not reveal the token's length.
     return hashlib.sha256(token.encode(errors="surrogateescape")).digest()

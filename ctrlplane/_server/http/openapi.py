@@ -1,4 +1,4 @@
-"""The OpenAPI document of a list of routes."""
+"""Generates the OpenAPI document from the routes' types and docstrings."""
 
 import inspect
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from ctrlplane._schema.limits import MAX_NAME_BYTES
 from ctrlplane._schema.protocol import API_VERSION, Failure, WatchLine
 from ctrlplane._server.http.routing import JSON, QUERY_DEFAULTS, Route
 
-_REFUSALS = {
+_ERROR_MEANINGS = {
     "400": "rejected: malformed, or over a limit",
     "401": "unauthorized: the token is missing or wrong",
     "404": "not_found: no agent has that alias",
@@ -58,8 +58,9 @@ def _operation(route: Route, schema_of: dict[Any, dict[str, Any]]) -> dict[str, 
     if "body" in route.parameters:
         operation["requestBody"] = {"required": True, **content(route.parameters["body"])}
     if not route.is_open:
-        operation["security"] = [{"token": []}, {}]  # a server may have no token
-        for status, meaning in _REFUSALS.items():
+        # The empty entry is for a server without a token.
+        operation["security"] = [{"token": []}, {}]
+        for status, meaning in _ERROR_MEANINGS.items():
             responses[status] = {"description": meaning, **content(Failure)}
     return operation
 

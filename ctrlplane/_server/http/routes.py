@@ -1,6 +1,6 @@
-"""The HTTP routes. Their types and docstrings are also /openapi.json.
+"""The HTTP routes. /openapi.json is generated from their types and docstrings.
 
-A read first syncs the store, so that it sees what another server has acknowledged.
+A read first syncs the store, so that it sees what another replica has acknowledged.
 """
 
 import functools
@@ -15,10 +15,9 @@ from ctrlplane._schema.models import AgentSummary, Joined, Resource
 from ctrlplane._schema.topology import Topology, TopologyStatus
 from ctrlplane._server.http import openapi, streaming
 from ctrlplane._server.http.routing import Routes
-from ctrlplane._server.services.services import Plane
-from ctrlplane._server.services.topology_status import survey
-from ctrlplane._server.services.validation import valid_caller, valid_labels, valid_name
-from ctrlplane._server.state.keys import Seat
+from ctrlplane._server.services.services import Services
+from ctrlplane._server.services.topology_status import compare_links
+from ctrlplane._server.state.keys import AgentKey
 from ctrlplane._server.state.topology_index import natural_order
 
 ROUTES = Routes()
@@ -42,7 +41,7 @@ class Overview(Struct):
     jobs: dict[str, int]  # by state
 
 
-# Seeing
+# These routes only read.
 
 
 @ROUTES.add("GET", "/healthz", is_open=True)
@@ -82,173 +81,173 @@ async def description() -> dict[str, Any]:
 
 
 @ROUTES.add("GET", "/metrics", media_type="text/plain")
-async def metrics(plane: Plane) -> web.Response:
-    """The whole fleet's figures, for Prometheus."""
+async def metrics(services: Services) -> web.Response:
+    """The metrics of all agents, for Prometheus."""
     headers = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
-    return web.Response(body=plane.metrics.render(), headers=headers)
+    return web.Response(body=services.metrics.render(), headers=headers)
 
 
 @ROUTES.add("GET", "/v1/overview")
-async def overview(plane: Plane, scope: str) -> Overview:
+async def overview(services: Services, scope: str) -> Overview:
     """What the status page shows."""
-    await plane.store.sync()
-    members, counts = plane.fleet.members(scope), plane.fleet.jobs.counts
+    await services.store.sync()
+    members, counts = services.cache.members(scope), services.cache.jobs.counts
     return Overview(
-        plane.fleet.scopes(),
-        [plane.reports.summary(members[alias]) for alias in sorted(members, key=natural_order)],
-        survey(plane.fleet, plane.reports, scope, _LINKS_DRAWN),
+        services.cache.scopes(),
+        [services.reports.summary(members[alias]) for alias in sorted(members, key=natural_order)],
+        compare_links(services.cache, services.reports, scope, _LINKS_DRAWN),
         {state: count for (where, state), count in counts.items() if where == scope},
     )
 
 
 @ROUTES.add("GET", "/v1/agents")
-async def agents(plane: Plane, scope: str) -> list[AgentSummary]:
+async def agents(services: Services, scope: str) -> list[AgentSummary]:
     """The live agents, sorted by alias."""
-    await plane.store.sync()
-    members = plane.fleet.members(scope)
-    return [plane.reports.summary(members[alias]) for alias in sorted(members)]
+    await services.store.sync()
+    members = services.cache.members(scope)
+    return [services.reports.summary(members[alias]) for alias in sorted(members)]
 
 
 @ROUTES.add("POST", "/v1/search")
-async def search(plane: Plane, body: wire.SearchRequest) -> list[str]:
-    """The aliases that match, once there are `at_least` or `wait` seconds have passed."""
-    scope, select = valid_name("scope", body.scope), valid_labels(body.select)
-    await plane.store.sync()
-    return await plane.audience.search(scope, select, body.at_least, body.wait)
+async def search(services: Services, body: wire.SearchRequest) -> list[str]:
+    """The matching aliases, as soon as there are `at_least` or after `wait` seconds."""
+    await services.store.sync()
+    return await services.watchers.search(body.scope, body.select, body.at_least, body.wait)
 
 
 @ROUTES.add("GET", "/v1/resource")
-async def resource(plane: Plane, scope: str, alias: str) -> wire.FoundResource:
+async def resource(services: Services, scope: str, alias: str) -> wire.FoundResource:
     """An agent with its regions, and without its contact."""
-    await plane.store.sync()
-    regions = await plane.registry.regions(Seat(scope, alias))
-    if (member := plane.fleet.holder(Seat(scope, alias))) is None:
+    await services.store.sync()
+    regions = await services.registry.regions(AgentKey(scope, alias))
+    if (member := services.cache.member(AgentKey(scope, alias))) is None:
         return wire.FoundResource(None)
-    return wire.FoundResource(Resource.with_regions(plane.reports.summary(member), regions))
+    return wire.FoundResource(Resource.with_regions(services.reports.summary(member), regions))
 
 
-# Agents' own
+# Agents call these routes for themselves.
 
 
 @ROUTES.add("GET", "/v1/record")
-async def record(plane: Plane, scope: str, alias: str) -> wire.FoundRecord:
-    """An agent with its contact, to dial it by."""
-    await plane.store.sync()
-    member = plane.fleet.holder(Seat(scope, alias))
+async def record(services: Services, scope: str, alias: str) -> wire.FoundRecord:
+    """An agent's record, including the address and the secret needed to connect to it."""
+    await services.store.sync()
+    member = services.cache.member(AgentKey(scope, alias))
     return wire.FoundRecord(None if member is None else member.record)
 
 
 @ROUTES.add("POST", "/v1/join")
-async def join(plane: Plane, body: wire.JoinRequest) -> Joined:
+async def join(services: Services, body: wire.JoinRequest) -> Joined:
     """Claim an alias, and replace all that the agent had published."""
-    return await plane.registry.join(body)
+    return await services.registry.join(body)
 
 
 @ROUTES.add("POST", "/v1/heartbeat")
-async def heartbeat(plane: Plane, body: wire.Beat) -> Joined:
-    """Give the lease a full term, and report load, counters, status and links."""
-    member = await plane.registry.heartbeat(valid_caller(body.caller))
+async def heartbeat(services: Services, body: wire.Beat) -> Joined:
+    """Renew the lease, and report load, counters, status and links."""
+    member = await services.registry.heartbeat(body.caller)
     if body.report is not None:
-        await plane.reports.receive(member, body.report)
-    return Joined(member.seat.alias, member.term)
+        await services.reports.receive(member, body.report)
+    return Joined(member.agent_key.alias, member.term)
 
 
 @ROUTES.add("POST", "/v1/update")
-async def update(plane: Plane, body: wire.UpdateRequest) -> wire.Done:
-    """Add or remove regions and declared connections."""
-    await plane.registry.update(valid_caller(body.caller), body.changes)
+async def update(services: Services, body: wire.UpdateRequest) -> wire.Done:
+    """Add or remove regions, declared connections and served versions."""
+    await services.registry.update(body.caller, body.changes)
     return wire.Done()
 
 
 @ROUTES.add("POST", "/v1/leave")
-async def leave(plane: Plane, body: wire.Beat) -> wire.Done:
+async def leave(services: Services, body: wire.Beat) -> wire.Done:
     """Withdraw all that the agent has published."""
-    if (member := await plane.registry.find(valid_caller(body.caller))) is not None:
+    if (member := await services.registry.find(body.caller)) is not None:
         if body.report is not None:
-            await plane.reports.receive_last(member, body.report)
-        await plane.registry.leave(member)
+            await services.reports.receive_last(member, body.report)
+        await services.registry.leave(member)
     return wire.Done()
 
 
 @ROUTES.add("POST", "/v1/watch", media_type=streaming.MEDIA_TYPE)
-async def watch(plane: Plane, request: web.Request, body: wire.WatchRequest) -> web.StreamResponse:
+async def watch(
+    services: Services, request: web.Request, body: wire.WatchRequest
+) -> web.StreamResponse:
     """A WatchLine on each line: a snapshot, then changes. `{}` is a keep-alive."""
-    caller, everyone = valid_caller(body.caller), body.everyone
-    async with plane.registry.watch(caller, everyone) as (watcher, term):
-        with plane.dispatcher.employing(watcher.seat, watcher.identity, body.commands):
+    everyone = body.everyone
+    async with services.registry.watch(body.caller, everyone) as (watcher, term):
+        with services.dispatcher.dispatching_to(watcher.agent_key, watcher.identity, body.commands):
             return await streaming.stream(request, watcher, everyone=everyone, keep_alive=term / 2)
 
 
 @ROUTES.add("POST", "/v1/version")
-async def version(plane: Plane, body: wire.VersionRequest) -> wire.FoundVersion:
+async def version(services: Services, body: wire.VersionRequest) -> wire.FoundVersion:
     """A version of some weights and who serves it, once there is one or `wait` has passed."""
-    await plane.store.sync()
-    return await plane.registry.served_versions.find(valid_name("scope", body.scope), body)
+    await services.store.sync()
+    return await services.registry.served_versions.find(body)
 
 
 @ROUTES.add("POST", "/v1/jobs/finish")
-async def finish_job(plane: Plane, body: wire.FinishRequest) -> wire.Done:
+async def finish_job(services: Services, body: wire.FinishRequest) -> wire.Done:
     """Report how an attempt at a command has ended."""
-    await plane.jobs.finish(await plane.registry.identify(valid_caller(body.caller)), body)
+    await services.jobs.finish(await services.registry.identify(body.caller), body)
     return wire.Done()
 
 
-# Steering
+# Operators and programs call these routes to control agents.
 
 
 @ROUTES.add("GET", "/v1/topology")
-async def topology(plane: Plane, scope: str) -> Topology:
+async def topology(services: Services, scope: str) -> Topology:
     """The declared topology."""
-    await plane.store.sync()
-    return plane.fleet.plan(scope).topology
+    await services.store.sync()
+    return services.cache.topology_index(scope).topology
 
 
 @ROUTES.add("POST", "/v1/topology")
-async def apply_topology(plane: Plane, body: wire.TopologyRequest) -> wire.Done:
+async def apply_topology(services: Services, body: wire.TopologyRequest) -> wire.Done:
     """Replace the declared topology."""
-    await plane.apply_topology(valid_name("scope", body.scope), body.topology)
+    await services.apply_topology(body.scope, body.topology)
     return wire.Done()
 
 
 @ROUTES.add("GET", "/v1/topology/status")
-async def topology_status(plane: Plane, scope: str) -> TopologyStatus:
-    """Wanted against actual links, with the reason for each gap."""
-    await plane.store.sync()
-    return survey(plane.fleet, plane.reports, scope, _LINKS_LISTED)
+async def topology_status(services: Services, scope: str) -> TopologyStatus:
+    """The wanted links compared with the actual ones, with the reason why any are down."""
+    await services.store.sync()
+    return compare_links(services.cache, services.reports, scope, _LINKS_LISTED)
 
 
 @ROUTES.add("POST", "/v1/order")
-async def order(plane: Plane, body: wire.OrderRequest) -> wire.Done:
+async def order(services: Services, body: wire.OrderRequest) -> wire.Done:
     """Drain or stop the run that holds an alias."""
-    seat = Seat(valid_name("scope", body.scope), valid_name("alias", body.alias))
-    await plane.registry.order(seat, body.order)
+    await services.registry.order(AgentKey(body.scope, body.alias), body.order)
     return wire.Done()
 
 
 @ROUTES.add("POST", "/v1/jobs/submit")
-async def submit_job(plane: Plane, body: wire.SubmitRequest) -> wire.JobView:
-    """Have one agent run a command. An id that is known gives its job."""
-    return (await plane.jobs.submit(body)).view()
+async def submit_job(services: Services, body: wire.SubmitRequest) -> wire.JobView:
+    """Have one agent run a command. An id that is already known returns the existing job."""
+    return (await services.jobs.submit(body)).view()
 
 
 @ROUTES.add("POST", "/v1/jobs/broadcast")
-async def broadcast_job(plane: Plane, body: wire.BroadcastRequest) -> dict[str, wire.JobView]:
-    """Have every matching agent run a command. The jobs are by alias."""
-    return {alias: job.view() for alias, job in (await plane.jobs.broadcast(body)).items()}
+async def broadcast_job(services: Services, body: wire.BroadcastRequest) -> dict[str, wire.JobView]:
+    """Have every matching agent run a command. The response maps each alias to its job."""
+    return {alias: job.view() for alias, job in (await services.jobs.broadcast(body)).items()}
 
 
 @ROUTES.add("POST", "/v1/jobs/get")
-async def get_job(plane: Plane, body: wire.JobRequest) -> wire.FoundJob:
+async def get_job(services: Services, body: wire.JobRequest) -> wire.FoundJob:
     """A job, once it has finished or `wait` seconds have passed."""
-    await plane.store.sync()
-    job = await plane.audience.await_job(valid_name("scope", body.scope), body.id, body.wait)
+    await services.store.sync()
+    job = await services.watchers.await_job(body.scope, body.id, body.wait)
     return wire.FoundJob(None if job is None else job.view())
 
 
 @ROUTES.add("POST", "/v1/jobs/cancel")
-async def cancel_job(plane: Plane, body: wire.JobRequest) -> wire.FoundJob:
+async def cancel_job(services: Services, body: wire.JobRequest) -> wire.FoundJob:
     """Cancel a job unless it has finished."""
-    job = await plane.jobs.cancel(valid_name("scope", body.scope), body.id)
+    job = await services.jobs.cancel(body.scope, body.id)
     return wire.FoundJob(None if job is None else job.view())
 
 

@@ -8,41 +8,46 @@ from typing import Any, TypeVar
 import msgspec
 from aiohttp import web
 
+from ctrlplane._schema.arguments import check_name
 from ctrlplane._schema.errors import Rejected
 from ctrlplane._schema.limits import MAX_BODY_BYTES
 from ctrlplane._schema.protocol import DEFAULT_SCOPE
-from ctrlplane._server.services.services import Plane
-from ctrlplane._server.services.validation import valid_name
+from ctrlplane._server.services.services import Services
+from ctrlplane._server.services.validation import as_rejection, check_request
 
 T = TypeVar("T")
 Function = Callable[..., Awaitable[Any]]
 
-PLANE = web.AppKey("plane", Plane)
+SERVICES = web.AppKey("services", Services)
 JSON = "application/json"
 QUERY_DEFAULTS = {"scope": DEFAULT_SCOPE, "alias": None}
 
 
 @dataclass(frozen=True)
 class Route:
-    """Its function takes any of `plane`, `request`, `body` and the names in QUERY_DEFAULTS."""
+    """One route and the function that serves it.
+
+    The function's parameters are filled by name. It may take `services`, `request`, `body` and the
+    query parameters in QUERY_DEFAULTS. The body and the query are validated before it runs.
+    """
 
     method: str
     path: str
     function: Function
-    parameters: dict[str, Any]  # their types
+    parameters: dict[str, Any]  # the type of each parameter, by name
     result: Any
     media_type: str
-    is_open: bool  # needs no token
+    is_open: bool  # whether the route is served without a token
 
     async def serve(self, request: web.Request) -> web.StreamResponse:
         arguments: dict[str, object] = {}
         for name, model in self.parameters.items():
             if name in QUERY_DEFAULTS:
-                arguments[name] = valid_name(name, request.query.get(name, QUERY_DEFAULTS[name]))
+                arguments[name] = _query_value(request, name)
             elif name == "body":
                 arguments[name] = await _body(request, model)
             else:
-                arguments[name] = request.app[PLANE] if name == "plane" else request
+                arguments[name] = request.app[SERVICES] if name == "services" else request
         result = await self.function(**arguments)
         return result if isinstance(result, web.StreamResponse) else reply(result)
 
@@ -64,10 +69,20 @@ def reply(body: object, status: int = 200) -> web.Response:
     return web.Response(body=msgspec.json.encode(body), status=status, content_type=JSON)
 
 
+def _query_value(request: web.Request, name: str) -> str:
+    if (value := request.query.get(name, QUERY_DEFAULTS[name])) is None:
+        raise Rejected(f"the request names no {name}")
+    with as_rejection():
+        return check_name(name, value)
+
+
 async def _body(request: web.Request, model: type[T]) -> T:
-    if (request.content_length or 0) > MAX_BODY_BYTES:  # refuse it before it is in memory
+    if (request.content_length or 0) > MAX_BODY_BYTES:  # Refuse it before it is in memory.
         raise web.HTTPRequestEntityTooLarge(MAX_BODY_BYTES, request.content_length or 0)
     try:
-        return msgspec.json.decode(await request.read(), type=model)
+        body = msgspec.json.decode(await request.read(), type=model)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise Rejected(f"the body is not a valid {model.__name__}: {error}") from None
+    with as_rejection():
+        check_request(body)
+    return body

@@ -1,4 +1,4 @@
-"""The server's end of a watch: one JSON line for each batch."""
+"""The server's end of a watch, which writes one line of JSON for each batch."""
 
 import asyncio
 import logging
@@ -26,7 +26,7 @@ async def stream(
         await _send(response, WatchLine(watcher.snapshot(everyone)))
         await _follow(response, watcher, keep_alive)
     except (ConnectionError, TimeoutError) as error:
-        _log.debug("the watch of %s broke: %r", watcher.seat, error)
+        _log.debug("the watch of %s broke: %r", watcher.agent_key, error)
         if request.transport is not None:
             request.transport.abort()
     return response

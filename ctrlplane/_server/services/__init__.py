@@ -1,1 +1,1 @@
-"""What the server does for each request. Nothing here knows of HTTP."""
+"""The server's logic. Nothing here knows about HTTP, and all of it runs on one event loop."""

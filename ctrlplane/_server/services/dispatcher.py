@@ -1,7 +1,7 @@
-"""Gives pending commands to free agents, takes them back from lost ones, and expires old ones.
+"""Gives pending jobs to free agents, recovers the jobs of lost agents, and expires old jobs.
 
-A server gives work only to the agents whose watches it holds. Every step is conditional on what it
-saw, so servers that share a store may race for it.
+A replica gives work only to the agents whose watches it serves. Every write is conditional on the
+revision that the replica saw, so replicas that share a store may safely race for a job.
 """
 
 import asyncio
@@ -15,167 +15,181 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 from ctrlplane._schema.limits import MAX_FINISHED_JOBS
-from ctrlplane._server.services.jobs import AT_ONCE, Jobs, ended, released
+from ctrlplane._server.services.jobs import MAX_CONCURRENT_COMMITS, Jobs, ended, released
 from ctrlplane._server.services.waiting import wait_for
 from ctrlplane._server.state import keys
-from ctrlplane._server.state.cache import Fleet, Observer
-from ctrlplane._server.state.job_table import Job, Kind
-from ctrlplane._server.state.keys import Seat
+from ctrlplane._server.state.cache import Observer, StateCache
+from ctrlplane._server.state.job_table import CommandKey, Job
+from ctrlplane._server.state.keys import AgentKey
 from ctrlplane._server.state.member import Member
-from ctrlplane._server.state.tables import enrolled
+from ctrlplane._server.state.tables import added_to
 from ctrlplane._server.store.interface import Delete, Store, StoreError
 
 _RETRY_SECONDS = 0.5
-_LONGEST_SLEEP = 60.0  # expiry goes by the wall clock, which can jump
+_LONGEST_SLEEP = 60.0  # Expiry goes by the wall clock, which can jump.
 
 _log = logging.getLogger("ctrlplane")
 
 
 @dataclass(frozen=True, eq=False)
 class _Worker:
-    seat: Seat
+    """One run of an agent that accepts one command."""
+
+    agent_key: AgentKey
     identity: str
     concurrency: int
 
 
 class Dispatcher(Observer):
-    def __init__(self, store: Store, fleet: Fleet, jobs: Jobs, keep_seconds: float) -> None:
-        self._store, self._fleet, self._jobs = store, fleet, jobs
+    """A background task. Changes in the cache wake it, and say what it has to look at."""
+
+    def __init__(self, store: Store, cache: StateCache, jobs: Jobs, keep_seconds: float) -> None:
+        self._store, self._cache, self._jobs = store, cache, jobs
         self._keep_seconds = keep_seconds
-        self._workers: dict[Kind, set[_Worker]] = {}
-        self._kinds_to_serve: set[Kind] = set()
-        self._seats_to_check: set[Seat] = set()
-        self._news = asyncio.Event()
-        fleet.observers.append(self)
+        self._workers: dict[CommandKey, set[_Worker]] = {}
+        self._commands_to_dispatch: set[CommandKey] = set()
+        self._agents_to_check: set[AgentKey] = set()
+        self._wakeup = asyncio.Event()
+        cache.observers.append(self)
 
     @contextmanager
-    def employing(self, seat: Seat, identity: str, commands: Mapping[str, int]) -> Iterator[None]:
+    def dispatching_to(
+        self, agent: AgentKey, identity: str, commands: Mapping[str, int]
+    ) -> Iterator[None]:
+        """Give these commands to the agent until the block ends. The values are concurrencies."""
         with ExitStack() as stack:
             for command, concurrency in commands.items():
-                kind = Kind(seat.scope, command)
-                worker = _Worker(seat, identity, concurrency)
-                stack.enter_context(enrolled(self._workers, kind, worker))
-                self._kinds_to_serve.add(kind)
-                self._news.set()
+                command_key = CommandKey(agent.scope, command)
+                worker = _Worker(agent, identity, concurrency)
+                stack.enter_context(added_to(self._workers, command_key, worker))
+                self._commands_to_dispatch.add(command_key)
+                self._wakeup.set()
             yield
 
     async def run(self) -> None:
         while True:
-            self._news.clear()
-            seats, self._seats_to_check = self._seats_to_check, set()
-            kinds, self._kinds_to_serve = self._kinds_to_serve, set()
+            self._wakeup.clear()
+            agents, self._agents_to_check = self._agents_to_check, set()
+            command_keys, self._commands_to_dispatch = self._commands_to_dispatch, set()
             try:
-                for seat in seats:
-                    if not all(await asyncio.gather(*self._recoveries(seat))):
-                        self._check(seat)
-                for kind in kinds:
-                    if await asyncio.gather(*itertools.islice(self._claims(kind), AT_ONCE)):
-                        self._serve(kind)  # there may be more
-                await asyncio.gather(*itertools.islice(self._expiries(), AT_ONCE))
+                for agent in agents:
+                    if not all(await asyncio.gather(*self._recoveries(agent))):
+                        self._check_soon(agent)
+                for command_key in command_keys:
+                    if await asyncio.gather(
+                        *itertools.islice(self._claims(command_key), MAX_CONCURRENT_COMMITS)
+                    ):
+                        self._dispatch_soon(command_key)  # More jobs may be waiting.
+                await asyncio.gather(*itertools.islice(self._expiries(), MAX_CONCURRENT_COMMITS))
             except StoreError as error:
                 _log.error("commands are held up: %s", error)
-                self._seats_to_check |= seats
-                self._kinds_to_serve |= kinds
+                self._agents_to_check |= agents
+                self._commands_to_dispatch |= command_keys
                 await asyncio.sleep(_RETRY_SECONDS)
                 continue
-            await wait_for(self._news, self._time_to_next_expiry())
+            await wait_for(self._wakeup, self._time_to_next_expiry())
 
-    def agent_changed(self, seat: Seat, old: Member | None, new: Member | None) -> None:
-        if self._fleet.jobs.depending_on(seat):
-            self._check(seat)
+    def agent_changed(self, agent: AgentKey, old: Member | None, new: Member | None) -> None:
+        if self._cache.jobs.depending_on(agent):
+            self._check_soon(agent)
 
     def job_changed(self, old: Job | None, new: Job | None) -> None:
         if new is not None:
-            self._serve(new.kind)
-            if new.seat is not None:
-                self._check(new.seat)
+            self._dispatch_soon(new.command_key)
+            if new.agent_key is not None:
+                self._check_soon(new.agent_key)
 
-    def _serve(self, kind: Kind) -> None:
-        self._kinds_to_serve.add(kind)
-        self._news.set()
+    def _dispatch_soon(self, command_key: CommandKey) -> None:
+        self._commands_to_dispatch.add(command_key)
+        self._wakeup.set()
 
-    def _check(self, seat: Seat) -> None:
-        self._seats_to_check.add(seat)
-        self._news.set()
+    def _check_soon(self, agent: AgentKey) -> None:
+        self._agents_to_check.add(agent)
+        self._wakeup.set()
 
-    def _recoveries(self, seat: Seat) -> Iterator[Awaitable[bool]]:
-        holder = self._fleet.holder(seat)
-        for job in self._fleet.jobs.depending_on(seat):
+    def _recoveries(self, agent: AgentKey) -> Iterator[Awaitable[bool]]:
+        """Retry, fail or release each job that depends on a run that is gone.
+
+        A broadcast job that has not started also fails if its agent was told to drain or stop.
+        """
+        member = self._cache.member(agent)
+        for job in self._cache.jobs.depending_on(agent):
             stored = job.stored
-            is_present = holder is not None and holder.record.run == stored.run
-            if is_present and holder is not None and (stored.claim or not holder.order):
+            is_present = member is not None and member.record.run == stored.run
+            if is_present and member is not None and (stored.claim or not member.order):
                 continue
             if job.is_finished:
                 changes = released()
             elif stored.claim is None:
-                changes = ended("failed", error=f"never ran: {seat.alias!r} left or was stopped")
+                changes = ended("failed", error=f"never ran: {agent.alias!r} left or was stopped")
             elif stored.attempts <= stored.retries:
                 changes = {**released(), "state": "pending"}
             else:
-                lost = f"lost its agent {seat.alias!r} in attempt {stored.attempts}"
+                lost = f"lost its agent {agent.alias!r} in attempt {stored.attempts}"
                 changes = ended("failed", error=f"{lost}, and has no retries left")
             yield self._jobs.change(job, changes)
 
-    def _claims(self, kind: Kind) -> Iterator[Awaitable[bool]]:
-        """The oldest job first, each to the agent with the most room."""
-        queues = self._fleet.jobs.queues(kind)
-        if not queues or not (room := self._room(kind)):
+    def _claims(self, command_key: CommandKey) -> Iterator[Awaitable[bool]]:
+        """Assign pending jobs, oldest first, each to the agent with the most free slots."""
+        queues = self._cache.jobs.queues(command_key)
+        if not queues or not (free_slots := self._free_slots(command_key)):
             return
-        members = self._fleet.members(kind.scope)
+        members = self._cache.members(command_key.scope)
         heads = [(job.revision, i, job) for i, job in enumerate(map(next, queues))]
         heapq.heapify(heads)
-        while heads and room:
+        while heads and free_slots:
             _, index, job = heapq.heappop(heads)
             stored = job.stored
-            takers = [
+            candidates = [
                 alias
-                for alias in (room if stored.to is None else room.keys() & {stored.to})
+                for alias in (free_slots if stored.to is None else free_slots.keys() & {stored.to})
                 if members[alias].matches(stored.select)
                 and stored.run in (None, members[alias].record.run)
             ]
-            if not takers:
-                continue  # nor for the rest of its queue
-            alias = max(takers, key=room.__getitem__)
-            room[alias] -= 1
-            if not room[alias]:
-                del room[alias]
-            if (behind := next(queues[index], None)) is not None:
-                heapq.heappush(heads, (behind.revision, index, behind))
+            if not candidates:
+                continue  # No agent can take the rest of this queue either.
+            alias = max(candidates, key=free_slots.__getitem__)
+            free_slots[alias] -= 1
+            if not free_slots[alias]:
+                del free_slots[alias]
+            if (following := next(queues[index], None)) is not None:
+                heapq.heappush(heads, (following.revision, index, following))
             yield self._claim(job, members[alias])
 
     def _claim(self, job: Job, member: Member) -> Awaitable[bool]:
         changes = {
             "state": "running",
             "attempts": job.stored.attempts + 1,
-            "agent": member.seat.alias,
+            "agent": member.agent_key.alias,
             "run": member.record.run,
             "claim": secrets.token_hex(16),
         }
-        return self._jobs.change(job, changes, {keys.agent_key(member.seat): member.revision})
+        return self._jobs.change(job, changes, {keys.record_key(member.agent_key): member.revision})
 
-    def _room(self, kind: Kind) -> dict[str, int]:
-        room = {}
-        for worker in self._workers.get(kind, ()):
-            member = self._fleet.holder(worker.seat)
+    def _free_slots(self, command_key: CommandKey) -> dict[str, int]:
+        """Return how many more jobs of this command each alias can take."""
+        free_slots = {}
+        for worker in self._workers.get(command_key, ()):
+            member = self._cache.member(worker.agent_key)
             if member is None or member.order or member.identity != worker.identity:
                 continue
             busy = sum(
-                job.kind == kind and job.stored.claim is not None
-                for job in self._fleet.jobs.depending_on(worker.seat)
+                job.command_key == command_key and job.stored.claim is not None
+                for job in self._cache.jobs.depending_on(worker.agent_key)
             )
             if busy < worker.concurrency:
-                room[worker.seat.alias] = worker.concurrency - busy
-        return room
+                free_slots[worker.agent_key.alias] = worker.concurrency - busy
+        return free_slots
 
     def _expiries(self) -> Iterator[Awaitable[bool]]:
-        table = self._fleet.jobs
+        table = self._cache.jobs
         for index, job in enumerate(table.finished()):
             if self._time_left(job) > 0 and table.finished_count - index <= MAX_FINISHED_JOBS:
                 return
             yield self._store.commit({job.key: job.revision}, [Delete(job.key)])
 
     def _time_to_next_expiry(self) -> float:
-        oldest = next(self._fleet.jobs.finished(), None)
+        oldest = next(self._cache.jobs.finished(), None)
         return _LONGEST_SLEEP if oldest is None else min(self._time_left(oldest), _LONGEST_SLEEP)
 
     def _time_left(self, job: Job) -> float:

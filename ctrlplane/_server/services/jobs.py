@@ -1,4 +1,4 @@
-"""Submitting, cancelling and finishing commands: each a conditional write of the job's one key."""
+"""Submits, cancels and finishes jobs. Each step is a conditional write of the job's one key."""
 
 import asyncio
 import hashlib
@@ -8,29 +8,25 @@ from typing import Any
 import msgspec
 
 from ctrlplane._schema.errors import Conflict, Rejected
-from ctrlplane._schema.limits import MAX_OPEN_JOBS, MAX_VALUE_BYTES
+from ctrlplane._schema.limits import MAX_OPEN_JOBS
 from ctrlplane._schema.protocol import BroadcastRequest, FinishRequest, JobState, SubmitRequest
 from ctrlplane._server.services.reports import Reports
-from ctrlplane._server.services.validation import valid_json, valid_labels, valid_name
-from ctrlplane._server.state.cache import Fleet
+from ctrlplane._server.state.cache import StateCache
 from ctrlplane._server.state.job_table import Job
 from ctrlplane._server.state.keys import StoredJob
 from ctrlplane._server.state.member import Member
 from ctrlplane._server.store.interface import ABSENT, Put, Store
 
-AT_ONCE = 64  # commits in flight for one purpose
+MAX_CONCURRENT_COMMITS = 64  # the most commits that one batch of work has in flight
 
 
 class Jobs:
-    def __init__(self, store: Store, fleet: Fleet, reports: Reports) -> None:
+    def __init__(self, store: Store, cache: StateCache, reports: Reports) -> None:
         self._store = store
-        self._fleet = fleet
+        self._cache = cache
         self._reports = reports
 
     async def submit(self, request: SubmitRequest) -> Job:
-        _check(request)
-        if request.to is not None:
-            valid_name("to", request.to)
         await self._store.sync()
         stored = StoredJob(
             request.command, request.args, request.to, request.select, request.retries
@@ -38,63 +34,66 @@ class Jobs:
         return await self._add(Job(request.scope, request.id, stored, ABSENT))
 
     async def broadcast(self, request: BroadcastRequest) -> dict[str, Job]:
-        """Each job is tied to its agent's run, so that none waits for an agent that has gone."""
-        _check(request)
+        """Create a job for each matching agent.
+
+        Each job is tied to its agent's current run, so that none waits for an agent that has gone.
+        """
         await self._store.sync()
         jobs = {}
-        for alias, member in sorted(self._fleet.members(request.scope).items()):
-            # Its own word counts too: an agent remembers an order that the store has lost.
+        for alias, member in sorted(self._cache.members(request.scope).items()):
+            # The agent's reported state counts too, as it remembers an order that the store has
+            # lost.
             is_running = self._reports.state_of(member) == "running"
-            if is_running and member.matches(request.select) and not member.is_visitor:
+            if is_running and member.matches(request.select) and not member.is_diagnostic:
                 id = f"{request.id[:64]}-{hashlib.sha256(alias.encode()).hexdigest()[:16]}"
                 stored = StoredJob(
                     request.command, request.args, alias, {}, 0, agent=alias, run=member.record.run
                 )
                 jobs[alias] = Job(request.scope, id, stored, ABSENT)
-        self._check_room(len(jobs))
+        self._check_limit(len(jobs))
         aliases = list(jobs)
-        for start in range(0, len(aliases), AT_ONCE):
-            some = aliases[start : start + AT_ONCE]
+        for start in range(0, len(aliases), MAX_CONCURRENT_COMMITS):
+            some = aliases[start : start + MAX_CONCURRENT_COMMITS]
             added = await asyncio.gather(*(self._add(jobs[alias]) for alias in some))
             jobs.update(zip(some, added, strict=True))
         return jobs
 
     async def cancel(self, scope: str, id: str) -> Job | None:
         await self._store.sync()
-        while (job := self._fleet.jobs.get(scope, id)) is not None and not job.is_finished:
+        while (job := self._cache.jobs.get(scope, id)) is not None and not job.is_finished:
             changes = ended("cancelled", error="was cancelled")
-            if job.stored.claim is not None:  # its agent stays busy until the handler returns
+            if job.stored.claim is not None:  # The agent stays busy until the handler returns.
                 del changes["claim"], changes["run"]
             await self.change(job, changes)
         return job
 
     async def finish(self, member: Member, request: FinishRequest) -> None:
-        """A report of an attempt that is over is ignored."""
-        valid_json("the result", request.result, MAX_VALUE_BYTES)
-        seat = member.seat
+        """Record the outcome of an attempt, unless that attempt is no longer the current one."""
+        agent = member.agent_key
         await self._store.sync()
-        while (job := self._fleet.jobs.get(seat.scope, request.id)) is not None:
-            if job.stored.claim != request.claim or job.seat != seat:
+        while (job := self._cache.jobs.get(agent.scope, request.id)) is not None:
+            if job.stored.claim != request.claim or job.agent_key != agent:
                 return
             if job.is_finished:
                 changes = released()
             elif request.error is None:
                 changes = ended("succeeded", result=request.result)
             else:
-                changes = ended("failed", error=f"failed on {seat.alias!r}: {request.error}")
+                changes = ended("failed", error=f"failed on {agent.alias!r}: {request.error}")
             await self.change(job, changes)
 
     async def change(
         self, job: Job, changes: dict[str, Any], expect: dict[str, int] | None = None
     ) -> bool:
+        """Write changes to a job. Return False if the job, or a key in `expect`, has changed."""
         value = msgspec.json.encode(msgspec.structs.replace(job.stored, **changes))
         return await self._store.commit(
             {job.key: job.revision, **(expect or {})}, [Put(job.key, value)]
         )
 
     async def _add(self, new: Job) -> Job:
-        while (job := self._fleet.jobs.get(new.scope, new.id)) is None:
-            self._check_room(1)
+        while (job := self._cache.jobs.get(new.scope, new.id)) is None:
+            self._check_limit(1)
             await self.change(new, {})
         if (job.stored.command, job.stored.args) != (new.stored.command, new.stored.args):
             raise Conflict(
@@ -103,22 +102,16 @@ class Jobs:
             )
         return job
 
-    def _check_room(self, more: int) -> None:
-        if self._fleet.jobs.open_count + more > MAX_OPEN_JOBS:
+    def _check_limit(self, more: int) -> None:
+        if self._cache.jobs.open_count + more > MAX_OPEN_JOBS:
             raise Rejected(f"the limit is {MAX_OPEN_JOBS} unfinished commands; wait or cancel some")
 
 
 def released() -> dict[str, Any]:
+    """Return the changes that detach a job from its agent."""
     return {"claim": None, "run": None}
 
 
 def ended(state: JobState, **outcome: object) -> dict[str, Any]:
+    """Return the changes that put a job in a final state."""
     return {**released(), "state": state, "finished_at": time.time(), **outcome}
-
-
-def _check(request: SubmitRequest | BroadcastRequest) -> None:
-    valid_name("scope", request.scope)
-    valid_name("id", request.id)
-    valid_name("command", request.command)
-    valid_labels(request.select)
-    valid_json("args", request.args, MAX_VALUE_BYTES)

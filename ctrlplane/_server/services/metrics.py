@@ -1,4 +1,4 @@
-"""The fleet's figures, in Prometheus's format."""
+"""Renders the metrics of all agents in Prometheus's format."""
 
 import itertools
 from collections import Counter
@@ -10,14 +10,14 @@ from prometheus_client.registry import Collector
 
 from ctrlplane._schema.models import LATENCY_BOUNDS
 from ctrlplane._server.services.reports import Reports
-from ctrlplane._server.state.cache import Fleet
+from ctrlplane._server.state.cache import StateCache
 
 _Samples = Mapping[tuple[str, ...], float]
 
 
 class Metrics(Collector):
-    def __init__(self, fleet: Fleet, reports: Reports) -> None:
-        self._fleet, self._reports = fleet, reports
+    def __init__(self, cache: StateCache, reports: Reports) -> None:
+        self._cache, self._reports = cache, reports
 
     def render(self) -> bytes:
         return generate_latest(self)
@@ -32,8 +32,8 @@ class Metrics(Collector):
         nbytes: Counter[tuple[str, ...]] = Counter()
         up: Counter[tuple[str, ...]] = Counter()
         down: Counter[tuple[str, ...]] = Counter()
-        for scope in self._fleet.scopes():
-            for member in self._fleet.members(scope).values():
+        for scope in self._cache.scopes():
+            for member in self._cache.members(scope).values():
                 report = self._reports.of(member)
                 agents[scope, self._reports.state_of(member)] += 1
                 regions[scope,] += report.load.regions
@@ -41,23 +41,29 @@ class Metrics(Collector):
                 transports = Counter(link.transport for link in report.links.values())
                 down[scope,] += transports.pop(None, 0)
                 up.update({(scope, str(name)): count for name, count in transports.items()})
-        jobs: _Samples = {tuple(key): count for key, count in self._fleet.jobs.counts.items()}
+        jobs: _Samples = {tuple(key): count for key, count in self._cache.jobs.counts.items()}
         yield _gauge("agents", "Live agents.", ["scope", "state"], agents)
         yield _gauge("regions", "Registered regions.", ["scope"], regions)
-        yield _gauge("registered_bytes", "Their total size.", ["scope"], nbytes)
-        yield _gauge("link_ends_up", "A link has two ends.", ["scope", "transport"], up)
-        yield _gauge("link_ends_down", "Wanted by an agent, and not up.", ["scope"], down)
+        yield _gauge("registered_bytes", "The size of all registered regions.", ["scope"], nbytes)
+        yield _gauge(
+            "link_ends_up", "Link ends that are up; a link has two.", ["scope", "transport"], up
+        )
+        yield _gauge("link_ends_down", "Link ends that are wanted but down.", ["scope"], down)
         yield _gauge("jobs", "Commands that have not expired.", ["scope", "state"], jobs)
 
     def _of_transfers(self) -> Iterator[Metric]:
         by_op = ["transport", "op"]
-        transfers = CounterMetricFamily("meshrdma_transfers", "That succeeded.", labels=by_op)
-        nbytes = CounterMetricFamily("meshrdma_transfer_bytes", "That they moved.", labels=by_op)
+        transfers = CounterMetricFamily(
+            "meshrdma_transfers", "Transfers that succeeded.", labels=by_op
+        )
+        nbytes = CounterMetricFamily(
+            "meshrdma_transfer_bytes", "Bytes moved by successful transfers.", labels=by_op
+        )
         errors = CounterMetricFamily(
             "meshrdma_transfer_errors", "Transfers that failed.", labels=["transport", "error"]
         )
         latency = HistogramMetricFamily(
-            "meshrdma_transfer_seconds", "From submission to success.", labels=["transport"]
+            "meshrdma_transfer_seconds", "Time from submission to success.", labels=["transport"]
         )
         for transport, total in sorted(self._reports.totals.items()):
             transfers.add_metric([transport, "read"], total.reads)

@@ -1,7 +1,9 @@
-"""Frees a killed agent's alias early. A dropped watch is the first sign that its process died.
+"""Frees a killed agent's alias without waiting for its lease to run out.
 
-A grace is a key in the store, since the agent may have moved to another server: whichever sees it
-alive deletes the key. If that does not happen in time, whichever is first deletes the agent.
+A dropped watch is the first sign that an agent's process has died. The agent then has a reconnect
+grace period in which to watch again or send a heartbeat. The period is a key in the store, because
+the agent may have moved to another replica. Any replica that sees the agent alive deletes that key.
+If none does so in time, the first replica whose timer fires removes the agent.
 """
 
 import asyncio
@@ -10,96 +12,104 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import NamedTuple
 
-from ctrlplane._server.services.watchers import Audience
+from ctrlplane._server.services.watchers import WatcherRegistry
 from ctrlplane._server.state import keys
-from ctrlplane._server.state.cache import Fleet
-from ctrlplane._server.state.keys import Seat
+from ctrlplane._server.state.cache import StateCache
+from ctrlplane._server.state.keys import AgentKey
 from ctrlplane._server.state.member import Member
 from ctrlplane._server.store.interface import Delete, Entry, Put, Store, StoreError
-from ctrlplane._server.store.lease_timer import Countdown
+from ctrlplane._server.store.lease_timer import LeaseTimer
 
-GRACE_SECONDS = 1.0
+RECONNECT_SECONDS = 1.0
 
 _log = logging.getLogger("ctrlplane")
 
 
-class _Grace(NamedTuple):
+class _Period(NamedTuple):
     revision: int
-    countdown: Countdown
+    timer: LeaseTimer
     ended: asyncio.Event
 
 
-class Graces:
-    def __init__(self, store: Store, fleet: Fleet, audience: Audience) -> None:
-        self._store, self._fleet, self._audience = store, fleet, audience
-        self._running: dict[Seat, _Grace] = {}
+class ReconnectGracePeriods:
+    """Starts and ends grace periods, and runs a timer for each one that is in the store."""
+
+    def __init__(self, store: Store, cache: StateCache, watchers: WatcherRegistry) -> None:
+        self._store, self._cache, self._watchers = store, cache, watchers
+        self._running: dict[AgentKey, _Period] = {}
         self._tasks: set[asyncio.Task[None]] = set()
-        fleet.handlers[keys.GRACES] = self._on_key
+        cache.handlers[keys.GRACE_PERIODS] = self._on_key
 
     def begin(self, member: Member) -> None:
-        if member.seat not in self._running:
-            expect = {keys.agent_key(member.seat): member.revision}
-            write = Put(_key(member.seat), b"", member.lease)
-            self._spawn(member.seat, partial(self._store.commit, expect, [write]))
+        if member.agent_key not in self._running:
+            expect = {keys.record_key(member.agent_key): member.revision}
+            write = Put(_key(member.agent_key), b"", member.lease)
+            self._spawn(member.agent_key, partial(self._store.commit, expect, [write]))
 
     async def end(self, member: Member) -> None:
-        if member.seat in self._running:
-            await self._store.commit({}, [Delete(_key(member.seat))])
+        if member.agent_key in self._running:
+            await self._store.commit({}, [Delete(_key(member.agent_key))])
 
-    async def wait_out(self, member: Member) -> bool:
-        """Wait until the member is gone or has shown life. False at once if it is not in grace."""
-        if (grace := self._running.get(member.seat)) is None:
+    async def wait_for_outcome(self, member: Member) -> bool:
+        """Wait until the member has been removed or has reconnected, and return True.
+
+        Return False at once if it is not in a grace period.
+        """
+        if (period := self._running.get(member.agent_key)) is None:
             return False
-        return await grace.ended.wait()
+        return await period.ended.wait()
 
     def stop(self) -> None:
-        for seat in list(self._running):
-            self._forget(seat)
+        for agent in list(self._running):
+            self._forget(agent)
         for task in self._tasks:
             task.cancel()
 
     def _on_key(self, names: list[str], entry: Entry | None) -> None:
-        seat = Seat(*names)
-        self._forget(seat)
-        if entry is None or self._audience.stopping:
+        agent = AgentKey(*names)
+        self._forget(agent)
+        if entry is None or self._watchers.stopping:
             return
-        countdown = Countdown(GRACE_SECONDS, partial(self._spawn, seat, partial(self._drop, seat)))
-        self._running[seat] = _Grace(entry.revision, countdown, asyncio.Event())
-        if (member := self._fleet.holder(seat)) and self._audience.is_watching(member):
-            self._spawn(seat, partial(self.end, member))
+        timer = LeaseTimer(
+            RECONNECT_SECONDS, partial(self._spawn, agent, partial(self._drop, agent))
+        )
+        self._running[agent] = _Period(entry.revision, timer, asyncio.Event())
+        if (member := self._cache.member(agent)) and self._watchers.is_watching(member):
+            self._spawn(agent, partial(self.end, member))
 
-    def _forget(self, seat: Seat) -> None:
-        if (grace := self._running.pop(seat, None)) is not None:
-            grace.countdown.cancel()
-            grace.ended.set()
+    def _forget(self, agent: AgentKey) -> None:
+        if (period := self._running.pop(agent, None)) is not None:
+            period.timer.cancel()
+            period.ended.set()
 
-    async def _drop(self, seat: Seat) -> None:
-        if (grace := self._running.get(seat)) is None:
+    async def _drop(self, agent: AgentKey) -> None:
+        """Remove an agent whose grace period has run out, unless it is watching here again."""
+        if (period := self._running.get(agent)) is None:
             return
         try:
-            if (member := self._fleet.holder(seat)) is None:
+            if (member := self._cache.member(agent)) is None:
                 return
-            if self._audience.is_watching(member):
+            if self._watchers.is_watching(member):
                 await self.end(member)
                 return
-            key = keys.agent_key(seat)
-            expect = {key: member.revision, _key(seat): grace.revision}
+            key = keys.record_key(agent)
+            expect = {key: member.revision, _key(agent): period.revision}
             if await self._store.commit(expect, [Delete(key)]):
                 await self._store.revoke(member.lease)
         finally:
-            grace.ended.set()
+            period.ended.set()
 
-    def _spawn(self, seat: Seat, work: Callable[[], Awaitable[object]]) -> None:
+    def _spawn(self, agent: AgentKey, work: Callable[[], Awaitable[object]]) -> None:
         async def run() -> None:
             try:
                 await work()
             except StoreError as error:
-                _log.error("the lease of %s must run out by itself: %s", seat, error)
+                _log.error("the lease of %s must run out by itself: %s", agent, error)
 
         task = asyncio.create_task(run())
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
 
-def _key(seat: Seat) -> str:
-    return keys.key_of(keys.GRACES, *seat)
+def _key(agent: AgentKey) -> str:
+    return keys.key_of(keys.GRACE_PERIODS, *agent)

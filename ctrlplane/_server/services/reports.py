@@ -1,7 +1,7 @@
-"""What agents say of themselves in heartbeats, and the fleet's running totals of their counters.
+"""Keeps the latest report of each agent, and running totals of their transfer counters.
 
-Reports stay in memory. Servers that share a store pass one on through it when its state, status or
-links have changed, and otherwise now and then.
+Reports stay in memory. With a shared store, a replica also writes a report there for the other
+replicas: at once if its state, status or links have changed, and otherwise every _SHARE_SECONDS.
 """
 
 import time
@@ -11,41 +11,47 @@ from dataclasses import dataclass
 import msgspec
 
 from ctrlplane._schema.counters import combine
+from ctrlplane._schema.json_values import plain_json
 from ctrlplane._schema.limits import MAX_STATUS_BYTES
 from ctrlplane._schema.models import AgentState, AgentSummary, Counters, LinkReport, Report
-from ctrlplane._server.services.validation import valid_json
+from ctrlplane._server.services.validation import as_rejection
 from ctrlplane._server.state import keys
-from ctrlplane._server.state.cache import Fleet, Observer
-from ctrlplane._server.state.keys import Seat
+from ctrlplane._server.state.cache import Observer, StateCache
+from ctrlplane._server.state.keys import AgentKey
 from ctrlplane._server.state.member import Member
 from ctrlplane._server.store.interface import Entry, Put, Store
 
 _SHARE_SECONDS = 15.0
 _MOST_SHARED_BYTES = 2**20
 _DEPARTED_REMEMBERED = 10_000
-_SILENCE = Report()
+_NO_REPORT = Report()
 
 
 @dataclass(slots=True)
 class _Latest:
-    report: Report = _SILENCE
+    """An agent's latest report, and when and under which lease this replica last stored one."""
+
+    report: Report = _NO_REPORT
     shared_at: float = 0.0
     shared_lease: int | None = None
 
 
 class Reports(Observer):
-    def __init__(self, store: Store, fleet: Fleet) -> None:
-        self.totals: dict[str, Counters] = {}  # by transport; they include agents that have left
-        self._store, self._fleet = store, fleet
+    def __init__(self, store: Store, cache: StateCache) -> None:
+        self.totals: dict[str, Counters] = {}  # by transport, including agents that have left
+        self._store, self._cache = store, cache
         self._latest: dict[str, _Latest] = {}  # by identity
-        # So that an agent whose lease lapses is not counted twice when it joins again.
+        # These are the last counters of agents that have left. They keep an agent that loses its
+        # lease and joins again from being counted twice.
         self._departed: OrderedDict[str, dict[str, Counters]] = OrderedDict()
-        fleet.observers.append(self)
-        fleet.handlers[keys.REPORTS] = self._on_key
+        cache.observers.append(self)
+        cache.handlers[keys.REPORTS] = self._on_key
 
     def of(self, member: Member) -> Report:
-        """Its serial is 0 if there has been none."""
-        return self._latest[member.identity].report if member.identity in self._latest else _SILENCE
+        """Return the member's latest report. Its serial is 0 if the member has sent none."""
+        return (
+            self._latest[member.identity].report if member.identity in self._latest else _NO_REPORT
+        )
 
     def state_of(self, member: Member) -> AgentState:
         state = self.of(member).state
@@ -59,22 +65,29 @@ class Reports(Observer):
     async def receive(self, member: Member, report: Report) -> None:
         before = self.of(member)
         if report.status != before.status:
-            valid_json("the status", report.status, MAX_STATUS_BYTES)
-        if (latest := self._take(member, report)) is None or not self._store.is_shared:
+            with as_rejection():
+                plain_json("the status", report.status, MAX_STATUS_BYTES)
+        if (latest := self._record(member, report)) is None or not self._store.is_shared:
             return
         is_due = time.monotonic() - latest.shared_at > _SHARE_SECONDS
-        if is_due or latest.shared_lease != member.lease or _gist(before) != _gist(report):
-            latest.shared_lease = None  # until the write has succeeded
-            write = Put(keys.key_of(keys.REPORTS, *member.seat), _shared(report), member.lease)
-            if await self._store.commit({keys.agent_key(member.seat): member.revision}, [write]):
+        if (
+            is_due
+            or latest.shared_lease != member.lease
+            or _urgent_fields(before) != _urgent_fields(report)
+        ):
+            latest.shared_lease = None  # If the write fails, the next heartbeat tries again.
+            write = Put(keys.key_of(keys.REPORTS, *member.agent_key), _shared(report), member.lease)
+            if await self._store.commit(
+                {keys.record_key(member.agent_key): member.revision}, [write]
+            ):
                 latest.shared_at, latest.shared_lease = time.monotonic(), member.lease
 
     async def receive_last(self, member: Member, report: Report) -> None:
         if (latest := self._latest.get(member.identity)) is not None and report.counters:
-            latest.shared_lease = None  # the other servers need its final counts
+            latest.shared_lease = None  # The other replicas need the agent's final counts.
         await self.receive(member, report)
 
-    def agent_changed(self, seat: Seat, old: Member | None, new: Member | None) -> None:
+    def agent_changed(self, agent: AgentKey, old: Member | None, new: Member | None) -> None:
         has_left = old is not None and (new is None or new.identity != old.identity)
         if old is not None and has_left and (latest := self._latest.pop(old.identity, None)):
             self._departed[old.identity] = latest.report.counters
@@ -82,13 +95,14 @@ class Reports(Observer):
                 self._departed.popitem(last=False)
 
     def _on_key(self, names: list[str], entry: Entry | None) -> None:
-        member = self._fleet.holder(Seat(*names))
+        member = self._cache.member(AgentKey(*names))
         if entry is not None and member is not None and entry.lease == member.lease:
-            self._take(member, msgspec.json.decode(entry.value, type=Report))
+            self._record(member, msgspec.json.decode(entry.value, type=Report))
 
-    def _take(self, member: Member, report: Report) -> _Latest | None:
-        holder = self._fleet.holder(member.seat)
-        if holder is None or holder.identity != member.identity:
+    def _record(self, member: Member, report: Report) -> _Latest | None:
+        """Keep a report and add to the totals. Return None if the report is out of date."""
+        current = self._cache.member(member.agent_key)
+        if current is None or current.identity != member.identity:
             return None
         latest = self._latest.setdefault(member.identity, _Latest())
         if report.serial < latest.report.serial:
@@ -102,12 +116,16 @@ class Reports(Observer):
         return latest
 
 
-def _gist(report: Report) -> object:
+def _urgent_fields(report: Report) -> object:
     return report.state, report.status, report.links
 
 
 def _shared(report: Report) -> bytes:
-    """etcd limits a value, so a huge one goes without its reasons, or else without its links."""
+    """Encode a report for the store.
+
+    etcd limits the size of a value, so a huge report loses the reasons of its links, and if that is
+    not enough, the links themselves.
+    """
     bare = {alias: LinkReport(link.transport) for alias, link in report.links.items()}
     for links in (report.links, bare, {}):
         value = msgspec.json.encode(msgspec.structs.replace(report, links=links))

@@ -1,4 +1,4 @@
-"""The parts of one server, on one store."""
+"""Builds the services of one server and connects them to its store."""
 
 import asyncio
 import logging
@@ -11,23 +11,24 @@ from ctrlplane._server.services.jobs import Jobs
 from ctrlplane._server.services.metrics import Metrics
 from ctrlplane._server.services.registry import Registry
 from ctrlplane._server.services.reports import Reports
-from ctrlplane._server.services.validation import check_topology
 from ctrlplane._server.settings import Settings
 from ctrlplane._server.state import keys
-from ctrlplane._server.store.interface import Delete, Put, Store
+from ctrlplane._server.store.interface import ABSENT, Delete, Put, Store
 
 _log = logging.getLogger("ctrlplane")
 
 
-class Plane:
+class Services:
+    """Everything that a route may use."""
+
     def __init__(self, store: Store, settings: Settings) -> None:
         self.store = store
         self.registry = Registry(store, settings.lease)
-        self.fleet, self.audience = self.registry.fleet, self.registry.audience
-        self.reports = Reports(store, self.fleet)
-        self.metrics = Metrics(self.fleet, self.reports)
-        self.jobs = Jobs(store, self.fleet, self.reports)
-        self.dispatcher = Dispatcher(store, self.fleet, self.jobs, settings.keep_finished)
+        self.cache, self.watchers = self.registry.cache, self.registry.watchers
+        self.reports = Reports(store, self.cache)
+        self.metrics = Metrics(self.cache, self.reports)
+        self.jobs = Jobs(store, self.cache, self.reports)
+        self.dispatcher = Dispatcher(store, self.cache, self.jobs, settings.keep_finished)
 
     async def start(self) -> None:
         await self.registry.start()
@@ -39,13 +40,13 @@ class Plane:
         self.registry.stop()
 
     async def apply_topology(self, scope: str, topology: Topology) -> None:
-        check_topology(topology)
         key = keys.key_of(keys.TOPOLOGIES, scope)
         write = Put(key, msgspec.json.encode(topology)) if topology.links else Delete(key)
-        # Conditional, so that a request that a frozen etcd member delays cannot undo a later one.
+        # The write is conditional, so that one that a frozen etcd member delays cannot undo a later
+        # one.
         while True:
             current = await self.store.get(key)
-            if await self.store.commit({key: current.revision if current else 0}, [write]):
+            if await self.store.commit({key: current.revision if current else ABSENT}, [write]):
                 return
 
 

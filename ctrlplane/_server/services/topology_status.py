@@ -1,4 +1,4 @@
-"""Compares the links that are wanted with those that agents report, and explains each gap."""
+"""Compares the wanted links with those that agents report, and explains each mismatch."""
 
 import difflib
 import math
@@ -9,97 +9,103 @@ from typing import Literal
 from ctrlplane._schema.models import LinkReport, Report
 from ctrlplane._schema.topology import LinkStatus, RuleStatus, TopologyStatus
 from ctrlplane._server.services.reports import Reports
-from ctrlplane._server.state.cache import Fleet
-from ctrlplane._server.state.keys import Seat
+from ctrlplane._server.state.cache import StateCache
+from ctrlplane._server.state.keys import AgentKey
 from ctrlplane._server.state.member import Member
-from ctrlplane._server.state.topology_index import Group, Pair
+from ctrlplane._server.state.topology_index import Pair, RuleGroup
 
 _UNREPORTED = LinkReport()
 
 
-def survey(fleet: Fleet, reports: Reports, scope: str, most_links: int) -> TopologyStatus:
-    """It lists up to `most_links` gaps, and as many links that are up."""
-    members, plan = fleet.members(scope), fleet.plan(scope)
-    said = {alias: reports.of(member) for alias, member in members.items()}
+def compare_links(
+    cache: StateCache, reports: Reports, scope: str, most_links: int
+) -> TopologyStatus:
+    """Return a scope's status, with up to `most_links` mismatches and as many healthy links."""
+    members, index = cache.members(scope), cache.topology_index(scope)
+    reported = {alias: reports.of(member) for alias, member in members.items()}
     pairs: dict[Pair, Literal["topology", "agent"] | None] = {}
-    for alias, report in said.items():
+    for alias, report in reported.items():
         for other, link in report.links.items():
             if link.transport and alias < other and other in members:
                 pairs[alias, other] = None
     for alias in members:
-        for other in fleet.wished_by(Seat(scope, alias)):
+        for other in cache.declared_peers(AgentKey(scope, alias)):
             pairs[min(alias, other), max(alias, other)] = "agent"
-    pairs.update(dict.fromkeys(plan.pairs(), "topology"))
+    pairs.update(dict.fromkeys(index.pairs(), "topology"))
 
-    has_demands = any(rule.transport for rule in plan.topology.links)
-    up, gaps, unwanted = [], [], 0
+    names_transports = any(rule.transport for rule in index.topology.links)
+    up, mismatches, unwanted = [], [], 0
     for pair, wanted_by in pairs.items():
-        transport = _transport(said, *pair)
+        transport = _transport(reported, *pair)
         if wanted_by is None:
             if transport is not None:
-                gaps.append(LinkStatus(pair, "unwanted", None, transport, None))
+                mismatches.append(LinkStatus(pair, "unwanted", None, transport, None))
                 unwanted += 1
         elif transport is None:
-            gaps.append(LinkStatus(pair, "down", wanted_by, None, _reason(said, *pair)))
-        elif has_demands and (demand := _unmet_demand(fleet, scope, pair, transport)):
-            reason = f"it is still on {transport}, and the topology asks for {demand}"
-            gaps.append(LinkStatus(pair, "down", wanted_by, transport, reason))
+            mismatches.append(LinkStatus(pair, "down", wanted_by, None, _reason(reported, *pair)))
+        elif names_transports and (required := _missing_transport(cache, scope, pair, transport)):
+            reason = f"it is still on {transport}, and the topology asks for {required}"
+            mismatches.append(LinkStatus(pair, "down", wanted_by, transport, reason))
         else:
             up.append(LinkStatus(pair, "up", wanted_by, transport, None))
     return TopologyStatus(
-        converged=not gaps,
-        wanted=len(up) + len(gaps) - unwanted,
+        converged=not mismatches,
+        wanted=len(up) + len(mismatches) - unwanted,
         up=len(up),
         unwanted=unwanted,
         by_transport=dict(Counter(str(link.transport) for link in up)),
-        rules=[_rule_status(group, members) for group in plan.groups],
-        links=[*_sample(gaps, most_links), *_sample(up, most_links)],
+        rules=[_rule_status(group, members) for group in index.groups],
+        links=[*_sample(mismatches, most_links), *_sample(up, most_links)],
     )
 
 
-def _transport(said: Mapping[str, Report], one: str, other: str) -> str | None:
-    """Both must say so: one alone may be speaking of the other's last run."""
-    if one not in said or other not in said:
+def _transport(reported: Mapping[str, Report], one: str, other: str) -> str | None:
+    """Return the transport of the link between two agents, or None if it is down.
+
+    Both ends must report it, because one end alone may mean a link to the other's previous run.
+    """
+    if one not in reported or other not in reported:
         return None
-    here = said[one].links.get(other, _UNREPORTED).transport
-    return here if here == said[other].links.get(one, _UNREPORTED).transport else None
+    here = reported[one].links.get(other, _UNREPORTED).transport
+    return here if here == reported[other].links.get(one, _UNREPORTED).transport else None
 
 
-def _unmet_demand(fleet: Fleet, scope: str, pair: Pair, transport: str) -> str | None:
-    views = [fleet.view(Seat(scope, one), other) for one, other in (pair, pair[::-1])]
+def _missing_transport(cache: StateCache, scope: str, pair: Pair, transport: str) -> str | None:
+    """Return the transport that the topology requires, if the link is using another."""
+    views = [cache.view(AgentKey(scope, one), other) for one, other in (pair, pair[::-1])]
     if any(view.spec is not None and view.spec.names_a_path for view in views):
-        return None  # connect_to overrides the topology
-    demand = views[0].planned and views[0].planned.transport
-    return demand if demand and demand != transport else None
+        return None  # A path that `connect_to` names overrides the topology.
+    required = views[0].planned and views[0].planned.transport
+    return required if required and required != transport else None
 
 
-def _reason(said: Mapping[str, Report], one: str, other: str) -> str:
+def _reason(reported: Mapping[str, Report], one: str, other: str) -> str:
     for alias in (one, other):
-        if alias not in said:
+        if alias not in reported:
             return f"there is no agent {alias!r}"
     reasons = [
         f"{alias!r} says: {link.reason}"
         for alias, peer in ((one, other), (other, one))
-        if (link := said[alias].links.get(peer, _UNREPORTED)).reason
+        if (link := reported[alias].links.get(peer, _UNREPORTED)).reason
     ]
     if len(reasons) == 2 and reasons[0].split(": ", 2)[2:] == reasons[1].split(": ", 2)[2:] != []:
-        del reasons[1]  # past its name for the other, it says the same
-    silent = [alias for alias in (one, other) if not said[alias].serial]
+        del reasons[1]  # Both ends give the same reason, apart from the alias in it.
+    silent = [alias for alias in (one, other) if not reported[alias].serial]
     return ". ".join(reasons) or (f"{silent[0]!r} has not reported yet" if silent else "connecting")
 
 
-def _rule_status(group: Group, members: Mapping[str, Member]) -> RuleStatus:
+def _rule_status(group: RuleGroup, members: Mapping[str, Member]) -> RuleStatus:
     rule, problem = group.rule, None
     for side, labels in ((group.selected, rule.select), (group.others, rule.to or {})):
         if not side and problem is None:
-            problem = _why_nobody(labels, members)
+            problem = _explain_no_match(labels, members)
     if problem is None and len(group.selected | group.others) < 2:
         problem = "it matches only one agent"
     selected_to = None if rule.to is None else len(group.others)
     return RuleStatus(rule, len(group.selected), selected_to, problem)
 
 
-def _why_nobody(labels: Mapping[str, str], members: Mapping[str, Member]) -> str:
+def _explain_no_match(labels: Mapping[str, str], members: Mapping[str, Member]) -> str:
     if not members or not labels:
         return "there are no agents"
     wanted = [f"{name}={value}" for name, value in labels.items()]

@@ -1,78 +1,70 @@
-"""Checks requests against the limits that their types cannot express."""
+"""Checks requests against the limits that their types cannot express, such as sizes in bytes.
+
+The router checks every request body, so that no route can forget to. These checks are not in the
+models' `__post_init__`, which would also run each time that a client builds a request.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 
 import msgspec
 
+from ctrlplane._schema import protocol as wire
 from ctrlplane._schema.arguments import check_labels, check_name
 from ctrlplane._schema.errors import Rejected
 from ctrlplane._schema.json_values import plain_json
 from ctrlplane._schema.limits import MAX_RECORD_BYTES, MAX_VALUE_BYTES
 from ctrlplane._schema.models import Changes
-from ctrlplane._schema.protocol import Caller, JoinRequest
-from ctrlplane._schema.topology import Topology
 
 
-def valid_name(kind: str, value: str | None) -> str:
-    if value is None:
-        raise Rejected(f"the request names no {kind}")
+@contextmanager
+def as_rejection() -> Iterator[None]:
+    """Turn a validator's ValueError into the error that the client receives."""
     try:
-        return check_name(kind, value)
+        yield
     except ValueError as error:
         raise Rejected(str(error)) from None
 
 
-def valid_labels(labels: dict[str, str]) -> dict[str, str]:
-    try:
-        return check_labels(labels)
-    except ValueError as error:
-        raise Rejected(str(error)) from None
+def check_request(body: object) -> None:
+    """Raise ValueError if the body breaks a limit. Every request has a scope or a caller."""
+    subject: Any = getattr(body, "caller", body)
+    check_name("scope", subject.scope)
+    # An agent that joins with an empty alias is given one.
+    if hasattr(subject, "alias") and (subject.alias or not isinstance(body, wire.JoinRequest)):
+        check_name("alias", subject.alias)
+    check_labels(getattr(body, "select", None))
+    match body:
+        case wire.JoinRequest(caller, record, changes):
+            if (caller.alias, caller.run) != (record.alias, record.run):
+                raise ValueError("the record's alias and run must be the caller's")
+            check_labels(record.labels)
+            if (size := len(msgspec.json.encode(record))) > MAX_RECORD_BYTES:
+                raise ValueError(
+                    f"the agent's record is {size} bytes long; the limit is {MAX_RECORD_BYTES}"
+                )
+            _check_changes(changes)
+        case wire.UpdateRequest():
+            _check_changes(body.changes)
+        case wire.SubmitRequest() | wire.BroadcastRequest():
+            check_name("id", body.id)
+            check_name("command", body.command)
+            plain_json("args", body.args, MAX_VALUE_BYTES)
+            if (to := getattr(body, "to", None)) is not None:
+                check_name("to", to)
+        case wire.FinishRequest():
+            plain_json("the result", body.result, MAX_VALUE_BYTES)
+        case wire.TopologyRequest():
+            plain_json("the topology", msgspec.to_builtins(body.topology), MAX_VALUE_BYTES)
 
 
-def valid_json(what: str, value: object, limit: int) -> None:
-    try:
-        plain_json(what, value, limit)
-    except ValueError as error:
-        raise Rejected(str(error)) from None
-
-
-def valid_caller(caller: Caller) -> Caller:
-    valid_name("scope", caller.scope)
-    valid_name("alias", caller.alias)
-    return caller
-
-
-def check_topology(topology: Topology) -> None:
-    for index, rule in enumerate(topology.links):
-        valid_labels(rule.select)
-        valid_labels(rule.to or {})
-        if flaw := rule.flaw():
-            raise Rejected(f"links[{index}]: {flaw}")
-    valid_json("the topology", msgspec.to_builtins(topology), MAX_VALUE_BYTES)
-
-
-def check_join(request: JoinRequest) -> None:
-    caller, record = request.caller, request.record
-    valid_name("scope", caller.scope)
-    if caller.alias:
-        valid_name("alias", caller.alias)
-    if (caller.alias, caller.run) != (record.alias, record.run):
-        raise Rejected("the record's alias and run must be the caller's")
-    valid_labels(record.labels)
-    if (size := len(msgspec.json.encode(record))) > MAX_RECORD_BYTES:
-        raise Rejected(f"the agent's record is {size} bytes long; the limit is {MAX_RECORD_BYTES}")
-    check_changes(request.changes)
-
-
-def check_changes(changes: Changes) -> None:
+def _check_changes(changes: Changes) -> None:
     for name, region in changes.regions.items():
-        valid_name("region name", name)
+        check_name("region name", name)
         if region is not None and region.name != name:
-            raise Rejected(f"the region filed under {name!r} carries another name")
+            raise ValueError(f"the region filed under {name!r} carries another name")
     for peer in changes.specs:
-        valid_name("peer alias", peer)
+        check_name("peer alias", peer)
     for key in changes.served_versions:
-        valid_name("holding's key", key)
-
-
-def check_total(what: str, total: int, limit: int) -> None:
-    if total > limit:
-        raise Rejected(f"the agent would have {total} {what}; the limit is {limit}; remove some")
+        check_name("the key of a served version", key)

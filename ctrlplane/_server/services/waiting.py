@@ -1,8 +1,10 @@
+"""Waits for an asyncio event with a timeout, cheaply."""
+
 import asyncio
 
 
 async def wait_for(event: asyncio.Event, timeout: float) -> None:
-    """Sets the event itself when the time runs out, which is far cheaper than a cancellation."""
+    """Wait for the event. A timeout sets it too, which is far cheaper than a cancellation."""
     timer = asyncio.get_running_loop().call_later(timeout, event.set)
     try:
         await event.wait()

@@ -1,4 +1,8 @@
-"""Who serves which version of which weights, and which versions can be read whole."""
+"""Tracks which agents serve each version of some weights, and which versions are complete.
+
+A version can be read whole if every rank has published its part, or if one agent offers all of it.
+An offer is a version that an agent pulled with `offer=True` and now serves to others.
+"""
 
 import asyncio
 import random
@@ -11,18 +15,18 @@ from ctrlplane._schema.models import Holder, ServedVersion
 from ctrlplane._schema.protocol import FoundVersion, VersionRequest
 from ctrlplane._server.services.waiting import wait_for
 from ctrlplane._server.state import keys
-from ctrlplane._server.state.cache import Fleet
-from ctrlplane._server.state.keys import Seat
-from ctrlplane._server.state.tables import enrolled, set_cell
+from ctrlplane._server.state.cache import StateCache
+from ctrlplane._server.state.keys import AgentKey
+from ctrlplane._server.state.tables import added_to, set_cell
 from ctrlplane._server.store.interface import Entry
 
-_OFFERS_LISTED = 8  # a reader links to each
+_OFFERS_LISTED = 8  # A reader connects to every offer that is listed.
 
-_Subject = tuple[str, str]  # a scope and a name
+_WeightsKey = tuple[str, str]  # a scope and the name of the weights
 
 
 class _Versions:
-    """Those of one name that can be read whole."""
+    """The versions of one set of weights that can be read whole."""
 
     def __init__(self, holders: list[Holder]) -> None:
         self._offerers: defaultdict[int, set[str]] = defaultdict(set)
@@ -43,32 +47,39 @@ class _Versions:
         available = self.available_to(request.reader)
         return max((it for it in available if request.least <= it <= request.most), default=None)
 
-    def supersede(self, request: VersionRequest) -> bool:
-        """Offers do not count: after a rollback they are ahead of what is yet to be published."""
+    def has_newer(self, request: VersionRequest) -> bool:
+        """Return whether a version above the requested range has been published.
+
+        Offers do not count, because after a rollback they are newer than the versions that are yet
+        to be published.
+        """
         return max(self._published, default=-1) > request.most
 
-    def answer(self, request: VersionRequest) -> bool:
-        return self.newest_for(request) is not None or self.supersede(request)
+    def can_answer(self, request: VersionRequest) -> bool:
+        return self.newest_for(request) is not None or self.has_newer(request)
 
 
 class WeightVersions:
-    def __init__(self, fleet: Fleet) -> None:
-        self._fleet = fleet
-        self._by_seat: dict[Seat, dict[str, ServedVersion]] = {}
-        self._by_subject: dict[_Subject, dict[tuple[str, str], ServedVersion]] = {}  # alias and key
-        self._waiters: dict[_Subject, set[tuple[VersionRequest, asyncio.Event]]] = {}
-        fleet.handlers[keys.SERVED_VERSIONS] = self._on_key
+    """An index of the served versions in the store, and the long polls that wait for one."""
 
-    def keys_of(self, seat: Seat) -> Collection[str]:
-        return self._by_seat.get(seat, {})
+    def __init__(self, cache: StateCache) -> None:
+        self._cache = cache
+        self._by_agent: dict[AgentKey, dict[str, ServedVersion]] = {}
+        # The inner key is an alias and the key that this agent chose.
+        self._by_weights: dict[_WeightsKey, dict[tuple[str, str], ServedVersion]] = {}
+        self._waiters: dict[_WeightsKey, set[tuple[VersionRequest, asyncio.Event]]] = {}
+        cache.handlers[keys.SERVED_VERSIONS] = self._on_key
 
-    async def find(self, scope: str, request: VersionRequest) -> FoundVersion:
-        subject = (scope, request.name)
-        if request.wait and not _Versions(self._holders(subject)).answer(request):
+    def keys_of(self, agent: AgentKey) -> Collection[str]:
+        return self._by_agent.get(agent, {})
+
+    async def find(self, request: VersionRequest) -> FoundVersion:
+        weights = (request.scope, request.name)
+        if request.wait and not _Versions(self._holders(weights)).can_answer(request):
             arrived = asyncio.Event()
-            with enrolled(self._waiters, subject, (request, arrived)):
+            with added_to(self._waiters, weights, (request, arrived)):
                 await wait_for(arrived, request.wait)
-        versions = _Versions(holders := self._holders(subject))
+        versions = _Versions(holders := self._holders(weights))
         version = versions.newest_for(request)
         holders = [each for each in holders if each.served.version == version]
         publishers = [each for each in holders if each.served.rank is not None]
@@ -79,30 +90,30 @@ class WeightVersions:
             version,
             publishers + offers[:_OFFERS_LISTED],
             sorted(versions.available_to(request.reader)),
-            versions.supersede(request),
+            versions.has_newer(request),
         )
 
-    def _holders(self, subject: _Subject) -> list[Holder]:
-        members = self._fleet.members(subject[0])
+    def _holders(self, weights: _WeightsKey) -> list[Holder]:
+        members = self._cache.members(weights[0])
         return [
             Holder(alias, members[alias].record.run, served)
-            for (alias, _), served in self._by_subject.get(subject, {}).items()
+            for (alias, _), served in self._by_weights.get(weights, {}).items()
             if alias in members
         ]
 
     def _on_key(self, names: list[str], entry: Entry | None) -> None:
         scope, alias, key = names
-        seat = Seat(scope, alias)
-        if (old := self._by_seat.get(seat, {}).get(key)) is not None:
-            set_cell(self._by_subject, (scope, old.name), (alias, key), None)
+        agent = AgentKey(scope, alias)
+        if (old := self._by_agent.get(agent, {}).get(key)) is not None:
+            set_cell(self._by_weights, (scope, old.name), (alias, key), None)
         new = None if entry is None else msgspec.json.decode(entry.value, type=ServedVersion)
-        set_cell(self._by_seat, seat, key, new)
+        set_cell(self._by_agent, agent, key, new)
         if new is None:
             return
-        subject = (scope, new.name)
-        set_cell(self._by_subject, subject, (alias, key), new)
-        if waiters := [it for it in self._waiters.get(subject, ()) if it[0].least <= new.version]:
-            versions = _Versions(self._holders(subject))
+        weights = (scope, new.name)
+        set_cell(self._by_weights, weights, (alias, key), new)
+        if waiters := [it for it in self._waiters.get(weights, ()) if it[0].least <= new.version]:
+            versions = _Versions(self._holders(weights))
             for request, arrived in waiters:
-                if versions.answer(request):
+                if versions.can_answer(request):
                     arrived.set()

@@ -1,4 +1,4 @@
-"""An indexed mirror of the store's `fleet/`. Only the store's events change it."""
+"""An indexed copy of the store's `fleet/` keys in memory. Only the store's events change it."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
@@ -8,30 +8,36 @@ from ctrlplane._schema.models import ConnectionSpec, Directives, PeerView
 from ctrlplane._schema.topology import Topology
 from ctrlplane._server.state import keys
 from ctrlplane._server.state.job_table import Job, JobTable
-from ctrlplane._server.state.keys import Seat, StoredAgent, StoredJob
+from ctrlplane._server.state.keys import AgentKey, StoredAgent, StoredJob
 from ctrlplane._server.state.member import Member
 from ctrlplane._server.state.tables import set_cell
-from ctrlplane._server.state.topology_index import Plan
+from ctrlplane._server.state.topology_index import TopologyIndex
 from ctrlplane._server.store.interface import Entry, Event
 
-_NO_PLAN = Plan(Topology([]), ())
+_EMPTY_INDEX = TopologyIndex(Topology([]), ())
 
 
 class Observer:
-    """Told of each change once the mirror has it. Override what matters."""
+    """Is told of each change after the cache has applied it. Override the methods that you need."""
 
-    def agent_changed(self, seat: Seat, old: Member | None, new: Member | None) -> None: ...
+    def agent_changed(self, agent: AgentKey, old: Member | None, new: Member | None) -> None: ...
 
-    def view_changed(self, viewer: Seat, alias: str) -> None:
-        """A wish or a plan between the two has changed."""
+    def view_changed(self, viewer: AgentKey, alias: str) -> None:
+        """The declared connection or the topology's link between the two has changed."""
 
     def job_changed(self, old: Job | None, new: Job | None) -> None: ...
 
 
-Handler = Callable[[list[str], Entry | None], None]  # the names in a key; None if it is deleted
+# A handler gets the names in a key, and the key's entry, which is None if the key was deleted.
+Handler = Callable[[list[str], Entry | None], None]
 
 
-class Fleet:
+class StateCache:
+    """The agents, declared connections, topologies and jobs of all scopes.
+
+    A service that keeps other keys adds a handler for their prefix to `handlers`.
+    """
+
     def __init__(self) -> None:
         self.observers: list[Observer] = []
         self.jobs = JobTable()
@@ -42,19 +48,19 @@ class Fleet:
             keys.JOBS: self._set_job,
         }
         self._members: dict[str, dict[str, Member]] = {}  # by scope, then alias
-        self._specs_from: dict[Seat, dict[str, ConnectionSpec]] = {}
-        self._specs_towards: dict[Seat, dict[str, ConnectionSpec]] = {}
-        self._plans: dict[str, Plan] = {}
+        self._specs_from: dict[AgentKey, dict[str, ConnectionSpec]] = {}
+        self._specs_towards: dict[AgentKey, dict[str, ConnectionSpec]] = {}
+        self._indexes: dict[str, TopologyIndex] = {}
         self._has_loaded = False
 
     def scopes(self) -> list[str]:
-        return sorted({*self._members, *self._plans, *self.jobs.scopes()})
+        return sorted({*self._members, *self._indexes, *self.jobs.scopes()})
 
-    def plan(self, scope: str) -> Plan:
-        return self._plans.get(scope, _NO_PLAN)
+    def topology_index(self, scope: str) -> TopologyIndex:
+        return self._indexes.get(scope, _EMPTY_INDEX)
 
-    def holder(self, seat: Seat) -> Member | None:
-        return self.members(seat.scope).get(seat.alias)
+    def member(self, agent: AgentKey) -> Member | None:
+        return self.members(agent.scope).get(agent.alias)
 
     def members(self, scope: str) -> Mapping[str, Member]:
         return self._members.get(scope, {})
@@ -62,66 +68,67 @@ class Fleet:
     def matching(self, scope: str, select: Mapping[str, str]) -> list[str]:
         return sorted(alias for alias, one in self.members(scope).items() if one.matches(select))
 
-    def wished_by(self, seat: Seat) -> Collection[str]:
-        return self._specs_from.get(seat, {})
+    def declared_peers(self, agent: AgentKey) -> Collection[str]:
+        return self._specs_from.get(agent, {})
 
-    def related(self, seat: Seat) -> set[str]:
-        """The aliases that share a wish with `seat`, in either direction, or a planned link."""
-        planned = self.plan(seat.scope).neighbours(seat.alias)
-        return planned.union(self.wished_by(seat), self._specs_towards.get(seat, ()))
+    def related(self, agent: AgentKey) -> set[str]:
+        """Return the aliases that the agent should link to, by topology or either side's spec."""
+        planned = self.topology_index(agent.scope).neighbours(agent.alias)
+        return planned.union(self.declared_peers(agent), self._specs_towards.get(agent, ()))
 
-    def view(self, viewer: Seat, alias: str) -> PeerView:
+    def view(self, viewer: AgentKey, alias: str) -> PeerView:
         member = self.members(viewer.scope).get(alias)
         spec = self._specs_towards.get(viewer, {}).get(alias)
-        planned = self.plan(viewer.scope).between(viewer.alias, alias)
+        planned = self.topology_index(viewer.scope).between(viewer.alias, alias)
         return PeerView(alias, None if member is None else member.record, spec, planned)
 
-    def directives(self, seat: Seat) -> Directives:
-        if (member := self.holder(seat)) is None:
+    def directives(self, agent: AgentKey) -> Directives:
+        if (member := self.member(agent)) is None:
             return Directives()
-        return Directives(member.order, self.jobs.tasks_of(seat, member.record.run))
+        return Directives(member.order, self.jobs.tasks_of(agent, member.record.run))
 
     def apply(self, events: Sequence[Event]) -> None:
-        if not self._has_loaded:  # so that jobs queue in the order of their submission
+        # Replay the first load in commit order, so that jobs queue oldest first.
+        if not self._has_loaded:
             events = sorted(events, key=lambda each: getattr(each, "revision", 0))
         self._has_loaded = True
         for event in events:
-            prefix = event.key[: event.key.find("/", len(keys.FLEET)) + 1]
+            prefix = event.key[: event.key.find("/", len(keys.CACHED)) + 1]
             if (handler := self.handlers.get(prefix)) is not None:
                 handler(keys.names_in(event.key, prefix), event if type(event) is Entry else None)
 
     def _set_agent(self, names: list[str], entry: Entry | None) -> None:
-        seat = Seat(*names)
-        old, new = self.holder(seat), None
+        agent = AgentKey(*names)
+        old, new = self.member(agent), None
         if entry is not None:
             assert entry.lease is not None
-            agent = msgspec.json.decode(entry.value, type=StoredAgent)
+            stored = msgspec.json.decode(entry.value, type=StoredAgent)
             new = Member(
-                *(seat, agent.record, agent.identity, agent.term),
-                *(entry.lease, entry.revision, agent.epoch, agent.order),
+                *(agent, stored.record, stored.identity, stored.term),
+                *(entry.lease, entry.revision, stored.epoch, stored.order),
             )
-        set_cell(self._members, seat.scope, seat.alias, new)
-        if (plan := self._plans.get(seat.scope)) is not None:
-            self._announce(seat.scope, plan.place(seat.alias, new))
+        set_cell(self._members, agent.scope, agent.alias, new)
+        if (index := self._indexes.get(agent.scope)) is not None:
+            self._notify_pairs(agent.scope, index.place(agent.alias, new))
         for observer in self.observers:
-            observer.agent_changed(seat, old, new)
+            observer.agent_changed(agent, old, new)
 
     def _set_spec(self, names: list[str], entry: Entry | None) -> None:
         scope, alias, peer = names
         spec = None if entry is None else msgspec.json.decode(entry.value, type=ConnectionSpec)
-        set_cell(self._specs_from, Seat(scope, alias), peer, spec)
-        set_cell(self._specs_towards, Seat(scope, peer), alias, spec)
-        self._announce(scope, [(alias, peer)])
+        set_cell(self._specs_from, AgentKey(scope, alias), peer, spec)
+        set_cell(self._specs_towards, AgentKey(scope, peer), alias, spec)
+        self._notify_pairs(scope, [(alias, peer)])
 
     def _set_topology(self, names: list[str], entry: Entry | None) -> None:
         (scope,) = names
-        old, members = self._plans.pop(scope, _NO_PLAN), self.members(scope)
+        old, members = self._indexes.pop(scope, _EMPTY_INDEX), self.members(scope)
         if entry is not None:
             topology = msgspec.json.decode(entry.value, type=Topology)
-            self._plans[scope] = Plan(topology, members.values())
-        new = self.plan(scope)
+            self._indexes[scope] = TopologyIndex(topology, members.values())
+        new = self.topology_index(scope)
         if old.topology != new.topology:
-            self._announce(scope, {*old.pairs(), *new.pairs()})
+            self._notify_pairs(scope, {*old.pairs(), *new.pairs()})
 
     def _set_job(self, names: list[str], entry: Entry | None) -> None:
         scope, id = names
@@ -132,8 +139,8 @@ class Fleet:
         for observer in self.observers:
             observer.job_changed(old, new)
 
-    def _announce(self, scope: str, pairs: Iterable[tuple[str, str]]) -> None:
+    def _notify_pairs(self, scope: str, pairs: Iterable[tuple[str, str]]) -> None:
         for one, other in pairs:
             for observer in self.observers:
-                observer.view_changed(Seat(scope, one), other)
-                observer.view_changed(Seat(scope, other), one)
+                observer.view_changed(AgentKey(scope, one), other)
+                observer.view_changed(AgentKey(scope, other), one)

@@ -1,13 +1,16 @@
-"""How the fleet is laid out in the store. All of an agent's keys hang on its lease.
+"""The layout of the store: its keys, and the models of their values.
 
 fleet/agents/SCOPE/ALIAS        StoredAgent
-fleet/wishes/SCOPE/ALIAS/PEER   Wish
-fleet/holdings/SCOPE/ALIAS/KEY  Holding
-fleet/graces/SCOPE/ALIAS        empty; its watch has dropped
-fleet/reports/SCOPE/ALIAS       Report; in a shared store only
+fleet/wishes/SCOPE/ALIAS/PEER   ConnectionSpec
+fleet/holdings/SCOPE/ALIAS/KEY  ServedVersion
+fleet/graces/SCOPE/ALIAS        empty; the agent is in its reconnect grace period
+fleet/reports/SCOPE/ALIAS       Report; only in a store that replicas share
 regions/SCOPE/ALIAS/NAME        Region
 fleet/topologies/SCOPE          Topology
 fleet/jobs/SCOPE/ID             StoredJob
+
+A key with an ALIAS is attached to that agent's lease, and is deleted when the lease ends. Existing
+stores hold these prefixes and field names, so they must not change.
 """
 
 from typing import Any, NamedTuple
@@ -17,19 +20,19 @@ from msgspec import Struct
 from ctrlplane._schema.models import AgentRecord, Order
 from ctrlplane._schema.protocol import JobState
 
-FLEET = "fleet/"  # mirrored in memory; regions are too many for that
-AGENTS = f"{FLEET}agents/"
-SPECS = f"{FLEET}wishes/"
-SERVED_VERSIONS = f"{FLEET}holdings/"
-GRACES = f"{FLEET}graces/"
-REPORTS = f"{FLEET}reports/"
-TOPOLOGIES = f"{FLEET}topologies/"
-JOBS = f"{FLEET}jobs/"
+CACHED = "fleet/"  # The server caches these keys in memory. There are too many regions for that.
+AGENTS = f"{CACHED}agents/"
+SPECS = f"{CACHED}wishes/"
+SERVED_VERSIONS = f"{CACHED}holdings/"
+GRACE_PERIODS = f"{CACHED}graces/"
+REPORTS = f"{CACHED}reports/"
+TOPOLOGIES = f"{CACHED}topologies/"
+JOBS = f"{CACHED}jobs/"
 REGIONS = "regions/"
 
 
-class Seat(NamedTuple):
-    """An alias within its scope, whether or not anybody holds it."""
+class AgentKey(NamedTuple):
+    """A scope and an alias, which together name an agent. The alias may be free."""
 
     scope: str
     alias: str
@@ -40,9 +43,9 @@ class Seat(NamedTuple):
 
 class StoredAgent(Struct, frozen=True):
     record: AgentRecord
-    identity: str  # a hash of the run and the owner secret
-    term: float  # of its lease
-    epoch: int = 0  # of its join
+    identity: str  # a hash of the run id and the owner secret
+    term: float  # the length of its lease, in seconds
+    epoch: int = 0  # the caller's epoch when it joined
     order: Order | None = None
 
 
@@ -54,9 +57,10 @@ class StoredJob(Struct, frozen=True, omit_defaults=True):
     retries: int
     state: JobState = "pending"
     attempts: int = 0
-    agent: str | None = None  # of the latest attempt, or the one that a broadcast meant
-    run: str | None = None  # that agent's, for as long as the job depends on it
-    claim: str | None = None  # of the attempt under way, until its agent reports or is lost
+    # the alias of the latest attempt, or the one that a broadcast addressed
+    agent: str | None = None
+    run: str | None = None  # that agent's run id, for as long as the job depends on it
+    claim: str | None = None  # the id of the current attempt, until its agent reports or is lost
     result: Any = None
     error: str | None = None
     finished_at: float | None = None  # Unix time
@@ -66,20 +70,20 @@ def key_of(prefix: str, *names: str) -> str:
     return prefix + "/".join(map(escape, names))
 
 
-def agent_key(seat: Seat) -> str:
-    return key_of(AGENTS, *seat)
+def record_key(agent: AgentKey) -> str:
+    return key_of(AGENTS, *agent)
 
 
-def specs_prefix(seat: Seat) -> str:
-    return f"{SPECS}{escape(seat.scope)}/{escape(seat.alias)}/"
+def specs_prefix(agent: AgentKey) -> str:
+    return key_of(SPECS, *agent, "")
 
 
-def served_versions_prefix(seat: Seat) -> str:
-    return key_of(SERVED_VERSIONS, *seat, "")
+def served_versions_prefix(agent: AgentKey) -> str:
+    return key_of(SERVED_VERSIONS, *agent, "")
 
 
-def regions_prefix(seat: Seat) -> str:
-    return f"{REGIONS}{escape(seat.scope)}/{escape(seat.alias)}/"
+def regions_prefix(agent: AgentKey) -> str:
+    return key_of(REGIONS, *agent, "")
 
 
 def escape(name: str) -> str:

@@ -1,4 +1,4 @@
-"""A live agent, as this server knows it."""
+"""The server's view of a live agent, and the errors for an agent that is no longer live."""
 
 import hashlib
 import hmac
@@ -10,25 +10,25 @@ import msgspec
 from ctrlplane._schema.errors import LeaseLost, Replaced
 from ctrlplane._schema.models import VISITOR_LABEL, AgentRecord, Order
 from ctrlplane._schema.protocol import Caller
-from ctrlplane._server.state.keys import Seat
+from ctrlplane._server.state.keys import AgentKey
 
 
 @dataclass(eq=False, slots=True)
 class Member:
-    """Each join or order makes a new one."""
+    """A live agent. Every join or order replaces the object, so `is` detects a change."""
 
-    seat: Seat
+    agent_key: AgentKey
     record: AgentRecord
-    identity: str
+    identity: str  # a hash of the run id and the owner secret
     term: float
     lease: int
     revision: int
-    epoch: int  # the latest that its requests have carried
+    epoch: int  # the highest epoch that its requests have carried
     order: Order | None
-    regions_at_most: int | None = None  # None: not counted yet
+    regions_at_most: int | None = None  # an upper bound, or None before the first count
 
     @property
-    def is_visitor(self) -> bool:
+    def is_diagnostic(self) -> bool:
         return VISITOR_LABEL in self.record.labels
 
     def has_identity(self, identity: str) -> bool:
@@ -43,15 +43,15 @@ def identity_of(caller: Caller) -> str:
     return hashlib.sha256(msgspec.json.encode((caller.run, caller.owner))).hexdigest()
 
 
-def lease_lost(seat: Seat) -> LeaseLost:
+def lease_lost(agent: AgentKey) -> LeaseLost:
     return LeaseLost(
-        f"the control plane does not know {seat}: it left, its lease ran out, or the server "
+        f"the control plane does not know {agent}: it left, its lease ran out, or the server "
         "restarted empty; join again"
     )
 
 
-def replaced(holder: Member) -> Replaced:
+def replaced(current: Member) -> Replaced:
     return Replaced(
-        f"another run, on {holder.record.host.name!r}, now holds the alias {holder.seat}; "
+        f"another run, on {current.record.host.name!r}, now holds the alias {current.agent_key}; "
         "stop this one or give it another alias"
     )

@@ -1,4 +1,4 @@
-"""Two-level tables that drop a row once it is empty, so that churn leaves nothing behind."""
+"""Helpers for nested dicts. They remove a row once it is empty, so that churn leaks no memory."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,7 +10,7 @@ V = TypeVar("V")
 
 
 def set_cell(table: dict[K, dict[N, V]], key: K, name: N, value: V | None) -> None:
-    """None removes it."""
+    """Set `table[key][name]`, or remove it if `value` is None."""
     row = table.setdefault(key, {})
     if value is not None:
         row[name] = value
@@ -21,7 +21,8 @@ def set_cell(table: dict[K, dict[N, V]], key: K, name: N, value: V | None) -> No
 
 
 @contextmanager
-def enrolled(table: dict[K, set[V]], key: K, value: V) -> Iterator[None]:
+def added_to(table: dict[K, set[V]], key: K, value: V) -> Iterator[None]:
+    """Keep `value` in the set `table[key]` until the block ends."""
     table.setdefault(key, set()).add(value)
     try:
         yield

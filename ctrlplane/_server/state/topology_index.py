@@ -1,4 +1,7 @@
-"""Which pairs of a scope's agents its topology links. It stores members, and never pairs."""
+"""Works out which pairs of a scope's agents its topology links.
+
+It stores the agents that each rule matches and never the pairs, of which there can be millions.
+"""
 
 import bisect
 import itertools
@@ -13,14 +16,14 @@ Pair = tuple[str, str]
 
 
 def natural_order(alias: str) -> tuple[list[str], str]:
-    """Puts rank-2 before rank-10."""
+    """Return a sort key that puts rank-2 before rank-10."""
     parts = re.split("([0-9]+)", alias)
     parts[1::2] = [f"{len(digits.lstrip('0')):03}{digits.lstrip('0')}" for digits in parts[1::2]]
     return parts, alias
 
 
-class Group:
-    """The agents of one rule. Every kind but a ring links all of `selected` to all of `others`."""
+class RuleGroup:
+    """The agents that one rule matches. Each of `selected` is linked to each of `others`."""
 
     def __init__(self, rule: Rule) -> None:
         self.rule = rule
@@ -49,11 +52,13 @@ class Group:
         )
 
 
-class Ring(Group):
+class Ring(RuleGroup):
+    """The agents of a ring rule. Each is linked only to the two next to it in natural order."""
+
     def __init__(self, rule: Rule) -> None:
         super().__init__(rule)
         self._order: list[str] = []
-        self._beside: dict[str, set[str]] = {}
+        self._neighbours: dict[str, set[str]] = {}
 
     def place(self, alias: str, member: Member | None) -> None:
         was_in = alias in self.selected
@@ -62,38 +67,42 @@ class Ring(Group):
             return
         at = bisect.bisect_left(self._order, natural_order(alias), key=natural_order)
         if was_in:
-            del self._order[at], self._beside[alias]
+            del self._order[at], self._neighbours[alias]
         else:
             self._order.insert(at, alias)
         order, size = self._order, len(self._order)
         for index in range(at - 1, at + 2) if size else ():
             one = order[index % size]
-            self._beside[one] = {order[(index - 1) % size], order[(index + 1) % size]} - {one}
+            self._neighbours[one] = {order[(index - 1) % size], order[(index + 1) % size]} - {one}
 
     def neighbours(self, alias: str) -> set[str]:
-        return set(self._beside.get(alias, ()))
+        return set(self._neighbours.get(alias, ()))
 
     def links(self, one: str, other: str) -> bool:
-        return other in self._beside.get(one, ())
+        return other in self._neighbours.get(one, ())
 
 
-class Plan:
+class TopologyIndex:
+    """The topology of one scope, applied to the agents that are live now."""
+
     def __init__(self, topology: Topology, members: Iterable[Member]) -> None:
         self.topology = topology
-        self.groups = [(Ring if rule.kind == "ring" else Group)(rule) for rule in topology.links]
+        self.groups = [
+            (Ring if rule.kind == "ring" else RuleGroup)(rule) for rule in topology.links
+        ]
         for member in members:
-            for group in self.groups if not member.is_visitor else ():
-                group.place(member.seat.alias, member)
+            for group in self.groups if not member.is_diagnostic else ():
+                group.place(member.agent_key.alias, member)
 
     def place(self, alias: str, member: Member | None) -> list[Pair]:
-        """Take in a join or a departure. Returns the pairs that it may have changed."""
+        """Record a join or a departure, and return the pairs whose link may have changed."""
         changed: list[Pair] = []
         for group in self.groups:
             before = group.neighbours(alias)
-            group.place(alias, None if member is None or member.is_visitor else member)
+            group.place(alias, None if member is None or member.is_diagnostic else member)
             affected = before ^ group.neighbours(alias)
             changed += [(alias, other) for other in affected]
-            if isinstance(group, Ring):  # the two beside it part, or meet
+            if isinstance(group, Ring):  # The two agents next to it lose or gain a link.
                 changed += itertools.combinations(affected, 2)
         return changed
 
@@ -101,7 +110,10 @@ class Plan:
         return set().union(*(group.neighbours(alias) for group in self.groups))
 
     def between(self, one: str, other: str) -> ConnectionSpec | None:
-        """Of several rules, the first that names a transport counts, and the largest `qp_num`."""
+        """Return the link that the topology wants between two agents, if it wants one.
+
+        If several rules match, the first transport that is named and the largest `qp_num` apply.
+        """
         rules = [group.rule for group in self.groups if group.links(one, other)]
         if not rules or one == other:
             return None
@@ -109,6 +121,6 @@ class Plan:
         return ConnectionSpec(transport, qp_num=max(rule.qp_num for rule in rules))
 
     def pairs(self) -> Iterator[Pair]:
-        """Each once, with its aliases sorted."""
+        """Yield each linked pair once, with its aliases sorted."""
         for alias in set().union(*(group.selected | group.others for group in self.groups)):
             yield from ((alias, other) for other in self.neighbours(alias) if alias < other)

@@ -1,4 +1,4 @@
-"""Where the control plane keeps its state."""
+"""The key-value stores in which the server keeps its state: SQLite and etcd."""
 
 from pathlib import Path
 
@@ -20,7 +20,7 @@ async def open_store(url: str) -> Store:
         return SqliteStore(None)
     if url.startswith(_SQLITE) and url != _SQLITE:
         return SqliteStore(Path(url.removeprefix(_SQLITE)).expanduser())
-    # The URL is not quoted: it may hold a password.
+    # The message leaves out the URL, which may hold a password.
     raise ValueError(
         f"the store must be sqlite:///relative/file, sqlite:////absolute/file, {MEMORY_URL} "
         "or etcd://HOST:PORT,..."

@@ -1,7 +1,8 @@
-"""A store in etcd, which any number of servers can share.
+"""A store in etcd, which any number of replicas can share.
 
-Every commit under the followed prefix also writes the *tick*, whose key is that prefix itself. So
-a server has heard of all commits once its watch has reached the tick's revision.
+Every commit under the subscribed prefix also writes a marker, which is an empty value whose key is
+the prefix itself. A replica has therefore seen all commits once its etcd watch has reached the
+marker's revision.
 """
 
 import asyncio
@@ -30,7 +31,8 @@ SCHEMA_VERSION = b"1"
 _VERSION_KEY = "version"
 _PAGE = 2000
 _CATCH_UP_SECONDS = 7.0
-_PROBE_SECONDS = 1.0  # a frozen member says nothing, and neither does a watch with no news
+# A watch on a frozen etcd member looks like an idle one, so the member is also polled.
+_PROBE_SECONDS = 1.0
 _PAUSE_SECONDS = 0.05
 
 _log = logging.getLogger("ctrlplane")
@@ -44,10 +46,10 @@ class EtcdStore:
     def __init__(self, url: str) -> None:
         self._cluster = Cluster(url)
         self._root = self._cluster.root
-        self._followed: str | None = None
-        self._known: dict[str, int] = {}  # the revision of each key that the listener has
-        self._heard = 0
-        self._progress = asyncio.Event()  # replaced each time that it is set
+        self._subscribed: str | None = None
+        self._known: dict[str, int] = {}  # the revision of each key that the listener knows
+        self._seen_revision = 0
+        self._progress = asyncio.Event()  # This is replaced each time that it is set.
         self._tasks: list[asyncio.Task[None]] = []
 
     @classmethod
@@ -77,29 +79,31 @@ class EtcdStore:
 
     async def count(self, prefix: str) -> int:
         name = self._name(prefix)
-        start = name + b"\0" if prefix == self._followed else name  # past the tick
+        start = name + b"\0" if prefix == self._subscribed else name  # Leave out the marker.
         request = {"key": start, "range_end": end_of(name), "count_only": True}
         return (await self._cluster.call("/v3/kv/range", request, Range)).count
 
     async def commit(self, expect: Mapping[str, int], writes: Sequence[Write]) -> bool:
-        expect, tick = dict(expect), self._tick()
-        is_followed = any(map(self._is_followed, writes))
+        expect, marker = dict(expect), self._marker_write()
+        is_subscribed = any(map(self._is_subscribed, writes))
         written = {write.key: write for write in writes if not isinstance(write, DeletePrefix)}
-        parts = messages.parts_of(self._root, writes, expect, self._followed)
+        parts = messages.parts_of(self._root, writes, expect, self._subscribed)
         for index, part in enumerate(parts):
             try:
-                outcome = await self._transact(expect, part + tick if is_followed else part, tick)
+                outcome = await self._transact(
+                    expect, part + marker if is_subscribed else part, marker
+                )
             except LeaseEnded:
                 await self._catch_up()
                 return False
             revision = outcome.header.revision
             if not outcome.succeeded:
-                await self._hear_of(revision)
+                await self._wait_for_revision(revision)
                 return False
             for key in expect.keys() & written.keys() if index == 0 else ():
                 expect[key] = revision if isinstance(written[key], Put) else ABSENT
-        if is_followed:
-            await self._hear_of(revision)
+        if is_subscribed:
+            await self._wait_for_revision(revision)
         return True
 
     async def grant(self, term: float) -> int:
@@ -119,8 +123,8 @@ class EtcdStore:
         await self._catch_up()
 
     async def subscribe(self, prefix: str, listener: Listener) -> None:
-        assert self._followed is None
-        self._followed = prefix
+        assert self._subscribed is None
+        self._subscribed = prefix
         listener(await self._list_changes(prefix))
         self._tasks = [
             asyncio.create_task(self._follow(prefix, listener)),
@@ -128,8 +132,11 @@ class EtcdStore:
         ]
 
     async def sync(self) -> None:
-        if self._followed is not None and (tick := await self.get(self._followed)) is not None:
-            await self._hear_of(tick.revision)
+        if (
+            self._subscribed is not None
+            and (marker := await self.get(self._subscribed)) is not None
+        ):
+            await self._wait_for_revision(marker.revision)
 
     async def close(self) -> None:
         for task in self._tasks:
@@ -145,12 +152,12 @@ class EtcdStore:
         key = found.key.decode().removeprefix(self._root)
         return Entry(key, found.value, found.mod_revision, found.lease or None)
 
-    def _tick(self) -> list[Operation]:
-        return [] if self._followed is None else [messages.put(self._name(self._followed))]
+    def _marker_write(self) -> list[Operation]:
+        return [] if self._subscribed is None else [messages.put(self._name(self._subscribed))]
 
-    def _is_followed(self, write: Write) -> bool:
+    def _is_subscribed(self, write: Write) -> bool:
         key = write.prefix if isinstance(write, DeletePrefix) else write.key
-        return self._followed is not None and key.startswith(self._followed)
+        return self._subscribed is not None and key.startswith(self._subscribed)
 
     async def _transact(
         self, expect: Mapping[str, int], success: list[Operation], failure: list[Operation]
@@ -163,20 +170,20 @@ class EtcdStore:
         return await self._cluster.call("/v3/kv/txn", request, messages.Transaction)
 
     async def _catch_up(self) -> None:
-        """As `sync`, for the end of a lease too, which writes no tick."""
-        if tick := self._tick():
-            await self._hear_of((await self._transact({}, tick, [])).header.revision)
+        """Do what `sync` does, but also cover the end of a lease, which writes no marker."""
+        if marker := self._marker_write():
+            await self._wait_for_revision((await self._transact({}, marker, [])).header.revision)
 
-    async def _hear_of(self, revision: int) -> None:
+    async def _wait_for_revision(self, revision: int) -> None:
         try:
             async with asyncio.timeout(_CATCH_UP_SECONDS):
-                while self._followed is not None and self._heard < revision:
+                while self._subscribed is not None and self._seen_revision < revision:
                     await self._progress.wait()
         except TimeoutError:
             raise StoreError("this server has fallen behind etcd; try another replica") from None
 
     def _advance(self, revision: int) -> None:
-        self._heard = revision
+        self._seen_revision = revision
         self._progress.set()
         self._progress = asyncio.Event()
 
@@ -190,11 +197,11 @@ class EtcdStore:
             revision = revision or page.header.revision
             entries += map(self._entry, page.kvs)
             if not page.more:
-                return [entry for entry in entries if entry.key != self._followed], revision
+                return [entry for entry in entries if entry.key != self._subscribed], revision
             request |= {"key": page.kvs[-1].key + b"\0", "revision": str(revision)}
 
     async def _list_changes(self, prefix: str) -> list[Event]:
-        """What differs from what the listener has. It must be told before anything else runs."""
+        """Return the events that the listener has missed. Deliver them before the next await."""
         entries, revision = await self._scan(prefix)
         before, self._known = self._known, {entry.key: entry.revision for entry in entries}
         self._advance(revision)
@@ -211,24 +218,27 @@ class EtcdStore:
                 await asyncio.sleep(_PAUSE_SECONDS)
 
     async def _watch(self, prefix: str, listener: Listener) -> None:
-        """Returns if etcd has compacted away the history that it needs."""
+        """Pass etcd's events to the listener. Return if the history needed has been compacted."""
         name = self._name(prefix)
-        # From a revision that it has heard: one that is compacted exactly loses its deletions.
-        start = {"key": name, "range_end": end_of(name), "start_revision": str(self._heard)}
+        # Start at the last revision seen, and not the next. A watch that starts exactly at a
+        # compacted revision silently misses that revision's deletions.
+        start = {"key": name, "range_end": end_of(name), "start_revision": str(self._seen_revision)}
         async with self._cluster.stream("/v3/watch", {"create_request": start}) as lines:
             async for line in lines:
                 result = decode(line, messages.WatchLine).result
                 if result.canceled:
                     return
-                if news := [each for each in result.events if each.kv.mod_revision > self._heard]:
-                    if events := self._note(news):
+                if unseen := [
+                    each for each in result.events if each.kv.mod_revision > self._seen_revision
+                ]:
+                    if events := self._to_events(unseen):
                         listener(events)
-                    self._advance(news[-1].kv.mod_revision)
+                    self._advance(unseen[-1].kv.mod_revision)
 
-    def _note(self, changes: list[messages.Change]) -> list[Event]:
+    def _to_events(self, changes: list[messages.Change]) -> list[Event]:
         events: list[Event] = []
         for change in changes:
-            if (entry := self._entry(change.kv)).key == self._followed:
+            if (entry := self._entry(change.kv)).key == self._subscribed:
                 continue
             if change.type == "DELETE":
                 self._known.pop(entry.key, None)
@@ -239,13 +249,13 @@ class EtcdStore:
         return events
 
     async def _probe(self) -> None:
-        was_well = True
+        was_healthy = True
         while True:
             await asyncio.sleep(_PROBE_SECONDS)
             try:
                 await self.sync()
             except StoreError as error:
-                _log.log(logging.ERROR if was_well else logging.DEBUG, "%s", error)
-                was_well = False
+                _log.log(logging.ERROR if was_healthy else logging.DEBUG, "%s", error)
+                was_healthy = False
             else:
-                was_well = True
+                was_healthy = True

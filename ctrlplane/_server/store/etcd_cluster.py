@@ -1,4 +1,4 @@
-"""Requests to an etcd cluster, through the JSON gateway of whichever member answers."""
+"""Sends requests to an etcd cluster, through the JSON gateway of whichever member answers."""
 
 import asyncio
 import logging
@@ -19,11 +19,11 @@ T = TypeVar("T")
 
 _DEFAULT_PORT = 2379
 _ATTEMPT_SECONDS = 2.0
-_TIMEOUT_SECONDS = 7.0  # several elections, yet less than a client waits
+_TIMEOUT_SECONDS = 7.0  # This allows for several elections, and is less than a client waits.
 _PAUSE_SECONDS = 0.05
-_NOT_FOUND = 5  # gRPC's status codes
+_NOT_FOUND = 5  # These are gRPC's status codes.
 _WORTH_REPEATING = (1, 2, 4, 14)  # cancelled, unknown, deadline exceeded, unavailable
-# A member that is cut off from its leader then says so, instead of keeping quiet.
+# With this header, a member that has lost its leader reports an error and does not stay silent.
 _HEADERS = {"Grpc-Metadata-hasleader": "true"}
 
 NETWORK_ERRORS = (aiohttp.ClientError, OSError)
@@ -36,11 +36,11 @@ class LeaseEnded(StoreError):
 
 
 class MemberFailed(StoreError):
-    """Another member, or this one later, may do better."""
+    """The request failed, but may succeed at another member or later."""
 
 
-class _Refusal(Struct):
-    """A stream's has the same fields within `error`."""
+class _ErrorReply(Struct):
+    """An error from the gateway. In a stream, the same fields are nested in `error`."""
 
     error: Any = None
     code: int | None = None
@@ -49,9 +49,9 @@ class _Refusal(Struct):
 
 class Cluster:
     def __init__(self, url: str) -> None:
-        """etcd://HOST:PORT,.../ROOT; the root keeps control planes apart, and is optional."""
+        """The URL is etcd://HOST:PORT,.../ROOT. The optional root keeps control planes apart."""
         scheme, _, rest = url.partition("://")
-        if "@" in rest:  # not quoted: it may hold a password
+        if "@" in rest:  # The message leaves out the URL, which may hold a password.
             raise ValueError(
                 "an etcd store takes no credentials; use etcds:// with a certificate, "
                 "and leave etcd's own auth off"
@@ -67,7 +67,7 @@ class Cluster:
         )
 
     async def call(self, path: str, body: object, model: type[T]) -> T:
-        """Repeats the request at one member after another, so it must be safe to repeat."""
+        """Try one member after another until one answers. The request must be safe to repeat."""
         content = msgspec.json.encode(body)
         loop = asyncio.get_running_loop()
         deadline = loop.time() + _TIMEOUT_SECONDS
@@ -80,7 +80,7 @@ class Cluster:
                 ):
                     return decode(await response.read(), model)
             except (*NETWORK_ERRORS, MemberFailed) as error:
-                self._move_on(member, error)
+                self._fail_over(member, error)
                 if loop.time() >= deadline:
                     raise StoreError(
                         f"etcd does not answer at {', '.join(self._members)} "
@@ -90,7 +90,7 @@ class Cluster:
 
     @asynccontextmanager
     async def stream(self, path: str, body: object) -> AsyncIterator[AsyncIterator[bytes]]:
-        """The lines of an answer. They break off once a request has given up on that member."""
+        """Yield the lines of a streaming response, which ends if any request leaves its member."""
         member = self._members[self._current]
         try:
             async with asyncio.timeout(_ATTEMPT_SECONDS):
@@ -102,13 +102,13 @@ class Cluster:
                 self._streams.discard(response)
                 response.close()
         except (*NETWORK_ERRORS, MemberFailed) as error:
-            self._move_on(member, error)
+            self._fail_over(member, error)
             raise MemberFailed(f"{member}: {error!r}") from error
 
     async def close(self) -> None:
         await self._session.close()
 
-    def _move_on(self, member: str, error: Exception) -> None:
+    def _fail_over(self, member: str, error: Exception) -> None:
         if self._members[self._current] == member:
             _log.info("the etcd member at %s failed: %r", member, error)
             self._current = (self._current + 1) % len(self._members)
@@ -118,16 +118,16 @@ class Cluster:
 
 def decode(content: bytes, model: type[T]) -> T:
     try:
-        refusal = msgspec.json.decode(content, type=_Refusal)
-        if refusal.error is None and refusal.code is None:
-            # Not strict, because the gateway writes 64-bit numbers as strings.
+        reply = msgspec.json.decode(content, type=_ErrorReply)
+        if reply.error is None and reply.code is None:
+            # Decoding is not strict, because the gateway writes 64-bit numbers as strings.
             return msgspec.json.decode(content, type=model, strict=False)
     except msgspec.DecodeError:
         raise MemberFailed(
             f"its answer is not that of etcd 3.4 or later: {content[:200]!r}"
         ) from None
-    code, message = refusal.code, refusal.message
-    if isinstance(inner := refusal.error, dict):
+    code, message = reply.code, reply.message
+    if isinstance(inner := reply.error, dict):
         code, message = inner.get("grpc_code", inner.get("code")), inner.get("message", "")
     if code == _NOT_FOUND and "lease" in message:
         raise LeaseEnded(message)
@@ -137,7 +137,10 @@ def decode(content: bytes, model: type[T]) -> T:
 
 
 async def _lines(response: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
-    """aiohttp's own refuses a long line, and one commit's events can be megabytes."""
+    """Split a response into lines.
+
+    aiohttp's own reader refuses a long line, and the events of one commit can take megabytes.
+    """
     parts: list[bytes] = []
     async for chunk in response.content.iter_any():
         *endings, rest = chunk.split(b"\n")
@@ -160,7 +163,7 @@ def _member_url(scheme: str, host: str) -> str:
 
 
 def _tls() -> ssl.SSLContext:
-    """From the variables that etcdctl reads."""
+    """Build a TLS context from the environment variables that etcdctl reads."""
     try:
         context = ssl.create_default_context(cafile=os.environ.get("ETCDCTL_CACERT"))
         if certificate := os.environ.get("ETCDCTL_CERT"):

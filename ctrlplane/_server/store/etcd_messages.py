@@ -1,4 +1,7 @@
-"""The messages of etcd's API that the store uses. The gateway leaves out every zero."""
+"""The messages of etcd's API that the store uses.
+
+The fields have defaults because etcd's JSON gateway leaves out every zero value.
+"""
 
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
@@ -7,7 +10,7 @@ from msgspec import Struct
 
 from ctrlplane._server.store.interface import DeletePrefix, Put, Write
 
-_MOST_OPERATIONS = 110  # etcd takes 128, and 1.5 MiB, unless it is told otherwise
+_MOST_OPERATIONS = 110  # By default, etcd accepts 128 operations and 1.5 MiB in one transaction.
 _MOST_BYTES = 2**20
 
 Operation = dict[str, dict[str, Any]]
@@ -60,7 +63,7 @@ class WatchLine(Struct):
 
 
 def end_of(prefix: bytes) -> bytes:
-    """UTF-8 has no byte 0xff."""
+    """Return the first key after a prefix. No byte overflows, since UTF-8 never uses 0xff."""
     return prefix[:-1] + bytes([prefix[-1] + 1])
 
 
@@ -69,9 +72,14 @@ def put(key: bytes, value: bytes = b"", lease: int | None = None) -> Operation:
 
 
 def parts_of(
-    root: str, writes: Sequence[Write], first: Collection[str], tick: str | None
+    root: str, writes: Sequence[Write], first: Collection[str], marker: str | None
 ) -> list[list[Operation]]:
-    """Transactions with the effect of the writes. In one, etcd lets no two touch the same key."""
+    """Split the writes into transactions that together have the same effect.
+
+    etcd does not let two operations of a transaction touch the same key. So only the last write of
+    each key is kept, and a prefix is deleted in ranges that skip those keys and the marker. The
+    keys in `first` go in the first transaction.
+    """
     last: dict[str, Write] = {}
     prefixes = []
     for write in writes:
@@ -89,7 +97,7 @@ def parts_of(
             operations.append(_delete(name))
     for prefix in prefixes:
         kept = sorted(
-            (root + key).encode() for key in [*last, tick or ""] if key.startswith(prefix)
+            (root + key).encode() for key in [*last, marker or ""] if key.startswith(prefix)
         )
         operations += _delete_around((root + prefix).encode(), kept)
     return list(_divide(operations))

@@ -1,4 +1,4 @@
-"""What the server asks of a store: the part of etcd's model that it needs, and no more."""
+"""The interface of a store. It is the part of etcd's model that the server needs."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
@@ -15,7 +15,8 @@ class StoreError(RuntimeError):
 class Entry(Struct, frozen=True):
     key: str
     value: bytes
-    revision: int  # of the commit that last wrote it; revisions only rise
+    # This is the revision of the commit that last wrote the key. Revisions only rise.
+    revision: int
     lease: int | None
 
 
@@ -39,32 +40,37 @@ Listener = Callable[[Sequence[Event]], None]
 
 
 class Store(Protocol):
-    """Used from one event loop. Prefixes are never empty. Any call may raise StoreError."""
+    """A key-value store with conditional commits, leases and change events.
 
-    is_shared: bool  # whether other servers may be using it too
+    Only one event loop may use it. A prefix is never empty. Any call may raise StoreError.
+    """
+
+    is_shared: bool  # whether other replicas may be using the store too
 
     async def get(self, key: str) -> Entry | None: ...
 
     async def scan(self, prefix: str) -> list[Entry]:
-        """The entries under `prefix` at one moment, in key order."""
+        """Return a consistent snapshot of the entries under `prefix`, in key order."""
 
     async def count(self, prefix: str) -> int: ...
 
     async def commit(self, expect: Mapping[str, int], writes: Sequence[Write]) -> bool:
-        """Apply every write, in order, or none.
+        """Apply all of the writes in order, or none of them.
 
-        False if a key in `expect` is not at that revision, or a write names a lease that has
-        ended. By then listeners have heard of the writes, or of what stood in their way.
+        Return False if a key in `expect` is not at that revision, or if a write names a lease that
+        has ended. Before the call returns, listeners receive the writes or the changes that
+        prevented them.
 
-        A shared store commits over 50 writes or 1 MiB in parts, the keys of `expect` first. It may
-        also say False of a commit that it has applied, so decide again from what is there.
+        A shared store splits a commit of over 50 writes or 1 MiB into parts, and writes the keys of
+        `expect` first. It may also return False for a commit that it has applied, so the caller
+        must look at the current state and decide again.
         """
 
     async def grant(self, term: float) -> int:
         """Start a lease. It ends, deleting its keys, after `term` seconds without `renew`."""
 
     async def renew(self, lease: int) -> bool:
-        """Give the lease a full term, without writing to disk. False if it has ended."""
+        """Restart the lease's term, without writing to disk. Return False if it has ended."""
 
     async def revoke(self, lease: int) -> None:
         """End the lease now, if it has not ended, and tell listeners before returning."""
@@ -72,10 +78,11 @@ class Store(Protocol):
     async def subscribe(self, prefix: str, listener: Listener) -> None:
         """Call `listener` with the entries under `prefix`, then with each commit's events there.
 
-        Once only, and before any write there. Servers that share a store follow the same prefix.
+        Subscribe only once, and before any write under the prefix. Replicas that share a store must
+        all use the same prefix.
         """
 
     async def sync(self) -> None:
-        """Return once listeners have heard of every commit that has returned, on any server."""
+        """Wait until listeners have received every commit that has returned on any replica."""
 
     async def close(self) -> None: ...

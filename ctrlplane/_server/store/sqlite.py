@@ -1,6 +1,6 @@
 """A store in SQLite, for a single server.
 
-Statements run on the event loop: a small commit costs less than a trip to a thread and back.
+Statements run on the event loop, because a small commit costs less than handing it to a thread.
 """
 
 import logging
@@ -22,7 +22,7 @@ from ctrlplane._server.store.interface import (
     StoreError,
     Write,
 )
-from ctrlplane._server.store.lease_timer import Countdown
+from ctrlplane._server.store.lease_timer import LeaseTimer
 
 _log = logging.getLogger("ctrlplane")
 
@@ -32,14 +32,14 @@ _RETRY_SECONDS = 1.0
 
 
 class SqliteStore:
-    """Implements Store. Lease deadlines live in memory, so opening gives each a full term."""
+    """Implements Store. Lease deadlines are kept in memory, so opening restarts every term."""
 
     is_shared = False
 
     def __init__(self, path: Path | None) -> None:
         self._db = sqlite_file.connect(path)
         self._listeners: list[tuple[str, Listener]] = []
-        self._leases: dict[int, Countdown] = {}
+        self._leases: dict[int, LeaseTimer] = {}
         try:
             with self._errors():
                 (self._revision,) = self._db.execute("SELECT revision FROM clock").fetchone()
@@ -48,7 +48,7 @@ class SqliteStore:
             self._db.close()
             raise
         for lease, term in terms:
-            self._count_down(lease, term)
+            self._start_timer(lease, term)
 
     async def get(self, key: str) -> Entry | None:
         with self._errors():
@@ -85,13 +85,13 @@ class SqliteStore:
         with self._errors():
             lease = self._db.execute("INSERT INTO leases (term) VALUES (?)", (term,)).lastrowid
         assert lease is not None
-        self._count_down(lease, term)
+        self._start_timer(lease, term)
         return lease
 
     async def renew(self, lease: int) -> bool:
-        if (countdown := self._leases.get(lease)) is None:
+        if (timer := self._leases.get(lease)) is None:
             return False
-        countdown.restart()
+        timer.restart()
         return True
 
     async def revoke(self, lease: int) -> None:
@@ -103,11 +103,11 @@ class SqliteStore:
         self._listeners.append((prefix, listener))
 
     async def sync(self) -> None:
-        """Listeners hear of each commit as it is made."""
+        """There is nothing to wait for, since listeners are called during each commit."""
 
     async def close(self) -> None:
-        for countdown in self._leases.values():
-            countdown.cancel()
+        for timer in self._leases.values():
+            timer.cancel()
         self._leases.clear()
         self._db.close()
 
@@ -129,15 +129,15 @@ class SqliteStore:
         events += [Delete(key) for (key,) in rows if key.startswith(followed)]
         self._db.execute(f"DELETE FROM entries WHERE {where}", values)
 
-    def _count_down(self, lease: int, term: float) -> None:
-        self._leases[lease] = Countdown(term, partial(self._expire, lease))
+    def _start_timer(self, lease: int, term: float) -> None:
+        self._leases[lease] = LeaseTimer(term, partial(self._expire, lease))
 
     def _expire(self, lease: int) -> None:
         try:
             self._end(lease)
         except StoreError as error:
             _log.error("could not end an expired lease, and will try again: %s", error)
-            self._count_down(lease, _RETRY_SECONDS)
+            self._start_timer(lease, _RETRY_SECONDS)
 
     def _end(self, lease: int) -> None:
         with self._transaction() as events:
@@ -147,7 +147,7 @@ class SqliteStore:
 
     @contextmanager
     def _transaction(self) -> Iterator[list[Event]]:
-        """Listeners hear of the events put in the list if, and once, the block has committed."""
+        """Run a transaction. After it commits, listeners get the events that the block listed."""
         events: list[Event] = []
         with self._errors(), self._db:
             self._db.execute("BEGIN")

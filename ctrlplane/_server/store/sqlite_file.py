@@ -1,4 +1,4 @@
-"""Opens a SQLite store's file: ours, of a known version, and held by no other server."""
+"""Opens a SQLite file, if it is a store of a known version that no other server is using."""
 
 import os
 import sqlite3
@@ -29,7 +29,7 @@ COMMIT;
 
 
 def connect(path: Path | None) -> sqlite3.Connection:
-    """Open the file, creating it if need be. None is a store in memory."""
+    """Open the file, creating it if need be. A path of None opens a store in memory."""
     try:
         if path is not None:
             _check_header(path)
@@ -51,9 +51,10 @@ def connect(path: Path | None) -> sqlite3.Connection:
 
 
 def _check_header(path: Path) -> None:
-    # Read without SQLite, which may replay a journal into a file merely by opening it.
+    # The header is read without SQLite, which may replay a journal into a file merely by opening
+    # it.
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    # Private, because it will hold the agents' contact secrets.
+    # Only the owner may read the file, because it will hold the agents' contact secrets.
     with open(os.open(path, os.O_RDWR | os.O_CREAT, 0o600), "rb") as file:
         header = file.read(_HEADER.size)
     if not header:
@@ -71,11 +72,14 @@ def _prepare(db: sqlite3.Connection, path: Path | None) -> None:
     (application,) = db.execute("PRAGMA application_id").fetchone()
     (version,) = db.execute("PRAGMA user_version").fetchone()
     if application == 0:
-        db.executescript(_SCHEMA)  # before WAL is on, so that the file's own header identifies it
+        # This runs before WAL is on, so that the file's own header identifies it.
+        db.executescript(_SCHEMA)
     else:
-        _check_identity(path, application, version)  # the log may be ahead of the header
+        # The write-ahead log may be newer than the header.
+        _check_identity(path, application, version)
     db.execute("PRAGMA journal_mode = WAL")
-    # A commit survives this process. A power cut may lose the last few, but not the file.
+    # A commit survives a crash of this process. A power cut may lose the last few commits, but does
+    # not corrupt the file.
     db.execute("PRAGMA synchronous = NORMAL")
 
 

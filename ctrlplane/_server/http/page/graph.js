@@ -1,4 +1,4 @@
-// Draws the mesh: agents on a circle, in a fixed order, and links as chords.
+// Draws the mesh. Agents sit on a circle in a fixed order, and each link is a curve between two.
 
 const RADIUS = 350;
 const LABEL_SPACING = 22;
@@ -17,7 +17,7 @@ function point(angle, radius) {
 }
 
 function chord(from, to) {
-  // Neighbours' chords stay near the rim, so that a ring looks like one.
+  // A curve between neighbours stays near the rim, so that a ring topology looks like a ring.
   const apart = Math.acos(Math.cos(from - to));
   const [[x1, y1], [x2, y2]] = [point(from, RADIUS), point(to, RADIUS)];
   const pull = 0.5 * Math.max(0.97 - apart / 2.2, 0.3);
@@ -29,26 +29,26 @@ function drawLinks(links, angles, { chosen, matches }) {
   const shown = links.filter(inFocus);
   const counts = { up: 0, down: 0, unwanted: 0 };
   for (const link of shown) counts[link.state]++;
-  // Those that are down go last, to lie on top.
+  // Links that are not up are drawn last, so that they lie on top.
   return shown
     .toSorted((a, b) => (a.state !== "up") - (b.state !== "up"))
     .map(({ agents, state, transport, reason }) => {
-      const crowd = Math.sqrt(counts[state]);
+      const density = Math.sqrt(counts[state]);
       const kind = state !== "up" ? state : TRANSPORTS.includes(transport) ? transport : "";
       return shape(
         "path",
         {
           d: chord(angles.get(agents[0]), angles.get(agents[1])),
           class: kind,
-          "stroke-width": Math.max(3 - crowd / 8, 1),
-          "stroke-opacity": Math.min(1, 7 / crowd),
+          "stroke-width": Math.max(3 - density / 8, 1),
+          "stroke-opacity": Math.min(1, 7 / density),
         },
         shape("title", {}, `${agents.join(" – ")}: ${reason ?? transport}`),
       );
     });
 }
 
-// As many as fit: the chosen one, then those with the most broken links, then the rest.
+// Picks as many labels as fit. The selected agent goes first, then those with most broken links.
 function pickLabels(aliases, broken, { chosen, matches }) {
   const gap = Math.ceil((LABEL_SPACING * aliases.length) / (2 * Math.PI * RADIUS));
   const rank = (alias) => (alias === chosen ? Infinity : (broken.get(alias) ?? 0));
@@ -66,10 +66,10 @@ function pickLabels(aliases, broken, { chosen, matches }) {
 }
 
 function drawLabel(alias, angle, kind) {
-  const letters = [...alias];
+  const characters = [...alias];
   const text =
-    letters.length > LONGEST_LABEL
-      ? [...letters.slice(0, 5), "…", ...letters.slice(6 - LONGEST_LABEL)].join("")
+    characters.length > LONGEST_LABEL
+      ? [...characters.slice(0, 5), "…", ...characters.slice(6 - LONGEST_LABEL)].join("")
       : alias;
   const isLeft = Math.cos(angle) < -1e-9;
   const [x, y] = point(angle, RADIUS + 18);
@@ -89,15 +89,15 @@ export function drawGraph(svg, agents, links, focus) {
   for (const alias of links.flatMap((link) => (link.state === "down" ? link.agents : []))) {
     broken.set(alias, (broken.get(alias) ?? 0) + 1);
   }
-  // One dead agent breaks a link of every other, and only it should stand out.
+  // One dead agent breaks a link of every other agent, and only the dead one should stand out.
   const worst = Math.max(0, ...broken.values());
-  const isCulprit = (alias) => (broken.get(alias) ?? 0) > worst / 10;
+  const isLikelyCause = (alias) => (broken.get(alias) ?? 0) > worst / 10;
   const labelled = pickLabels(aliases, broken, focus);
   const size = Math.min(10, Math.max(2, (2.6 * RADIUS) / aliases.length));
 
   const nodes = aliases.map((alias) => {
     const state = states.get(alias);
-    const kind = !state ? "absent" : isCulprit(alias) ? "broken" : state === "running" ? "" : "leaving";
+    const kind = !state ? "absent" : isLikelyCause(alias) ? "broken" : state === "running" ? "" : "leaving";
     const [cx, cy] = point(angles.get(alias), RADIUS);
     const r = kind || alias === focus.chosen ? Math.max(size, 6) : size;
     const classes = focus.matches(alias) ? kind : `${kind} dim`;
@@ -106,7 +106,7 @@ export function drawGraph(svg, agents, links, focus) {
     return node;
   });
   const labels = [...labelled].map((alias) => {
-    const kind = alias === focus.chosen ? "chosen" : isCulprit(alias) ? "broken" : "";
+    const kind = alias === focus.chosen ? "chosen" : isLikelyCause(alias) ? "broken" : "";
     return drawLabel(alias, angles.get(alias), kind);
   });
   svg.replaceChildren(...drawLinks(links, angles, focus), ...nodes, ...labels);

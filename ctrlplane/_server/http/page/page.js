@@ -1,4 +1,4 @@
-// The status page. Agents choose what it shows, so all of that goes in as text, never as markup.
+// The status page. Agents supply what it shows, so every value is inserted as text and not HTML.
 
 import { drawGraph } from "./graph.js";
 
@@ -31,7 +31,7 @@ function table(headings, rows) {
 }
 
 const heading = (text) => element("h2", "", text);
-const note = (text) => element("p", "quiet", text);
+const note = (text) => element("p", "muted", text);
 const sum = (numbers) => numbers.reduce((a, b) => a + b, 0);
 const count = (number) => number.toLocaleString("en");
 const labelsText = (labels) =>
@@ -51,7 +51,7 @@ function aliasButton(alias) {
   return button;
 }
 
-// Leaves an unchanged section alone, and a changed one where it was scrolled to.
+// Replaces the content of a section if it has changed, and keeps its scroll position.
 function fill(id, ...children) {
   const section = byId(id);
   if (element("div", "", ...children).textContent === section.textContent) return;
@@ -81,12 +81,12 @@ function showAgents(agents) {
   fill("agents", heading("Agents"), content);
 }
 
-function showGaps(links) {
+function showDownLinks(links) {
   const rows = links
     .filter((link) => link.state === "down")
     .map((link) => [...link.agents.map(aliasButton), link.reason]);
   const content = rows.length ? table(["Agent", "Peer", "Why"], rows) : note("None.");
-  fill("gaps", heading("Links that are down"), content);
+  fill("down-links", heading("Links that are down"), content);
 }
 
 function showRules(rules) {
@@ -168,12 +168,12 @@ function show() {
   showHeader(view.overview);
   drawGraph(byId("graph"), agents, topology.links, { chosen: view.chosen, matches, choose });
   showDetail(view.resource);
-  showGaps(topology.links.filter(inFocus));
+  showDownLinks(topology.links.filter(inFocus));
   showRules(topology.rules);
   showAgents(matching);
 }
 
-async function ask(path, query) {
+async function getJson(path, query) {
   const token = sessionStorage.getItem("token");
   const utf8 = token && String.fromCharCode(...new TextEncoder().encode(token));
   const response = await fetch(`${path}?${new URLSearchParams(query)}`, {
@@ -189,24 +189,24 @@ async function ask(path, query) {
 async function refresh() {
   clearTimeout(timer);
   const serial = ++latestRefresh;
-  let trouble = "";
+  let message = "";
   try {
     let scope = view.scope ?? "default";
-    let overview = await ask("v1/overview", { scope });
+    let overview = await getJson("v1/overview", { scope });
     if (view.scope === null && overview.scopes.length && !overview.scopes.includes(scope)) {
       scope = overview.scopes[0];
-      overview = await ask("v1/overview", { scope });
+      overview = await getJson("v1/overview", { scope });
     }
-    const found = view.chosen && (await ask("v1/resource", { scope, alias: view.chosen }));
+    const found = view.chosen && (await getJson("v1/resource", { scope, alias: view.chosen }));
     if (serial !== latestRefresh) return;
     Object.assign(view, { scope, overview, resource: found?.resource });
     show();
   } catch (error) {
-    trouble = view.overview ? `This is out of date. The control plane: ${error.message}` : error.message;
+    message = view.overview ? `This is out of date. The control plane: ${error.message}` : error.message;
   }
   if (serial !== latestRefresh) return;
-  byId("trouble").textContent = trouble;
-  byId("trouble").hidden = !trouble;
+  byId("error").textContent = message;
+  byId("error").hidden = !message;
   if (!document.hidden) timer = setTimeout(refresh, REFRESH_MS);
 }
 
