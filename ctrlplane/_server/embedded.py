@@ -37,9 +37,7 @@ class ServerThread:
         started: Future[str] = Future()
         # The thread is a daemon, so that a program that never closes the server still exits.
         self._thread = threading.Thread(
-            target=lambda: asyncio.run(serve()),
-            name="ctrlplane",
-            daemon=True,
+            target=lambda: asyncio.run(serve()), name="ctrlplane", daemon=True
         )
         self._thread.start()
         try:

@@ -24,16 +24,16 @@ def run(scenario, *urls):
 
 def test_one_of_two_racing_commits_wins_and_both_replicas_see_it(etcd):
     async def scenario(*stores):
-        heard = [[], []]
-        for store, events in zip(stores, heard, strict=True):
+        received = [[], []]
+        for store, events in zip(stores, received, strict=True):
             await store.subscribe("k/", events.extend)
         for key in (f"k/{index}" for index in range(20)):
             won = await asyncio.gather(*(s.commit({key: ABSENT}, [Put(key, b"")]) for s in stores))
             assert sorted(won) == [False, True]
-            assert heard[0][-1].key == heard[1][-1].key == key
+            assert received[0][-1].key == received[1][-1].key == key
         await stores[0].commit({}, [Delete(key)])
         await stores[1].sync()
-        assert heard[1][-1] == Delete(key)
+        assert received[1][-1] == Delete(key)
 
     run(scenario, *[etcd.url()] * 2)
 

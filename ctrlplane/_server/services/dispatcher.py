@@ -76,9 +76,8 @@ class Dispatcher(Observer):
                     if not all(await asyncio.gather(*self._recoveries(agent))):
                         self._check_soon(agent)
                 for command_key in command_keys:
-                    if await asyncio.gather(
-                        *itertools.islice(self._claims(command_key), MAX_CONCURRENT_COMMITS)
-                    ):
+                    claims = itertools.islice(self._claims(command_key), MAX_CONCURRENT_COMMITS)
+                    if await asyncio.gather(*claims):
                         self._dispatch_soon(command_key)  # More jobs may be waiting.
                 await asyncio.gather(*itertools.islice(self._expiries(), MAX_CONCURRENT_COMMITS))
             except StoreError as error:

@@ -196,7 +196,8 @@ class Registry:
         if self.cache.member(current.agent_key) is current:
             raise AliasTaken(
                 f"the alias {current.agent_key} is held by a live agent on "
-                f"{current.record.host.name!r}; choose another, or pass replace=True to take it over"
+                f"{current.record.host.name!r}; choose another, "
+                "or pass replace=True to take it over"
             )
 
     async def _reserve_regions(self, member: Member, edits: Mapping[str, Region | None]) -> None:

@@ -73,14 +73,14 @@ class StateCache:
 
     def related(self, agent: AgentKey) -> set[str]:
         """Return the aliases that the agent should link to, by topology or either side's spec."""
-        planned = self.topology_index(agent.scope).neighbours(agent.alias)
-        return planned.union(self.declared_peers(agent), self._specs_towards.get(agent, ()))
+        neighbours = self.topology_index(agent.scope).neighbours(agent.alias)
+        return neighbours.union(self.declared_peers(agent), self._specs_towards.get(agent, ()))
 
     def view(self, viewer: AgentKey, alias: str) -> PeerView:
         member = self.members(viewer.scope).get(alias)
         spec = self._specs_towards.get(viewer, {}).get(alias)
-        planned = self.topology_index(viewer.scope).between(viewer.alias, alias)
-        return PeerView(alias, None if member is None else member.record, spec, planned)
+        from_topology = self.topology_index(viewer.scope).between(viewer.alias, alias)
+        return PeerView(alias, None if member is None else member.record, spec, from_topology)
 
     def directives(self, agent: AgentKey) -> Directives:
         if (member := self.member(agent)) is None:
