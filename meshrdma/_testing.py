@@ -77,7 +77,7 @@ class Hooks:
         self._runtime.callbacks.postpone(function)
 
     def replace_lookups(self, lookup: Callable[[str], AgentRecord | None]) -> None:
-        """Answer the agent's questions for a peer's record in place of the control plane."""
+        """Answer the agent's lookups of a peer's record in place of the control plane."""
         vars(self._runtime.presence)["lookup"] = lookup
 
     def switch_replica(self) -> None:

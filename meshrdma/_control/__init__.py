@@ -1,1 +1,1 @@
-"""The agent's side of the control plane: publishing its record, and watching its peers' records."""
+"""The agent's side of the control plane: publishing its record and watching its peers' records."""

@@ -1,1 +1,1 @@
-"""An agent as a member of a fleet: commands, orders and reports."""
+"""The agent as a member of a fleet: commands, drain and stop orders, and reports."""

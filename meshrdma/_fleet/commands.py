@@ -1,7 +1,8 @@
 """Runs the commands that the control plane gives this agent.
 
-The control plane sends the whole list of an agent's tasks whenever it changes. A new one is
-started, and one that is marked or missing is cancelled, so a message that is lost does no harm.
+A task is one attempt at a job, and its claim identifies it. The control plane sends the whole list
+of an agent's tasks whenever it changes. A new task is started, and one that is marked as cancelled
+or is missing is cancelled, so a lost message does no harm.
 """
 
 import asyncio
@@ -60,16 +61,19 @@ Handler = Callable[[Command], object]
 
 
 class Commands:
-    """Its methods take a lock, and so are for the agent's own threads."""
+    """The command handlers, and a mesh-command thread for each task that is running.
+
+    Its methods take a lock, so only the agent's own threads may call them.
+    """
 
     def __init__(self, presence: Presence) -> None:
         self._presence = presence
         self._changed = threading.Condition()
-        self._handlers: dict[str, tuple[Handler, int]] = {}
+        self._handlers: dict[str, tuple[Handler, int]] = {}  # each with its concurrency
         self._listed: set[str] = set()  # the claims of the latest list
         self._unfinished: dict[str, Command] = {}  # by claim
         self._waiting: list[Command] = []
-        self._busy: collections.Counter[str] = collections.Counter()
+        self._busy: collections.Counter[str] = collections.Counter()  # running, by command name
         self._threads: set[threading.Thread] = set()
         self._is_withdrawn = self._is_closing = self._is_closed = False
 
@@ -83,16 +87,18 @@ class Commands:
                 raise ValueError(f"an agent can take {MAX_COMMAND_NAMES} kinds of command")
             self._handlers[name] = (handler, concurrency)
             if not self._is_withdrawn:
-                self._presence.offer_commands({key: n for key, (_, n) in self._handlers.items()})
+                limits = {key: limit for key, (_, limit) in self._handlers.items()}
+                self._presence.watcher.set_commands(limits)
 
     def withdraw(self) -> None:
-        """Take no more, even from a control plane that has forgotten its own order."""
+        """Take no more tasks, even if the control plane forgets that it ordered a drain or stop."""
         with self._changed:
             self._is_withdrawn = True
             if self._handlers:
-                self._presence.offer_commands({})
+                self._presence.watcher.set_commands({})
 
     def observe(self, tasks: list[Task]) -> None:
+        """Take in the control plane's latest list of this agent's tasks."""
         with self._changed:
             for task in tasks:
                 if task.claim not in self._listed and task.claim not in self._unfinished:
@@ -110,7 +116,10 @@ class Commands:
 
     @own_work()
     def close(self) -> None:
-        """Give handlers a moment to return. The job of one that does not has lost its agent."""
+        """Cancel all tasks, and give their handlers a moment to return.
+
+        The job of a handler that is still running after that is treated as if its agent had died.
+        """
         with self._changed:
             self._is_closing = True
             for command in self._unfinished.values():
@@ -121,7 +130,7 @@ class Commands:
             self._changed.notify_all()
 
     def _start_some(self) -> None:
-        """A handler that was taken off its job may still be running, and keeps its place."""
+        """Start waiting tasks. A cancelled handler counts against the limit until it returns."""
         for command in [] if self._is_closing else list(self._waiting):
             name = command._task.command
             handler, concurrency = self._handlers[name]
@@ -138,10 +147,10 @@ class Commands:
         task = command._task
         try:
             result, error = (None, None) if command.cancelled else _outcome(handler, command)
-            # What a shutdown cut short is no result: left unreported, the job is retried.
+            # If a shutdown cut the handler short, report nothing, so that the job is retried.
             if not (self._is_closed or (self._is_closing and command._has_seen_cancel)):
                 with own_work():
-                    self._presence.finish(task, result, error)
+                    self._presence.report_result(task, result, error)
         finally:
             with own_work(), self._changed:
                 del self._unfinished[task.claim]

@@ -1,4 +1,7 @@
-"""Carries out `drain` and `stop`. Both end in an event; leaving is the program's decision."""
+"""Carries out the control plane's `drain` and `stop` orders.
+
+Both end by waking `wait_stopped`. Whether the agent then leaves is the program's decision.
+"""
 
 import logging
 import threading
@@ -13,14 +16,24 @@ _log = logging.getLogger("meshrdma")
 
 
 class Lifecycle:
-    """Thread-safe. `settle` must wait for the transfers that are under way."""
+    """The agent's state: running, draining, drained or stopped. Any thread may use it.
+
+    `finish_transfers` must wait for the transfers that are under way.
+    """
 
     def __init__(
-        self, commands: Commands, settle: Callable[[], None], on_change: Callable[[], None]
+        self,
+        commands: Commands,
+        finish_transfers: Callable[[], None],
+        on_change: Callable[[], None],
     ) -> None:
         self.state: AgentState = "running"
         self._has_ended, self._wakeups = False, Wakeups()
-        self._commands, self._settle, self._on_change = commands, settle, on_change
+        self._commands, self._finish_transfers, self._on_change = (
+            commands,
+            finish_transfers,
+            on_change,
+        )
         self._lock = threading.Lock()
 
     def obey(self, order: Order | None) -> None:
@@ -39,10 +52,11 @@ class Lifecycle:
         return self._wakeups.wait_for(lambda: self._has_ended, timeout)
 
     def _drain(self) -> None:
+        """Wait for the running commands and then for the transfers, on the mesh-drain thread."""
         with own_work():
             self._commands.await_idle()
         try:
-            self._settle()
+            self._finish_transfers()
         except MeshError as error:
             _log.debug("the drain was cut short: %s", error)
         self._move(("draining",), "drained")

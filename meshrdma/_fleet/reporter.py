@@ -1,4 +1,4 @@
-"""What an agent says of itself: its capabilities, its heartbeats' reports, and `stats`."""
+"""Describes this agent: its capabilities, the report in each heartbeat, and `stats`."""
 
 import functools
 import itertools
@@ -21,9 +21,10 @@ from meshrdma._fleet.commands import Commands
 from meshrdma._fleet.lifecycle import Lifecycle
 from meshrdma._links.context import Context
 from meshrdma._links.manager import LinkManager
-from meshrdma._links.stats import Balance
+from meshrdma._links.stats import Snapshot
 
-_NVIDIA_GPUS = Path("/proc/driver/nvidia/gpus")  # asking CUDA would start it, and break a fork
+# Asking CUDA would initialise it, and that would break a later fork.
+_NVIDIA_GPUS = Path("/proc/driver/nvidia/gpus")
 _MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _SHORTEST_CPU_SAMPLE = 0.5
 
@@ -40,7 +41,10 @@ def capabilities() -> Capabilities:
 
 
 class Reporter:
-    """Thread-safe. Only `report` is not for a program's threads, since it takes a lock."""
+    """Builds the reports. Any thread may use it, except that `report` takes a lock.
+
+    So only the agent's own threads may call `report` while the event loop runs.
+    """
 
     def __init__(
         self, context: Context, link_manager: LinkManager, commands: Commands, lifecycle: Lifecycle
@@ -60,14 +64,14 @@ class Reporter:
         self._context.event_loop.post(self._context.presence.report_soon)
 
     def report(self) -> Report:
-        with self._lock:  # so that a later serial never carries older counts
+        with self._lock:  # The lock ensures that a later serial never carries older counts.
             counters, _ = self._context.transfer_stats.balance()
-            links = dict(itertools.islice(self._link_manager.standings.copy().items(), MAX_SPECS))
+            links = dict(itertools.islice(self._link_manager.reports.copy().items(), MAX_SPECS))
             state = self._lifecycle.state
             return Report(next(self._serials), state, self._status, self._load(), counters, links)
 
-    def stats(self, balance: Balance) -> dict[str, Any]:
-        by_transport, by_peer = balance
+    def stats(self, snapshot: Snapshot) -> dict[str, Any]:
+        by_transport, by_peer = snapshot
         unread_bytes, refused = self._context.engine.unread()
         regions, nbytes = self._context.registry.totals()
         return {
@@ -100,7 +104,7 @@ def _plain(counters: Counters) -> dict[str, Any]:
 
 
 def _read(path: Path) -> str:
-    """Empty where this kernel, sandbox or descriptor limit does not allow it."""
+    """Return the file's text, or "" if the kernel, a sandbox or the descriptor limit forbids it."""
     try:
         return path.read_text(errors="replace").strip()
     except OSError:

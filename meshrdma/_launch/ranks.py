@@ -1,4 +1,4 @@
-"""The launcher that started this process, and its way for ranks to tell each other a little."""
+"""Detects the launcher that started this process, and passes small values between its ranks."""
 
 import abc
 import datetime
@@ -18,13 +18,16 @@ _STEP = ("CLUSTER_NAME", "JOB_ID", "STEP_ID", "RESTART_COUNT")
 _POLL_SECONDS = 0.05
 _MOST_RANKS = 2**31
 
-_handshakes = itertools.count()
-_stores: list[object] = []  # rank 0 may be serving one, which torch comes to share
+_launch_numbers = itertools.count()
+# Stores are kept alive, since rank 0 may be serving one that torch later shares.
+_stores: list[object] = []
 
 
 class Launch(abc.ABC):
+    """This process's rank in a job, and a key-value store that all the job's ranks share."""
+
     def __init__(self, rank: str, world_size: str, local_rank: str, timeout: float) -> None:
-        """The first three name variables."""
+        """`rank`, `world_size` and `local_rank` are the names of environment variables."""
         self.world_size = _required(world_size, 1, _MOST_RANKS)
         self.rank = _required(rank, 0, self.world_size - 1)
         self.local_rank = environment_integer(local_rank, 0, _MOST_RANKS) or 0
@@ -32,27 +35,27 @@ class Launch(abc.ABC):
 
     @abc.abstractmethod
     def own_host(self) -> str | None:
-        """Rank 0's name for its host. None if every rank is on that host."""
+        """On rank 0, return the name of its host, or None if every rank is on that host."""
 
     @abc.abstractmethod
     def put(self, key: str, value: bytes) -> None: ...
 
     @abc.abstractmethod
     def get(self, key: str, deadline: float) -> bytes | None:
-        """Waits for it."""
+        """Wait for another rank to put `key`. Returns None if the deadline passes first."""
 
     def clean_up(self) -> None:
-        """Rank 0 calls it once all the others have joined."""
+        """Remove what the ranks have stored. Rank 0 calls this once all the others have joined."""
         return
 
 
 class Torchrun(Launch):
-    """Also whatever else sets torch's variables. Ranks meet in the store that torch uses."""
+    """A job under torchrun, or anything else that sets its variables. It uses torch's TCPStore."""
 
     def __init__(self, timeout: float) -> None:
         super().__init__("RANK", "WORLD_SIZE", "LOCAL_RANK", timeout)
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        self._prefix = f"meshrdma/{attempt}/{next(_handshakes)}/"
+        self._prefix = f"meshrdma/{attempt}/{next(_launch_numbers)}/"
         self._store: Any = None
 
     def own_host(self) -> str | None:
@@ -90,13 +93,13 @@ class Torchrun(Launch):
 
 
 class Slurm(Launch):
-    """Ranks meet in a private folder, which every node must see."""
+    """A job under Slurm. It stores values in a private folder, which every node must see."""
 
     def __init__(self, timeout: float) -> None:
         super().__init__("SLURM_PROCID", "SLURM_NTASKS", "SLURM_LOCALID", timeout)
         parts = [os.environ.get(f"SLURM_{name}", "0") for name in _STEP]
         shared = os.environ.get("MESHRDMA_SHARED_DIR") or Path.home() / ".cache" / "meshrdma"
-        self._folder = Path(shared, "-".join(["slurm", *parts, str(next(_handshakes))]))
+        self._folder = Path(shared, "-".join(["slurm", *parts, str(next(_launch_numbers))]))
 
     def own_host(self) -> str | None:
         nodes = os.environ.get("SLURM_STEP_NUM_NODES") or os.environ.get("SLURM_NNODES")
@@ -104,12 +107,13 @@ class Slurm(Launch):
 
     def put(self, key: str, value: bytes) -> None:
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        draft = self._folder / f"{key}.part"
-        draft.write_bytes(value)
-        draft.rename(self._folder / key)
+        partial = self._folder / f"{key}.part"
+        partial.write_bytes(value)
+        partial.rename(self._folder / key)
 
     def get(self, key: str, deadline: float) -> bytes | None:
-        # Listing, because NFS remembers for a minute that a name it was asked for is missing.
+        # List the folder, because NFS remembers for a minute that a name it was asked for is
+        # missing.
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         while key not in os.listdir(self._folder):
             if time.monotonic() >= deadline:
@@ -122,7 +126,7 @@ class Slurm(Launch):
 
 
 def current_launch(timeout: float) -> Launch:
-    if "RANK" in os.environ:  # first, since torchrun is often what Slurm starts
+    if "RANK" in os.environ:  # This comes first, since Slurm often starts torchrun.
         return Torchrun(timeout)
     if "SLURM_PROCID" in os.environ:
         return Slurm(timeout)

@@ -57,18 +57,18 @@ def start_rank_agent(
         return start_peer_agent(**options)
     deadline = time.monotonic() + launch.timeout
     if launch.rank == 0:
-        return _lead(launch, deadline, options)
-    if (news := launch.get("control-plane", deadline)) is None:
+        return _start_rank_zero(launch, deadline, options)
+    if (address := launch.get("control-plane", deadline)) is None:
         raise ControlPlaneError(
             f"rank {launch.rank} heard nothing from rank 0 in {launch.timeout:g} s; every rank "
             "must call start_rank_agent, and under Slurm share a home or MESHRDMA_SHARED_DIR"
         )
-    agent = _join(*msgspec.json.decode(news, type=tuple[str, str]), options)
+    agent = _join(*msgspec.json.decode(address, type=tuple[str, str]), options)
     launch.put(f"joined-{launch.rank}", b"1")
     return agent
 
 
-def _lead(launch: Launch, deadline: float, options: dict[str, Any]) -> PeerAgent:
+def _start_rank_zero(launch: Launch, deadline: float, options: dict[str, Any]) -> PeerAgent:
     token = options.get("token") or os.environ.get("MESHRDMA_TOKEN") or secrets.token_hex(32)
     server = ctrlplane.embedded(options.get("host") or _own_address(launch.own_host()), token=token)
     agent = None
@@ -89,7 +89,7 @@ def _lead(launch: Launch, deadline: float, options: dict[str, Any]) -> PeerAgent
     finally:
         launch.clean_up()
     client = ctrlplane.Client(server.url, options.get("scope"), token)
-    atexit.register(_outlast_others, os.getpid(), agent, client, options["timeout"])
+    atexit.register(_wait_for_other_ranks, os.getpid(), agent, client, options["timeout"])
     return agent
 
 
@@ -100,9 +100,11 @@ def _join(url: str, token: str, options: dict[str, Any]) -> PeerAgent:
     return agent
 
 
-def _outlast_others(pid: int, agent: PeerAgent, client: ctrlplane.Client, timeout: float) -> None:
-    """Slower ranks may still need to find each other."""
-    if pid != os.getpid() or at_exit.has_crashed():  # a crash should end the job at once
+def _wait_for_other_ranks(
+    pid: int, agent: PeerAgent, client: ctrlplane.Client, timeout: float
+) -> None:
+    """Keep the control plane up at exit, since slower ranks may still need to find each other."""
+    if pid != os.getpid() or at_exit.has_crashed():  # A crash should end the job at once.
         return
     at_exit.shut_down({agent._runtime})
     deadline = time.monotonic() + timeout
@@ -113,7 +115,10 @@ def _outlast_others(pid: int, agent: PeerAgent, client: ctrlplane.Client, timeou
 
 
 def _own_address(name: str | None) -> str:
-    """Debian resolves a host's own name to loopback, where no other host could reach it."""
+    """Return an address of this host that other hosts can reach.
+
+    Resolving `name` is not enough, because Debian resolves a host's own name to loopback.
+    """
     if name is None:
         return "127.0.0.1"
     try:

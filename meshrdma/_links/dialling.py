@@ -1,4 +1,8 @@
-"""From a peer's record, or a meeting that it asked for, to a started link."""
+"""The life of a control socket in Python: opening it, authenticating it, and handing it to C.
+
+The dialler calls `connect` and then `auth.authenticate_as_dialler`. The acceptor gets an
+authenticated handshake from the listener, and calls `welcome`. Both ends then call `start_link`.
+"""
 
 import socket
 
@@ -9,53 +13,46 @@ from meshrdma._links.context import Context
 from meshrdma._links.link import Link
 from meshrdma._links.peer import Peer
 from meshrdma._wireup.auth import Handshake
-from meshrdma._wireup.channel import Channel, tune
+from meshrdma._wireup.channel import Channel, set_no_delay
 from meshrdma._wireup.negotiation import Setup
-from meshrdma._wireup.protocol import LinkRequest, PeerGone
+from meshrdma._wireup.protocol import LinkRequest, PeerGone, Welcome
 
-_CONNECT_TIMEOUT = 3.0  # dialling again beats the kernel's ever longer pauses between SYNs
-_LEAST_STEP_TIMEOUT = 10.0  # an RDMA probe takes seconds to fail, however short `timeout` is
+_CONNECT_TIMEOUT = 3.0  # Dialling again is faster than the kernel's growing pauses between SYNs.
+_LEAST_STEP_TIMEOUT = 10.0  # An RDMA probe takes seconds to fail, however short `timeout` is.
 _HEARTBEATS_PER_TIMEOUT = 8
 _LONGEST_HEARTBEAT_PERIOD = 2.0
 
 
-def step_timeout(context: Context) -> float:
-    return max(context.settings.timeout, _LEAST_STEP_TIMEOUT)
-
-
 def make_request(
-    context: Context, spec: ConnectionSpec, *, dials: int = 0, current_transport: str | None = None
+    context: Context,
+    spec: ConnectionSpec,
+    *,
+    dial_count: int = 0,
+    current_transport: str | None = None,
 ) -> LinkRequest:
-    params_by_transport, unusable = context.transports.params_by_transport()
-    return LinkRequest(
-        dials,
-        context.settings.timeout,
-        context.interface,
-        spec,
-        params_by_transport,
-        unusable,
-        current_transport,
-    )
+    params, unusable = context.transports.params(), context.transports.unusable()
+    timeout, interface = context.settings.timeout, context.interface
+    return LinkRequest(dial_count, timeout, interface, spec, params, unusable, current_transport)
 
 
-async def connect(context: Context, peer: AgentRecord) -> Channel:
-    host, port = peer.contact.address, peer.contact.port
+async def connect(context: Context, record: AgentRecord) -> Channel:
+    """Open a control socket to the agent that `record` describes. It is not yet authenticated."""
+    host, port = record.contact.address, record.contact.port
 
     def resolve() -> list[tuple[int, object]]:
         found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
         return [(family, address) for family, _, _, _, address in found]
 
+    addresses = resolve() if is_numeric(host) else await context.event_loop.offload(resolve)
     failures = []
-    for family, address in (
-        resolve() if is_numeric(host) else await context.event_loop.offload(resolve)
-    ):
+    for family, address in addresses:
         try:
             channel = await Channel.connect(family, address, _CONNECT_TIMEOUT)
         except OSError as error:
             failures.append(error)
         else:
-            channel.timeout = step_timeout(context)
-            tune(channel.socket)
+            channel.timeout = _step_timeout(context)
+            set_no_delay(channel.socket)
             return channel
     if all(isinstance(error, ConnectionRefusedError) for error in failures):
         raise PeerGone(f"nothing listens at {host} port {port}; its process has probably exited")
@@ -65,16 +62,27 @@ async def connect(context: Context, peer: AgentRecord) -> Channel:
     )
 
 
-async def start_link(context: Context, handshake: Handshake, mine: LinkRequest, run: Peer) -> Link:
-    """On success the link owns the meeting's socket."""
-    setup = Setup(handshake, mine, run.core, context.event_loop, context.listener)
+async def welcome(context: Context, handshake: Handshake, mine: LinkRequest) -> None:
+    """Finish the acceptor's half of a handshake, by sending this end's link request."""
+    handshake.channel.timeout = _step_timeout(context)
+    await handshake.channel.send(Welcome(mine))
+
+
+async def start_link(context: Context, handshake: Handshake, mine: LinkRequest, peer: Peer) -> Link:
+    """Choose a transport, build its lanes, and hand the control socket over to C."""
+    setup = Setup(handshake, mine, peer.core, context.event_loop, context.listener)
     choice = await context.transports.negotiate(setup)
     shorter_timeout = min(mine.timeout, handshake.request.timeout)
     period = min(shorter_timeout / _HEARTBEATS_PER_TIMEOUT, _LONGEST_HEARTBEAT_PERIOD)
-    link = Link(context, run, choice, mine.spec, handshake.request.dials, period)
+    link = Link(context, peer, choice, mine.spec, handshake.request.dial_count, period)
     try:
+        # C gets the bare descriptor and owns it from here on. Python never touches it again.
         link.core.start(handshake.channel.socket.detach(), period)
     except BaseException:
         link.close("it could not be started", "it could not start the link")
         raise
     return link
+
+
+def _step_timeout(context: Context) -> float:
+    return max(context.settings.timeout, _LEAST_STEP_TIMEOUT)

@@ -1,4 +1,4 @@
-"""A running link, as the agent sees it: lookups and revocations in both directions."""
+"""The Python side of a running link: lookups, revocations and draining, in both directions."""
 
 import asyncio
 import contextlib
@@ -17,52 +17,60 @@ from meshrdma._links.context import Context
 from meshrdma._links.peer import Peer
 from meshrdma._memory.registry import Registration
 from meshrdma._memory.test_pattern import SAMPLE_KEY
+from meshrdma._transports.selection import Choice
 from meshrdma._wireup.channel import decode
-from meshrdma._wireup.negotiation import Choice
 from meshrdma._wireup.protocol import (
     MAX_KEYS_PER_LOOKUP,
-    Answer,
     Busy,
     Drain,
     Failure,
-    Grant,
     Lookup,
-    Retained,
+    RegionKey,
+    Reply,
+    Retain,
 )
 
 _log = logging.getLogger("meshrdma")
 
-_REVOKE_GRACE = 5.0  # a holder that has not let go by then loses the link
-_NIC_GRACE = 1.0  # for the reads that a NIC has been given, which would break it if refused
+_REVOKE_TIMEOUT = 5.0  # A peer that has not released a region by then loses its link.
+# Reads that a NIC has been given get this much longer, as refusing one would break the link.
+_NIC_READ_ALLOWANCE = 1.0
 
-Found = _core.RemoteRegion | MeshError
+Found = _core.RemoteRegion | MeshError  # the result of looking up one region
 
 
 class Link:
-    """For the event loop's thread, though any thread may read its attributes."""
+    """One control socket and its lanes. `core` is the C link, which carries the transfers.
+
+    A link is started (C owns the control socket), then attached (it carries the peer's transfers),
+    perhaps draining, then closed, and at last quiesced (the peer can no longer touch our memory).
+    Only the event loop thread may call its methods, but any thread may read its attributes.
+    """
 
     def __init__(
         self,
         context: Context,
-        run: Peer,
+        peer: Peer,
         choice: Choice,
         spec: ConnectionSpec,
-        peer_dials: int,
+        peer_dial_count: int,
         heartbeat_period: float,
     ) -> None:
         self.core = choice.lanes.core
-        self.peer = run
+        self.peer = peer
         self.choice = choice
-        self.is_draining = False  # new transfers are parked for the next link
+        self.is_draining = False  # While this is set, new transfers are parked for the next link.
         self.was_attached = False
-        self.nudged = asyncio.Event()  # our NICs have changed, or the link has closed
-        self.spec = spec  # ours, at the time
-        self.peer_dials = peer_dials  # a dial of the peer's up to this number is no news
+        # This wakes `recovery.supervise`, when our NICs have changed or the link has closed.
+        self.needs_review = asyncio.Event()
+        self.spec = spec  # this end's spec when the link was set up
+        # The peer's dials up to this number are older than this link.
+        self.peer_dial_count = peer_dial_count
         self._context = context
         self._heartbeat_period = heartbeat_period
         self._serials = itertools.count()
         self._requests: dict[int, asyncio.Future[list[Found]]] = {}
-        self._granted: set[int] = set()  # our regions that the peer may be using
+        self._shared_regions: set[int] = set()  # our regions that the peer may be using
         self._released = asyncio.Event()
 
     @property
@@ -70,139 +78,172 @@ class Link:
         return len(self._requests)
 
     def close(self, reason: str, goodbye: str) -> None:
-        """Our lanes are dead on return. A same-host peer may still be finishing a copy."""
+        """Close the link. `reason` is for this end's errors, and `goodbye` is sent to the peer.
+
+        Our lanes have stopped on return, but a same-host peer may still be finishing a copy.
+        """
         self.core.close(reason, goodbye)
-        for answer in self._requests.values():
-            if not answer.done():
-                answer.set_result([])
+        for reply in self._requests.values():
+            if not reply.done():
+                reply.set_result([])
         self._released.set()
-        self.nudged.set()
+        self.needs_review.set()
 
     def renew(self, reason: str) -> None:
-        """Close it once both ends have finished their transfers, so that none of them fails."""
+        """Drain and close the link, so that no transfer fails. The reconciler makes the next."""
         if not self.is_draining:
             self.is_draining = True
             self._context.event_loop.spawn(self._renew(reason))
 
-    async def settle(self) -> None:
+    async def finish_transfers(self) -> None:
         """Wait until both ends have finished the transfers that they have begun."""
         self.renew("its agent is draining")
         await poll(lambda: self.core.failure is not None)
 
     async def until_quiesced(self) -> None:
-        """For a closed link: wait until the peer cannot be touching our memory."""
+        """Wait until the peer cannot be touching our memory. The link must be closed."""
         await poll(self.core.is_quiesced)
 
+    def satisfies(self, spec: ConnectionSpec) -> bool:
+        if spec == self.spec:
+            return True
+        lanes = self.choice.lanes
+        here, there = zip(*lanes.rails, strict=True)
+        return (
+            spec.transport in (None, self.choice.transport)
+            and (lanes.is_same_host or spec.qp_num <= lanes.width)
+            and (not lanes.uses_ib_port or spec.ib_port in (1, self.spec.ib_port))
+            and (spec.local_device is None or {spec.local_device} == set(here))
+            and (spec.peer_device is None or {spec.peer_device} == set(there))
+        )
+
     def receive(self, payload: bytes) -> None:
+        """Handle a message that the peer's Python side sent on the control socket."""
         try:
-            message = decode(payload, Lookup | Drain | Busy | Retained | Answer)
+            message = decode(payload, Lookup | Drain | Busy | Retain | Reply)
         except PeerUnavailable as error:
             self.close(str(error), "it could not read a message")
             return
-        if isinstance(message, Lookup):
-            self._context.event_loop.spawn(self._answer(message))
-            return
-        if isinstance(message, Busy):
-            self.peer.busy_at = time.monotonic()
-            return
-        if isinstance(message, Retained):
-            self._context.retentions.set(self.peer.alias, self.peer.run_id, message.regions)
-            return
-        if isinstance(message, Drain):
-            self.is_draining = True
-            self._context.event_loop.spawn(self._drain(answering=message.serial))
-            return
-        # Adopted now, in the order of events: a revocation may be right behind its grant.
-        found = [self._adopt(result) for result in message.results]
-        if (answer := self._requests.get(message.serial)) and not answer.done():
-            answer.set_result(found)
+        match message:
+            case Lookup():
+                self._context.event_loop.spawn(self._serve_lookup(message))
+            case Busy():
+                self.peer.busy_at = time.monotonic()
+            case Retain():
+                self._context.retentions.set(self.peer.alias, self.peer.run_id, message.regions)
+            case Drain():
+                self.is_draining = True
+                self._context.event_loop.spawn(self._drain(reply_to=message.serial))
+            case Reply():
+                # Unpack the keys at once, since a region's revocation may be the very next event.
+                found = [self._unpack(result) for result in message.results]
+                if (reply := self._requests.get(message.serial)) and not reply.done():
+                    reply.set_result(found)
+
+    async def restore_handles(self) -> None:
+        """Get new rkeys for the handles from earlier links, and drop those whose region is gone."""
+        regions = list(self.peer.handles)
+        for region, found in zip(regions, await self.look_up(regions), strict=True):
+            if isinstance(found, MeshError):
+                _log.debug("a handle did not survive the new link: %s", found)
+                self.peer.forget(region)
 
     async def look_up(self, keys: Sequence[str | int]) -> list[Found]:
         found: list[Found] = []
         for start in range(0, len(keys), MAX_KEYS_PER_LOOKUP):
-            found += await self._ask(list(keys[start : start + MAX_KEYS_PER_LOOKUP]))
+            found += await self._look_up_batch(list(keys[start : start + MAX_KEYS_PER_LOOKUP]))
         return found
 
     @contextlib.contextmanager
-    def saying_busy(self) -> Iterator[None]:
-        """For awaiting transfers that the peer waits for too, and whose progress it cannot see."""
+    def reporting_busy(self) -> Iterator[None]:
+        """Send Busy regularly during the block.
 
+        Use it around transfers that the peer waits for too, and whose progress it cannot see.
+        """
         timer: asyncio.TimerHandle
 
-        def say() -> None:
+        def report() -> None:
             nonlocal timer
             self.peer.busy_at = time.monotonic()
-            self.core.send(msgspec.msgpack.encode(Busy()))
-            timer = loop.call_later(self._heartbeat_period, say)
+            self._send(Busy())
+            timer = loop.call_later(self._heartbeat_period, report)
 
         loop = self._context.event_loop.loop
-        timer = loop.call_later(self._heartbeat_period, say)
+        timer = loop.call_later(self._heartbeat_period, report)
         try:
             yield
         finally:
             timer.cancel()
 
     def send_retentions(self) -> None:
-        """They hold for every lookup that is sent after this."""
+        """Tell the peer which regions to keep. This applies to every lookup that is sent later."""
         if self.peer.retentions is not None:
-            self.core.send(msgspec.msgpack.encode(Retained(list(self.peer.retentions))))
+            self._send(Retain(list(self.peer.retentions)))
+
+    def has_shared_any(self, regions: list[int]) -> bool:
+        return not self._shared_regions.isdisjoint(regions)
 
     def note_released(self, region: int) -> None:
-        self._granted.discard(region)
+        self._shared_regions.discard(region)
         self._released.set()
 
     def revoke(self, regions: list[int], expires: float | None) -> Awaitable[None]:
-        """Ask now. The wait ends once the peer has let go of these regions, by consent or not."""
-        for region in (held := self._granted.intersection(regions)):
+        """Ask the peer now to release these regions, and return the wait until it has.
+
+        A peer that takes too long loses the link. With `expires`, the time at which the peer stops
+        reading of its own accord, the wait also ends then.
+        """
+        for region in (in_use := self._shared_regions.intersection(regions)):
             self.core.revoke(region)
         if expires is None:
-            return self._until_released(held)
+            return self._until_released(in_use)
         return self._until_expired(
-            held, expires + (_NIC_GRACE if self.core.registers_memory else 0)
+            in_use, expires + (_NIC_READ_ALLOWANCE if self.core.registers_memory else 0)
         )
 
-    async def _until_expired(self, held: set[int], expires: float) -> None:
-        with contextlib.suppress(TimeoutError):  # it discards what it has read by now
+    async def _until_expired(self, in_use: set[int], expires: float) -> None:
+        # The peer discards whatever it reads after `expires`.
+        with contextlib.suppress(TimeoutError):
             async with asyncio.timeout_at(expires):
-                await self._until_released(held)
+                await self._until_released(in_use)
 
-    async def _until_released(self, held: set[int]) -> None:
+    async def _until_released(self, in_use: set[int]) -> None:
         try:
-            async with asyncio.timeout(min(self._context.settings.timeout, _REVOKE_GRACE)):
-                while not held.isdisjoint(self._granted) and self.core.failure is None:
+            async with asyncio.timeout(min(self._context.settings.timeout, _REVOKE_TIMEOUT)):
+                while not in_use.isdisjoint(self._shared_regions) and self.core.failure is None:
                     self._released.clear()
                     await self._released.wait()
         except TimeoutError:
             _log.warning("peer %r did not let go of a region; dropping its link", self.peer.alias)
-        if not held.isdisjoint(self._granted):
+        if not in_use.isdisjoint(self._shared_regions):
             self.close("it did not let go of a region in time", "it revoked a region")
             await self.until_quiesced()
 
-    def holds_any(self, regions: list[int]) -> bool:
-        return not self._granted.isdisjoint(regions)
+    def _send(self, message: object) -> None:
+        self.core.send(msgspec.msgpack.encode(message))
 
     async def _renew(self, reason: str) -> None:
         await asyncio.gather(self._drain(), self._request(Drain))
         self.close(reason, reason)
 
-    async def _drain(self, answering: int | None = None) -> None:
-        with self.saying_busy():
+    async def _drain(self, reply_to: int | None = None) -> None:
+        with self.reporting_busy():
             await poll(self.core.drain)
-        if answering is not None:
-            self.core.send(msgspec.msgpack.encode(Answer(answering, [])))
+        if reply_to is not None:
+            self._send(Reply(reply_to, []))
 
     async def _request(self, make: Callable[[int], object]) -> list[Found]:
-        """The results of the answer, or none if the link closes first."""
+        """Send a request and return the reply's results, or no results if the link closes first."""
         serial = next(self._serials)
-        answer: asyncio.Future[list[Found]] = self._context.event_loop.loop.create_future()
-        self._requests[serial] = answer
+        reply: asyncio.Future[list[Found]] = self._context.event_loop.loop.create_future()
+        self._requests[serial] = reply
         try:
-            self.core.send(msgspec.msgpack.encode(make(serial)))
-            return await answer if self.core.failure is None else []
+            self._send(make(serial))
+            return await reply if self.core.failure is None else []
         finally:
             del self._requests[serial]
 
-    async def _ask(self, keys: list[str | int]) -> list[Found]:
+    async def _look_up_batch(self, keys: list[str | int]) -> list[Found]:
         timeout = self._context.settings.timeout
         try:
             async with asyncio.timeout(timeout):
@@ -216,7 +257,7 @@ class Link:
             raise PeerUnavailable(self.core.failure or f"peer {self.peer.alias!r} answered in part")
         return found
 
-    def _adopt(self, result: Grant | Failure) -> Found:
+    def _unpack(self, result: RegionKey | Failure) -> Found:
         if isinstance(result, Failure):
             return result.error()
         try:
@@ -224,45 +265,50 @@ class Link:
         except MeshError as error:
             return error
 
-    async def _answer(self, lookup: Lookup) -> None:
+    async def _serve_lookup(self, lookup: Lookup) -> None:
         registry = self._context.registry
         keys = lookup.keys[:MAX_KEYS_PER_LOOKUP]
         if SAMPLE_KEY in keys:
+            # `meshrdma doctor` reads this test pattern.
             registry.lend_sample(self._context.identity.run)
         registry.end_moved(it.description.name for it in map(registry.find, keys) if it)
         while True:
             entries = [registry.find(key) for key in keys]
-            results = await self._grant_all(keys, entries)
-            # No await from this check to the send, so that a revocation cannot slip between.
+            results = await self._pack_all(keys, entries)
+            # There is no await between this check and the send, so no revocation can come between
+            # them.
             if all(entry is None or registry.find(entry.id) for entry in entries):
                 break
-            await asyncio.sleep(0)  # a registration is being replaced
-        self._granted.update(result.region for result in results if isinstance(result, Grant))
-        self.core.send(msgspec.msgpack.encode(Answer(lookup.serial, results)))
+            await asyncio.sleep(0)  # A registration is being replaced.
+        self._shared_regions.update(
+            result.region for result in results if isinstance(result, RegionKey)
+        )
+        self._send(Reply(lookup.serial, results))
 
-    async def _grant_all(
+    async def _pack_all(
         self, keys: list[str | int], entries: list[Registration | None]
-    ) -> list[Grant | Failure]:
+    ) -> list[RegionKey | Failure]:
+        """Pack an rkey for each region. That may register it with a NIC, which can block."""
         known = self._context.registry.names() if None in entries else []
 
-        def grant_all() -> list[Grant | Failure]:
-            return [self._grant(*pair, known) for pair in zip(keys, entries, strict=True)]
+        def pack_all() -> list[RegionKey | Failure]:
+            return [self._pack(*pair, known) for pair in zip(keys, entries, strict=True)]
 
         return (
-            await self._context.event_loop.offload(grant_all)
+            await self._context.event_loop.offload(pack_all)
             if self.core.registers_memory
-            else grant_all()
+            else pack_all()
         )
 
-    def _grant(
+    def _pack(
         self, key: str | int, entry: Registration | None, known: list[str]
-    ) -> Grant | Failure:
+    ) -> RegionKey | Failure:
         me = f"peer {self._context.identity.alias!r}"
         if entry is None:
             return Failure.of(self._context.registry.not_found(str(key), me, known))
         try:
-            access = self.core.pack_rkey(entry.handle)
-            return Grant(entry.id, entry.description, entry.span.address, access)
+            packed_rkey = self.core.pack_rkey(entry.handle)
+            return RegionKey(entry.id, entry.description, entry.span.address, packed_rkey)
         except RegistrationError as error:
             return Failure.of(RegistrationError(f"{me}: {error}"))
         except (StaleRegion, PeerUnavailable) as error:

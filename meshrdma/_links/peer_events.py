@@ -1,4 +1,4 @@
-"""Tells `on_peer` callbacks who joins the scope and who is lost."""
+"""Tells `on_peer` callbacks which agents join the scope and which are lost."""
 
 from collections.abc import Callable
 
@@ -9,14 +9,14 @@ PeerCallback = Callable[[str, str], object]
 
 
 class PeerEvents:
-    """For the event loop's thread."""
+    """The subscribers and what they have been told. Only the event loop thread may use it."""
 
     def __init__(self, callbacks: Callbacks, linked_run: Callable[[str], str | None]) -> None:
         self._callbacks = callbacks
         self._linked_run = linked_run
         self._subscribers: list[PeerCallback] = []
         self._listed: dict[str, str] = {}  # the run that the control plane has for each alias
-        self._announced: dict[str, str] = {}
+        self._announced: dict[str, str] = {}  # the run that the subscribers know for each alias
 
     def subscribe(self, callback: PeerCallback) -> None:
         self._subscribers.append(callback)
@@ -43,11 +43,11 @@ class PeerEvents:
         if before == now or (now is None and before == self._linked_run(alias)):
             return
         if self._announced.pop(alias, None):
-            self._tell(alias, "lost")
+            self._notify(alias, "lost")
         if now is not None:
             self._announced[alias] = now
-            self._tell(alias, "joined")
+            self._notify(alias, "joined")
 
-    def _tell(self, alias: str, event: str) -> None:
+    def _notify(self, alias: str, event: str) -> None:
         for callback in self._subscribers:
             self._callbacks.schedule(callback, alias, event)

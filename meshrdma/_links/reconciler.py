@@ -1,4 +1,4 @@
-"""The reconciler for one alias: while either side wishes for a link, it keeps one up."""
+"""Keeps a link up for one alias, while this agent, the other agent or the topology wants one."""
 
 import asyncio
 import logging
@@ -17,53 +17,58 @@ from meshrdma._links.link import Link
 from meshrdma._links.peer import Peer
 from meshrdma._wireup import auth
 from meshrdma._wireup.auth import Handshake
-from meshrdma._wireup.protocol import LinkRequest, PeerGone, Welcome
+from meshrdma._wireup.protocol import LinkRequest, PeerGone
 
 _log = logging.getLogger("meshrdma")
 
-_HEAD_START = 0.25  # for the side that should dial first; the other does only if that fails
+# The side that should dial first gets this long. The other side dials only if that fails.
+_HEAD_START = 0.25
 _FIRST_RETRY = 0.02
 _LAST_RETRY = 2.0
-_STABLE_AFTER = 2.0  # a link that lasts this long wipes the record of failures
+_STABLE_AFTER = 2.0  # A link that lasts this long resets the back-off.
 
 
 class Observer(Protocol):
-    def link_started(self, peer: "Reconciler", link: Link) -> None: ...
-    def peer_changed(self, peer: "Reconciler") -> None: ...
+    """What a reconciler tells its owner."""
+
+    def link_started(self, reconciler: "Reconciler", link: Link) -> None: ...
+    def reconciler_changed(self, reconciler: "Reconciler") -> None: ...
 
 
 class Reconciler:
-    """For the event loop's thread, though any thread may read its attributes.
+    """The state machine for one alias.
 
-    Every input ends in `_step`, which compares what is wanted with what there is.
+    Every input ends in `_step`, which compares what is wanted with what exists, and dials if a link
+    is missing. An attempt is the one task that is setting up a link, whichever end dialled. Only
+    the event loop thread may call its methods, but any thread may read its attributes.
     """
 
     def __init__(self, context: Context, alias: str, observer: Observer) -> None:
         self.alias = alias
-        self.record: AgentRecord | None = None
-        self.spec: ConnectionSpec | None = None
-        self.their_spec: ConnectionSpec | None = None
-        self.planned: ConnectionSpec | None = None  # what the topology wants
-        self.refused_run: str | None = None  # the one that `disconnect` ended
-        self.peer: Peer | None = None
+        self.record: AgentRecord | None = None  # the control plane's record of the alias
+        self.spec: ConnectionSpec | None = None  # what this agent has declared
+        self.their_spec: ConnectionSpec | None = None  # what the other agent has declared
+        self.topology_spec: ConnectionSpec | None = None  # what the topology wants
+        self.refused_run: str | None = None  # the run id that the program has disconnected
+        self.peer: Peer | None = None  # the latest run that has completed a handshake
         self.has_linked = False
-        self.was_known = False  # it had a link before it was forgotten
-        self.link: Link | None = None  # attached, though it may just have failed
-        self.error: MeshError | None = None  # of the last attempt
-        self.changed = asyncio.Event()  # replaced each time that it is set
-        self.refreshing = asyncio.Lock()  # these three are for `demand.refresh`
+        self.was_known = False  # An earlier reconciler for this alias had a link.
+        self.link: Link | None = None  # the attached link, which may just have failed
+        self.error: MeshError | None = None  # why the last attempt or link failed
+        self.changed = asyncio.Event()  # The event is replaced each time that it is set.
+        self.refreshing = asyncio.Lock()  # `wait_for_link.refresh` uses this and the two counts.
         self.refreshes_begun = self.refreshes_ended = 0
         self._context = context
         self._observer = observer
-        self._started: Link | None = None  # from before it is attached
+        self._started: Link | None = None  # the current link, even before it is attached
         self._started_at = 0.0
         self._attempt: asyncio.Task[None] | None = None
-        self._is_introducing = False  # the attempt is a dial that has got through
+        self._is_handshaking = False  # The attempt is a dial whose socket has connected.
         self._is_dialling = False
-        self._is_outdated = False  # the attempt began before the latest caller came
-        self._spec_is_implied = False  # by first use, and not by connect_to
-        self._was_planned = False  # so a link that nobody wants any more is ours to drop
-        self._dials = 0
+        self._is_outdated = False  # The attempt began before the latest caller came.
+        self._spec_is_implied = False  # The spec comes from first use, and not from connect_to.
+        self._was_in_topology = False  # If so, we drop the link once nobody wants it.
+        self._dial_count = 0
         self._failures = 0
         self._dial_at = 0.0
         self._timer: asyncio.TimerHandle | None = None
@@ -74,27 +79,30 @@ class Reconciler:
         return None if link is None or link.is_draining or link.core.failure else link
 
     @property
+    def has_any_spec(self) -> bool:
+        return bool(self.spec or self.their_spec or self.topology_spec)
+
+    @property
     def is_wanted(self) -> bool:
-        is_wished = bool(self.spec or self.their_spec or self.planned)
-        return is_wished and not self._is_run(self.refused_run or "")
+        return self.has_any_spec and not self._is_listed_run(self.refused_run or "")
 
     @property
     def own_spec(self) -> ConnectionSpec | None:
-        """This agent's and the topology's together. A path that connect_to names goes first."""
-        spec, planned = self.spec, self.planned
-        if planned is None:
+        """This agent's spec merged with the topology's. A path that connect_to names wins."""
+        spec, topology = self.spec, self.topology_spec
+        if topology is None:
             return spec
         is_overridden = any(each and each.names_a_path for each in (spec, self.their_spec))
         spec = spec or ConnectionSpec()
-        transport = spec.transport if is_overridden else planned.transport
-        return structs.replace(spec, transport=transport, qp_num=max(spec.qp_num, planned.qp_num))
+        transport = spec.transport if is_overridden else topology.transport
+        return structs.replace(spec, transport=transport, qp_num=max(spec.qp_num, topology.qp_num))
 
     @property
-    def standing(self) -> LinkReport | None:
-        """What the control plane is told. None if there is no link and nobody wants one."""
+    def report(self) -> LinkReport | None:
+        """What to tell the control plane, or None if there is no link and nobody wants one."""
         if link := self.healthy_link:
             return LinkReport(link.choice.transport)
-        if not (self.spec or self.their_spec or self.planned):
+        if not self.has_any_spec:
             return None
         reason = str(self.error or "") if self.is_wanted else f"it disconnected {self.alias!r}"
         return LinkReport(None, reason[:MAX_REASON_LENGTH] or None)
@@ -105,11 +113,11 @@ class Reconciler:
 
     @property
     def has_lasting_error(self) -> bool:
-        """Whether the last attempt failed in a way that another will not mend."""
+        """Whether the last attempt failed in a way that trying again will not fix."""
         return self.error is not None and not isinstance(self.error, PeerUnavailable)
 
     def observe(self, record: AgentRecord | None, their_spec: ConnectionSpec | None) -> None:
-        """Take in what the control plane says. A link outlives a record that merely lapses."""
+        """Take in what the control plane says. A link survives if the record merely expires."""
         if record is not None and (self.record is None or self.record.run != record.run):
             self._forget_failures()
             if self._is_dialling and self.record is not None:
@@ -121,34 +129,34 @@ class Reconciler:
         self.record, self.their_spec = record, their_spec
         self._step()
 
-    def observe_plan(self, planned: ConnectionSpec | None) -> None:
-        """Follow it with `observe`."""
-        if planned != self.planned:
+    def set_topology_spec(self, topology_spec: ConnectionSpec | None) -> None:
+        """Store what the topology wants. The next `observe` or `disconnect` acts on it."""
+        if topology_spec != self.topology_spec:
             self._forget_failures()
-        self.planned = planned
-        self._was_planned |= planned is not None
+        self.topology_spec = topology_spec
+        self._was_in_topology |= topology_spec is not None
 
-    def spec_for(self, spec: ConnectionSpec, *, implied: bool = False) -> None:
+    def declare(self, spec: ConnectionSpec, *, implied: bool = False) -> None:
         if spec != self.spec:
             self._context.presence.publish_spec(self.alias, spec)
         self.spec, self._spec_is_implied, self.refused_run = spec, implied, None
-        self.hurry()
+        self.retry_now()
 
     def drop_idle_spec(self, *, even_if_declared: bool = False) -> None:
-        """An implied wish ends with the peer, or passing peers would pile up for ever."""
+        """Withdraw an implied spec once its peer has gone, or such specs would pile up for ever."""
         is_idle = self.spec and not (self.record or self.link)
         if is_idle and (self._spec_is_implied or even_if_declared):
             self._context.presence.publish_spec(self.alias, None)
             self.spec = None
 
-    def hurry(self) -> None:
-        """Somebody is waiting, so try now, whatever happened before."""
+    def retry_now(self) -> None:
+        """Skip the back-off and forget earlier failures, because a caller is waiting."""
         self._forget_failures()
         self._is_outdated = True
         self._step()
 
-    def part(self, reason: str, goodbye: str) -> None:
-        """Stop wanting a link, and close the one there is."""
+    def disconnect(self, reason: str, goodbye: str) -> None:
+        """Stop wanting a link, close the current one, and fail the parked transfers."""
         if self.spec is not None:
             self._context.presence.publish_spec(self.alias, None)
         self.spec = self.their_spec = self.error = None
@@ -171,7 +179,7 @@ class Reconciler:
         self._step()
 
     def admit(self, handshake: Handshake) -> None:
-        """Take a link that the peer dialled, or raise why not."""
+        """Accept a link that the other agent has dialled, or raise the reason for refusing it."""
         me, current = self._context.identity, self._started
         if handshake.run == self.refused_run:
             raise PeerGone(f"it has disconnected {self.alias!r}, and must call connect_to again")
@@ -182,48 +190,52 @@ class Reconciler:
             self._context.event_loop.spawn(trial)
             return
         if current is not None and current.peer.run_id == handshake.run:
-            if handshake.request.dials <= current.peer_dials:
+            if handshake.request.dial_count <= current.peer_dial_count:
                 raise PeerUnavailable("a newer link has overtaken this one")
-        elif (link := self.healthy_link) and self._is_run(link.peer.run_id):
+        elif (link := self.healthy_link) and self._is_listed_run(link.peer.run_id):
             raise PeerUnavailable(f"it still knows another run as {self.alias!r}")
-        if self._is_introducing and me.run < handshake.run and self._is_run(handshake.run):
+        if self._is_handshaking and me.run < handshake.run and self._is_listed_run(handshake.run):
             raise PeerUnavailable("both sides dialled at once, and its own dial goes ahead")
         self._abandon_attempt()
-        # The old epoch's lanes must be dead before a new one's can carry a byte.
+        # The old link's lanes must have stopped before the new link carries a byte.
         self._drop_link("it opened a new link", "it has a newer link with you")
         self._begin(self._accept(handshake), cleanup=handshake.channel.close)
 
-    def announce(self) -> None:
+    def wake_waiters(self) -> None:
         """Wake whoever is waiting on `changed`."""
         self.changed.set()
         self.changed = asyncio.Event()
 
-    def _is_run(self, nonce: str) -> bool:
-        return self.record is not None and self.record.run == nonce
+    def _is_listed_run(self, run: str) -> bool:
+        return self.record is not None and self.record.run == run
 
     def _step(self) -> None:
         if self._timer is not None:
             self._timer.cancel()
         if self.link is not None:
             self._renew_if_unfit(self.link)
-            if self._was_planned and not self.is_wanted:
-                self._was_planned = False
+            if self._was_in_topology and not self.is_wanted:
+                self._was_in_topology = False
                 self._context.event_loop.spawn(self._drop_if_unwanted(self.link))
         if self.is_wanted and self.record and self._started is None and self._attempt is None:
-            if (delay := self._dial_at + self._deference() - time.monotonic()) > 0:
+            if (delay := self._dial_at + self._dial_delay() - time.monotonic()) > 0:
                 self._timer = self._context.event_loop.loop.call_later(delay, self._step)
             else:
                 self._is_dialling = True
                 self._begin(self._dial(self.record))
-        self.announce()
-        self._observer.peer_changed(self)
+        self.wake_waiters()
+        self._observer.reconciler_changed(self)
 
     def _renew_if_unfit(self, link: Link) -> None:
-        if (spec := self.own_spec) and not _satisfies(link, spec):
+        if (spec := self.own_spec) and not link.satisfies(spec):
             link.renew("another kind of link was asked for")
 
     async def _drop_if_unwanted(self, link: Link) -> None:
-        """A plan also ends when the peer's record merely lapses, which its link must outlive."""
+        """Drop a link that the topology no longer wants, if the peer is still listed.
+
+        The topology's spec also ends when the peer's record merely expires, and the link must
+        survive that.
+        """
         presence = self._context.presence
         try:
             record = await self._context.event_loop.offload(lambda: presence.lookup(self.alias))
@@ -231,17 +243,20 @@ class Reconciler:
             _log.debug("keeping the link to %r for now: %s", self.alias, error)
             record = None
         if record is None or self.is_wanted:
-            self._was_planned = True  # for the next news to try again
+            self._was_in_topology = True  # The next `_step` will check again.
         else:
             link.renew("the topology no longer wants it")
 
-    def _deference(self) -> float:
-        """How long to leave the dialling to the peer, since crossed dials waste a handshake."""
+    def _dial_delay(self) -> float:
+        """Return how long to leave the dialling to the peer, as crossed dials waste a handshake.
+
+        The side that wants the link dials first. If both want it, the lower run id dials first.
+        """
         if self.own_spec is None:
             return _HEAD_START
         is_lower = self.record is not None and self.record.run < self._context.identity.run
         # After a first link, dialling at once is how a caller learns that the peer has gone.
-        is_mutual = self.their_spec or self.planned
+        is_mutual = self.their_spec or self.topology_spec
         return _HEAD_START if is_mutual and is_lower and not self.has_linked else 0.0
 
     def _forget_failures(self) -> None:
@@ -256,12 +271,14 @@ class Reconciler:
     def _begin(
         self, work: Coroutine[Any, Any, None], cleanup: Callable[[], None] = lambda: None
     ) -> None:
+        """Run `work` as the current attempt, and back off if it ends without a link."""
+
         def conclude(task: asyncio.Task[None]) -> None:
-            work.close()  # in case it was cancelled before it began
+            work.close()  # The task may have been cancelled before it started `work`.
             cleanup()
             if task is self._attempt:
                 self._attempt = None
-                self._is_dialling = self._is_introducing = False
+                self._is_dialling = self._is_handshaking = False
                 if self.link is None:
                     self._drop_link("its set-up failed", "it could not finish setting up")
                     if self._is_outdated:
@@ -288,7 +305,7 @@ class Reconciler:
         if self._attempt is not None:
             self._attempt.cancel()
         self._attempt = None
-        self._is_dialling = self._is_introducing = False
+        self._is_dialling = self._is_handshaking = False
 
     def _drop_link(self, reason: str, goodbye: str) -> None:
         if self._started is not None:
@@ -297,27 +314,29 @@ class Reconciler:
 
     def _request(self) -> LinkRequest:
         return dialling.make_request(
-            self._context, self.own_spec or ConnectionSpec(), dials=self._dials
+            self._context, self.own_spec or ConnectionSpec(), dial_count=self._dial_count
         )
 
     async def _dial(self, record: AgentRecord) -> None:
-        self._dials += 1
+        self._dial_count += 1
         channel = await dialling.connect(self._context, record)
         try:
-            self._is_introducing = True
+            self._is_handshaking = True
             request = self._request()
-            handshake = await auth.introduce(channel, self._context.identity, record, request)
+            handshake = await auth.authenticate_as_dialler(
+                channel, self._context.identity, record, request
+            )
             await self._establish(handshake, request)
         finally:
             channel.close()
 
     async def _accept(self, handshake: Handshake) -> None:
         request = self._request()
-        handshake.channel.timeout = dialling.step_timeout(self._context)
-        await handshake.channel.send(Welcome(request))
+        await dialling.welcome(self._context, handshake, request)
         await self._establish(handshake, request)
 
     async def _establish(self, handshake: Handshake, request: LinkRequest) -> None:
+        """Turn a finished handshake into an attached link. Both ends run this."""
         if self.peer is None or self.peer.run_id != handshake.run:
             if self.peer is not None:
                 self.peer.end(
@@ -327,47 +346,25 @@ class Reconciler:
                     )
                 )
             self.peer = Peer(self._context, self.alias, handshake.run)
-        run = self.peer
-        link = self._started = await dialling.start_link(self._context, handshake, request, run)
+        peer = self.peer
+        link = self._started = await dialling.start_link(self._context, handshake, request, peer)
         self._started_at = time.monotonic()
-        self._is_dialling = self._is_introducing = False
+        self._is_dialling = self._is_handshaking = False
         self._observer.link_started(self, link)
-
-        regions = list(run.handles)
-        for region, found in zip(regions, await link.look_up(regions), strict=True):
-            if isinstance(found, MeshError):
-                _log.debug("a handle did not survive the new link: %s", found)
-                run.forget(region)
+        await link.restore_handles()
         if link is not self._started:
             return
-        self._context.transfer_stats.open(run.core, self.alias, link.choice.transport)
+        self._context.transfer_stats.open(peer.core, self.alias, link.choice.transport)
         link.core.attach()
         link.was_attached = True
-        self._renew_if_unfit(link)  # before any thread can see it: the wish may have changed
+        # The spec may have changed meanwhile. Check that before any other thread can see the link.
+        self._renew_if_unfit(link)
         self.link, self.error, self.has_linked = link, None, True
-        transport, passed_over = link.choice.transport, link.choice.passed_over
-        level = logging.WARNING if link.choice.is_degraded else logging.INFO
-        _log.log(
-            level,
-            "linked to %r over %s; %s",
-            self.alias,
-            transport,
-            link.choice.lanes.note or passed_over,
-        )
-        if transport != "local" and self._context.transports.can_recover():
+        choice = link.choice
+        level = logging.WARNING if choice.is_degraded else logging.INFO
+        details = choice.lanes.note or choice.passed_over
+        _log.log(level, "linked to %r over %s; %s", self.alias, choice.transport, details)
+        if not choice.lanes.is_same_host and self._context.transports.can_recover():
             self._context.event_loop.spawn(
-                recovery.watch_over(self._context, link, handshake.is_dialler, lambda: self.record)
+                recovery.supervise(self._context, link, handshake.is_dialler, lambda: self.record)
             )
-
-
-def _satisfies(link: Link, spec: ConnectionSpec) -> bool:
-    if spec == link.spec:
-        return True
-    here, there = zip(*link.choice.lanes.rails, strict=True)
-    return (
-        spec.transport in (None, link.choice.transport)
-        and (link.choice.transport == "local" or spec.qp_num <= link.choice.lanes.width)
-        and (link.choice.transport != "rdma" or spec.ib_port in (1, link.spec.ib_port))
-        and (spec.local_device is None or {spec.local_device} == set(here))
-        and (spec.peer_device is None or {spec.peer_device} == set(there))
-    )

@@ -1,7 +1,7 @@
-"""Brings a link back to its best after a NIC or a path has returned.
+"""Closes a link whose NIC has failed, and replaces a link when a better path becomes available.
 
-A trial is a set-up of its own beside the running link, which it does not disturb. Only if it does
-better is the link drained and made anew.
+A trial is a separate handshake and set-up beside the running link, which it does not disturb. The
+link is drained and replaced only if the trial finds a better transport or more rails.
 """
 
 import asyncio
@@ -17,38 +17,39 @@ from meshrdma._links.link import Link
 from meshrdma._wireup import auth
 from meshrdma._wireup.auth import Handshake
 from meshrdma._wireup.negotiation import Setup
-from meshrdma._wireup.protocol import LinkRequest, Welcome
+from meshrdma._wireup.protocol import LinkRequest
 
 _log = logging.getLogger("meshrdma")
 
-_FIRST_DELAY = 0.5
-_LAST_DELAY = 300.0
-_TRIALS_PER_CHANGE = 6  # a port can be active well before its switch forwards
+_FIRST_TRIAL_DELAY = 0.5
+_LONGEST_TRIAL_DELAY = 300.0
+_TRIALS_PER_CHANGE = 6  # A port can be active well before its switch forwards packets.
 
 
-async def watch_over(
-    context: Context, link: Link, is_dialler: bool, record: Callable[[], AgentRecord | None]
+async def supervise(
+    context: Context, link: Link, is_dialler: bool, get_record: Callable[[], AgentRecord | None]
 ) -> None:
-    """Try for better when our NICs change, and for as long as a probe that failed might succeed.
+    """Run trials when our NICs change, and for as long as a probe that failed might succeed.
 
-    A fault in the middle of the network ends without any event, so the dialler keeps asking.
+    No event announces the end of a fault in the middle of the network, so the dialler of a degraded
+    link keeps trying. This runs until the link closes.
     """
     keeps_trying = is_dialler and link.choice.is_degraded
-    delay, trials_left = _FIRST_DELAY, 0
+    delay, trials_left = _FIRST_TRIAL_DELAY, 0
     while True:
-        with contextlib.suppress(TimeoutError):  # it is time for the next trial
+        with contextlib.suppress(TimeoutError):  # A timeout means that the next trial is due.
             async with asyncio.timeout(delay if keeps_trying or trials_left else None):
-                await link.nudged.wait()
+                await link.needs_review.wait()
         if link.core.failure is not None:
             return
-        if link.nudged.is_set():
-            link.nudged.clear()
-            delay, trials_left = _FIRST_DELAY, _TRIALS_PER_CHANGE
+        if link.needs_review.is_set():
+            link.needs_review.clear()
+            delay, trials_left = _FIRST_TRIAL_DELAY, _TRIALS_PER_CHANGE
             if not context.transports.still_has(link.choice):
                 link.close("a NIC that it uses is down", "a NIC that it uses is down")
             continue
-        delay, trials_left = min(2 * delay, _LAST_DELAY), max(trials_left - 1, 0)
-        if (peer := record()) is not None and await _dial_trial(context, link, peer):
+        delay, trials_left = min(2 * delay, _LONGEST_TRIAL_DELAY), max(trials_left - 1, 0)
+        if (record := get_record()) is not None and await _dial_trial(context, link, record):
             link.renew("a better path is available")
             return
 
@@ -57,24 +58,26 @@ async def accept_trial(context: Context, handshake: Handshake, spec: ConnectionS
     request = dialling.make_request(
         context, spec, current_transport=handshake.request.current_transport
     )
-    handshake.channel.timeout = dialling.step_timeout(context)
     try:
-        await handshake.channel.send(Welcome(request))
+        await dialling.welcome(context, handshake, request)
         await _run_trial(context, handshake, request)
     except (MeshError, OSError) as error:
-        _log.debug("a trial by %r came to nothing: %s", handshake.alias, error)
+        _log.debug("a trial by %r failed: %s", handshake.alias, error)
     finally:
         handshake.channel.close()
 
 
-async def _dial_trial(context: Context, link: Link, peer: AgentRecord) -> bool:
+async def _dial_trial(context: Context, link: Link, record: AgentRecord) -> bool:
+    """Return whether a new link would be better than `link`."""
     request = dialling.make_request(context, link.spec, current_transport=link.choice.transport)
     try:
-        with contextlib.closing(await dialling.connect(context, peer)) as channel:
-            handshake = await auth.introduce(channel, context.identity, peer, request)
+        with contextlib.closing(await dialling.connect(context, record)) as channel:
+            handshake = await auth.authenticate_as_dialler(
+                channel, context.identity, record, request
+            )
             transport, rails = await _run_trial(context, handshake, request)
     except (MeshError, OSError) as error:
-        _log.debug("a trial with %r came to nothing: %s", peer.alias, error)
+        _log.debug("a trial with %r failed: %s", record.alias, error)
         return False
     return transport != link.choice.transport or rails > len(link.choice.lanes.rails)
 
@@ -82,8 +85,9 @@ async def _dial_trial(context: Context, link: Link, peer: AgentRecord) -> bool:
 async def _run_trial(
     context: Context, handshake: Handshake, request: LinkRequest
 ) -> tuple[str, int]:
-    nobody = context.engine.new_peer(handshake.alias)  # the lanes are never started
-    setup = Setup(handshake, request, nobody, context.event_loop, context.listener)
+    """Build lanes and close them again. Returns the transport and the number of rails."""
+    scratch_peer = context.engine.new_peer(handshake.alias)  # The lanes are never started.
+    setup = Setup(handshake, request, scratch_peer, context.event_loop, context.listener)
     choice = await context.transports.negotiate(setup)
     choice.lanes.core.close("it was only a trial", "")
     return choice.transport, len(choice.lanes.rails)

@@ -1,15 +1,19 @@
-"""The regions of this agent that others have asked it to keep. It is for the owner to honour."""
+"""Records the regions of this agent that readers have asked it to keep.
+
+A reader retains a version of some weights while it reads them. This module only keeps the record;
+the version store waits on it before it frees a version.
+"""
 
 import asyncio
 from collections.abc import Iterable
 
 
 class Retentions:
-    """For the event loop's thread."""
+    """The retained regions, by reader. Only the event loop thread may use it."""
 
     def __init__(self) -> None:
-        self._by_alias: dict[str, tuple[str, frozenset[int]]] = {}  # with the run that set them
-        self._changed = asyncio.Event()  # replaced each time that it is set
+        self._by_alias: dict[str, tuple[str, frozenset[int]]] = {}  # with the reader's run id
+        self._changed = asyncio.Event()  # The event is replaced each time that it is set.
 
     def set(self, alias: str, run: str, regions: Iterable[int]) -> None:
         if retained := frozenset(regions):
@@ -20,7 +24,7 @@ class Retentions:
         self._changed = asyncio.Event()
 
     def run_of(self, alias: str) -> str | None:
-        """None if it has pinned nothing."""
+        """Return the run id of the reader with that alias, or None if it retains nothing."""
         return self._by_alias[alias][0] if alias in self._by_alias else None
 
     def is_retained(self, region: int) -> bool:

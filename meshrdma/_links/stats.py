@@ -7,46 +7,49 @@ from ctrlplane._schema.counters import combine
 from ctrlplane._schema.models import Counters
 from meshrdma import _core
 
-Balance = tuple[dict[str, Counters], dict[str, Counters]]
+Snapshot = tuple[dict[str, Counters], dict[str, Counters]]  # by transport, and by alias
 
 
 @dataclass
-class _Account:
+class _PeerStats:
     alias: str
-    transport: str  # of its latest link
+    transport: str  # that of the peer's latest link
     counters: Counters = field(default_factory=Counters)
 
 
 class TransferStats:
-    """It takes a lock, and so is for the agent's own threads while the event loop runs."""
+    """The totals so far.
+
+    It takes a lock, so only the agent's own threads may use it while the event loop runs.
+    """
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
-        self._accounts: dict[_core.Peer, _Account] = {}
+        self._by_peer: dict[_core.Peer, _PeerStats] = {}
         self._by_transport: dict[str, Counters] = {}
 
-    def open(self, run: _core.Peer, alias: str, transport: str) -> None:
-        """Call it before each link carries a transfer."""
+    def open(self, peer: _core.Peer, alias: str, transport: str) -> None:
+        """Count a peer's transfers under `transport`. Call it before each link carries any."""
         with self._lock:
-            self._collect(run, self._accounts.setdefault(run, _Account(alias, transport)))
-            self._accounts[run].transport = transport
+            self._collect(peer, self._by_peer.setdefault(peer, _PeerStats(alias, transport)))
+            self._by_peer[peer].transport = transport
 
-    def close(self, run: _core.Peer) -> None:
+    def close(self, peer: _core.Peer) -> None:
         with self._lock:
-            if (account := self._accounts.pop(run, None)) is not None:
-                self._collect(run, account)
+            if (stats := self._by_peer.pop(peer, None)) is not None:
+                self._collect(peer, stats)
 
-    def balance(self) -> Balance:
-        """By transport since the agent started, and for the current run of each known peer."""
+    def balance(self) -> Snapshot:
+        """Return the totals by transport since the agent started, and by alias for current runs."""
         with self._lock:
-            for run, account in self._accounts.items():
-                self._collect(run, account)
-            by_peer = {account.alias: account.counters for account in self._accounts.values()}
+            for peer, stats in self._by_peer.items():
+                self._collect(peer, stats)
+            by_peer = {stats.alias: stats.counters for stats in self._by_peer.values()}
             return dict(self._by_transport), by_peer
 
-    def _collect(self, run: _core.Peer, account: _Account) -> None:
-        if (counts := run.take_counts()) is not None:
-            news = Counters(*counts[:4], dict(counts[4]), *counts[5:])
-            account.counters = combine(account.counters, news)
-            total = self._by_transport.get(account.transport, Counters())
-            self._by_transport[account.transport] = combine(total, news)
+    def _collect(self, peer: _core.Peer, stats: _PeerStats) -> None:
+        if (counts := peer.take_counts()) is not None:
+            increase = Counters(*counts[:4], dict(counts[4]), *counts[5:])
+            stats.counters = combine(stats.counters, increase)
+            total = self._by_transport.get(stats.transport, Counters())
+            self._by_transport[stats.transport] = combine(total, increase)

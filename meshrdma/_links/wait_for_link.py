@@ -1,4 +1,4 @@
-"""Waiting for a link on a caller's behalf, and deciding when that has become pointless."""
+"""Waits for a link on a caller's behalf, and decides when waiting has become pointless."""
 
 import asyncio
 import logging
@@ -16,16 +16,17 @@ _log = logging.getLogger("meshrdma")
 
 
 async def link_for_use(context: Context, reconciler: Reconciler) -> Link:
-    """A link for a transfer or a lookup. This declares the connection if nobody has.
+    """Return a link for a transfer or a lookup, and declare the connection if nobody has.
 
-    A peer that was never linked may still start, so it gets the whole timeout. One that was linked
-    and is gone fails at once.
+    A peer that has never had a link may still start, so it gets the whole timeout. If a peer has
+    had a link and is gone, this fails at once.
     """
     if link := reconciler.healthy_link:
         return link
-    # Asked beside the dial and not before it, so that a frozen control plane delays nothing.
+    # The record is fetched during the dial and not before, so a frozen control plane delays
+    # nothing.
     refreshed = context.event_loop.spawn(refresh(context, reconciler))
-    refreshed.add_done_callback(lambda _: reconciler.announce())
+    refreshed.add_done_callback(lambda _: reconciler.wake_waiters())
 
     def give_up() -> MeshError | None:
         if reconciler.has_lasting_error:
@@ -35,23 +36,17 @@ async def link_for_use(context: Context, reconciler: Reconciler) -> Link:
                 return _disconnected(reconciler) if refreshed.done() else None
             reconciler.refused_run = None
         if reconciler.own_spec is None:
-            reconciler.spec_for(ConnectionSpec(), implied=True)
-        if (
-            not (reconciler.has_linked or reconciler.was_known)
-            or not refreshed.done()
-            or reconciler.is_attempting
-        ):
+            reconciler.declare(ConnectionSpec(), implied=True)
+        had_link = reconciler.has_linked or reconciler.was_known
+        if not had_link or not refreshed.done() or reconciler.is_attempting:
             return None
         if reconciler.record is None:
             return PeerUnavailable(f"peer {reconciler.alias!r} has left the mesh")
-        return (
-            reconciler.error
-            if reconciler.has_linked and isinstance(reconciler.error, PeerGone)
-            else None
-        )
+        is_gone = reconciler.has_linked and isinstance(reconciler.error, PeerGone)
+        return reconciler.error if is_gone else None
 
     try:
-        reconciler.hurry()
+        reconciler.retry_now()
         while True:
             try:
                 return await _await_link(context, reconciler, context.settings.timeout, give_up)
@@ -65,7 +60,7 @@ async def link_for_use(context: Context, reconciler: Reconciler) -> Link:
 
 
 async def link_as_declared(context: Context, reconciler: Reconciler, timeout: float | None) -> Link:
-    """A link for `Connection.wait`, which sits out a peer's absence or restart."""
+    """Return a link for `Connection.wait`, which waits through a peer's absence or restart."""
 
     def give_up() -> MeshError | None:
         if reconciler.refused_run is not None and reconciler.spec is None:
@@ -76,9 +71,9 @@ async def link_as_declared(context: Context, reconciler: Reconciler, timeout: fl
 
 
 async def refresh(context: Context, reconciler: Reconciler) -> None:
-    """Ask for the peer's record: the watch may not cover it, or may be a moment behind.
+    """Fetch the peer's record, since the watch may not cover it or may be a moment behind.
 
-    Callers that queue behind one request share the next.
+    All the callers that queue behind one request share the next request.
     """
     stale = reconciler.refreshes_begun
     async with reconciler.refreshing:

@@ -1,1 +1,1 @@
-"""Notifications, immediates and messages."""
+"""Notifications, immediates and `send` messages, which all travel as active messages."""

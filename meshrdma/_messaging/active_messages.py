@@ -1,4 +1,9 @@
-"""Letters, as the engine takes them. csrc/link/am.h says how they travel."""
+"""Builds active messages in the form that the engine takes.
+
+An active message is a small payload that travels in order on a link's control socket. It is a
+notification, an immediate, a `send` message, or a step of the rendezvous protocol. csrc/link/am.h
+describes the header and the flow control.
+"""
 
 from typing import Any
 
@@ -28,14 +33,17 @@ def message(payload: memoryview) -> ActiveMessage:
     return _core.MESSAGE, 0, len(payload), payload
 
 
-def ticket(region: int, nbytes: int) -> ActiveMessage:
+def rts(region: int, nbytes: int) -> ActiveMessage:
+    """Ready to send: a message of `nbytes` waits in `region`, for the receiver to read."""
     return _core.MESSAGE, region, nbytes, b""
 
 
-def receipt(region: int, complaint: str = "") -> ActiveMessage:
-    payload = complaint.encode()
+def fin(region: int, failure: str = "") -> ActiveMessage:
+    """The receiver has read the message in `region`, or `failure` says why it could not."""
+    payload = failure.encode()
     return _core.RNDV_FIN, region, len(payload), payload
 
 
-def recall(region: int) -> ActiveMessage:
+def rendezvous_cancel(region: int) -> ActiveMessage:
+    """The sender has withdrawn the message in `region`, so its RTS is void."""
     return _core.RNDV_CANCEL, region, 0, b""

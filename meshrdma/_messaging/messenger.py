@@ -1,5 +1,8 @@
-"""Sends and receives letters. The engine does all of it but for messages that need more than a copy
-on arrival, which `sending` and `receiving` see through."""
+"""Sends and receives active messages for the public API.
+
+The engine does all the work, except for messages that need more than one copy on arrival.
+`rendezvous` and `receiving` handle those.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,80 +13,85 @@ from meshrdma._cuda.streams import reach
 from meshrdma._links.context import Context
 from meshrdma._links.manager import LinkManager
 from meshrdma._messaging import active_messages
+from meshrdma._messaging.active_messages import ActiveMessage
 from meshrdma._messaging.buffers import Buffer
-from meshrdma._messaging.receiving import Receiving
-from meshrdma._messaging.rendezvous import Sending
-from meshrdma._messaging.send_queue import Draft, Outgoing
+from meshrdma._messaging.receiving import StagedReceive
+from meshrdma._messaging.rendezvous import RendezvousSend
+from meshrdma._messaging.send_queue import Deferred, SendQueue
 
 
 class Messenger:
-    """For callers' threads."""
+    """The entry point of this folder. Its methods run on the caller's thread."""
 
     def __init__(self, context: Context, link_manager: LinkManager) -> None:
         self._context, self._link_manager = context, link_manager
         self._engine, self._event_loop = context.engine, context.event_loop
         self._tracker = context.registry.tracker
-        self._outgoing = Outgoing(context, link_manager)
+        self._send_queue = SendQueue(context, link_manager)
 
-    def post(
-        self, alias: str, am: active_messages.ActiveMessage | Draft, deadline: float | None
-    ) -> Transfer:
+    def post(self, alias: str, am: ActiveMessage | Deferred, deadline: float | None) -> Transfer:
         self._tracker.review()
-        return self._outgoing.post(alias, am, deadline)
+        return self._send_queue.post(alias, am, deadline)
 
     def post_after(
-        self, alias: str, am: active_messages.ActiveMessage, stream: Any, deadline: float | None
+        self, alias: str, am: ActiveMessage, stream: Any, deadline: float | None
     ) -> Transfer:
-        async def write() -> active_messages.ActiveMessage:
-            await reach(mark)
+        """Post `am` once the work that is now queued on a CUDA stream has finished."""
+
+        async def build() -> ActiveMessage:
+            await reach(event)
             return am
 
-        mark = _core.record_events(stream, 0)
-        return self.post(alias, am if mark is None else Draft(am[0], write), deadline)
+        event = _core.record_events(stream, 0)
+        return self.post(alias, am if event is None else Deferred(am[0], build), deadline)
 
     def send(self, alias: str, data: Any, stream: Any, deadline: float | None) -> Transfer:
         buffer = Buffer(data, stream, is_written=False)
         if buffer.nbytes <= _core.MAX_PAYLOAD:
             am = self._once_ready(buffer, lambda: active_messages.message(buffer.view()))
-            if isinstance(am, Draft):
+            if isinstance(am, Deferred):
                 am = am._replace(hold=buffer.hold)
             return self.post(alias, am, deadline)
         self._tracker.review()
-        sending = Sending(self._context, self._outgoing, alias, buffer)
-        return sending.begin(lambda ticket: self._once_ready(buffer, lambda: ticket), deadline)
+        send = RendezvousSend(self._context, self._send_queue, alias, buffer)
+        return send.begin(lambda rts: self._once_ready(buffer, lambda: rts), deadline)
 
     def receive_immediate(self, alias: str, deadline: float | None) -> Transfer:
-        receiver = self._engine.receive(_core.IMMEDIATE, alias, deadline)
-        self._expect(alias)
-        return receiver
+        transfer = self._engine.receive(_core.IMMEDIATE, alias, deadline)
+        self._ensure_link(alias)
+        return transfer
 
     def receive(self, alias: str, data: Any, stream: Any, deadline: float | None) -> Transfer:
         buffer = Buffer(data, stream, is_written=True)
         if buffer.nbytes <= _core.MAX_PAYLOAD and not buffer.is_copy:
-            receiver = self._engine.receive(
+            transfer = self._engine.receive(
                 _core.MESSAGE, alias, deadline, 0, buffer.landing, buffer.nbytes, buffer.hold
             )
         else:
-            receiving = Receiving(self._context, self._link_manager, self._outgoing, alias, buffer)
-            receiver = receiving.begin(deadline)
-        self._expect(alias)
-        return receiver
+            staged = StagedReceive(
+                self._context, self._link_manager, self._send_queue, alias, buffer
+            )
+            transfer = staged.begin(deadline)
+        self._ensure_link(alias)
+        return transfer
 
     def _once_ready(
-        self, buffer: Buffer, write: Callable[[], active_messages.ActiveMessage]
-    ) -> active_messages.ActiveMessage | Draft:
-        async def write_later() -> active_messages.ActiveMessage:
+        self, buffer: Buffer, build: Callable[[], ActiveMessage]
+    ) -> ActiveMessage | Deferred:
+        """Build the active message now, or defer it while CUDA may still be writing the buffer."""
+
+        async def build_later() -> ActiveMessage:
             await reach(buffer.mark)
             if buffer.is_copy:
                 await self._event_loop.offload_whole(buffer.pack)
-            return write()
+            return build()
 
         if buffer.mark is not None:
-            return Draft(_core.MESSAGE, write_later)
+            return Deferred(_core.MESSAGE, build_later)
         if buffer.is_copy:
             buffer.pack()
-        return write()
+        return build()
 
-    def _expect(self, alias: str) -> None:
-        if self._outgoing.link_to(alias) is None:
-            self._event_loop.post(self._link_manager.expect_mail, alias)
+    def _ensure_link(self, alias: str) -> None:
+        if self._send_queue.link_to(alias) is None:
+            self._event_loop.post(self._link_manager.relinker.for_receives, alias)

@@ -1,9 +1,9 @@
-"""A `recv` that may have more to do than a copy on arrival: fetching a large message, waiting for a
-CUDA stream, or unpacking into a strided tensor.
+"""Carries out a `recv` that may need more than one copy on arrival.
 
-It claims its message until it has all of it, so that no later `recv` overtakes it. Its
-sender is let go before the program has seen the result, so a cancel in between puts the message
-back with a copy of its bytes.
+It may have to fetch a large message by rendezvous, wait for a CUDA stream, or unpack into a strided
+tensor. It claims its message until it has all the bytes, so that no later `recv` overtakes it. The
+sender is released before the program has seen the result, so a cancel in between puts the message
+back in the receive queue with a copy of its bytes.
 """
 
 import asyncio
@@ -28,22 +28,22 @@ from meshrdma._links.context import Context
 from meshrdma._links.manager import LinkManager
 from meshrdma._messaging import active_messages
 from meshrdma._messaging.buffers import Buffer
-from meshrdma._messaging.send_queue import Outgoing
+from meshrdma._messaging.send_queue import SendQueue
 
 
-class Receiving:
-    """Made and begun on its caller's thread. The rest happens on the event loop."""
+class StagedReceive:
+    """One such `recv`. Its caller's thread makes and begins it; the event loop does the rest."""
 
     def __init__(
         self,
         context: Context,
         link_manager: LinkManager,
-        outgoing: Outgoing,
+        send_queue: SendQueue,
         alias: str,
         buffer: Buffer,
     ) -> None:
         self._engine, self._event_loop = context.engine, context.event_loop
-        self._link_manager, self._outgoing = link_manager, outgoing
+        self._link_manager, self._send_queue = link_manager, send_queue
         self._alias, self._buffer = alias, buffer
         self._arrival = self._engine.receive(
             _core.MESSAGE, alias, None, 0, buffer.landing, buffer.nbytes, buffer.hold, True
@@ -69,13 +69,13 @@ class Receiving:
         return self._is_cancelled
 
     def _prepare_undo(self) -> Transfer:
-        """On the thread that cancels."""
+        """Save a fetched message so that it can be put back. This runs on the cancelling thread."""
         if copy := self._arrival._fetch_rts():
             self._buffer.save_to(copy, self._arrival.wait())
         return self._arrival
 
     def _take(self) -> None:
-        """From here on a cancel has to wait for the end, and undo it."""
+        """Commit to this message. From here on, a cancel must wait for the end and then undo it."""
         self._check_not_cancelled()
         self._is_taken = True
 
@@ -86,7 +86,7 @@ class Receiving:
     async def _complete(self) -> int:
         buffer = self._buffer
         try:
-            nbytes, is_fetched = await self._receive()
+            nbytes, is_fetched = await self._receive_next()
             if buffer.is_copy or (not is_fetched and buffer.landing != buffer.address):
                 await self._event_loop.offload_whole(lambda: buffer.unpack(nbytes))
             return nbytes
@@ -94,26 +94,29 @@ class Receiving:
             self._arrival.cancel()
             self._arrival._end_claim(not self._is_taken)
             buffer.hold.release()
-            self._expect_more()
+            self._ensure_link()
 
-    async def _receive(self) -> tuple[int, bool]:
-        """The size of the next message that its sender has not recalled, and if it was a ticket."""
+    async def _receive_next(self) -> tuple[int, bool]:
+        """Receive the next message that its sender has not cancelled.
+
+        Returns its size, and whether it came by rendezvous.
+        """
         while True:
             try:
                 nbytes: int = await self._arrival
             finally:
                 self._check_not_cancelled()
             await reach(self._buffer.mark)
-            if (ticket := self._arrival._rts) is None:
+            if (rts := self._arrival._rts) is None:
                 self._take()
                 return nbytes, False
-            run, region, expires, copy = ticket
-            if copy:
+            peer_id, region, expires, copy = rts
+            if copy:  # An earlier `recv` fetched the message, and was then cancelled.
                 self._take()
                 await self._event_loop.offload_whole(partial(self._buffer.load_from, copy, nbytes))
                 return nbytes, True
             try:
-                await self._fetch(run, region, expires, nbytes)
+                await self._fetch(peer_id, region, expires, nbytes)
                 return nbytes, True
             except (RegionNotFound, StaleRegion, TransferTimeout):
                 self._check_not_cancelled()
@@ -123,9 +126,10 @@ class Receiving:
                         f"peer {self._alias!r} lost the link while sending this message"
                     ) from None
                 self._arrival = successor
-                self._expect_more()
+                self._ensure_link()
 
-    async def _fetch(self, run: int, region: int, expires: float | None, nbytes: int) -> None:
+    async def _fetch(self, peer_id: int, region: int, expires: float | None, nbytes: int) -> None:
+        """Read a large message from the sender's region, and answer with a FIN."""
         alias, buffer = self._alias, self._buffer
         reads: list[Transfer] = []
 
@@ -139,11 +143,11 @@ class Receiving:
 
         try:
             link, (found,) = await self._link_manager.look_up(alias, [region])
-            if link.peer.core.id != run:
+            if link.peer.core.id != peer_id:
                 raise PeerUnavailable(f"peer {alias!r} restarted before its message was received")
             if isinstance(found, MeshError):
                 raise found
-            with link.saying_busy():
+            with link.reporting_busy():
                 if link.core.registers_memory:
                     await self._event_loop.offload_whole(lambda: submit(found))
                 else:
@@ -153,23 +157,27 @@ class Receiving:
             _check_in_time(expires)
             if isinstance(error, RegistrationError | PeerUnavailable):
                 self._take()
-                # Without a link the sender has failed too. Over a live one it would wait for ever.
-                if (live := self._outgoing.link_to(alias)) is not None and live.peer.core.id == run:
-                    self._outgoing.tell(alias, active_messages.receipt(region, str(error)))
+                # Without a link the send has failed too. Over a live link it would wait for ever,
+                # so tell the sender.
+                live = self._send_queue.link_to(alias)
+                if live is not None and live.peer.core.id == peer_id:
+                    self._send_queue.post_to_current_peer(
+                        alias, active_messages.fin(region, str(error))
+                    )
             raise
         finally:
             await cancel_all(reads)
         _check_in_time(expires)
         self._take()
-        self._outgoing.tell(alias, active_messages.receipt(region))
+        self._send_queue.post_to_current_peer(alias, active_messages.fin(region))
 
-    def _expect_more(self) -> None:
-        """Receivers that waited behind the claim were spared when the link went down."""
-        if self._outgoing.link_to(self._alias) is None:
-            self._link_manager.expect_mail(self._alias)
+    def _ensure_link(self) -> None:
+        """Get a link for the receives behind our claim, which outlive a link that goes down."""
+        if self._send_queue.link_to(self._alias) is None:
+            self._link_manager.relinker.for_receives(self._alias)
 
 
 def _check_in_time(expires: float | None) -> None:
-    """Past its deadline a sender has its buffer back, so what was read from it may be anything."""
+    """Raise after the sender's deadline, since it may have reused its buffer during our read."""
     if expires is not None and time.monotonic() >= expires:
         raise TransferTimeout("the message was not read within its sender's timeout")

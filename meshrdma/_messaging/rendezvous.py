@@ -1,5 +1,9 @@
-"""A message too large for a letter. It waits in a region without a name, and its letter is a
-ticket. The receiver reads the region over the link's data lanes, and answers with a receipt."""
+"""The sender's half of the rendezvous protocol, for messages too large for an active message.
+
+The sender registers the buffer as an anonymous region and sends an RTS (ready to send) with the
+region's id. The receiver reads the region over the link's lanes and answers with a FIN. Its half is
+in `receiving`.
+"""
 
 from collections.abc import Callable
 
@@ -12,33 +16,35 @@ from meshrdma._futures.coroutines import run_as_transfer
 from meshrdma._links.context import Context
 from meshrdma._memory.span import Span
 from meshrdma._messaging import active_messages
+from meshrdma._messaging.active_messages import ActiveMessage
 from meshrdma._messaging.buffers import Buffer
-from meshrdma._messaging.send_queue import Draft, Outgoing
+from meshrdma._messaging.send_queue import Deferred, SendQueue
 
 
-class Sending:
-    """Made and begun on its caller's thread. The rest happens on the event loop."""
+class RendezvousSend:
+    """One large `send`. Its caller's thread makes and begins it; the event loop does the rest."""
 
-    def __init__(self, context: Context, outgoing: Outgoing, alias: str, buffer: Buffer) -> None:
-        self._context, self._outgoing, self._alias = context, outgoing, alias
+    def __init__(self, context: Context, send_queue: SendQueue, alias: str, buffer: Buffer) -> None:
+        self._context, self._send_queue, self._alias = context, send_queue, alias
         span = Span(buffer.address, buffer.nbytes, False, gpu=buffer.gpu, hold=buffer.hold)
-        self._loan = context.registry.lend(span)
-        self._receipt = context.engine.receive(_core.RNDV_FIN, alias, None, self._loan.id)
-        self._is_settled = False  # the receiver has answered, or has been told not to
-        self._is_withdrawn = False  # the ticket never left, though its draft may still be packing
+        self._region = context.registry.lend(span)
+        self._fin = context.engine.receive(_core.RNDV_FIN, alias, None, self._region.id)
+        self._is_over = False  # The FIN has arrived, or the send has been cancelled.
+        # The RTS was never sent, though its buffer may still be being packed.
+        self._is_withdrawn = False
 
     def begin(
         self,
-        prepare: Callable[[active_messages.ActiveMessage], active_messages.ActiveMessage | Draft],
+        prepare: Callable[[ActiveMessage], ActiveMessage | Deferred],
         deadline: float | None,
     ) -> Transfer:
-        """`prepare` readies the buffer, and gives the ticket back or a draft of it."""
+        """Send the RTS. `prepare` readies the buffer, and returns the RTS as is or deferred."""
         self._deadline = deadline
         try:
-            ticket = prepare(active_messages.ticket(self._loan.id, self._loan.span.nbytes))
-            self._rts = self._outgoing.post(self._alias, ticket, deadline, False)
+            rts = prepare(active_messages.rts(self._region.id, self._region.span.nbytes))
+            self._rts = self._send_queue.post(self._alias, rts, deadline, False)
         except MeshError:
-            self._context.registry.take_back(self._loan)
+            self._context.registry.take_back(self._region)
             raise
         return run_as_transfer(
             self._context.engine,
@@ -52,42 +58,47 @@ class Sending:
         )
 
     async def _complete(self) -> None:
-        if not self._rts._listen(self._on_ticket):
-            self._on_ticket(self._rts)
+        if not self._rts._listen(self._on_rts_done):
+            self._on_rts_done(self._rts)
         try:
-            complaint = await self._receipt
-            self._is_settled = True
+            failure = await self._fin
+            self._is_over = True
         except TransferCancelled:
-            if self._rts.done() and not self._is_settled:
-                self._rts.wait()  # which raises what has cancelled the receipt
+            if self._rts.done() and not self._is_over:
+                self._rts.wait()  # This raises the error that made us cancel the wait for the FIN.
             return
         finally:
-            self._recall()
-            await to_the_end(self._take_back())
-        if complaint:
-            reason = complaint.decode(errors="replace")
+            self._stop_serving()
+            await to_the_end(self._deregister())
+        if failure:
+            reason = failure.decode(errors="replace")
             raise RegistrationError(f"peer {self._alias!r} could not fetch the message: {reason}")
 
-    def _on_ticket(self, ticket: Transfer) -> None:
-        if ticket.exception() is not None:
-            self._receipt.cancel()
+    def _on_rts_done(self, rts: Transfer) -> None:
+        if rts.exception() is not None:
+            self._fin.cancel()
 
     def _cancel(self) -> bool:
-        if self._receipt.done() or not self._receipt.cancel():
+        if self._fin.done() or not self._fin.cancel():
             return False
-        self._recall()
+        self._stop_serving()
         return True
 
-    def _recall(self) -> None:
-        """The recall goes ahead of any refusal or revocation, so the receiver knows the cause."""
-        if not self._is_settled:
+    def _stop_serving(self) -> None:
+        """Withdraw the RTS unless the FIN has come, and give no more access to the region.
+
+        The cancel is sent before any refusal or revocation, so the receiver knows their cause.
+        """
+        if not self._is_over:
             self._is_withdrawn = self._rts.cancel()
             if not self._is_withdrawn:
-                self._outgoing.tell(self._alias, active_messages.recall(self._loan.id))
-        self._is_settled = True
-        self._context.registry.stop_granting([self._loan])
+                self._send_queue.post_to_current_peer(
+                    self._alias, active_messages.rendezvous_cancel(self._region.id)
+                )
+        self._is_over = True
+        self._context.registry.stop_granting([self._region])
 
-    async def _take_back(self) -> None:
+    async def _deregister(self) -> None:
         if self._is_withdrawn:
             await cancel_all([self._rts])
-        await self._context.registry.end([self._loan], self._deadline)
+        await self._context.registry.end([self._region], self._deadline)

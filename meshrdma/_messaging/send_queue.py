@@ -1,4 +1,4 @@
-"""Posts letters by alias, in order, whether or not there is a link yet."""
+"""Posts active messages to an alias, in order, whether or not there is a link yet."""
 
 import asyncio
 import logging
@@ -19,62 +19,68 @@ from meshrdma._messaging.active_messages import ActiveMessage
 _log = logging.getLogger("meshrdma")
 
 
-class Draft(NamedTuple):
-    """A letter that can be written only later, on the event loop."""
+class Deferred(NamedTuple):
+    """An active message that can be built only later, on the event loop."""
 
     kind: int
-    write: Callable[[], Coroutine[Any, Any, ActiveMessage]]
-    hold: Hold | None = None  # released once it has been written or withdrawn
+    build: Callable[[], Coroutine[Any, Any, ActiveMessage]]
+    hold: Hold | None = None  # It is released once the message has been built or withdrawn.
 
 
-class _Held:
-    """A letter whose recipient may turn out to be a run that this agent has yet to meet."""
+class _Entry:
+    """A queued active message. Its recipient may be a run that this agent has not yet linked to."""
 
-    def __init__(self, alias: str, am: ActiveMessage | Draft, deadline: float | None) -> None:
-        self.address, self.deadline = (alias, am[0]), deadline
-        self.draft = am if isinstance(am, Draft) else None
-        self.am = None if isinstance(am, Draft) else _own(am)
-        self.writing: asyncio.Task[None] | None = None
-        self.peer: Peer | None = None
-        self.transfer: Transfer | None = None  # with that run
+    def __init__(self, alias: str, am: ActiveMessage | Deferred, deadline: float | None) -> None:
+        self.key, self.deadline = (alias, am[0]), deadline
+        self.deferred = am if isinstance(am, Deferred) else None
+        self.am = None if isinstance(am, Deferred) else _with_own_payload(am)
+        self.building: asyncio.Task[None] | None = None
+        self.peer: Peer | None = None  # the peer that it has been posted to
+        self.transfer: Transfer | None = None  # the engine's transfer to that peer
         self.error: MeshError | None = None
-        self.is_settled = asyncio.Event()
+        self.is_dispatched = asyncio.Event()
 
 
-class Outgoing:
-    """`post` and `link_to` are for any thread, and the rest for the event loop's."""
+class SendQueue:
+    """Queues messages that lack a link or are deferred, and the later ones of the same kind.
+
+    Any thread may call `post` and `link_to`. Only the event loop thread may call the rest.
+    """
 
     def __init__(self, context: Context, link_manager: LinkManager) -> None:
         self._engine, self._event_loop = context.engine, context.event_loop
         self._link_manager = link_manager
-        self._held: dict[tuple[str, int], OrderedDict[_Held, None]] = {}  # by alias and kind
+        self._queues: dict[tuple[str, int], OrderedDict[_Entry, None]] = {}  # by alias and kind
 
     def post(
         self,
         alias: str,
-        am: ActiveMessage | Draft,
+        am: ActiveMessage | Deferred,
         deadline: float | None,
         is_reported: bool = True,
     ) -> Transfer:
-        """Without `is_reported`, a shutdown leaves it to the caller to report a failure."""
-        is_next = not isinstance(am, Draft) and (alias, am[0]) not in self._held
+        """Post a message now if nothing is queued ahead of it and there is a link, or queue it.
+
+        If `is_reported` is false, a shutdown leaves it to the caller to report a failure.
+        """
+        is_next = not isinstance(am, Deferred) and (alias, am[0]) not in self._queues
         if is_next and (link := self.link_to(alias)):
             return self._engine.post(link.peer.core, am, deadline, is_reported)  # type: ignore[arg-type]
-        held = _Held(alias, am, deadline)
-        self._event_loop.run_soon(lambda: self._hold(held))
+        entry = _Entry(alias, am, deadline)
+        self._event_loop.run_soon(lambda: self._enqueue(entry))
         return run_as_transfer(
             self._engine,
             self._event_loop,
-            lambda: self._complete(held),
+            lambda: self._complete(entry),
             f"the message to peer {alias!r}",
             deadline=deadline,
-            on_cancel=lambda: self._withdraw(held),
-            uses_memory=isinstance(am, Draft),
+            on_cancel=lambda: self._withdraw(entry),
+            uses_memory=isinstance(am, Deferred),
             recipient=alias if is_reported else None,
         )
 
-    def tell(self, alias: str, am: ActiveMessage) -> None:
-        """For news of a large message, which only the run that is known can make sense of."""
+    def post_to_current_peer(self, alias: str, am: ActiveMessage) -> None:
+        """Post a FIN or a rendezvous cancel, which would mean nothing to a later run."""
         reconciler = self._link_manager.reconcilers.get(alias)
         try:
             if reconciler is not None and reconciler.peer is not None:
@@ -83,98 +89,97 @@ class Outgoing:
             _log.debug("peer %r was not told of a message's end: %s", alias, error)
 
     def link_to(self, alias: str) -> Link | None:
-        """Perhaps one that is being replaced, which parks what it is given."""
+        """Return the link, if any. It may be draining, and then it parks what it is given."""
         reconciler = self._link_manager.reconcilers.get(alias)
         link = None if reconciler is None else reconciler.link
         return None if link is None or link.core.failure else link
 
-    def _hold(self, held: _Held) -> None:
-        if held.address not in self._held:
-            self._event_loop.spawn(self._release(held.address))
-        queue = self._held.setdefault(held.address, OrderedDict())
-        # Parked with the last known run, it keeps its place among those that follow transfers.
-        run = (
-            reconciler.peer
-            if (reconciler := self._link_manager.reconcilers.get(held.address[0]))
-            else None
-        )
-        if run is not None and held.am and (not queue or next(reversed(queue)).peer is run):
-            self._post_to(run, held)
-        queue[held] = None
+    def _enqueue(self, entry: _Entry) -> None:
+        if entry.key not in self._queues:
+            self._event_loop.spawn(self._flush(entry.key))
+        queue = self._queues.setdefault(entry.key, OrderedDict())
+        # Park the message with the last known peer, so that it keeps its place among the
+        # notifications that are attached to transfers.
+        reconciler = self._link_manager.reconcilers.get(entry.key[0])
+        peer = reconciler.peer if reconciler else None
+        if peer is not None and entry.am and (not queue or next(reversed(queue)).peer is peer):
+            self._post_to(peer, entry)
+        queue[entry] = None
 
-    async def _complete(self, held: _Held) -> None:
+    async def _complete(self, entry: _Entry) -> None:
         try:
-            await held.is_settled.wait()
+            await entry.is_dispatched.wait()
         finally:
-            if held.writing is not None and not held.writing.done():
-                await to_the_end(asyncio.wait([held.writing]))
-            if held.draft is not None and held.draft.hold is not None:
-                held.draft.hold.release()
-        if held.error is not None:
-            raise type(held.error)(*held.error.args)
-        assert held.transfer is not None
-        await held.transfer
+            if entry.building is not None and not entry.building.done():
+                await to_the_end(asyncio.wait([entry.building]))
+            if entry.deferred is not None and entry.deferred.hold is not None:
+                entry.deferred.hold.release()
+        if entry.error is not None:
+            raise type(entry.error)(*entry.error.args)
+        assert entry.transfer is not None
+        await entry.transfer
 
-    def _post_to(self, run: Peer, held: _Held) -> None:
-        held.peer, held.transfer, held.error = run, None, None
-        assert held.am is not None
+    def _post_to(self, peer: Peer, entry: _Entry) -> None:
+        entry.peer, entry.transfer, entry.error = peer, None, None
+        assert entry.am is not None
         try:
-            held.transfer = self._engine.post(run.core, held.am, held.deadline, False)
+            entry.transfer = self._engine.post(peer.core, entry.am, entry.deadline, False)
         except MeshError as error:
-            held.error = error.with_traceback(None)
+            entry.error = error.with_traceback(None)
 
-    def _withdraw(self, held: _Held) -> bool:
-        queue = self._held.get(held.address, OrderedDict())
-        in_time = held in queue if held.transfer is None else held.transfer.cancel()
+    def _withdraw(self, entry: _Entry) -> bool:
+        queue = self._queues.get(entry.key, OrderedDict())
+        in_time = entry in queue if entry.transfer is None else entry.transfer.cancel()
         if in_time:
-            queue.pop(held, None)
-            if held.writing is not None:
-                held.writing.cancel()
+            queue.pop(entry, None)
+            if entry.building is not None:
+                entry.building.cancel()
         return in_time
 
-    async def _release(self, address: tuple[str, int]) -> None:
-        queue = self._held[address]
+    async def _flush(self, key: tuple[str, int]) -> None:
+        """Get a link and post a queue's messages in order, or fail them if there is no link."""
+        queue = self._queues[key]
         while queue:
             outcome: Peer | MeshError
             try:
-                outcome = (await self._link_manager.link_for_use(address[0])).peer
+                outcome = (await self._link_manager.link_for_use(key[0])).peer
             except MeshError as error:
                 outcome = error.with_traceback(None)
             while queue and (isinstance(outcome, MeshError) or next(iter(queue)).am):
-                self._settle(queue.popitem(last=False)[0], outcome)
+                self._dispatch(queue.popitem(last=False)[0], outcome)
             if queue:
                 first = next(iter(queue))
-                first.writing = self._event_loop.spawn(self._write(first, queue))
-                await asyncio.wait([first.writing])
-        del self._held[address]
+                first.building = self._event_loop.spawn(self._build(first, queue))
+                await asyncio.wait([first.building])
+        del self._queues[key]
 
-    def _settle(self, held: _Held, outcome: Peer | MeshError) -> None:
+    def _dispatch(self, entry: _Entry, outcome: Peer | MeshError) -> None:
         if isinstance(outcome, MeshError):
-            if held.transfer is None or held.transfer.cancel() or _has_failed(held):
-                held.error = outcome
-        elif held.peer is not outcome and (held.transfer is None or _never_left(held)):
-            self._post_to(outcome, held)
-        held.is_settled.set()
+            if entry.transfer is None or entry.transfer.cancel() or _has_failed(entry):
+                entry.error = outcome
+        elif entry.peer is not outcome and (entry.transfer is None or _never_left(entry)):
+            self._post_to(outcome, entry)
+        entry.is_dispatched.set()
 
-    async def _write(self, held: _Held, queue: OrderedDict[_Held, None]) -> None:
-        assert held.draft is not None
+    async def _build(self, entry: _Entry, queue: OrderedDict[_Entry, None]) -> None:
+        assert entry.deferred is not None
         try:
-            held.am = _own(await held.draft.write())
+            entry.am = _with_own_payload(await entry.deferred.build())
         except MeshError as error:
-            queue.pop(held, None)
-            held.error = error.with_traceback(None)
-            held.is_settled.set()
+            queue.pop(entry, None)
+            entry.error = error.with_traceback(None)
+            entry.is_dispatched.set()
 
 
-def _own(am: ActiveMessage) -> ActiveMessage:
+def _with_own_payload(am: ActiveMessage) -> ActiveMessage:
     return (*am[:3], bytes(am[3]))
 
 
-def _has_failed(held: _Held) -> bool:
-    return held.transfer is not None and held.transfer.done() and bool(held.transfer.exception())
+def _has_failed(entry: _Entry) -> bool:
+    return entry.transfer is not None and entry.transfer.done() and bool(entry.transfer.exception())
 
 
-def _never_left(held: _Held) -> bool:
-    """The end of a run fails what was parked with it in this way."""
-    transfer = held.transfer
+def _never_left(entry: _Entry) -> bool:
+    """Return whether it was still parked when its peer ended, which fails it with StaleRegion."""
+    transfer = entry.transfer
     return transfer is not None and transfer.done() and type(transfer.exception()) is StaleRegion

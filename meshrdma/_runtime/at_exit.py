@@ -16,23 +16,23 @@ class Agent(Protocol):
     def close(self) -> None: ...
 
 
-# Also keeps an agent serving when its program has dropped the last reference to it.
+# This set also keeps an agent serving after its program has dropped the last reference to it.
 running: set[Agent] = set()
 
 
 def add(agent: Agent) -> None:
     running.add(agent)
-    _watch_over_child(os.getpid())
+    _hook_exit_of_forked_child(os.getpid())
 
 
 @atexit.register
 def _shut_down_all() -> None:
-    """Before the interpreter frees memory that peers could still be reading."""
+    """Run before the interpreter frees memory that peers could still be reading."""
     shut_down(running.copy())
 
 
 def has_crashed() -> bool:
-    """Whether an exception, or Ctrl-C, is what ends the program."""
+    """Return whether the program is ending because of an exception or Ctrl-C."""
     return hasattr(sys, "last_value") and not hasattr(sys, "ps1")
 
 
@@ -40,7 +40,7 @@ def shut_down(agents: set[Agent]) -> None:
     with contextlib.ExitStack() as closing:
         for agent in agents:
             closing.callback(_close, agent)
-        # All flush before any closes, since they may be sending to each other.
+        # Every agent flushes before any closes, since they may be sending to each other.
         for agent in set() if has_crashed() else agents:
             agent.flush()
 
@@ -53,22 +53,27 @@ def _close(agent: Agent) -> None:
 
 
 @functools.cache
-def _watch_over_child(pid: int) -> None:
-    """A process that multiprocessing has forked skips `atexit`, but does wait for its threads."""
+def _hook_exit_of_forked_child(pid: int) -> None:
+    """Arrange a shutdown in a process that multiprocessing has forked.
+
+    Such a process skips `atexit`, but it does wait for its threads, so a thread does the work.
+    """
 
     def begin() -> None:
         if pid == os.getpid():
-            threading.Thread(target=_outlast_the_program, name="mesh-exit", daemon=False).start()
+            threading.Thread(
+                target=_shut_down_after_other_threads, name="mesh-exit", daemon=False
+            ).start()
 
     library = sys.modules.get("multiprocessing")
     if library and library.parent_process() and library.get_start_method() != "spawn":
         try:
             threading._register_atexit(begin)  # type: ignore[attr-defined]
-        except RuntimeError:  # the main thread has ended already
+        except RuntimeError:  # The main thread has ended already.
             begin()
 
 
-def _outlast_the_program() -> None:
+def _shut_down_after_other_threads() -> None:
     me = threading.current_thread()
     while others := [
         it for it in threading.enumerate() if it is not me and not it.daemon and it.is_alive()

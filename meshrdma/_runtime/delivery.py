@@ -1,4 +1,4 @@
-"""The last duty of an agent that leaves: to finish what it was given, or to say what it lost."""
+"""Finishes a leaving agent's outgoing transfers, and reports those that were lost."""
 
 import logging
 import time
@@ -15,14 +15,14 @@ _LAST_POLL = 0.02
 
 
 def flush(
-    engine: Engine, link_manager: LinkManager, timeout: float, is_called_off: Callable[[], bool]
+    engine: Engine, link_manager: LinkManager, timeout: float, is_aborted: Callable[[], bool]
 ) -> None:
-    """Wait for the writes and letters under way, until nothing has moved for `timeout` seconds.
+    """Wait for pending writes and active messages, until nothing has moved for `timeout` seconds.
 
     It holds no lock, so a signal handler may interrupt it with any call.
     """
     delay, moved_at, known = _FIRST_POLL, time.monotonic(), -1
-    while not is_called_off():
+    while not is_aborted():
         pending, succeeded = engine.deliveries()
         now = time.monotonic()
         moved_at = now if succeeded != known else max(moved_at, link_manager.busy_at())
@@ -33,19 +33,24 @@ def flush(
 
 
 def report_losses(engine: Engine, alias: str) -> DeliveryError | None:
-    """For an engine that has stopped. What its program has had a sign of is only logged."""
-    lost, shares = {}, []
+    """Return an error for the failed deliveries that the program never saw.
+
+    If the program has seen a failure with a peer, that peer's other losses are only logged. The
+    engine must have stopped.
+    """
+    lost, summaries = {}, []
     for peer, count, reason, is_known in engine.losses():
-        share = f"{count} to {f'peer {peer!r}' if peer else 'other peers'} ({reason})"
+        summary = f"{count} to {f'peer {peer!r}' if peer else 'other peers'} ({reason})"
         if count and is_known:
-            _log.warning("besides the failures that were seen, agent %r lost %s", alias, share)
+            _log.warning("besides the failures that were seen, agent %r lost %s", alias, summary)
         elif count:
             lost[peer] = count
-            shares.append(share)
+            summaries.append(summary)
     if not lost:
         return None
     error = DeliveryError(
-        f"agent {alias!r} could not deliver its writes, sends or notifications: {'; '.join(shares)}"
+        f"agent {alias!r} could not deliver its writes, sends or notifications: "
+        + "; ".join(summaries)
     )
     error.undelivered = lost
     return error

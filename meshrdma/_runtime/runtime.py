@@ -1,4 +1,4 @@
-"""The parts behind a PeerAgent: assembling them in order, and taking them apart again."""
+"""Assembles the parts behind a PeerAgent in order, and tears them down again."""
 
 import contextlib
 import logging
@@ -17,7 +17,8 @@ from meshrdma._base import network
 from meshrdma._base.event_loop import EventLoop
 from meshrdma._base.settings import Settings
 from meshrdma._base.threads import own_work, role
-from meshrdma._control.presence import Presence, as_mesh_errors
+from meshrdma._control.errors import as_mesh_errors
+from meshrdma._control.presence import Presence
 from meshrdma._errors import ControlPlaneError, DeliveryError, MeshError, PeerUnavailable
 from meshrdma._fleet.commands import Commands
 from meshrdma._fleet.lifecycle import Lifecycle
@@ -54,6 +55,8 @@ _ROUTE_RETRY = 0.25
 
 
 class Runtime:
+    """Owns all the parts of one agent. The public classes reach those parts through it."""
+
     def __init__(self, settings: Settings, client: Client, alias: str, replace: bool) -> None:
         self.settings = settings
         self.local_handles: dict[str, _core.LocalRegion] = {}
@@ -84,13 +87,13 @@ class Runtime:
 
     @contextlib.contextmanager
     def asking(self) -> Iterator[Client]:
-        """The control plane's client, for a caller's own question."""
+        """Yield the control plane's client, for a request on the caller's own thread."""
         self.check()
         try:
             with as_mesh_errors():
                 yield self.presence.client
         except ControlPlaneError:
-            self.check()  # a shutdown ends the question by closing the client
+            self.check()  # A shutdown ends the request by closing the client.
             raise
 
     def extension(self, kind: type[E]) -> E:
@@ -107,14 +110,18 @@ class Runtime:
         return nics
 
     def read_locked(self, function: Callable[[], T]) -> T:
-        """Call a function that only reads, under reentrant locks, before or after a shutdown."""
+        """Call a function that takes reentrant locks and only reads. This works after a shutdown.
+
+        The program's threads may hold none of the agent's locks, so the event loop makes the call.
+        """
         if role.may_wait:
-            with contextlib.suppress(MeshError):  # the loop has stopped, so it needs no lock
+            # Once the event loop has stopped, this thread may take the locks itself.
+            with contextlib.suppress(MeshError):
                 return self.event_loop.run(function)
         return function()
 
     def call_or_postpone(self, call: Callable[[], object]) -> None:
-        """For a call that waits but gives no result, and so can also be made a moment later."""
+        """Make a blocking call that has no result, or postpone it if this thread may not wait."""
         if role.may_wait:
             call()
         else:
@@ -122,7 +129,7 @@ class Runtime:
 
     def shutdown(self, *, flush: bool) -> None:
         if self._pid != os.getpid():
-            return  # a child's exit, say: the agent is not its to end
+            return  # This is a forked child, which must not end its parent's agent.
         self._skips_flush |= not flush
         if role.is_own:
             self.callbacks.postpone(lambda: self.shutdown(flush=flush))
@@ -140,7 +147,7 @@ class Runtime:
                 _log.warning("%s", error)
 
     def flush(self) -> None:
-        """Take no more from the program, and finish the writes and letters under way."""
+        """Accept no more work, and finish the writes and active messages that are under way."""
         if self._pid != os.getpid():
             return
         if not self._is_shut_down:
@@ -152,7 +159,10 @@ class Runtime:
         )
 
     def close(self) -> None:
-        """Raises if a delivery has failed unseen, or if a frozen peer may still touch memory."""
+        """Tear the agent down.
+
+        Raises if a delivery has failed unseen, or if a frozen peer may still touch our memory.
+        """
         if self._pid != os.getpid():
             return
         self._skips_flush = True
@@ -162,7 +172,7 @@ class Runtime:
                 return
             self._is_shut_down = True
             at_exit.running.discard(self)
-            frozen_peer = self._take_apart()
+            frozen_peer = self._tear_down()
         lost = delivery.report_losses(self.engine, self.alias)
         self.lifecycle.end()
         self.callbacks.finish()
@@ -171,7 +181,8 @@ class Runtime:
         if (error := frozen_peer or lost) is not None:
             raise error
 
-    def _take_apart(self) -> PeerUnavailable | None:
+    def _tear_down(self) -> PeerUnavailable | None:
+        """Stop every part. Returns an error if a frozen peer may still touch our memory."""
         assert self._ended_by is not None
         frozen_peer = None
         try:
@@ -183,7 +194,8 @@ class Runtime:
         self.engine.stop()
         self.event_loop.call(self._drain_events())
         self.event_loop.stop()
-        while self.engine.next_event():  # of the promises that this has broken
+        # These events complete the futures that stopping the event loop has failed.
+        while self.engine.next_event():
             pass
         self.engine.close_events()
         self.registry.close(peers_are_quiesced=frozen_peer is None)
@@ -201,7 +213,8 @@ class Runtime:
         listener, contact = self._listen(client.url, deadline, undo)
 
         self.presence = Presence(client, settings.timeout)
-        devices = undo.enter_context(contextlib.ExitStack())  # closed after their event loop
+        # The devices must be closed after the event loop that watches them has stopped.
+        devices = undo.enter_context(contextlib.ExitStack())
         self.event_loop = EventLoop()
         undo.callback(self.event_loop.stop)
         self.arena = Arena(self.event_loop)
@@ -256,7 +269,7 @@ class Runtime:
         self.link_manager = LinkManager(context, self.callbacks)
         self.messenger = Messenger(context, self.link_manager)
         self.commands = Commands(self.presence)
-        self.lifecycle = Lifecycle(self.commands, self._settle, self.presence.report_soon)
+        self.lifecycle = Lifecycle(self.commands, self._finish_transfers, self.presence.report_soon)
         self.reporter = Reporter(context, self.link_manager, self.commands, self.lifecycle)
         self.event_loop.post(self.link_manager.start)
         self.presence.start(
@@ -268,6 +281,7 @@ class Runtime:
     def _listen(
         self, url: str, deadline: float, undo: contextlib.ExitStack
     ) -> tuple[Listener, Contact]:
+        """Open the agent's port, and choose the address that peers are to dial."""
         host, advertise = self.settings.host, self.settings.advertise
         address, port = network.split_address(advertise) if advertise else (None, None)
         if host is None:
@@ -285,8 +299,8 @@ class Runtime:
             self.commands.observe(batch.directives.tasks)
             self.lifecycle.obey(batch.directives.order)
 
-    def _settle(self) -> None:
-        self.event_loop.call(self.link_manager.settle())
+    def _finish_transfers(self) -> None:
+        self.event_loop.call(self.link_manager.finish_transfers())
 
     def _revoke(
         self, regions: list[int], are_named: bool, expires: float | None
@@ -306,12 +320,12 @@ class Runtime:
         self.event_loop.spawn(self.link_manager.close(error, "another agent has taken its alias"))
 
     async def _drain_events(self) -> None:
-        while self.link_manager.dispatch_events():
+        while self.link_manager.events.dispatch():
             pass
 
 
 def _route(url: str, deadline: float) -> str:
-    """Waits, since a control plane's name often resolves only once it is up."""
+    """Return our address towards the control plane, whose name may resolve only once it is up."""
     while True:
         try:
             return network.address_towards(url)

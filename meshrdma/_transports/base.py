@@ -1,6 +1,6 @@
-"""The agent's half of a transport: finding out whether it works for a pair, and setting it up.
+"""Defines the Python half of a transport, which finds out whether it works and sets it up.
 
-The other half, which moves the bytes, is csrc/link/transport.h.
+The C half, which moves the bytes, implements csrc/link/transport.h.
 """
 
 import abc
@@ -16,30 +16,41 @@ from meshrdma._wireup.negotiation import Lanes, Setup
 
 @dataclass(frozen=True)
 class TransportContext:
+    """The parts of an agent that a transport may use."""
+
     settings: Settings
-    interface: str  # the one that tcp uses
+    interface: str  # the network interface that tcp uses
     event_loop: EventLoop
     arena: Arena
-    on_nics_changed: Callable[[], None]  # call it on the event loop
+    on_nics_changed: Callable[[], None]  # A transport calls this on the event loop thread.
 
 
 class Transport(abc.ABC):
+    """One agent's instance of a transport. `selection.KNOWN` lists the implementations."""
+
     def why_not(self) -> str | None:
-        """What keeps this agent from using it with anyone."""
+        """Return why this agent cannot use the transport with any peer, or None if it can."""
         return None
 
     def nics(self) -> list[Nic]:
-        """Devices of its own. These can fail and return, so such a transport is tried again."""
+        """Return the transport's own devices.
+
+        Devices can fail and recover, so a transport that has any is tried again after it has
+        failed.
+        """
         return []
 
     @abc.abstractmethod
     def params(self) -> object:
-        """What the peer's `establish` needs to know before the first exchange."""
+        """Return what the peer's `establish` needs to know before the first exchange."""
 
     @abc.abstractmethod
     async def establish(self, setup: Setup) -> Lanes:
-        """Runs at both ends at once. Raises a MeshError or OSError if it cannot serve this pair."""
+        """Build the lanes of one link. This runs at both ends at once, on the event loop thread.
+
+        It raises a MeshError or an OSError if the transport does not work between the two agents.
+        """
 
     def close(self) -> None:
-        """Runs after the event loop has stopped."""
+        """Release the transport's resources. This runs after the event loop has stopped."""
         return

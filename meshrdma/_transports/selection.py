@@ -1,7 +1,8 @@
-"""The transports that an agent has, and the choice among them for one link."""
+"""Holds the transports that an agent has, and chooses among them for each link."""
 
 import os
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 
 import msgspec
 
@@ -12,14 +13,26 @@ from meshrdma._transports.base import Transport, TransportContext
 from meshrdma._transports.rdma.transport import RdmaTransport
 from meshrdma._transports.shm import ShmTransport
 from meshrdma._transports.tcp import TcpTransport
-from meshrdma._wireup.negotiation import Choice, Setup, demanded_transport
+from meshrdma._wireup.negotiation import Lanes, Setup
+from meshrdma._wireup.protocol import LinkRequest
 
-# Best first.
+# These are the names that users know, best first. "local" is the shared-memory transport.
 KNOWN: dict[str, Callable[[TransportContext], Transport]] = {
     "local": ShmTransport,
     "rdma": RdmaTransport,
     "tcp": TcpTransport,
 }
+_NIC_TRANSPORT = "rdma"  # A connection spec that names a NIC asks for this transport.
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The transport that a negotiation chose, and the lanes that it built."""
+
+    transport: str
+    lanes: Lanes
+    passed_over: dict[str, str]  # why each better transport is not in use
+    is_degraded: bool  # Trying again later might give a better link.
 
 
 def check_transports(what: str, value: object) -> list[str]:
@@ -37,12 +50,14 @@ def allowed_transports(argument: object) -> list[str]:
 
 
 class Transports:
-    def __init__(self, surroundings: TransportContext) -> None:
-        self._allowed = surroundings.settings.transports
+    """One agent's instance of every known transport."""
+
+    def __init__(self, context: TransportContext) -> None:
+        self._allowed = context.settings.transports
         self._all: dict[str, Transport] = {}
         try:
             for name, make in KNOWN.items():
-                self._all[name] = make(surroundings)
+                self._all[name] = make(context)
             if not self.usable():
                 reasons = {name: self.why_not(name) for name in self._allowed}
                 raise TransportUnavailable(f"no allowed transport works here. {_listing(reasons)}")
@@ -51,7 +66,7 @@ class Transports:
             raise
 
     def why_not(self, name: str) -> str | None:
-        """What keeps this agent from using a transport with anyone."""
+        """Return why this agent cannot use a transport with any peer, or None if it can."""
         if name not in self._allowed:
             return "it is not among the allowed transports"
         return self._all[name].why_not()
@@ -62,31 +77,29 @@ class Transports:
     def nics(self) -> list[Nic]:
         return [nic for transport in self._all.values() for nic in transport.nics()]
 
-    def params_by_transport(self) -> tuple[dict[str, msgspec.Raw], dict[str, str]]:
-        """For an Offer: each usable transport's card, and each other one's reason."""
+    def params(self) -> dict[str, msgspec.Raw]:
+        """Return the encoded parameters of each usable transport, best first."""
         encode = msgspec.msgpack.encode
-        params_by_transport = {
-            name: msgspec.Raw(encode(self._all[name].params())) for name in self.usable()
-        }
-        return params_by_transport, {
-            name: self.why_not(name) or "" for name in KNOWN if name not in params_by_transport
-        }
+        return {name: msgspec.Raw(encode(self._all[name].params())) for name in self.usable()}
+
+    def unusable(self) -> dict[str, str]:
+        return {name: why for name in KNOWN if (why := self.why_not(name)) is not None}
 
     def can_recover(self) -> bool:
-        """Whether a link might get better, or lose a NIC, with no change of wishes."""
+        """Return whether a link might improve, or lose a NIC, while the specs stay the same."""
         return any(self._all[name].nics() for name in self._allowed)
 
     def still_has(self, choice: Choice) -> bool:
-        """Whether this end's NICs of a link are all still usable."""
+        """Return whether all the NICs that a link uses at this end are still usable."""
         down = {n.name for n in self._all[choice.transport].nics() if n.health != "AVAILABLE"}
         return down.isdisjoint(here for here, _ in choice.lanes.rails)
 
     async def negotiate(self, setup: Setup) -> Choice:
+        """Try the transports in an order that both ends agree on, and keep the first that works."""
         reasons = _ruled_out(setup)
-        order = _in_joint_order(
-            list(setup.mine.params_by_transport), list(setup.theirs.params_by_transport)
-        )
+        order = _in_joint_order(list(setup.mine.params), list(setup.theirs.params))
         if (current_transport := setup.mine.current_transport) in order:
+            # A trial tries only transports with devices that are at least as good as the current.
             order = [
                 name
                 for name in (*_before(current_transport, order), current_transport)
@@ -113,20 +126,38 @@ class Transports:
 
 
 def _ruled_out(setup: Setup) -> dict[str, str]:
-    """The transports that the two offers exclude, and why."""
+    """Return the transports that the two link requests exclude, each with the reason."""
     mine, theirs, alias = setup.mine, setup.theirs, setup.handshake.alias
-    demanded = demanded_transport(alias, mine, theirs)
+    demanded = _demanded_transport(alias, mine, theirs)
     reasons = {name: f"here, {why}" for name, why in mine.unusable.items()}
-    for name in mine.params_by_transport:
-        if name not in theirs.params_by_transport:
+    for name in mine.params:
+        if name not in theirs.params:
             reasons[name] = f"at {alias!r}, {theirs.unusable.get(name, 'it is unknown')}"
         elif demanded not in (None, name):
             reasons[name] = f"connect_to or the topology asked for {demanded}"
     return reasons
 
 
+def _demanded_transport(alias: str, mine: LinkRequest, theirs: LinkRequest) -> str | None:
+    """Return the one transport that the two connection specs ask for, if they ask for any."""
+    demands = {_demand(mine, theirs), _demand(theirs, mine)} - {None}
+    if len(demands) > 1:
+        raise TransportUnavailable(
+            f"this agent and peer {alias!r} asked for different transports in connect_to: "
+            + " and ".join(sorted(map(str, demands)))
+        )
+    return demands.pop() if demands else None
+
+
+def _demand(asker: LinkRequest, other: LinkRequest) -> str | None:
+    spec = asker.spec
+    names_own_nic = spec.local_device not in (None, asker.interface)
+    names_other_nic = spec.peer_device not in (None, other.interface)
+    return spec.transport or (_NIC_TRANSPORT if names_own_nic or names_other_nic else None)
+
+
 def _in_joint_order(mine: list[str], theirs: list[str]) -> list[str]:
-    """The transports that both have, ranked alike at both ends whichever of them dialled."""
+    """Return the transports that both ends have, in the same order at both ends."""
     shared = [name for name in KNOWN if name in mine and name in theirs]
     mine, theirs = ([name for name in side if name in shared] for side in (mine, theirs))
     return sorted(shared, key=lambda name: mine.index(name) + theirs.index(name))

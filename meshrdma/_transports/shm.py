@@ -1,7 +1,8 @@
-"""Setting up the local transport: the two ends swap descriptors over a Unix socket.
+"""Sets up the shared-memory transport, which users know as "local".
 
-That they can is the proof that they share a kernel and a user. Nothing is done to make
-process_vm_readv possible where it is not: the ring then carries its share.
+The two ends swap file descriptors over a Unix socket. That they can do so proves that they share a
+kernel and a user. Where process_vm_readv is forbidden, nothing is done to allow it: a shared ring
+carries those bytes instead.
 """
 
 import contextlib
@@ -25,30 +26,31 @@ _BACKLOG = 16
 
 
 class _Params(Struct):
-    boot: str
-    network: int  # an abstract socket is visible in one network namespace only
+    boot: str  # the kernel's boot id, which identifies the host
+    # This is the network namespace, since an abstract Unix socket is visible in only one.
+    network: int
     user: int
 
 
 class ShmTransport(Transport):
-    def __init__(self, surroundings: TransportContext) -> None:
-        self._arena = surroundings.arena
-        self._life: _shm.Life | None = None
-        self._trouble: str | None = None
+    def __init__(self, context: TransportContext) -> None:
+        self._arena = context.arena
+        self._liveness: _shm.Life | None = None
+        self._why_not: str | None = None
         try:
             boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
             self._params = _Params(boot, os.stat("/proc/thread-self/ns/net").st_ino, os.geteuid())
         except OSError as error:
-            self._trouble = f"/proc does not say which host this is ({error})"
+            self._why_not = f"/proc does not say which host this is ({error})"
 
     def why_not(self) -> str | None:
-        return self._trouble
+        return self._why_not
 
     def params(self) -> _Params:
         return self._params
 
     async def establish(self, setup: Setup) -> Lanes:
-        mine, theirs = setup.params_by_transport("local", _Params)
+        mine, theirs = setup.params("local", _Params)
         if mine.boot != theirs.boot:
             raise setup.decline("the two are on different hosts")
         if mine.network != theirs.network:
@@ -56,14 +58,14 @@ class ShmTransport(Transport):
         if mine.user != theirs.user:
             raise setup.decline("the two run as different users")
 
-        self._life = self._life or _shm.Life()
-        link, offered = _shm.open_link(setup.peer)
-        offered += (self._life.fileno(), self._arena.fileno())
+        self._liveness = self._liveness or _shm.Life()
+        link, own_fds = _shm.open_link(setup.peer)
+        own_fds += (self._liveness.fileno(), self._arena.fileno())
         swap = _swap_as_dialler if setup.handshake.is_dialler else _swap_as_acceptor
         try:
             with contextlib.ExitStack() as opened:
-                sock, fds = await swap(setup, offered, opened)
-                probe_error = _shm.join_link(link, sock.fileno(), fds, _peer_of(sock)[0])
+                sock, fds = await swap(setup, own_fds, opened)
+                probe_error = _shm.join_link(link, sock.fileno(), fds, _credentials_of(sock)[0])
         except BaseException:
             link.close("its set-up failed", "")
             raise
@@ -73,30 +75,32 @@ class ShmTransport(Transport):
                 f"process_vm_readv does not work on the peer ({os.strerror(probe_error)}), "
                 "so its threads copy through a shared ring"
             )
-        return Lanes(link, [(setup.mine.interface, setup.theirs.interface)], 1, note)
+        rails = [(setup.mine.interface, setup.theirs.interface)]
+        return Lanes(link, rails, 1, note, is_same_host=True)
 
     def close(self) -> None:
-        if self._life is not None:
-            self._life.end()
+        if self._liveness is not None:
+            self._liveness.end()
 
 
-# Each step follows an exchange that proves the other end's part done, so none of them can block.
+# In the two swaps below, each socket call follows an exchange which proves that the other end has
+# done its part, so none of the calls can block.
 
 
 async def _swap_as_dialler(
-    setup: Setup, offered: list[int], opened: contextlib.ExitStack
+    setup: Setup, own_fds: list[int], opened: contextlib.ExitStack
 ) -> tuple[socket.socket, list[int]]:
     await setup.exchange()
     sock = _open_socket(opened)
     sock.connect(_address(setup))
-    _give(sock, setup.handshake.lane_token("from the dialler"), offered)
+    _send_fds(sock, setup.handshake.lane_token("from the dialler"), own_fds)
     await setup.exchange()
     await setup.exchange()
-    return sock, _take(sock, setup.handshake.lane_token("from the acceptor"), opened)
+    return sock, _receive_fds(sock, setup.handshake.lane_token("from the acceptor"), opened)
 
 
 async def _swap_as_acceptor(
-    setup: Setup, offered: list[int], opened: contextlib.ExitStack
+    setup: Setup, own_fds: list[int], opened: contextlib.ExitStack
 ) -> tuple[socket.socket, list[int]]:
     listener = _open_socket(opened)
     listener.bind(_address(setup))
@@ -105,8 +109,8 @@ async def _swap_as_acceptor(
     await setup.exchange()
     sock = opened.enter_context(fork_safety.shield(listener.accept()[0]))
     sock.setblocking(False)
-    fds = _take(sock, setup.handshake.lane_token("from the dialler"), opened)
-    _give(sock, setup.handshake.lane_token("from the acceptor"), offered)
+    fds = _receive_fds(sock, setup.handshake.lane_token("from the dialler"), opened)
+    _send_fds(sock, setup.handshake.lane_token("from the acceptor"), own_fds)
     await setup.exchange()
     return sock, fds
 
@@ -120,30 +124,30 @@ def _open_socket(opened: contextlib.ExitStack) -> socket.socket:
     return opened.enter_context(fork_safety.shield(sock))
 
 
-def _peer_of(sock: socket.socket) -> tuple[int, ...]:
-    """Its pid is 0 if this process's namespace cannot see it."""
+def _credentials_of(sock: socket.socket) -> tuple[int, ...]:
+    """Return the other end's pid, uid and gid. The pid is 0 if our namespace cannot see it."""
     return _CREDENTIALS.unpack(
         sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
     )
 
 
-def _give(sock: socket.socket, lane_token: bytes, fds: list[int]) -> None:
-    if _peer_of(sock)[1] != os.geteuid():
+def _send_fds(sock: socket.socket, lane_token: bytes, fds: list[int]) -> None:
+    if _credentials_of(sock)[1] != os.geteuid():
         raise TransportUnavailable("another user's process is on the Unix socket")
     socket.send_fds(sock, [lane_token], fds)
 
 
-def _take(sock: socket.socket, lane_token: bytes, opened: contextlib.ExitStack) -> list[int]:
-    # socket.recv_fds ignores its flags, and these must close on exec.
+def _receive_fds(sock: socket.socket, lane_token: bytes, opened: contextlib.ExitStack) -> list[int]:
+    # socket.recv_fds ignores its flags, and these descriptors must close on exec.
     rights = struct.Struct(f"{_DESCRIPTORS}i")
-    shown, extras, _, _ = sock.recvmsg(
+    presented, extras, _, _ = sock.recvmsg(
         len(lane_token), socket.CMSG_SPACE(rights.size), socket.MSG_CMSG_CLOEXEC
     )
     fds = [fd for _, _, data in extras for (fd,) in struct.iter_unpack("i", data)]
     for fd in fds:
         opened.callback(os.close, fd)
-    if not hmac.compare_digest(shown, lane_token):
-        raise TransportUnavailable("a stranger is on the Unix socket")
+    if not hmac.compare_digest(presented, lane_token):
+        raise TransportUnavailable("a process other than the peer is on the Unix socket")
     if len(fds) != _DESCRIPTORS:
         raise TransportUnavailable("the peer's descriptors did not arrive; check `ulimit -n`")
     return fds

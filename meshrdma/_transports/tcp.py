@@ -1,11 +1,16 @@
-"""Setting up the tcp transport: the dialler opens the data sockets to the acceptor's one port."""
+"""Sets up the tcp transport, by opening the sockets of its lanes and handing them to C.
+
+Each lane has two sockets, one for each end's requests. The dialler opens all of them to the
+acceptor's one port, and authenticates each with a lane token from the handshake. They are not
+encrypted; csrc/transports/tcp/ does all the reading and writing after `establish`.
+"""
 
 import asyncio
 import contextlib
 
 from meshrdma._transports import _tcp
 from meshrdma._transports.base import Transport, TransportContext
-from meshrdma._wireup.channel import Channel, tune
+from meshrdma._wireup.channel import Channel, set_no_delay
 from meshrdma._wireup.negotiation import Lanes, Setup
 from meshrdma._wireup.protocol import LaneHello
 
@@ -13,37 +18,41 @@ _MAX_STREAMS = 64
 
 
 class TcpTransport(Transport):
-    def __init__(self, surroundings: TransportContext) -> None:
-        self._threads = surroundings.settings.progress_threads
+    def __init__(self, context: TransportContext) -> None:
+        self._threads = context.settings.progress_threads
 
     def params(self) -> int:
         return self._threads
 
     async def establish(self, setup: Setup) -> Lanes:
-        # Streams beyond the threads that drive them would add nothing, unless somebody asks.
-        streams = min(max(min(setup.params_by_transport("tcp", int)), setup.width), _MAX_STREAMS)
-        tickets = [setup.handshake.lane_token(f"socket {i}") for i in range(2 * (1 + streams))]
+        # More streams than the progress threads that drive them would add nothing, so only `qp_num`
+        # asks for more. One further lane carries small transfers.
+        streams = min(max(min(setup.params("tcp", int)), setup.width), _MAX_STREAMS)
+        lane_tokens = [setup.handshake.lane_token(f"socket {i}") for i in range(2 * (1 + streams))]
         with contextlib.ExitStack() as sockets:
             open_all = _dial_all if setup.handshake.is_dialler else _accept_all
-            fds = [channel.socket.fileno() for channel in await open_all(setup, tickets, sockets)]
+            fds = [
+                channel.socket.fileno() for channel in await open_all(setup, lane_tokens, sockets)
+            ]
             even, odd = fds[0::2], fds[1::2]
             outbound, inbound = (even, odd) if setup.handshake.is_dialler else (odd, even)
+            # C duplicates the descriptors, so ours close at the end of this block.
             link = _tcp.open_link(setup.peer, list(zip(outbound, inbound, strict=True)))
         return Lanes(link, [(setup.mine.interface, setup.theirs.interface)], streams)
 
 
 async def _dial_all(
-    setup: Setup, tickets: list[bytes], sockets: contextlib.ExitStack
+    setup: Setup, lane_tokens: list[bytes], sockets: contextlib.ExitStack
 ) -> list[Channel]:
     control = setup.handshake.channel
-    await setup.exchange()  # the acceptor is expecting the tickets
+    await setup.exchange()  # After this, the acceptor is expecting the lane tokens.
     channels = []
-    for lane_token in tickets:
+    for lane_token in lane_tokens:
         channel = await Channel.connect(
             control.socket.family, control.socket.getpeername(), control.timeout
         )
         sockets.callback(channel.close)
-        tune(channel.socket)
+        set_no_delay(channel.socket)
         await channel.send(LaneHello(lane_token))
         channels.append(channel)
     await setup.exchange()
@@ -51,12 +60,12 @@ async def _dial_all(
 
 
 async def _accept_all(
-    setup: Setup, tickets: list[bytes], sockets: contextlib.ExitStack
+    setup: Setup, lane_tokens: list[bytes], sockets: contextlib.ExitStack
 ) -> list[Channel]:
     arrivals = [
-        sockets.enter_context(setup.listener.expecting(lane_token)) for lane_token in tickets
+        sockets.enter_context(setup.listener.expecting(lane_token)) for lane_token in lane_tokens
     ]
     await setup.exchange()
-    await setup.exchange()  # the dialler has sent them all
+    await setup.exchange()  # After this, the dialler has sent every lane token.
     async with asyncio.timeout(setup.handshake.channel.timeout):
         return [await arrival for arrival in arrivals]

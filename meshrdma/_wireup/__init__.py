@@ -1,1 +1,14 @@
-"""Turns a TCP socket into an authenticated control socket, on which two agents negotiate."""
+"""Turns a TCP socket into a link's authenticated control socket, and negotiates over it.
+
+Every socket between two agents passes through these steps. They are where TLS would go.
+
+1. `channel.Channel.connect` opens it at the dialler, the end that connects, and
+   `listener.Listener` accepts it at the other end, the acceptor.
+2. On a control socket, `auth` authenticates both ends and derives a key for the link.
+3. `negotiation.Setup` lets a transport build the link's lanes. The lanes of tcp are sockets too:
+   `_transports/tcp.py` opens them to the same port, and hands their descriptors to C.
+4. `_links/dialling.py` drives these steps, and its `start_link` hands the control socket's
+   descriptor to C. From then on csrc/link/control.c does all the reading and writing.
+
+Nothing is encrypted, and the bytes that follow the handshake are not signed.
+"""

@@ -1,7 +1,8 @@
-"""Challenge and response: each end proves that it is a member, without sending any secret.
+"""Authenticates a control socket by challenge and response, without sending any secret.
 
-The key combines the token with the accepting run's own secret, which the control plane gives only
-to those that it admits. So a stranger is refused even where there is no token.
+The key combines the control plane's token with the secret of the acceptor's run, which the control
+plane gives only to the agents that it admits. So an outsider is refused even where there is no
+token.
 """
 
 import hmac
@@ -28,6 +29,8 @@ _NONCE_BYTES = 16
 
 @dataclass(frozen=True)
 class Identity:
+    """This agent, as it presents itself in a handshake. `run` is its random run id."""
+
     scope: str
     alias: str
     run: str
@@ -37,7 +40,7 @@ class Identity:
 
 @dataclass(frozen=True)
 class Handshake:
-    """An authenticated peer on the other end of `channel`."""
+    """A finished handshake. `alias`, `run` and `request` are those of the authenticated peer."""
 
     channel: Channel
     is_dialler: bool
@@ -47,34 +50,37 @@ class Handshake:
     key: bytes = field(repr=False)
 
     def lane_token(self, purpose: str) -> bytes:
-        """A value that only the two ends of this meeting can know."""
+        """Derive a secret of the two ends, which authenticates another socket of the link."""
         return _sign(self.key, purpose)
 
 
-async def introduce(
-    channel: Channel, me: Identity, peer: AgentRecord, request: LinkRequest
+async def authenticate_as_dialler(
+    channel: Channel, me: Identity, record: AgentRecord, request: LinkRequest
 ) -> Handshake:
-    """The dialler's half."""
-    hello = Hello(me.scope, me.alias, me.run, peer.run, secrets.token_bytes(_NONCE_BYTES))
+    """Run the dialler's half of the handshake with the agent that `record` describes."""
+    hello = Hello(me.scope, me.alias, me.run, record.run, secrets.token_bytes(_NONCE_BYTES))
     await channel.send(hello)
     challenge = await channel.receive(Challenge | Failure)
     if isinstance(challenge, Failure):
         raise challenge.error()
-    key = _handshake_key(me.token, peer.contact.secret, hello, challenge.nonce)
+    key = _handshake_key(me.token, record.contact.secret, hello, challenge.nonce)
     if not hmac.compare_digest(challenge.proof, _sign(key, "acceptor")):
         raise AuthError(
-            f"peer {peer.alias!r} has another token than this agent; "
+            f"peer {record.alias!r} has another token than this agent; "
             "give both the same token= or MESHRDMA_TOKEN"
         )
     await channel.send(Proof(_sign(key, "dialler"), request))
     welcome = await channel.receive(Welcome | Failure)
     if isinstance(welcome, Failure):
         raise welcome.error()
-    return Handshake(channel, True, peer.alias, peer.run, welcome.request, key)
+    return Handshake(channel, True, record.alias, record.run, welcome.request, key)
 
 
-async def challenge(channel: Channel, me: Identity, hello: Hello) -> Handshake:
-    """The acceptor's half, up to the Welcome, which is for the caller to send or withhold."""
+async def authenticate_as_acceptor(channel: Channel, me: Identity, hello: Hello) -> Handshake:
+    """Run the acceptor's half of the handshake, except for the Welcome.
+
+    The caller sends the Welcome once it has decided to admit the peer.
+    """
     if (hello.scope, hello.wanted_run) != (me.scope, me.run):
         raise PeerGone("it has exited, and another agent now listens at its address")
     nonce = secrets.token_bytes(_NONCE_BYTES)

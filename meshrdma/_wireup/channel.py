@@ -1,4 +1,7 @@
-"""A socket during a link's set-up. It never reads ahead, so the data plane can take it over."""
+"""Sends and receives framed messages on a socket while a link is being set up.
+
+A channel never reads ahead, so the C data plane can take its socket over at any message boundary.
+"""
 
 import asyncio
 import contextlib
@@ -13,21 +16,25 @@ from meshrdma._base import fork_safety
 from meshrdma._errors import PeerUnavailable, TransportUnavailable
 from meshrdma._wireup.protocol import MAGIC, PROTOCOL_VERSION
 
-_HEADER = struct.Struct("<4sHI")
+_HEADER = struct.Struct("<4sHI")  # magic, protocol version, length of the body
 _MAX_MESSAGE = 256 * 2**10
 
 
 class Channel:
-    """For the event loop's thread. It raises OSError, TimeoutError or a MeshError."""
+    """A control socket or a tcp lane's socket, until C takes it over.
+
+    Only the event loop thread may use it. Its methods raise OSError, TimeoutError or a MeshError.
+    """
 
     def __init__(self, sock: socket.socket, timeout: float) -> None:
         self.socket = fork_safety.shield(sock)
-        self.timeout = timeout  # for each send or receive
+        self.timeout = timeout  # in seconds, for each send or receive
         self._loop = asyncio.get_running_loop()
         sock.setblocking(False)
 
     @classmethod
     async def connect(cls, family: int, address: Any, timeout: float) -> Self:
+        """Open a TCP connection to an agent's port. Every dialled TCP socket is opened here."""
         channel = cls(socket.socket(family, socket.SOCK_STREAM), timeout)
         try:
             async with asyncio.timeout(timeout):
@@ -47,6 +54,7 @@ class Channel:
                 await self._loop.sock_sendall(self.socket, unsent)
 
     async def receive(self, expected: Any) -> Any:
+        """Return the next message, which must have the type, or one of the types, `expected`."""
         deadline = self._loop.time() + self.timeout
         magic, version, length = _HEADER.unpack(await self._read(_HEADER.size, deadline))
         if magic != MAGIC:
@@ -61,7 +69,7 @@ class Channel:
         return decode(await self._read(length, deadline), expected)
 
     def close(self) -> None:
-        """Call it only once no send or receive is pending."""
+        """Close the socket. No send or receive may be pending."""
         self.socket.close()
 
     async def _read(self, length: int, deadline: float) -> bytes:
@@ -78,7 +86,7 @@ class Channel:
         return data
 
     async def _until_readable(self, deadline: float) -> None:
-        """By hand, since sock_recv within asyncio.timeout costs more than the rest of a set-up."""
+        """Wait by hand: sock_recv within asyncio.timeout costs more than the rest of a set-up."""
         fd, readable = self.socket.fileno(), self._loop.create_future()
 
         def wake(is_readable: bool) -> None:
@@ -105,5 +113,5 @@ def decode(data: bytes | msgspec.Raw, expected: Any) -> Any:
         raise PeerUnavailable(f"it sent a malformed message ({error})") from None
 
 
-def tune(sock: socket.socket) -> None:
+def set_no_delay(sock: socket.socket) -> None:
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

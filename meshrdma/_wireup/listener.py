@@ -1,4 +1,8 @@
-"""The agent's one port. A connection to it opens a link, or a data socket of one being set up."""
+"""Accepts connections on the agent's one port.
+
+The first message says what a connection is: Hello begins a control socket, and LaneHello a tcp
+lane's socket for a link that is being set up.
+"""
 
 import asyncio
 import contextlib
@@ -11,18 +15,22 @@ from meshrdma._base.event_loop import EventLoop
 from meshrdma._errors import MeshError
 from meshrdma._wireup import auth
 from meshrdma._wireup.auth import Handshake, Identity
-from meshrdma._wireup.channel import Channel, tune
+from meshrdma._wireup.channel import Channel, set_no_delay
 from meshrdma._wireup.protocol import Failure, Hello, LaneHello
 
 _log = logging.getLogger("meshrdma")
 
-_MAX_UNPROVEN = 256  # beyond this the oldest is dropped, so silent clients cannot lock others out
-_GREETING_TIMEOUT = 10.0
+# Beyond this many the oldest connection is dropped, so silent clients cannot lock others out.
+_MAX_UNAUTHENTICATED = 256
+_HELLO_TIMEOUT = 10.0
 _ACCEPT_RETRY = 0.1
 
 
 class Listener:
-    """Listens from construction on; everything else is for the event loop's thread."""
+    """The listening socket. It is bound at construction, and accepts once `serve` is called.
+
+    After construction, only the event loop thread may use it.
+    """
 
     def __init__(self, host: str, port: int) -> None:
         try:
@@ -40,27 +48,30 @@ class Listener:
         fork_safety.shield(self._socket).setblocking(False)
         self.address: str = self._socket.getsockname()[0]
         self.port: int = self._socket.getsockname()[1]
-        self._unproven: dict[asyncio.Task[None], Channel] = {}
+        self._unauthenticated: dict[asyncio.Task[None], Channel] = {}
         self._expected: dict[bytes, asyncio.Future[Channel]] = {}
         self._event_loop: EventLoop | None = None
 
     def serve(
         self, event_loop: EventLoop, me: Identity, admit: Callable[[Handshake], None]
     ) -> None:
-        """`admit` takes over a meeting's channel, or raises the MeshError to answer with."""
+        """Start accepting, and call `admit` with each handshake that succeeds.
+
+        `admit` takes over the handshake's channel, or raises the MeshError to answer with.
+        """
         self._event_loop, self._me, self._admit = event_loop, me, admit
-        self._resume(event_loop)
+        self._start_accepting(event_loop)
 
     def close(self) -> None:
         if self._event_loop is not None and self._socket.fileno() >= 0:
             self._event_loop.loop.remove_reader(self._socket)
         self._socket.close()
-        for task in self._unproven:
+        for task in self._unauthenticated:
             task.cancel()
 
     @contextlib.contextmanager
     def expecting(self, lane_token: bytes) -> Iterator[asyncio.Future[Channel]]:
-        """The data socket that presents `lane_token`. It is closed when the block ends."""
+        """Yield a future for the socket that presents `lane_token`. It closes with the block."""
         arrival = self._expected[lane_token] = asyncio.get_running_loop().create_future()
         try:
             yield arrival
@@ -69,7 +80,7 @@ class Listener:
             if arrival.done() and not arrival.cancelled():
                 arrival.result().close()
 
-    def _resume(self, event_loop: EventLoop) -> None:
+    def _start_accepting(self, event_loop: EventLoop) -> None:
         if self._socket.fileno() >= 0:
             event_loop.loop.add_reader(self._socket, self._accept, event_loop)
 
@@ -77,37 +88,38 @@ class Listener:
         try:
             sock, _ = self._socket.accept()
         except (BlockingIOError, ConnectionAbortedError):
-            return  # the client gave up first
+            return  # The client gave up first.
         except OSError as error:
             _log.warning("cannot accept a link: %s; check `ulimit -n`", error)
             event_loop.loop.remove_reader(self._socket)
-            event_loop.loop.call_later(_ACCEPT_RETRY, self._resume, event_loop)
+            event_loop.loop.call_later(_ACCEPT_RETRY, self._start_accepting, event_loop)
             return
-        if len(self._unproven) >= _MAX_UNPROVEN:
-            next(task for task in self._unproven if not task.cancelling()).cancel()
-        channel = Channel(sock, _GREETING_TIMEOUT)
-        task = event_loop.spawn(self._greet(channel))
-        self._unproven[task] = channel
-        task.add_done_callback(self._dismiss)
+        if len(self._unauthenticated) >= _MAX_UNAUTHENTICATED:
+            next(task for task in self._unauthenticated if not task.cancelling()).cancel()
+        channel = Channel(sock, _HELLO_TIMEOUT)
+        task = event_loop.spawn(self._identify(channel))
+        self._unauthenticated[task] = channel
+        task.add_done_callback(self._close_if_unclaimed)
 
-    def _dismiss(self, task: asyncio.Task[None]) -> None:
-        if (channel := self._unproven.pop(task, None)) is not None:
+    def _close_if_unclaimed(self, task: asyncio.Task[None]) -> None:
+        if (channel := self._unauthenticated.pop(task, None)) is not None:
             channel.close()
 
-    async def _greet(self, channel: Channel) -> None:
+    async def _identify(self, channel: Channel) -> None:
+        """Authenticate a new connection and pass it to its owner, or tell it why it is refused."""
         task = asyncio.current_task()
         assert task is not None
         try:
             try:
-                tune(channel.socket)
+                set_no_delay(channel.socket)
                 hello = await channel.receive(Hello | LaneHello)
                 if isinstance(hello, Hello):
-                    self._admit(await auth.challenge(channel, self._me, hello))
+                    self._admit(await auth.authenticate_as_acceptor(channel, self._me, hello))
                 elif (arrival := self._expected.get(hello.lane_token)) and not arrival.done():
                     arrival.set_result(channel)
                 else:
                     raise MeshError("no link is waiting for that data socket")
-                del self._unproven[task]
+                del self._unauthenticated[task]
             except MeshError as error:
                 _log.debug("refused a connection: %s", error)
                 await channel.send(Failure.of(error))

@@ -1,5 +1,9 @@
-"""What two agents say to each other, in MessagePack. `PROTOCOL_VERSION` covers all of it, the
-frames of csrc/ and the layout of shared memory too."""
+"""Defines the messages that two agents' Python sides exchange, in MessagePack.
+
+`PROTOCOL_VERSION` covers these messages, the frames of csrc/ and the layout of shared memory.
+"""
+
+from typing import Self
 
 from msgspec import Raw, Struct
 
@@ -18,7 +22,7 @@ class Failure(Struct, tag=True):
     message: str
 
     @classmethod
-    def of(cls, error: _errors.MeshError) -> "Failure":
+    def of(cls, error: _errors.MeshError) -> Self:
         return cls(type(error).__name__, str(error))
 
     def error(self) -> _errors.MeshError:
@@ -26,7 +30,7 @@ class Failure(Struct, tag=True):
 
 
 class PeerGone(_errors.PeerUnavailable):
-    """That run has ended or turns this agent away, so waiting for it is pointless."""
+    """The run that was dialled has ended or refuses this agent, so waiting for it is pointless."""
 
 
 _FAILURES: dict[str, type[_errors.MeshError]] = {
@@ -41,7 +45,8 @@ _FAILURES: dict[str, type[_errors.MeshError]] = {
 }
 
 
-# The handshake: Hello, Challenge, Proof, Welcome. A Failure may stand in for either answer.
+# The handshake is Hello, Challenge, Proof and Welcome, beginning at the dialler. The acceptor may
+# send a Failure in place of either of its messages.
 
 
 class Hello(Struct, tag=True):
@@ -53,7 +58,7 @@ class Hello(Struct, tag=True):
 
 
 class LaneHello(Struct, tag=True):
-    """Opens a data socket instead, for a link that is being set up."""
+    """Takes the place of Hello on a tcp lane's socket, for a link that is being set up."""
 
     lane_token: bytes
 
@@ -64,17 +69,17 @@ class Challenge(Struct, tag=True):
 
 
 class LinkRequest(Struct):
-    """What one end brings to a link."""
+    """What one end wants of a link, and which transports it can use."""
 
-    dials: int  # how many it has begun, which tells a crossed dial from a later one
+    # This counts the dials that the sender has begun, which tells a crossed dial from a later one.
+    dial_count: int
     timeout: float
-    interface: str
+    interface: str  # the network interface that tcp uses
     spec: ConnectionSpec
-    params_by_transport: dict[str, Raw]  # for each transport that it can use, best first
-    unusable: dict[str, str]  # for each other one, why not
-    current_transport: str | None = (
-        None  # in a trial, the transport of the link that it hopes to beat
-    )
+    params: dict[str, Raw]  # the parameters of each transport that it can use, best first
+    unusable: dict[str, str]  # the reason why it cannot use each other transport
+    # Only a trial (see _links/recovery.py) sets this, to the transport of the running link.
+    current_transport: str | None = None
 
 
 class Proof(Struct, tag=True):
@@ -92,37 +97,46 @@ class Step(Struct, tag=True):
     body: Raw
 
 
-# On a running link.
+# The rest are sent on a running link, where C carries them as opaque payloads.
 
 
 class Lookup(Struct, tag=True):
+    """Asks for access to regions. The Reply has one result for each key."""
+
     serial: int
-    keys: list[str | int]  # names, or the ids of regions that an earlier link granted
+    keys: list[str | int]  # region names, or the ids of regions
 
 
 class Drain(Struct, tag=True):
-    """Finish your transfers, park new ones, and answer: this link is about to be replaced."""
+    """Asks the receiver to finish its transfers, park new ones, and reply.
+
+    The link is about to be replaced.
+    """
 
     serial: int
 
 
 class Busy(Struct, tag=True):
-    """The sender's transfers that you are waiting for are still under way."""
+    """Says that the sender's transfers, which the receiver is waiting for, are still under way."""
 
 
-class Retained(Struct, tag=True):
-    """All the regions of yours that the sender asks you to keep, in place of the last such list."""
+class Retain(Struct, tag=True):
+    """Lists all the receiver's regions that the sender asks it to keep, replacing the last list."""
 
     regions: list[int]
 
 
-class Grant(Struct, tag=True):
+class RegionKey(Struct, tag=True):
+    """Gives access to one region."""
+
     region: int
     description: Region
-    address: int  # by which two regions are seen to overlap
-    access: bytes  # the transport's own: an address, keys
+    address: int  # the owner's address, by which the peer sees that two regions overlap
+    packed_rkey: bytes  # the transport's own data, such as an address and memory keys
 
 
-class Answer(Struct, tag=True):
+class Reply(Struct, tag=True):
+    """Answers the Lookup or Drain that has the same serial."""
+
     serial: int
-    results: list[Grant | Failure]
+    results: list[RegionKey | Failure]

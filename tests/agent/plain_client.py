@@ -65,8 +65,8 @@ class PlainClient(contextlib.ExitStack):
         super().__init__()
         self.record = record_of(agent)
         self.hello = Hello(scope, "plain-client", "0" * 32, self.record.run, bytes(16))
-        params_by_transport = {"tcp": msgspec.Raw(msgspec.msgpack.encode(1))}
-        self.request = LinkRequest(1, 30.0, "lo", ConnectionSpec(), params_by_transport, {})
+        params = {"tcp": msgspec.Raw(msgspec.msgpack.encode(1))}
+        self.request = LinkRequest(1, 30.0, "lo", ConnectionSpec(), params, {})
 
     def connect(self, data=b""):
         address = "127.0.0.1", self.record.contact.port
@@ -95,8 +95,8 @@ class PlainClient(contextlib.ExitStack):
         control.sendall(frame(Proof(self.sign(challenge, "dialler"), self.request)))
         receive(control, Welcome)
         exchange()
-        tickets = [self.sign(challenge, f"socket {index}") for index in range(4)]
-        lanes = [self.connect(frame(LaneHello(lane_token))) for lane_token in tickets]
+        lane_tokens = [self.sign(challenge, f"socket {index}") for index in range(4)]
+        lanes = [self.connect(frame(LaneHello(lane_token))) for lane_token in lane_tokens]
         exchange()
         exchange()
         return lanes[0]

@@ -67,7 +67,7 @@ def test_a_proof_holds_only_for_its_own_challenge(client):
     second.sendall(proof)
     assert refusal(second).kind == "AuthError"
     first.sendall(proof)
-    assert "tcp" in receive(first, Welcome).request.params_by_transport
+    assert "tcp" in receive(first, Welcome).request.params
 
 
 def test_a_client_may_hang_up_anywhere_in_its_greeting(client):

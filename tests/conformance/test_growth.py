@@ -8,7 +8,7 @@ import pytest
 
 import meshrdma
 from meshrdma import InboxFull, PeerUnavailable, TransferCancelled
-from meshrdma._links import manager as mesh_module
+from meshrdma._links import reconciler_table
 from meshrdma._messaging import send_queue
 from meshrdma._testing import Hooks
 from tests.conformance.pair import MIB
@@ -43,7 +43,7 @@ def test_a_peer_is_forgotten_with_the_last_handle_on_it(mesh, ending):
 
 
 def test_only_the_latest_declared_peers_that_left_are_awaited(mesh, monkeypatch):
-    monkeypatch.setattr(mesh_module, "_DEPARTED_PEERS_AWAITED", 1)
+    monkeypatch.setattr(reconciler_table, "_DEPARTED_PEERS_AWAITED", 1)
     agent = mesh.agent()
     for _ in range(3):
         with mesh.agent() as other:
@@ -88,7 +88,7 @@ def test_unread_letters_have_a_cap_over_all_peers(mesh, monkeypatch, caplog):
 
 def test_cancelling_what_is_queued_does_no_work_for_the_rest_of_the_queue(pair, monkeypatch):
     comparisons = []
-    monkeypatch.setattr(send_queue._Held, "__eq__", lambda *both: comparisons.append(both))
+    monkeypatch.setattr(send_queue._Entry, "__eq__", lambda *both: comparisons.append(both))
     queued = [pair.agent.notify("absent", b"") for _ in range(100)]
     assert all(transfer.cancel() for transfer in reversed(queued))
     assert len(comparisons) < len(queued)

@@ -1,4 +1,4 @@
-"""This host's RDMA devices: which there are, which are usable, and the GID to use on each port."""
+"""Finds this host's RDMA devices, checks which are usable, and chooses a GID for each port."""
 
 import ipaddress
 import logging
@@ -28,6 +28,8 @@ Gid = tuple[int, bytes, int, int]  # index, raw, type, ifindex
 
 @dataclass
 class Device:
+    """An RDMA device, as it was when it was last queried."""
+
     nic: Nic
     handle: "_rdma.Device | None" = field(default=None, repr=False)  # None if it did not open
 
@@ -36,7 +38,7 @@ class Device:
 
 
 def load_verbs() -> ModuleType:
-    """The extension module. Raises TransportUnavailable, with the remedy, if it cannot load."""
+    """Import the C extension. Raises TransportUnavailable, with the remedy, if it cannot load."""
     try:
         import meshrdma._transports._rdma as verbs
     except ModuleNotFoundError:
@@ -56,7 +58,7 @@ def kernel_devices() -> list[str]:
 
 
 def discover(wanted: list[str] | None) -> list[Device]:
-    """Open the wanted devices, or all. One that is not usable is listed with the reason."""
+    """Open the wanted devices, or all of them. An unusable device is listed with the reason."""
     names = kernel_devices()
     if not names:
         return []
@@ -83,7 +85,7 @@ def discover(wanted: list[str] | None) -> list[Device]:
 
 
 def describe(name: str, handle: "_rdma.Device") -> Device:
-    """Ask an open device how it stands now."""
+    """Query the current state of an open device."""
     override = environment_integer("MESHRDMA_GID_INDEX", 0, 255)
     try:
         ports = [_describe_port(*port, override) for port in handle.ports()]
@@ -102,7 +104,7 @@ def describe(name: str, handle: "_rdma.Device") -> Device:
 
 
 def choose_gid(gids: list[Gid], override: int | None) -> Gid | None:
-    """RoCE v2 first; within it IPv4, then global IPv6, then link-local, which is not routed."""
+    """Prefer RoCE v2; within it IPv4, then global IPv6, then link-local, which is not routed."""
 
     def rank(gid: Gid) -> tuple[bool, bool, bool, int]:
         index, raw, kind, _ = gid

@@ -1,4 +1,7 @@
-"""Pairs one agent's NICs with another's. Both ends compute the same pairs from the same cards."""
+"""Pairs one agent's NICs with another's. Such a pair is a rail.
+
+Both ends compute the same pairs, since they start from the same transport parameters.
+"""
 
 import ipaddress
 
@@ -8,7 +11,7 @@ from ctrlplane._schema.models import ConnectionSpec, Port
 
 
 class Nic(Struct, frozen=True):
-    """A usable NIC, as a card lists it."""
+    """A usable NIC, as the transport parameters list it."""
 
     name: str
     ports: list[Port]
@@ -25,7 +28,7 @@ Rail = tuple[End, End]  # the dialler's end, then the acceptor's
 
 
 def eligible(nics: list[Nic], own: ConnectionSpec, other: ConnectionSpec) -> list[End]:
-    """The NICs of one agent that both wishes allow. Port 1, the default, means any active one."""
+    """Return one agent's NICs that both specs allow. Port 1, the default, means any active port."""
     names = {own.local_device, other.peer_device} - {None}
     named = [nic for nic in nics if nic.name in names]
     number = max(own.ib_port, other.ib_port)
@@ -37,7 +40,7 @@ def eligible(nics: list[Nic], own: ConnectionSpec, other: ConnectionSpec) -> lis
 
 
 def candidates(diallers: list[End], acceptors: list[End]) -> list[Rail]:
-    """Every pair that might work, likeliest first."""
+    """Return every pair that might work, likeliest first."""
     ranked = [
         ((_subnet(one) != _subnet(other), one.name != other.name, (j - i) % len(acceptors)), i, j)
         for i, one in enumerate(diallers)
@@ -48,7 +51,7 @@ def candidates(diallers: list[End], acceptors: list[End]) -> list[Rail]:
 
 
 def next_round(untried: list[Rail], proven: list[Rail], most: int) -> list[Rail]:
-    """The likeliest pairs that share no NIC with each other or with a proven rail."""
+    """Return the likeliest pairs that share no NIC with each other or with a proven rail."""
     rails = list(proven)
     for rail in untried:
         is_free = all(
@@ -60,6 +63,6 @@ def next_round(untried: list[Rail], proven: list[Rail], most: int) -> list[Rail]
 
 
 def _subnet(end: End) -> bytes:
-    """A guess, good enough to order probes by: the /24 of IPv4, or the /64 of anything else."""
+    """Guess the subnet, well enough to order probes: the /24 of IPv4, or else the /64."""
     address = ipaddress.IPv6Address(end.port.gid or 0)
     return address.ipv4_mapped.packed[:3] if address.ipv4_mapped else address.packed[:8]

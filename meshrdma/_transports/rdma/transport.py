@@ -1,4 +1,4 @@
-"""Setting up the rdma transport: queue pairs on every rail that a probe proves to work."""
+"""Sets up the rdma transport, with queue pairs on every rail that a probe shows to work."""
 
 import asyncio
 import logging
@@ -23,35 +23,36 @@ if TYPE_CHECKING:
 _log = logging.getLogger("meshrdma")
 
 _PROBE_TIMEOUT = 1.5
-_ACK_TIMEOUT = 16  # seven attempts of 0.27 s, so a dead path is reported in about 2 s
-_MAX_ROUNDS = 4  # one with a dead pair costs seconds
+_ACK_TIMEOUT = 16  # This gives seven attempts of 0.27 s, so a dead path is reported in about 2 s.
+_MAX_ROUNDS = 4  # A round of probes that includes a dead pair of NICs takes seconds.
 
 
 class _Params(Struct):
     nics: list[rdma_rails.Nic]
-    may_have_gpu: bool  # if either end may, the link gets two pipes for staging
+    # If either end may have one, the link gets two more queue pairs, the pipes, for staging.
+    may_have_gpu: bool
 
 
 class RdmaTransport(Transport):
-    def __init__(self, surroundings: TransportContext) -> None:
-        self._surroundings = surroundings
+    def __init__(self, context: TransportContext) -> None:
+        self._context = context
         self._tuning = (
             environment_integer("MESHRDMA_SERVICE_LEVEL", 0, 15) or 0,
             environment_integer("MESHRDMA_TRAFFIC_CLASS", 0, 255) or 0,
             environment_integer("MESHRDMA_PKEY_INDEX", 0, 255) or 0,
             environment_integer("MESHRDMA_ACK_TIMEOUT", 1, 31) or _ACK_TIMEOUT,
         )
-        wanted = surroundings.settings.devices
+        wanted = context.settings.devices
         present = devices.kernel_devices()
         for name in wanted or ():
-            if name not in (*present, surroundings.interface):
+            if name not in (*present, context.interface):
                 raise TransportUnavailable(
                     f"this host has no RDMA device {name!r}; it has {', '.join(present) or 'none'}"
                 )
         self._devices = {device.nic.name: device for device in devices.discover(wanted)}
         for name, device in self._devices.items():
             if device.handle is not None:
-                event_loop = surroundings.event_loop
+                event_loop = context.event_loop
                 event_loop.post(
                     event_loop.loop.add_reader, device.handle.fileno(), self._on_events, name
                 )
@@ -70,74 +71,76 @@ class RdmaTransport(Transport):
     def nics(self) -> list[Nic]:
         return [device.nic for device in self._devices.values()]
 
-    def params(self) -> "_Params":
+    def params(self) -> _Params:
         usable = {name: device.usable_ports() for name, device in self._devices.items()}
         nics = [rdma_rails.Nic(name, ports) for name, ports in usable.items() if ports]
         return _Params(nics, cuda_devices.may_exist())
 
     async def establish(self, setup: Setup) -> Lanes:
-        trials: list[_Trial] = []
+        probes: list[_RailProbe] = []
         try:
-            return await self._establish(setup, trials)
+            return await self._establish(setup, probes)
         finally:
             # A traceback would keep the queue pairs alive, and connected, until it is collected.
-            for trial in trials:
-                trial.pairs = []
+            for probe in probes:
+                probe.pairs = []
 
-    async def _establish(self, setup: Setup, trials: list["_Trial"]) -> Lanes:
+    async def _establish(self, setup: Setup, probes: list["_RailProbe"]) -> Lanes:
         verbs = devices.load_verbs()
         untried = _candidates(setup)
         most_rails = min(verbs.MAX_RAILS, verbs.MAX_LANES // setup.width)
         for _ in range(_MAX_ROUNDS):
-            taken = [trial.rail for trial in trials if not trial.failure]
+            taken = [probe.rail for probe in probes if not probe.failure]
             if not (rails := rdma_rails.next_round(untried, taken, most_rails)):
                 break
             untried = [rail for rail in untried if rail not in rails]
-            trials += [_Trial(rail, setup.handshake.is_dialler) for rail in rails]
-            await self._try(setup, trials[-len(rails) :])
-        proven = [trial for trial in trials if not trial.failure]
-        failed = [trial for trial in trials if trial.failure]
+            probes += [_RailProbe(rail, setup.handshake.is_dialler) for rail in rails]
+            await self._probe_rails(setup, probes[-len(rails) :])
+        proven = [probe for probe in probes if not probe.failure]
+        failed = [probe for probe in probes if probe.failure]
         failures = "; ".join(f"{t.here.name} to {t.there.name}: {t.failure}" for t in failed)
         if not proven:
             raise setup.decline(f"no pair of NICs works ({failures})")
-        # Neighbouring lanes lie on different rails, so that a short transfer spreads too.
+        # Neighbouring lanes lie on different rails, so that even a short transfer uses several.
         lanes = [
-            (trial.pairs[i], self._numa_node(trial.here), trial.there.name)
+            (probe.pairs[i], self._numa_node(probe.here), probe.there.name)
             for i in range(setup.width)
-            for trial in proven
+            for probe in proven
         ]
-        names = [(trial.here.name, trial.there.name) for trial in proven]
-        taken = [trial.rail for trial in proven]
+        names = [(probe.here.name, probe.there.name) for probe in proven]
+        taken = [probe.rail for probe in proven]
         is_degraded = bool(rdma_rails.next_round([t.rail for t in failed], taken, most_rails))
         pipes = proven[0].pairs[setup.width :]
         link = verbs.open_link(
             setup.peer, lanes, *pipes[:: 1 if setup.handshake.is_dialler else -1]
         )
-        return Lanes(link, names, setup.width, failures or None, is_degraded)
+        return Lanes(link, names, setup.width, failures or None, is_degraded, uses_ib_port=True)
 
     def close(self) -> None:
         for device in self._devices.values():
             if device.handle is not None:
                 device.handle.close()
 
-    async def _try(self, setup: Setup, trials: list["_Trial"]) -> None:
-        async def step(work: Callable[[_Trial], None]) -> None:
-            """Do `work` on all live trials at once, then pool the verdicts with the peer's."""
-            await asyncio.gather(*(trial.advance(setup, work) for trial in trials))
+    async def _probe_rails(self, setup: Setup, probes: list["_RailProbe"]) -> None:
+        """Create, connect and test the queue pairs of several rails, in step with the peer."""
+
+        async def step(work: Callable[[_RailProbe], None]) -> None:
+            """Do `work` on every rail that has not failed, then exchange results with the peer."""
+            await asyncio.gather(*(probe.advance(setup, work) for probe in probes))
             reports = await setup.exchange(
-                [trial.report() for trial in trials], list[tuple[str | None, list[bytes]]]
+                [probe.report() for probe in probes], list[tuple[str | None, list[bytes]]]
             )
-            for trial, (failure, endpoints) in zip(trials, reports, strict=True):
-                trial.endpoints = endpoints
-                if failure and not trial.failure:
-                    trial.fail(f"at the peer, {failure}")
+            for probe, (failure, endpoints) in zip(probes, reports, strict=True):
+                probe.endpoints = endpoints
+                if failure and not probe.failure:
+                    probe.fail(f"at the peer, {failure}")
 
         count = setup.width + 2 * any(
-            params.may_have_gpu for params in setup.params_by_transport("rdma", _Params)
+            params.may_have_gpu for params in setup.params("rdma", _Params)
         )
-        await step(lambda trial: trial.pairs.extend(self._open(trial.here) for _ in range(count)))
-        await step(_Trial.connect)
-        await step(_Trial.probe)
+        await step(lambda probe: probe.pairs.extend(self._open(probe.here) for _ in range(count)))
+        await step(_RailProbe.connect)
+        await step(_RailProbe.test)
 
     def _open(self, end: End) -> "QueuePair":
         handle = self._devices[end.name].handle
@@ -157,25 +160,25 @@ class RdmaTransport(Transport):
             _log.debug("%s reports %s", name, before.handle.take_events())
         except TransportUnavailable as error:
             _log.warning("%s has been removed: %s", name, error)
-            self._surroundings.event_loop.loop.remove_reader(before.handle.fileno())
+            self._context.event_loop.loop.remove_reader(before.handle.fileno())
         self._devices[name] = devices.describe(name, before.handle)
         if self._devices[name].nic != before.nic:
-            self._surroundings.on_nics_changed()
+            self._context.on_nics_changed()
 
 
-class _Trial:
-    """One rail on its way to being proven. Dropping its queue pairs destroys them."""
+class _RailProbe:
+    """One rail that is being tested, and its queue pairs. Dropping those destroys them."""
 
     def __init__(self, rail: Rail, is_dialler: bool) -> None:
         self.rail = rail
         self.here, self.there = rail if is_dialler else rail[::-1]
         self.pairs: list[QueuePair] = []
-        self.endpoints: list[bytes] = []  # the peer's
+        self.endpoints: list[bytes] = []  # the addresses of the peer's queue pairs
         self.failure: str | None = None
 
-    async def advance(self, setup: Setup, work: Callable[["_Trial"], None]) -> None:
+    async def advance(self, setup: Setup, work: Callable[["_RailProbe"], None]) -> None:
         def work_or_fail() -> None:
-            # Caught on the worker's thread, so that no traceback outlives this call.
+            # The error is caught on the worker thread, so that no traceback outlives this call.
             try:
                 work(self)
             except TransportUnavailable as error:
@@ -194,7 +197,7 @@ class _Trial:
         for pair, endpoint in zip(self.pairs, self.endpoints, strict=True):
             pair.connect(endpoint)
 
-    def probe(self) -> None:
+    def test(self) -> None:
         for pair in self.pairs:
             pair.probe(_PROBE_TIMEOUT)
 
@@ -204,7 +207,7 @@ def _candidates(setup: Setup) -> list[Rail]:
     for request, other, nics in zip(
         (setup.mine, setup.theirs),
         (setup.theirs, setup.mine),
-        (params.nics for params in setup.params_by_transport("rdma", _Params)),
+        (params.nics for params in setup.params("rdma", _Params)),
         strict=True,
     ):
         owner = "this agent" if request is setup.mine else repr(setup.handshake.alias)

@@ -1,0 +1,19 @@
+"""Translates the control plane client's errors into this package's."""
+
+import contextlib
+from collections.abc import Iterator
+
+from ctrlplane._schema import errors as control
+from meshrdma._errors import AliasInUse, AuthError, ControlPlaneError
+
+
+@contextlib.contextmanager
+def as_mesh_errors() -> Iterator[None]:
+    try:
+        yield
+    except control.Unauthorized as error:
+        raise AuthError(str(error)) from None
+    except (control.AliasTaken, control.Replaced) as error:
+        raise AliasInUse(str(error)) from None
+    except control.ControlPlaneError as error:
+        raise ControlPlaneError(str(error)) from None

@@ -1,0 +1,73 @@
+"""Follows the control plane's watch, a stream of other agents' records and of directives."""
+
+import logging
+import threading
+from collections.abc import Callable
+
+from ctrlplane._client.membership import Watch, WatchBatch
+from ctrlplane._schema import errors as control
+from meshrdma._base.threads import own_work
+from meshrdma._control.publisher import Publisher, retry_delays
+
+_log = logging.getLogger("meshrdma")
+
+
+class Watcher:
+    """Runs the mesh-watcher thread, which keeps one watch open until the publisher stops.
+
+    Its methods take a lock, so only the agent's own threads may call them.
+    """
+
+    def __init__(self, publisher: Publisher) -> None:
+        self._publisher = publisher
+        self._lock = threading.RLock()
+        self._watch: Watch | None = None
+        self._everyone = False
+        self._commands: dict[str, int] = {}
+
+    def start(self, on_views: Callable[[WatchBatch], object]) -> threading.Thread:
+        run = own_work()(self._run)
+        thread = threading.Thread(target=run, args=(on_views,), name="mesh-watcher", daemon=True)
+        thread.start()
+        return thread
+
+    def follow_everyone(self) -> None:
+        """Watch every agent in the scope, and not only those that this agent should link to."""
+        with self._lock:
+            if not self._everyone:
+                self.close_watch()
+            self._everyone = True
+
+    def set_commands(self, commands: dict[str, int]) -> None:
+        """Tell the control plane which commands this agent takes, and how many of each at once."""
+        with self._lock:
+            self._commands = commands
+            self.close_watch()
+
+    def close_watch(self) -> None:
+        """End the current watch. The thread opens another, unless the publisher has stopped."""
+        with self._lock:
+            if self._watch is not None:
+                self._watch.close()
+
+    def _run(self, on_views: Callable[[WatchBatch], object]) -> None:
+        publisher, delays = self._publisher, retry_delays()
+        while True:
+            with self._lock:
+                if publisher.is_stopped:
+                    return
+                watch = self._watch = publisher.membership.watch(
+                    everyone=self._everyone, commands=self._commands
+                )
+                rejoins = publisher.rejoins
+            try:
+                for batch in watch:
+                    on_views(batch)
+                    delays = retry_delays()
+            except control.Replaced as error:
+                publisher.evict(error)
+            except control.LeaseLost:
+                publisher.await_rejoin(after=rejoins)
+            except control.ControlPlaneError as error:
+                _log.debug("the watch broke: %s", error)
+                publisher.pause(next(delays))

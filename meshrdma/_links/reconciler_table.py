@@ -1,0 +1,121 @@
+"""Holds a reconciler for each alias that is in use, and forgets the others so as to stay small."""
+
+import collections
+import contextlib
+from collections.abc import Iterator
+from typing import TypeVar
+
+from ctrlplane._schema.models import LinkReport
+from meshrdma._control.publisher import LINK_REPORT_DELAY
+from meshrdma._errors import MeshError, StaleRegion
+from meshrdma._links import wait_for_link
+from meshrdma._links.context import Context
+from meshrdma._links.link import Link
+from meshrdma._links.reconciler import Observer, Reconciler
+
+T = TypeVar("T")
+
+_ALIASES_REMEMBERED = 16_384
+_DEPARTED_PEERS_AWAITED = 1024
+
+
+class ReconcilerTable:
+    """An agent's reconcilers.
+
+    Only the event loop thread may use it, though any thread may copy `by_alias` and `reports`.
+    """
+
+    def __init__(self, context: Context, observer: Observer) -> None:
+        self.by_alias: dict[str, Reconciler] = {}
+        self.by_peer_id: dict[int, Reconciler] = {}  # by the id of the latest linked C peer
+        self.reports: dict[str, LinkReport] = {}  # what heartbeats tell the control plane
+        self.closed_by: MeshError | None = None
+        # The next two outlive an alias's reconciler. They keep the latest aliases, oldest first.
+        self.ever_linked: dict[str, None] = {}
+        self._refused_runs: dict[str, str] = {}
+        self._departed: dict[Reconciler, None] = {}  # those still declared, oldest first
+        self._users: collections.Counter[str] = collections.Counter()
+        self._context, self._observer = context, observer
+
+    def get_or_create(self, alias: str) -> Reconciler:
+        if self.closed_by is not None:
+            raise type(self.closed_by)(str(self.closed_by))
+        if alias not in self.by_alias:
+            reconciler = self.by_alias[alias] = Reconciler(self._context, alias, self._observer)
+            reconciler.was_known = alias in self.ever_linked
+            reconciler.refused_run = self._refused_runs.pop(alias, None)
+        return self.by_alias[alias]
+
+    @contextlib.contextmanager
+    def using(self, alias: str) -> Iterator[Reconciler]:
+        """Yield the alias's reconciler, which is not forgotten during the block."""
+        reconciler = self.get_or_create(alias)
+        self._users[alias] += 1
+        try:
+            yield reconciler
+        finally:
+            self._users[alias] -= 1
+            if not self._users[alias]:
+                del self._users[alias]
+            self._observer.reconciler_changed(reconciler)
+
+    async def link_for_use(self, alias: str) -> Link:
+        with self.using(alias) as reconciler:
+            return await wait_for_link.link_for_use(self._context, reconciler)
+
+    def note_link_started(self, reconciler: Reconciler, link: Link) -> None:
+        self.by_peer_id = {key: it for key, it in self.by_peer_id.items() if it is not reconciler}
+        self.by_peer_id[link.peer.core.id] = reconciler
+        _remember(self.ever_linked, reconciler.alias, None)
+
+    def update_report(self, reconciler: Reconciler) -> None:
+        alias, report = reconciler.alias, reconciler.report
+        if self.by_alias.get(alias) is reconciler and report != self.reports.get(alias):
+            if report is None:
+                del self.reports[alias]
+            else:
+                self.reports[alias] = report
+            self._context.presence.report_soon(LINK_REPORT_DELAY)
+
+    def forget_if_unused(self, reconciler: Reconciler) -> None:
+        if reconciler.is_attempting or self._users[reconciler.alias] or self.closed_by:
+            return
+        reconciler.drop_idle_spec()
+        self._note_departure(reconciler)
+        self.update_report(reconciler)
+        is_in_use = reconciler.has_any_spec or reconciler.link
+        if not is_in_use and self.by_alias.get(reconciler.alias) is reconciler:
+            self._forget(reconciler)
+
+    def _note_departure(self, reconciler: Reconciler) -> None:
+        """Limit how many declared connections await a restart, as most peers never come back."""
+        if not (reconciler.spec and reconciler.has_linked) or reconciler.record or reconciler.link:
+            self._departed.pop(reconciler, None)
+            return
+        self._departed[reconciler] = None
+        if len(self._departed) > _DEPARTED_PEERS_AWAITED:
+            del self._departed[oldest := next(iter(self._departed))]
+            oldest.drop_idle_spec(even_if_declared=True)
+            self._observer.reconciler_changed(oldest)
+
+    def _forget(self, reconciler: Reconciler) -> None:
+        """Forget it, unless parked transfers or the program's handles could use a new link."""
+        if (peer := reconciler.peer) is not None:
+            if peer.core.has_parked:
+                return
+            post, on_changed = self._context.event_loop.post, self._observer.reconciler_changed
+            peer.drop_cache(lambda _: post(on_changed, reconciler))
+            if list(peer.handles.values()):  # len() may still count a handle that is being freed.
+                return
+            self.by_peer_id.pop(peer.core.id, None)
+            peer.end(StaleRegion(f"peer {reconciler.alias!r} has unregistered it, or has left"))
+        del self.by_alias[reconciler.alias]
+        if reconciler.refused_run is not None:
+            _remember(self._refused_runs, reconciler.alias, reconciler.refused_run)
+
+
+def _remember(table: dict[str, T], alias: str, value: T) -> None:
+    table.pop(alias, None)
+    table[alias] = value
+    if len(table) > _ALIASES_REMEMBERED:
+        del table[next(iter(table))]
