@@ -1,4 +1,4 @@
-"""Speaks to an agent's port over bare sockets, so that it can say what no agent would."""
+"""Connects to an agent's port with bare sockets, in order to send what no agent would."""
 
 import contextlib
 import socket
@@ -46,7 +46,7 @@ def receive(sock, expected):
 
 
 def is_hung_up(sock):
-    """Waits for that, and is False if a byte comes instead."""
+    """Wait for the agent to close the socket. Returns False if a byte arrives instead."""
     try:
         return sock.recv(1) == b""
     except ConnectionResetError:
@@ -54,7 +54,7 @@ def is_hung_up(sock):
 
 
 def refusal(sock):
-    """The Failure that the agent answers with before it hangs up."""
+    """Return the Failure that the agent answers with before it hangs up."""
     failure = receive(sock, Failure)
     assert is_hung_up(sock)
     return failure
@@ -74,8 +74,8 @@ class PlainClient(contextlib.ExitStack):
         sock.sendall(data)
         return sock
 
-    def greet(self):
-        """A socket on which the agent awaits a proof, and the challenge that it set."""
+    def send_hello(self):
+        """Return a socket on which the agent awaits a proof, and the challenge that it sent."""
         sock = self.connect(frame(self.hello))
         return sock, receive(sock, Challenge)
 
@@ -86,7 +86,7 @@ class PlainClient(contextlib.ExitStack):
 
     def open_lane(self):
         """Set up a tcp link as a member would. Returns a socket that takes data requests."""
-        control, challenge = self.greet()
+        control, challenge = self.send_hello()
 
         def exchange():
             control.sendall(frame(Step(msgspec.Raw(msgspec.msgpack.encode(None)))))

@@ -15,19 +15,19 @@ _serials = itertools.count()
 
 @contextlib.contextmanager
 def closed_port():
-    """A loopback port that refuses connections, and that nobody else can take meanwhile."""
-    with socket.socket() as holder:
-        holder.bind(("127.0.0.1", 0))
-        yield holder.getsockname()[1]
+    """Yield a loopback port that refuses connections, and that nobody else can take meanwhile."""
+    with socket.socket() as reservation:
+        reservation.bind(("127.0.0.1", 0))
+        yield reservation.getsockname()[1]
 
 
 def record_of(agent):
-    """What the control plane tells members about `agent`, its port and secret included."""
+    """Return the control plane's record of `agent`, including its port and secret."""
     return Hooks(agent).record()
 
 
 def fetch(reader, owner, name):
-    """All the bytes of a region, read through the mesh."""
+    """Read all the bytes of a region through the mesh."""
     remote = reader.get_handle(name, owner.alias)
     landing = np.zeros(remote.nbytes, np.uint8)
     local = reader.register_tensor(f"landing-{next(_serials)}", landing)

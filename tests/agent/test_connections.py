@@ -1,4 +1,4 @@
-"""Declaring connections, and the links that follow."""
+"""A declared connection gets a link, whichever side asks and whenever the peer starts."""
 
 import itertools
 import threading
@@ -37,7 +37,7 @@ def test_one_side_asking_connects_both(mesh):
 def test_both_sides_may_ask_at_once_again_and_again(mesh):
     agents, barrier = [mesh.agent(), mesh.agent()], threading.Barrier(2, timeout=DEADLINE)
 
-    def meet(agent, other):
+    def reconnect(agent, other):
         for _ in range(15):
             barrier.wait()
             connection = agent.connect_to(other.alias)
@@ -48,8 +48,8 @@ def test_both_sides_may_ask_at_once_again_and_again(mesh):
             agent.disconnect(other.alias)
 
     with ThreadPoolExecutor(2) as pool:
-        meetings = [pool.submit(meet, *ends) for ends in (agents, agents[::-1])]
-    assert [meeting.exception() for meeting in meetings] == [None, None]
+        outcomes = [pool.submit(reconnect, *ends) for ends in (agents, agents[::-1])]
+    assert [outcome.exception() for outcome in outcomes] == [None, None]
 
 
 def test_the_peer_may_start_later(mesh):

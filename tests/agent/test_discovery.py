@@ -1,4 +1,4 @@
-"""Who is in the mesh, and what they offer."""
+"""An agent can list the agents in its scope, their regions and their resources."""
 
 import json
 import queue
@@ -53,7 +53,8 @@ def test_a_resource_is_plain_json_and_the_same_from_either_side(mesh):
     agent.register_tensor("weights", np.zeros((2, 3), np.float32), "r")
     resource = mesh.agent().get_resource("described")
     own = agent.get_resource()
-    assert own.pop("load").keys() == resource.pop("load").keys()  # a peer's is a heartbeat old
+    # The load that a peer sees is one heartbeat old.
+    assert own.pop("load").keys() == resource.pop("load").keys()
     assert resource == own == json.loads(json.dumps(resource))
     assert resource["host"]["address"] == "127.0.0.1"
     assert resource["labels"] == {"role": "decode", "rank": "3"}
@@ -87,7 +88,7 @@ def test_without_a_usable_device_the_tcp_interface_is_listed_as_a_nic(mesh):
 def test_on_peer_reports_those_present_then_each_change_once(mesh):
     agent, present = mesh.agent("watcher"), mesh.agent("present")
     events = queue.SimpleQueue()
-    agent.on_peer(lambda *_: 1 / 0)  # a callback that raises stops no other
+    agent.on_peer(lambda *_: 1 / 0)  # A callback that raises does not stop the others.
     agent.on_peer(lambda *event: events.put(event))
     assert events.get(timeout=DEADLINE) == ("present", "joined")
     mesh.agent("outsider", scope=f"{mesh.scope}-2")

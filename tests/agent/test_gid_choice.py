@@ -1,4 +1,4 @@
-"""Which entry of a port's GID table is used."""
+"""The most routable entry of a port's GID table is used, unless the user overrides it."""
 
 from ipaddress import IPv6Address
 

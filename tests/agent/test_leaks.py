@@ -23,7 +23,7 @@ def usage():
 
 
 def assert_leaks_nothing(action):
-    """Counted in a process of its own, where the garbage collector cannot hide a leak."""
+    """Count in a separate process, where the garbage collector cannot hide a leak."""
 
     def measure(it):
         gc.disable()
@@ -77,8 +77,8 @@ def test_an_alias_in_use_leaks_nothing(mesh):
 
 
 def test_a_port_in_use_leaks_nothing(ctrl_url):
-    with socket.create_server(("127.0.0.1", 0)) as holder:
-        assert_failed_start_leaks_nothing(ctrl_url, MeshError, port=holder.getsockname()[1])
+    with socket.create_server(("127.0.0.1", 0)) as occupant:
+        assert_failed_start_leaks_nothing(ctrl_url, MeshError, port=occupant.getsockname()[1])
 
 
 def test_having_no_transport_leaks_nothing(ctrl_url):

@@ -107,14 +107,14 @@ def test_awaits_that_keep_timing_out_lose_no_notification(sender, receiver):
     assert asyncio.run(collect()) == [index.to_bytes(4) for index in range(300)]
 
 
-def test_a_receiver_may_exit_the_moment_it_has_the_letter(mesh, sender):
+def test_a_receiver_may_exit_the_moment_it_has_the_notification(mesh, sender):
     for transport in ("tcp", "local") * 3:
         target = mesh.target(transports=[transport])
         target.begin(lambda it: (it.agent.next_notification().wait(), os._exit(0)))
         assert sender.notify(target.alias, b"stop").wait(DEADLINE) is None
 
 
-def test_letters_survive_the_replacement_of_a_link(sender, receiver):
+def test_active_messages_survive_the_replacement_of_a_link(sender, receiver):
     waiting = receiver.imm_recv("sender")
     payloads = [bytes([index]) * MIB for index in range(8)]
     transfers = [sender.notify("receiver", payload) for payload in payloads]
@@ -167,14 +167,14 @@ def test_sending_never_waits_for_a_link(mesh, sender):
     assert [each.wait(DEADLINE) for each in transfers] == [None] * 5
 
 
-def test_letters_to_nobody_fail_together(mesh):
+def test_notifications_to_an_absent_peer_fail_together(mesh):
     sender = mesh.agent("sender", timeout=0.5)
     transfers = [sender.notify("nobody", b"") for _ in range(100)]
     assert not meshrdma.wait(transfers, DEADLINE)[1]
     assert all("check the spelling" in str(each.exception()) for each in transfers)
 
 
-def test_a_letter_goes_to_the_run_that_holds_the_alias_now(mesh, sender):
+def test_a_notification_goes_to_the_run_that_holds_the_alias_now(mesh, sender):
     for index in range(5):
         with mesh.agent("receiver") as receiver:
             sender.notify("receiver", bytes([index])).wait(DEADLINE)

@@ -1,4 +1,4 @@
-"""What `import meshrdma` brings."""
+"""`import meshrdma` loads no heavy library, and exports one family of errors."""
 
 import subprocess
 import sys

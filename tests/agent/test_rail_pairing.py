@@ -1,4 +1,4 @@
-"""Which NICs of two agents are paired, and in what order the pairs are probed."""
+"""The NICs of two agents are paired into rails, and the likeliest pairs are probed first."""
 
 from ctrlplane._schema.models import ConnectionSpec, Port
 from meshrdma._transports.rdma.rails import End, Nic, candidates, eligible, next_round
@@ -23,7 +23,7 @@ def eligible_ports(own, other):
     return [(end.name, end.port.port) for end in eligible(NICS, own, other)]
 
 
-def test_by_default_each_nic_offers_its_first_active_port():
+def test_by_default_each_nic_uses_its_first_active_port():
     assert eligible_ports(ConnectionSpec(), ConnectionSpec()) == [("a", 1), ("b", 2), ("c", 1)]
 
 

@@ -1,4 +1,4 @@
-"""What is left of an agent after `shutdown`."""
+"""After `shutdown` every call raises, every wait ends, and the tensors are released."""
 
 import queue
 import weakref

@@ -30,7 +30,7 @@ def test_start_up_waits_for_a_late_control_plane():
                 meshrdma.start_peer_agent, f"http://127.0.0.1:{port}", "early", timeout=DEADLINE
             )
             not_ready.settimeout(DEADLINE)
-            not_ready.accept()[0].close()  # its first attempt has failed
+            not_ready.accept()[0].close()  # The agent's first attempt has now failed.
         with ctrlplane.embedded(port=port), starting.result(DEADLINE) as agent:
             assert agent.list_agents() == ["early"]
 
@@ -65,10 +65,10 @@ def test_unnamed_agents_get_distinct_aliases(mesh):
 
 
 def test_a_live_agent_keeps_its_alias(mesh):
-    holder = mesh.agent("taken")
+    occupant = mesh.agent("taken")
     with pytest.raises(AliasInUse, match=r"'taken'.*replace=True"):
         mesh.agent("taken")
-    check_reads(mesh.agent(), holder)
+    check_reads(mesh.agent(), occupant)
 
 
 def test_an_alias_is_free_once_shutdown_returns(mesh):
@@ -76,7 +76,7 @@ def test_an_alias_is_free_once_shutdown_returns(mesh):
     assert mesh.agent("reused").list_agents() == ["reused"]
 
 
-def test_replace_takes_the_alias_and_stops_its_holder(mesh):
+def test_replace_takes_the_alias_and_stops_the_agent_that_had_it(mesh):
     old, reader = mesh.agent("name"), mesh.agent()
     old.register_tensor("who", bytearray(b"old"))
     assert fetch(reader, old, "who") == b"old"
@@ -173,7 +173,7 @@ def test_a_malformed_address_to_advertise_is_refused(mesh):
 
 def test_an_agent_with_no_working_transport_does_not_start(mesh):
     with pytest.raises(TransportUnavailable, match="rdma: "):
-        mesh.agent(transports=["rdma"], device="lo")  # which leaves it no RDMA device
+        mesh.agent(transports=["rdma"], device="lo")  # Naming "lo" leaves the agent no RDMA device.
 
 
 def test_a_misspelt_device_is_an_error_and_no_reason_to_fall_back(mesh):
@@ -182,12 +182,12 @@ def test_a_misspelt_device_is_an_error_and_no_reason_to_fall_back(mesh):
 
 
 def test_a_port_in_use_is_named_and_is_free_again_after_shutdown(mesh):
-    holder, reader = mesh.agent(), mesh.agent(transports=["tcp"])
-    port = record_of(holder).contact.port
-    check_reads(reader, holder)
+    occupant, reader = mesh.agent(), mesh.agent(transports=["tcp"])
+    port = record_of(occupant).contact.port
+    check_reads(reader, occupant)
     with pytest.raises(MeshError, match=f"port {port}.*pass another"):
         mesh.agent(port=port)
-    holder.shutdown()
+    occupant.shutdown()
     successor = mesh.agent(port=port)
     assert record_of(successor).contact.port == port
     check_reads(reader, successor)

@@ -21,7 +21,7 @@ OK, NO_REGION, OUT_OF_BOUNDS, DENIED, EXPIRED = range(5)
 
 @pytest.fixture
 def target(mesh):
-    """One region for each access mode. No test may change them or the bytes around them."""
+    """Register a region for each access mode. No test may change them or the bytes around them."""
     agent, memory = mesh.agent(transports=["tcp"]), random_bytes(SIZE + 2 * GUARD, 0)
     agent.register_tensor("columns", memory[GUARD:-GUARD].reshape(10, 10)[:, :4])
     ids = {"absent": 2**40, "columns": Hooks(agent).region("columns").id}
@@ -39,8 +39,8 @@ def lane(mesh, target):
         yield client.open_lane()
 
 
-def request(op, rows, expires=2**64 - 1):
-    """The head of a request, as in csrc/bytestream/wire.h."""
+def request(op, stride_runs, expires=2**64 - 1):
+    """Return the header of a request, as csrc/bytestream/wire.h defines it."""
 
     def pack(region, offset, length, count=1, stride=0):
         return struct.pack("<QQiIH", region, offset, stride, length, count)
@@ -48,8 +48,10 @@ def request(op, rows, expires=2**64 - 1):
     def size(region, offset, length, count=1, stride=0):
         return length * count
 
-    head = struct.pack("<IIQ", op, len(rows), expires) + b"".join(pack(*row) for row in rows)
-    is_padded = op == WRITE and sum(size(*row) for row in rows) >= LONG
+    head = struct.pack("<IIQ", op, len(stride_runs), expires) + b"".join(
+        pack(*stride_run) for stride_run in stride_runs
+    )
+    is_padded = op == WRITE and sum(size(*stride_run) for stride_run in stride_runs) >= LONG
     return head + bytes(-len(head) % PADDED_HEAD if is_padded else 0)
 
 
@@ -95,8 +97,8 @@ def test_one_bad_piece_refuses_a_whole_request_and_the_stream_stays_in_step(targ
         ("none", 0, 1, 1, 0, DENIED),
         ("absent", 0, 1, 1, 0, NO_REGION),
     ]:
-        row = target.ids[name], offset, length, count, stride
-        head = request(op, [(target.ids["rw"], 0, 8), row])
+        stride_run = target.ids[name], offset, length, count, stride
+        head = request(op, [(target.ids["rw"], 0, 8), stride_run])
         lane.sendall(head + bytes(8 + length * count if op == WRITE else 0))
         assert reply(lane) == (status, 1)
     lane.sendall(request(READ, [(target.ids["r"], 0, SIZE)]))
@@ -105,26 +107,32 @@ def test_one_bad_piece_refuses_a_whole_request_and_the_stream_stays_in_step(targ
 
 
 def test_a_write_that_has_expired_is_dropped_and_the_stream_stays_in_step(target, lane):
-    row = target.ids["rw"], 0, SIZE
-    lane.sendall(request(WRITE, [row], time.monotonic_ns()) + bytes(SIZE) + request(READ, [row]))
+    stride_run = target.ids["rw"], 0, SIZE
+    lane.sendall(
+        request(WRITE, [stride_run], time.monotonic_ns())
+        + bytes(SIZE)
+        + request(READ, [stride_run])
+    )
     assert (reply(lane), reply(lane)) == ((EXPIRED, 0), (OK, 0))
     assert read_exactly(lane, SIZE) == target.contents
 
 
 @pytest.mark.parametrize("size", [LONG - 1, LONG])
-@pytest.mark.parametrize("row_count", [1, 3, 24])  # the last fills ten lines, and needs no padding
-def test_the_bytes_of_a_long_frame_start_on_a_cache_line(target, lane, size, row_count):
+# The header of 24 stride runs fills ten cache lines, and needs no padding.
+@pytest.mark.parametrize("count", [1, 3, 24])
+def test_the_bytes_of_a_long_frame_start_on_a_cache_line(target, lane, size, count):
     memory, sent = random_bytes(size, 3), random_bytes(size, 4).tobytes()
     target.agent.register_tensor("long", memory)
-    region, last = Hooks(target.agent).region("long").id, row_count - 1
-    rows = [*((region, i, 1) for i in range(last)), (region, last, size - last)]
-    lane.sendall(request(WRITE, rows) + sent)
+    region, last = Hooks(target.agent).region("long").id, count - 1
+    stride_runs = [*((region, i, 1) for i in range(last)), (region, last, size - last)]
+    lane.sendall(request(WRITE, stride_runs) + sent)
     assert reply(lane) == (OK, 0)
     assert memory.tobytes() == sent
 
-    lane.sendall(request(READ, [(target.ids["r"], 0, SIZE)]))  # leaves bytes in the send buffer
+    # This leaves bytes in the target's send buffer.
+    lane.sendall(request(READ, [(target.ids["r"], 0, SIZE)]))
     assert read_exactly(lane, 8 + SIZE)[8:] == target.contents
-    lane.sendall(request(READ, rows))
+    lane.sendall(request(READ, stride_runs))
     assert reply(lane) == (OK, 0)
     padding = bytes(PADDED_HEAD - 8 if size >= LONG else 0)
     assert read_exactly(lane, len(padding) + size) == padding + sent
@@ -137,8 +145,10 @@ def test_the_bytes_of_a_long_frame_start_on_a_cache_line(target, lane, size, row
         pytest.param(lambda region: struct.pack("<IIQ", READ, 2**32 - 1, 0), id="too-many-pieces"),
         pytest.param(lambda region: request(WRITE, [(region, 0, 0)]), id="empty-piece"),
         pytest.param(lambda region: request(WRITE, [(region, 0, 2**32 - 1)]), id="too-long"),
-        pytest.param(lambda region: request(READ, [(region, 0, 1, 0)]), id="empty-row"),
-        pytest.param(lambda region: request(READ, [(region, 0, 1, 1025)]), id="too-long-a-row"),
+        pytest.param(lambda region: request(READ, [(region, 0, 1, 0)]), id="empty-stride-run"),
+        pytest.param(
+            lambda region: request(READ, [(region, 0, 1, 1025)]), id="too-long-a-stride-run"
+        ),
         pytest.param(lambda region: random_bytes(4096, 2).tobytes(), id="garbage"),
     ],
 )

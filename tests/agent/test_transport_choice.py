@@ -1,4 +1,4 @@
-"""Which transport a connection gets, and what it says about the others."""
+"""A connection gets the best transport that both ends allow, and says why not the others."""
 
 import time
 
@@ -82,7 +82,7 @@ def test_conflicting_demands_fail_until_one_side_gives_way(mesh):
     check_reads(agent, other)
 
 
-def test_a_changed_wish_replaces_the_link_and_keeps_the_handles(mesh):
+def test_a_changed_spec_replaces_the_link_and_keeps_the_handles(mesh):
     agent, other = mesh.agent(), mesh.agent()
     here, there = random_bytes(100, 0), random_bytes(100, 1)
     other.register_tensor("data", there)
@@ -97,11 +97,12 @@ def test_a_changed_wish_replaces_the_link_and_keeps_the_handles(mesh):
         assert here.tobytes() == there.tobytes()
 
 
-def test_wait_never_returns_a_link_that_was_begun_before_the_wish(mesh):
+def test_wait_never_returns_a_link_that_was_begun_before_connect_to(mesh):
     agent = mesh.agent()
     for attempt in range(20):
         with mesh.agent() as eager:
             eager.connect_to(agent.alias)
-            time.sleep(attempt / 2000)  # so that the wish falls at each stage of the set-up
+            # The delay makes connect_to fall at each stage of the set-up in turn.
+            time.sleep(attempt / 2000)
             connection = agent.connect_to(eager.alias, transport="tcp")
             assert connection.wait(DEADLINE).transport == "tcp"

@@ -15,19 +15,19 @@ from tests.support.needs import IS_THOROUGH
 from tests.support.waiting import DEADLINE, IN_LAB, eventually
 
 KIB, MIB = 2**10, 2**20
-GUARD = 67  # odd, so that no region starts aligned
+GUARD = 67  # It is odd, so that no region starts aligned.
 
 _serials = itertools.count()
 
 
 def examples(usual):
-    """How many a random test draws: fewer where it is being repeated in a slower setting."""
+    """Return how many examples a random test draws, which is fewer in the slower settings."""
     is_repeat = any(map(os.environ.get, ["MESHRDMA_LAB", "MESHRDMA_TEST_CUDA", "ASAN_OPTIONS"]))
     return usual // 8 if is_repeat and not IS_THOROUGH else usual
 
 
 class ModeMesh(Mesh):
-    """Its agents use one transport, and for local one way of copying."""
+    """A mesh whose agents all use one transport and, for shm, one way of copying."""
 
     def __init__(self, url, mode):
         super().__init__(url, mode.partition("-")[0])
@@ -52,6 +52,8 @@ class ModeMesh(Mesh):
 
 
 class Pair:
+    """An agent in this process, connected to a target in another process."""
+
     def __init__(self, mesh, agent, target):
         self.mesh, self.agent, self.target, self.peer = mesh, agent, target, target.alias
 
@@ -71,7 +73,7 @@ class Pair:
         return Regions(self, size, size if remote_size is None else remote_size, access)
 
     def check_usable(self):
-        """A write and a read still work. They are large, so they queue behind any bulk traffic."""
+        """Check that a write and a read work. They are large, so they queue behind bulk traffic."""
         regions = self.regions(256 * KIB)
         regions.move("write", [(0, 0, 128 * KIB)])
         regions.move("read", [(128 * KIB, 128 * KIB, 128 * KIB)])
@@ -132,7 +134,7 @@ class Regions:
 
     @contextlib.contextmanager
     def hammering(self, op):
-        """A thread keeps copying the whole region. Yields a future of the error that stops it."""
+        """Keep copying the whole region on a thread. Yields a future of the error that stops it."""
         stop = threading.Event()
 
         def hammer():
@@ -175,7 +177,7 @@ class Regions:
         self.bytes_here[:] = self.model_here[:] = random_bytes(self.local.nbytes, next(_serials))
 
     def refill_there(self, *, after=lambda it: None):
-        """The target calls `after(it)`, and overwrites its memory the moment that returns."""
+        """Make the target call `after(it)`, and overwrite its memory the moment that returns."""
         name, seed = self.name, next(_serials)
 
         def refill(it):

@@ -14,7 +14,7 @@ _ALLOW, _FAIL = 0x7FFF0000, 0x00050000
 
 
 def forbid_cross_process_copies():
-    """For good, in the calling thread and in every thread that it starts from now on."""
+    """Forbid them for good, in the calling thread and in every thread that it starts later."""
     readv, writev = _CALLS[platform.machine()]
     instructions = [
         (_LOAD_WORD, 0, 0, 0),  # the call's number

@@ -1,4 +1,4 @@
-"""Many pieces in one transfer."""
+"""One transfer moves many pieces exactly, however they are laid out."""
 
 import numpy as np
 import pytest

@@ -1,4 +1,4 @@
-"""Many transfers at once."""
+"""Many transfers can be in flight at once, from many threads and in both directions."""
 
 from concurrent.futures import ThreadPoolExecutor
 

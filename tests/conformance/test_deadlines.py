@@ -15,12 +15,12 @@ from tests.support.mesh import random_bytes
 from tests.support.waiting import DEADLINE, IN_LAB, eventually
 
 # The link outlasts every wait of a test, so only the cancel or the deadline can end a transfer.
-PATIENT = 10 * DEADLINE
+LONG_TIMEOUT = 10 * DEADLINE
 SHORT = 1.0 if IN_LAB else 0.05
 
 
-def is_served(pair):
-    """Whether the target's own threads move the bytes, so that freezing it stops them."""
+def needs_target_threads(pair):
+    """Return whether the target's own threads move the bytes, so that freezing it stops them."""
     return (
         pair.mesh.mode.startswith(("tcp", "local-ring", "local-gpu_"))
         or pair.mesh.mode == "rdma-gpu"
@@ -29,12 +29,12 @@ def is_served(pair):
 
 @pytest.mark.parametrize("size", [8, 8 * MIB])
 def test_a_cancelled_read_ends_though_the_peer_is_frozen(mesh, size):
-    pair = mesh.pair(timeout=PATIENT)
+    pair = mesh.pair(timeout=LONG_TIMEOUT)
     regions = pair.regions(size)
     transfer = regions.submit_endless("read")
     regions.await_whole_copy("read")
     pair.target.freeze()
-    is_in_time = transfer.cancel()  # 8 bytes may have finished
+    is_in_time = transfer.cancel()  # A transfer of 8 bytes may have finished.
     assert isinstance(transfer.exception(DEADLINE), TransferCancelled) == is_in_time
     regions.refill_here()
     pair.target.thaw()
@@ -43,7 +43,7 @@ def test_a_cancelled_read_ends_though_the_peer_is_frozen(mesh, size):
 
 
 def test_a_transfer_ends_by_its_deadline_and_the_link_stays(mesh, op):
-    pair = mesh.pair(timeout=PATIENT)
+    pair = mesh.pair(timeout=LONG_TIMEOUT)
     regions, link = pair.regions(MIB), pair.link_id()
     regions.move(op, [(0, 0, MIB)])
     pair.target.freeze()
@@ -61,18 +61,19 @@ def test_a_transfer_ends_by_its_deadline_and_the_link_stays(mesh, op):
 
 @pytest.mark.parametrize("size", [8, 12 * MIB])
 def test_a_write_that_timed_out_never_lands(mesh, size):
-    pair = mesh.pair(timeout=PATIENT)
+    pair = mesh.pair(timeout=LONG_TIMEOUT)
     regions = pair.regions(size)
     pair.target.freeze()
     pieces = regions.assignments([(0, 0, size)])
-    timeout = SHORT if is_served(pair) else DEADLINE
+    timeout = SHORT if needs_target_threads(pair) else DEADLINE
     if pair.agent.write(pair.peer, pieces, timeout=timeout).exception(DEADLINE) is None:
         regions.expect("write", [(0, 0, size)])
-        assert not is_served(pair)
+        assert not needs_target_threads(pair)
     regions.refill_here()
     pair.target.thaw()
     pair.check_usable()
-    regions.move("write", [(0, 0, 1)])  # behind it on the lane for small transfers
+    # This queues behind the first write on the lane for small transfers.
+    regions.move("write", [(0, 0, 1)])
     regions.verify()
 
 
@@ -83,7 +84,7 @@ def test_a_write_that_failed_with_a_frozen_peer_never_lands(mesh):
     error = regions.submit("write", [(0, 0, 16 * KIB)]).exception(DEADLINE)
     if error is None:
         regions.expect("write", [(0, 0, 16 * KIB)])
-    assert isinstance(error, PeerUnavailable) or not is_served(pair)
+    assert isinstance(error, PeerUnavailable) or not needs_target_threads(pair)
     pair.target.thaw()
     pair.connect()
     pair.check_usable()
@@ -124,7 +125,7 @@ def calls_with_a_peer(pair, timeout):
 
 
 def test_every_call_takes_a_timeout_and_nothing_arrives_after_it(mesh):
-    pair = mesh.pair(timeout=PATIENT)
+    pair = mesh.pair(timeout=LONG_TIMEOUT)
     calls, me = calls_with_a_peer(pair, SHORT / 5), pair.agent.alias
     pair.target.freeze()
     for call in calls:
@@ -150,7 +151,7 @@ def test_a_bad_timeout_is_refused(pair, timeout, error):
 
 
 def test_a_large_recv_that_times_out_keeps_its_message(mesh):
-    pair = mesh.pair(timeout=PATIENT)
+    pair = mesh.pair(timeout=LONG_TIMEOUT)
     me, buffer = pair.agent.alias, np.zeros(2 * MIB, np.uint8)
     pair.target.run(lambda it: it.agent.send(me, random_bytes(2 * MIB, 0)) and None)
     pair.target.run(lambda it: it.agent.send(me, b"next").wait(DEADLINE))
@@ -164,7 +165,7 @@ def test_a_large_recv_that_times_out_keeps_its_message(mesh):
 
 
 def test_a_large_send_ends_by_its_deadline_though_its_receiver_froze_in_mid_read(mesh):
-    pair = mesh.pair(timeout=PATIENT)
+    pair = mesh.pair(timeout=LONG_TIMEOUT)
     me, link, size = pair.agent.alias, pair.link_id(), (8 if IN_LAB else 128) * MIB
 
     def receive_and_freeze(it):
@@ -190,7 +191,7 @@ def test_a_large_send_ends_by_its_deadline_though_its_receiver_froze_in_mid_read
 
 
 def test_a_cancelled_task_does_not_wait_for_a_frozen_peer_to_take_a_notification(mesh):
-    pair = mesh.pair(timeout=PATIENT)
+    pair = mesh.pair(timeout=LONG_TIMEOUT)
     pair.target.freeze()
 
     async def main():

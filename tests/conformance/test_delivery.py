@@ -27,7 +27,7 @@ def test_leaving_finishes_writes_sends_and_notifications(mesh):
     with pair.agent:
         remote.write(regions.bytes_here, notify=b"w")
         pair.agent.send(pair.peer, random_bytes(3 * MIB, 0))
-        for index in range(11):  # more than the receiver will hold
+        for index in range(11):  # This is more than the receiver will hold.
             pair.agent.notify(pair.peer, bytes([index]) * MIB)
     message, firsts = pair.target.finish()
     assert_same(message, random_bytes(3 * MIB, 0))
@@ -62,7 +62,7 @@ def test_leaving_waits_beyond_the_timeout_while_there_is_progress(mesh):
 def test_what_nobody_takes_is_raised_with_the_peer_and_the_count(mesh):
     pair = mesh.pair(timeout=SHORT)
     for _ in range(5):
-        pair.agent.notify(pair.peer, bytes(MIB))  # three fit
+        pair.agent.notify(pair.peer, bytes(MIB))  # Three fit in the receiver's window.
     pair.agent.send(pair.peer, bytes(2 * MIB))
     pair.agent.notify("absent", b"").add_done_callback(lambda _: None)
     with pytest.raises(DeliveryError, match=f"3 to peer '{pair.peer}'") as caught:

@@ -1,4 +1,4 @@
-"""Peers that die, leave, restart or disconnect."""
+"""Transfers end properly when a peer dies, leaves, restarts or disconnects."""
 
 import pytest
 
@@ -6,11 +6,11 @@ from meshrdma import MeshError, PeerUnavailable, StaleRegion
 from tests.conformance.pair import KIB, MIB, Pair
 from tests.support.waiting import DEADLINE, eventually
 
-PATIENT = 10 * DEADLINE  # so that only noticing the death, not a timeout, can end a transfer
+LONG_TIMEOUT = 10 * DEADLINE  # With this, only noticing the peer's death can end a transfer.
 
 
 def test_a_dead_peer_fails_pending_and_new_transfers_and_no_others(mesh):
-    pair = mesh.pair(timeout=PATIENT)
+    pair = mesh.pair(timeout=LONG_TIMEOUT)
     bystander = Pair(mesh, pair.agent, mesh.target())
     bystander.connect()
     busy, idle = pair.regions(MIB), pair.regions(100)
@@ -28,7 +28,7 @@ def test_a_dead_peer_fails_pending_and_new_transfers_and_no_others(mesh):
 
 
 def test_once_shutdown_returns_a_hammering_peer_touches_no_byte(mesh):
-    regions = mesh.pair(timeout=PATIENT).regions(MIB)
+    regions = mesh.pair(timeout=LONG_TIMEOUT).regions(MIB)
     with regions.hammering("write") as outcome:
         regions.refill_there(after=lambda it: it.agent.shutdown())
         assert isinstance(outcome.exception(DEADLINE), PeerUnavailable)
@@ -71,7 +71,7 @@ def test_once_disconnect_returns_a_hammering_peer_is_refused_until_connect_to(me
     with regions.hammering(op) as outcome:
         regions.refill_there(after=lambda it: it.agent.disconnect(me))
         assert isinstance(outcome.exception(DEADLINE), PeerUnavailable)
-    pair.agent.connect_to(pair.peer)  # only the end that disconnected can lift it
+    pair.agent.connect_to(pair.peer)  # Only the end that disconnected can lift the refusal.
     with pytest.raises(PeerUnavailable, match="connect_to"):
         regions.move(op, [(0, 0, size)])
     regions.verify()

@@ -40,12 +40,12 @@ def test_a_recv_that_shutdown_has_ended_writes_no_more(mesh):
     me, rows = pair.agent.alias, 256 if IN_LAB else 4096
     out = np.zeros((rows, 8192), np.uint8)
     pair.target.run(lambda it: it.agent.send(me, np.ones(rows * 8192, np.uint8)) and None)
-    arrival = pair.agent.recv(pair.peer, out.T)  # unpacking this takes long
+    arrival = pair.agent.recv(pair.peer, out.T)  # Unpacking into this layout takes a long time.
     eventually(lambda: out[0, 0], "the first byte")
     pair.agent.shutdown()
     assert arrival.done()
     after_the_end = out.copy()
-    mesh.agent()  # time passes
+    mesh.agent()  # This only lets some time pass.
     assert_same(out.ravel(), after_the_end.ravel())
 
 

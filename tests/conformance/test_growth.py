@@ -67,7 +67,7 @@ def test_queued_lookups_share_their_requests_for_a_peers_record(mesh):
     assert len(requests) < 10
 
 
-def test_unread_letters_have_a_cap_over_all_peers(mesh, monkeypatch, caplog):
+def test_unread_active_messages_have_a_cap_over_all_peers(mesh, monkeypatch, caplog):
     monkeypatch.setenv("MESHRDMA_UNREAD_MIB", "5")
     agent, outcomes = mesh.agent(), []
     me = agent.alias

@@ -86,8 +86,8 @@ def test_messages_of_any_size_arrive_in_order_though_sent_before_their_recv(pair
 
     def receive_all(it):
         buffers = [np.zeros(size + 9, np.uint8) for size in sizes]
-        receipts = [it.agent.recv(me, buffer) for buffer in buffers]
-        return [receipt.wait(DEADLINE) for receipt in receipts], buffers
+        recvs = [it.agent.recv(me, buffer) for buffer in buffers]
+        return [recv.wait(DEADLINE) for recv in recvs], buffers
 
     counts, buffers = pair.target.run(receive_all)
     assert counts == sizes
@@ -108,7 +108,7 @@ def test_a_recv_that_is_too_small_loses_nothing(pair, size):
     assert_same(buffer, random_bytes(size, 0))
 
 
-def test_a_dead_peer_ends_every_wait_on_it_but_its_letters_remain(mesh):
+def test_a_dead_peer_ends_every_wait_on_it_but_its_messages_remain(mesh):
     pair = mesh.pair(timeout=10 * DEADLINE)
     agent, peer, me = pair.agent, pair.peer, pair.agent.alias
     pair.target.run(lambda it: it.agent.notify(me, b"last words").wait(DEADLINE))

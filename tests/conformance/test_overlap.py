@@ -9,12 +9,12 @@ from tests.support.mesh import random_bytes
 from tests.support.waiting import DEADLINE
 
 
-def aimed(op, pieces):
-    """From (target, source, length)."""
+def as_pieces(op, pieces):
+    """Convert rows of (destination, source, length) to (local offset, remote offset, length)."""
     return [(a, b, n) if op == "read" else (b, a, n) for a, b, n in pieces]
 
 
-def has_clash(pieces):
+def has_conflict(pieces):
     sources = {}
     return any(
         sources.setdefault(target + i, source + i) != source + i
@@ -35,12 +35,12 @@ def test_a_batch_is_refused_if_and_only_if_a_byte_has_two_sources(pair, op):
         target, source, length = pieces[0]
         shift = int(rng.choice([0, 1, length - 1, length]))
         pieces.append([target + shift, source + shift + int(rng.integers(2)), unit])
-        refused.add(is_refused := has_clash(pieces))
+        refused.add(is_refused := has_conflict(pieces))
         if is_refused:
             with pytest.raises(ValueError, match="overlap"):
-                regions.submit_many(op, *np.array(aimed(op, pieces)).T)
+                regions.submit_many(op, *np.array(as_pieces(op, pieces)).T)
         else:
-            regions.move(op, aimed(op, pieces))
+            regions.move(op, as_pieces(op, pieces))
     assert refused == {False, True}
     regions.verify()
 
@@ -61,7 +61,7 @@ def test_two_names_for_the_same_bytes_overlap(pair, op):
     regions.verify()
 
 
-def offer(pair, shapes):
+def register_at_target(pair, shapes):
     def register(it):
         for index, shape in enumerate(shapes):
             it.tensors[index] = random_bytes(int(np.prod(shape)), index).reshape(shape)
@@ -72,7 +72,10 @@ def offer(pair, shapes):
 
 
 def test_a_block_that_is_listed_twice_as_a_destination_is_refused(pair, op):
-    (remote,), here = offer(pair, [(4, 8, 16)]), random_bytes(4 * 8 * 16, 9).reshape(4, 8, 16)
+    (remote,), here = (
+        register_at_target(pair, [(4, 8, 16)]),
+        random_bytes(4 * 8 * 16, 9).reshape(4, 8, 16),
+    )
     twice, distinct, call = [5, 1, 5], [0, 1, 2], getattr(remote, f"{op}_blocks")
     local, there = (twice, distinct) if op == "read" else (distinct, twice)
     with pytest.raises(ValueError, match="overlap"):
@@ -84,7 +87,7 @@ def test_a_block_that_is_listed_twice_as_a_destination_is_refused(pair, op):
 
 def test_views_are_refused_if_and_only_if_they_share_bytes(pair):
     rng, refused = np.random.default_rng(1), set()
-    remotes, memory = offer(pair, [(3, 4), (3, 4)]), random_bytes(160, 9)
+    remotes, memory = register_at_target(pair, [(3, 4), (3, 4)]), random_bytes(160, 9)
     places = np.arange(len(memory))
     for _ in range(examples(400)):
         strides = [rng.choice([1, 2, 3, 4, 8, 16, -8, -1], 2) for _ in range(2)]
@@ -108,7 +111,7 @@ def test_views_are_refused_if_and_only_if_they_share_bytes(pair):
 
 
 def test_tied_tensors_may_be_read_into_tied_tensors(pair):
-    offer(pair, [(5, 7)])
+    register_at_target(pair, [(5, 7)])
     pair.target.run(lambda it: it.agent.register_tensor("tied", it.tensors[0]) and None)
     out = random_bytes(35, 9).reshape(7, 5).T
     pair.agent.remote(pair.peer, ["t0", "tied"]).read([out, out]).wait(DEADLINE)
@@ -144,7 +147,7 @@ def test_the_gaps_of_a_view_cannot_be_reached(pair, view, end):
 
 
 def test_views_that_interleave_on_two_axes_are_cleared_without_listing_them(pair):
-    side = 4098  # more elements than would be listed
+    side = 4098  # The overlap check would refuse to list this many elements.
     pair.target.run(
         lambda it: it.agent.register_tensor("tile", np.ones((side // 2,) * 2, "u1")).name
     )

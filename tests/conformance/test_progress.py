@@ -13,7 +13,7 @@ from tests.support.waiting import IN_LAB
 @pytest.mark.parametrize("size", [8, 2 * MIB])
 def test_a_transfer_progresses_with_nobody_waiting(pair, op, size):
     regions = pair.regions(size)
-    regions.submit(op, [(0, 0, size)])  # even the Transfer is dropped
+    regions.submit(op, [(0, 0, size)])  # Even the Transfer is dropped.
     regions.await_whole_copy(op)
     regions.verify()
 
@@ -43,6 +43,6 @@ def test_a_target_that_holds_its_gil_beyond_the_timeout_still_serves(mesh, tmp_p
         regions.move("write", [(0, 1, 100 * KIB)])
         regions.move("read", [(100 * KIB + 9 * i, 11 * i, 8) for i in range(100)])
         regions.verify_here()
-    os.close(os.open(fifo, os.O_WRONLY | os.O_NONBLOCK))  # fails unless the target is waiting
+    os.close(os.open(fifo, os.O_WRONLY | os.O_NONBLOCK))  # This fails unless the target is waiting.
     assert target.finish() >= 0
     regions.verify()

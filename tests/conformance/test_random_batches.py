@@ -1,4 +1,4 @@
-"""Random batches against the numpy model."""
+"""Random batches give the same bytes as a numpy model."""
 
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
@@ -14,7 +14,7 @@ gaps = st.one_of(st.just(0), st.integers(0, 999))
 
 @st.composite
 def batches(draw):
-    """Pieces as (destination, source, length). Sources may overlap, but destinations do not."""
+    """Draw pieces as (destination, source, length). Only their sources may overlap."""
     pieces, destination, source = [], 0, 0
     for gap, length, jump in draw(
         st.lists(st.tuples(gaps, lengths, st.none() | st.integers(0, SIZE)), max_size=30)

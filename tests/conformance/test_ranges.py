@@ -1,4 +1,4 @@
-"""One piece at a time: sizes, offsets and the three ways to write it down."""
+"""One piece moves exactly, at any size and offset and in each of the three tuple forms."""
 
 import itertools
 
@@ -43,8 +43,8 @@ def test_every_pairing_of_misalignments_moves_exactly(pair, op):
 
 
 @pytest.mark.parametrize(("size", "count"), [(2 * KIB + 1, 16), (4 * KIB + 1, 130), (300 * KIB, 3)])
-def test_pieces_that_lie_nearly_alike_in_their_pages_move_exactly(pair, op, size, count):
-    """Some processors need those copied another way, alone or among other pieces."""
+def test_pieces_with_nearly_equal_page_offsets_move_exactly(pair, op, size, count):
+    """Some processors copy such pieces through a bounce buffer, alone or among other pieces."""
     stride = (size // PAGE + 2) * PAGE
     regions = pair.regions(count * stride + PAGE)
     name = regions.name

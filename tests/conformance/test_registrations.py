@@ -125,7 +125,7 @@ def test_a_name_that_keeps_being_registered_anew_only_shows_registered_bytes(pai
     def read():
         try:
             pair.agent.read(pair.peer, [("moving", 0, 0, size)]).wait(DEADLINE)
-        except StaleRegion:  # the name was resolved just before it moved on
+        except StaleRegion:  # The name was resolved just before it was registered again.
             return False
         finally:
             assert here.max() != retired

@@ -27,7 +27,7 @@ class Placement:
     seed: int = 0
 
     def make(self):
-        """The memory, and the tensor in it."""
+        """Return the memory, and the tensor in it."""
         steps = self.steps or (1,) * len(self.shape)
         order = self.order or tuple(range(len(self.shape)))
         padded = [self.shape[axis] * abs(steps[axis]) for axis in order]
@@ -48,8 +48,8 @@ def placements(shape, dtype):
     )
 
 
-def offer(pair, placement, name="there", access="rw"):
-    """Returns the model of the target's memory, and of the tensor in it."""
+def register_at_target(pair, placement, name="there", access="rw"):
+    """Register a tensor. Returns a model of the target's memory, and of the tensor in it."""
 
     def register(it):
         it.tensors[name], tensor = placement.make()
@@ -84,7 +84,7 @@ def test_random_slices_match_numpy(pair):
     @random_examples
     @given(st.data(), shapes.filter(small_enough), dtypes, st.booleans())
     def check(data, shape, dtype, is_registered):
-        model_there, there = offer(pair, data.draw(placements(shape, dtype)))
+        model_there, there = register_at_target(pair, data.draw(placements(shape, dtype)))
         remote = pair.agent.remote(pair.peer, "there")
         for _ in range(data.draw(st.integers(0, 2))):
             key = data.draw(basic_indices(there.shape, allow_newaxis=True, max_dims=5))
@@ -118,7 +118,9 @@ def test_random_blocks_match_numpy(pair):
             for size in (shape[dim], local_shape[dim])
         )
         names = ["layer-0", "layer-1"]
-        layers = [offer(pair, data.draw(placements(shape, dtype)), name) for name in names]
+        layers = [
+            register_at_target(pair, data.draw(placements(shape, dtype)), name) for name in names
+        ]
         locals_ = [data.draw(placements(tuple(local_shape), dtype)) for _ in names]
         actual, models = ([each.make() for each in locals_] for _ in range(2))
 
@@ -142,11 +144,11 @@ def test_random_blocks_match_numpy(pair):
     [
         pytest.param((3, 5 * MIB // 2), np.s_[:, 1:-2], id="pieces-longer-than-a-slice"),
         pytest.param((1500, 3000), np.s_[::-1, 7:], id="slices-that-end-within-a-piece"),
-        pytest.param((1200, 4, 4), np.s_[:, ::3, ::3], id="short-rows"),
+        pytest.param((1200, 4, 4), np.s_[:, ::3, ::3], id="short-stride-runs"),
     ],
 )
 def test_views_that_span_many_slices(pair, op, shape, key):
-    model_there, there = offer(pair, Placement(shape, "u1"))
+    model_there, there = register_at_target(pair, Placement(shape, "u1"))
     placement = Placement(shape, "u1", seed=1)
     (memory, here), (model_here, expected) = placement.make(), placement.make()
     getattr(pair.agent.remote(pair.peer, "there")[key], op)(here[key]).wait(DEADLINE)
@@ -176,15 +178,15 @@ def test_some_heads_of_chosen_blocks_of_every_layer(pair):
 
 
 def test_many_small_reads_into_unregistered_tensors_at_once(pair):
-    _, there = offer(pair, Placement((100, 3 * KIB), "u1"))
+    _, there = register_at_target(pair, Placement((100, 3 * KIB), "u1"))
     transfers = [row.read() for row in pair.agent.remote(pair.peer, "there")]
     assert np.array_equal([transfer.wait(DEADLINE) for transfer in transfers], there)
 
 
 def test_one_bad_layer_moves_no_byte_of_the_others(pair):
-    model, _ = offer(pair, Placement((4, 8), "u1"), "large")
-    offer(pair, Placement((3, 8), "u1"), "small")
-    offer(pair, Placement((4, 8), "u1"), "locked", access="r")
+    model, _ = register_at_target(pair, Placement((4, 8), "u1"), "large")
+    register_at_target(pair, Placement((3, 8), "u1"), "small")
+    register_at_target(pair, Placement((4, 8), "u1"), "locked", access="r")
     sources = [np.zeros((4, 8), np.uint8)] * 2
     for second, error in [("small", OutOfBounds), ("locked", AccessDenied)]:
         with pytest.raises(error, match=second):
@@ -196,16 +198,16 @@ def test_one_bad_layer_moves_no_byte_of_the_others(pair):
 
 
 def test_a_remote_tensor_goes_stale_with_its_registration(pair):
-    offer(pair, Placement((4,), "u1"))
+    register_at_target(pair, Placement((4,), "u1"))
     old = pair.agent.remote(pair.peer, "there")
-    _, there = offer(pair, Placement((2, 3), "i4"))
+    _, there = register_at_target(pair, Placement((2, 3), "i4"))
     with pytest.raises(StaleRegion):
         old[1:].read().wait(DEADLINE)
     assert np.array_equal(pair.agent.remote(pair.peer, "there").read().wait(DEADLINE), there)
 
 
 def test_a_dropped_write_keeps_its_source_until_it_is_done_and_no_longer(pair):
-    offer(pair, Placement((4 * MIB,), "u1"))
+    register_at_target(pair, Placement((4 * MIB,), "u1"))
     source = random_bytes(4 * MIB, 1).copy()
     is_alive = weakref.ref(source)
     pair.agent.remote(pair.peer, "there").write(source, notify=b"landed")

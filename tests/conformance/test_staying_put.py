@@ -21,7 +21,7 @@ def torch():
 
 
 class Kinds:
-    """Each makes a tensor of that size, and the calls that would free or move its bytes."""
+    """Each method returns a tensor of that size, and the calls that would free or move it."""
 
     @staticmethod
     def torch(size):
@@ -50,7 +50,7 @@ def test_a_tensor_cannot_be_freed_or_moved_in_a_transfer_and_can_after_it(pair, 
     else:
         row = np.zeros((1, 2 * MIB), np.uint8)
         pair.target.run(lambda it: it.agent.register_tensor("row", row) and None)
-        count = 100_000  # the same row over and over, for longer than the test takes
+        count = 100_000  # The same row is copied over and over, for longer than the test takes.
         blocks = {"local_blocks": [0] * count, "remote_blocks": [0] * count, "dim": 0}
         transfer = getattr(pair.agent.remote(pair.peer, "row"), f"{call}_blocks")(
             tensor[None], **blocks
@@ -90,7 +90,7 @@ def test_a_torch_parameter_that_gets_other_data_ends_its_registration(pair, torc
     with pytest.raises(StaleRegion):
         pair.target.run(lambda it: it.w.read(np.zeros(8, np.float32)).wait(DEADLINE))
     pair.target.run(lambda it: it.agent.poll_notifications())
-    assert pair.agent.unregister_memory_region("w")  # a program's own clean-up still works
+    assert pair.agent.unregister_memory_region("w")  # The program's own clean-up still works.
 
 
 def test_a_region_may_end_while_a_torch_tensor_of_the_same_batch_is_checked(pair, torch):

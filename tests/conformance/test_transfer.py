@@ -1,4 +1,4 @@
-"""A Transfer as a future."""
+"""A Transfer behaves as a future: it can be waited for, awaited, cancelled and given callbacks."""
 
 import asyncio
 import queue

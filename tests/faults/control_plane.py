@@ -17,11 +17,11 @@ class ControlPlane:
         self._folder = tempfile.TemporaryDirectory(prefix="meshrdma-faults-")
         self._stores = 0
         self._process = None
-        # Bound but not listening, so that no other program is given the port between two runs.
-        self._holder = socket.socket()
-        self._holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        self._holder.bind(("127.0.0.1", 0))
-        self._port = self._holder.getsockname()[1]
+        # The port is bound but not listening, so that no other program takes it during a restart.
+        self._reservation = socket.socket()
+        self._reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        self._reservation.bind(("127.0.0.1", 0))
+        self._port = self._reservation.getsockname()[1]
         self.url = f"http://127.0.0.1:{self._port}"
 
     def __enter__(self):
@@ -30,7 +30,7 @@ class ControlPlane:
 
     def __exit__(self, *exc_info):
         self.kill()
-        self._holder.close()
+        self._reservation.close()
         self._folder.cleanup()
 
     def start(self, *, keep_store=True):
@@ -59,5 +59,5 @@ class ControlPlane:
 
     @property
     def exit_code(self):
-        """None while it runs."""
+        """The server's exit code, or None while it runs."""
         return self._process.poll()

@@ -1,4 +1,4 @@
-"""A slow cable between two tap devices, for kernels that lack netem."""
+"""Simulates a slow cable between two tap devices, for kernels that lack netem."""
 
 import collections
 import contextlib
@@ -13,7 +13,7 @@ _TUNSETIFF = 0x400454CA
 _IFF_TAP_NO_PI = 0x1002
 
 
-def lay_cable(one_end, other_end, delay):
+def connect_taps(one_end, other_end, delay):
     """Makes both devices, and carries their frames for as long as this process lives."""
     ends = [os.open("/dev/net/tun", os.O_RDWR) for _ in range(2)]
     for fd, name in zip(ends, (one_end, other_end), strict=True):
@@ -29,5 +29,5 @@ def _carry(source, sink, delay):
         if select.select([source], [], [], pause)[0]:
             frames.append((time.monotonic() + delay, os.read(source, 2**16)))
         while frames and frames[0][0] <= time.monotonic():
-            with contextlib.suppress(OSError):  # that end is not up yet
+            with contextlib.suppress(OSError):  # That end is not up yet.
                 os.write(sink, frames.popleft()[1])

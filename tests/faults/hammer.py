@@ -9,63 +9,63 @@ import meshrdma
 from tests.faults.pair import SIZE, Pair
 from tests.support.waiting import DEADLINE, eventually
 
-OFFERED = 0x11
-POISON = 0xFF  # no hammer writes it, and none may ever read it
+INITIAL = 0x11
+POISON = 0xFF  # No hammer writes this value, and none may ever read it.
 
 _LIFETIME = 5 * DEADLINE
 
 
-def offer(agent, *, shared=False):
-    """Register the region that hammers aim at."""
+def register_data(agent, *, shared=False):
+    """Register the region that hammers read and write."""
     if shared:
         memory = agent.empty("data", SIZE, np.uint8)
-        memory[:] = OFFERED
+        memory[:] = INITIAL
     else:
-        memory = np.full(SIZE, OFFERED, np.uint8)
+        memory = np.full(SIZE, INITIAL, np.uint8)
         agent.register_tensor("data", memory)
     return memory
 
 
 class Hammer:
-    """It carries on through the errors that faults cause, with a new handle where it needs one."""
+    """The peer. It carries on through the errors that faults cause, and gets new handles."""
 
-    def __init__(self, mesh, peer, verb, alias="hammer", **options):
+    def __init__(self, mesh, peer, op, alias="hammer", **options):
         self.process = mesh.target(alias, **options)
-        self.process.run(_start, peer, verb)
+        self.process.run(_start, peer, op)
         self.await_more("successes")
 
     def await_more(self, outcome):
-        """Until it has had two more "successes" or "failures": one may be from before the call."""
+        """Wait for two more "successes" or "failures", since one may have begun before the call."""
         before = self._count(outcome)
         eventually(lambda: self._count(outcome) >= before + 2, f"more {outcome}")
 
     def _count(self, outcome):
-        count, surprise = self.process.run(lambda it: (it.counts[outcome], it.surprise))
-        assert surprise is None
+        count, unexpected = self.process.run(lambda it: (it.counts[outcome], it.unexpected))
+        assert unexpected is None
         return count
 
 
-def _start(it, peer, verb):
-    it.counts, it.surprise = {"successes": 0, "failures": 0}, None
+def _start(it, peer, op):
+    it.counts, it.unexpected = {"successes": 0, "failures": 0}, None
     it.pair = Pair(it.agent, peer)
-    threading.Thread(target=_hammer, args=(it, it.pair, verb), daemon=True).start()
+    threading.Thread(target=_hammer, args=(it, it.pair, op), daemon=True).start()
 
 
-def _hammer(it, pair, verb):
+def _hammer(it, pair, op):
     end = time.monotonic() + _LIFETIME
-    while it.surprise is None and time.monotonic() < end:
+    while it.unexpected is None and time.monotonic() < end:
         turn = it.counts["successes"]
         pair.buffer[:] = 0x20 + turn % 0x40
         try:
             pair.remote = pair.agent.get_handle(pair.name, pair.peer)
             submit = pair.scattered if turn % 4 == 3 else pair.submit
-            submit(verb, times=2).wait(DEADLINE)
+            submit(op, times=2).wait(DEADLINE)
         except (meshrdma.PeerUnavailable, meshrdma.StaleRegion, meshrdma.RegionNotFound):
             it.counts["failures"] += 1
             time.sleep(0.002)
-        except Exception as error:  # noqa: BLE001 - shown to the test
-            it.surprise = repr(error)
+        except Exception as error:  # noqa: BLE001 - the test checks for it
+            it.unexpected = repr(error)
         else:
             it.counts["successes"] += 1
         if pair.buffer.max() == POISON:
-            it.surprise = "it read bytes that were written after its access had ended"
+            it.unexpected = "it read bytes that were written after its access had ended"

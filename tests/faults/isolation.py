@@ -1,4 +1,4 @@
-"""Ways for a new process to set itself apart. Call them there, before it has any thread."""
+"""Isolates a new process by namespace, clock or user. It must not have any threads yet."""
 
 import ctypes
 import functools
@@ -60,7 +60,7 @@ def shift_clock(seconds):
 
 
 def become(user, *, traceable=True):
-    """A process that is not traceable is closed to process_vm_readv, as under Yama."""
+    """Switch user. A process that is not traceable is closed to process_vm_readv, as under Yama."""
     os.setgroups([])
     os.setgid(user)
     os.setuid(user)

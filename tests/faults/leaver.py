@@ -24,7 +24,7 @@ if ending == "waiting-thread":
     threading.Thread(target=transfers[1].exception, daemon=True).start()
 if ending == "child-first":
     if not (child := os.fork()):
-        sys.exit()  # through every exit handler and destructor
+        sys.exit()  # This runs every exit handler and destructor.
     assert os.waitpid(child, 0)[1] == 0
     assert not any(transfer.done() for transfer in transfers)
     agent.read("stayer", [(local, remote, 0, 0, 8)]).wait()

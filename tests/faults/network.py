@@ -45,7 +45,7 @@ class Host(Target):
 
 
 class Network(contextlib.ExitStack):
-    """The switch runs the control plane."""
+    """A switch, which also runs the control plane, and the hosts that are connected to it."""
 
     def __init__(self, *, ipv6=False):
         super().__init__()
@@ -69,19 +69,19 @@ class Network(contextlib.ExitStack):
         return self
 
     def host(self, alias, *, latency=0, before=(), **options):
-        """A host with an agent."""
+        """Add a host, and start an agent on it."""
         host = self.wired_host(latency, before)
         host.start(self._url, alias, {"token": _TOKEN} | options)
         return host
 
     def wired_host(self, latency=0, before=()):
-        """`before` are ip commands to run before it gets its cable."""
+        """Add a host without an agent. `before` lists ip commands to run before it is connected."""
         host = self.bare_host()
         host.ip(*before)
         port = f"port{self._hosts}"
         if latency:
             require(os.path.exists("/dev/net/tun"), "/dev/net/tun", "modprobe tun")
-            self._switch.run(lambda it: delay.lay_cable(port, "eth0", latency))
+            self._switch.run(lambda it: delay.connect_taps(port, "eth0", latency))
             self._switch.ip(f"link set eth0 netns {host.pid}")
         else:
             self._switch.ip(f"link add {port} type veth peer name eth0 netns {host.pid}")
@@ -99,7 +99,7 @@ class Network(contextlib.ExitStack):
     def _configure(self, host, device):
         host.address = f"fd00:77::{self._hosts}" if self._ipv6 else f"10.77.0.{self._hosts}"
         suffix = f"/64 dev {device} nodad" if self._ipv6 else f"/24 dev {device}"
-        # A fixed address: a bridge would otherwise take that of its newest port.
+        # The MAC address is fixed, since a bridge would otherwise take that of its newest port.
         host.ip(
             f"link set {device} address 02:00:00:00:00:{self._hosts:02x} up",
             f"address add {host.address}{suffix}",

@@ -11,13 +11,15 @@ from tests.support.waiting import DEADLINE, IN_LAB, eventually
 
 SIZE = 2**19 if IN_LAB else 2**23
 TIMEOUT = 3.0 if IN_LAB else 1.0  # for agents that are to give up on a silent peer
-PROMPTLY = 10.0 if IN_LAB else 3.0  # on a busy machine; far below the default `timeout`
+# This allows for a busy machine, and is far below the default `timeout`.
+PROMPTLY = 10.0 if IN_LAB else 3.0
 
 only_local = pytest.mark.parametrize("transport", ["local"])
 only_tcp = pytest.mark.parametrize("transport", ["tcp"])
-# For what depends on the target's threads, which a NIC does not need, or is too slow to emulate.
+# This is for tests that depend on the target's threads, which a NIC does not need, or that are too
+# slow under emulation.
 local_and_tcp = pytest.mark.parametrize("transport", ["local", "tcp"])
-both_verbs = pytest.mark.parametrize("verb", ["read", "write"])
+both_ops = pytest.mark.parametrize("op", ["read", "write"])
 
 _SMALL_PIECE = 2048
 
@@ -29,18 +31,18 @@ class Pair:
         self.buffer = np.zeros(self.remote.nbytes, np.uint8)
         self.local = agent.register_tensor(f"buffer for {peer}", self.buffer)
 
-    def submit(self, verb, *, times=1, length=None):
+    def submit(self, op, *, times=1, length=None):
         piece = (self.local, self.remote, 0, 0, length or self.buffer.size)
-        return getattr(self.agent, verb)(self.peer, [piece] * times)
+        return getattr(self.agent, op)(self.peer, [piece] * times)
 
-    def endless(self, verb):
-        """A transfer that takes minutes."""
-        return self.submit(verb, times=4096 if IN_LAB else 65536)
+    def endless(self, op):
+        """Submit a transfer that takes minutes."""
+        return self.submit(op, times=4096 if IN_LAB else 65536)
 
-    def scattered(self, verb, *, times=1):
-        """The whole region in pieces so small that, on local too, the target has to serve them."""
+    def scattered(self, op, *, times=1):
+        """Submit the whole region in pieces so small that the target serves them, even over shm."""
         offsets = np.tile(np.arange(0, self.buffer.size, _SMALL_PIECE)[::-1], times)
-        return getattr(self.agent, f"{verb}_many")(
+        return getattr(self.agent, f"{op}_many")(
             self.local,
             self.remote,
             local_offsets=offsets,
@@ -49,7 +51,7 @@ class Pair:
         )
 
     def await_progress(self):
-        """Until the first bytes of a read have come."""
+        """Wait until the first bytes of a read have arrived."""
         eventually(lambda: self.buffer[:64].any(), "the first bytes' arrival")
 
     def fetch(self):
@@ -63,14 +65,14 @@ class Pair:
 
 
 def connect(mesh, *, shared=False, size=SIZE, **options):
-    """A Pair here, its target in another process, and what the target's region holds."""
+    """Return a Pair, its target in another process, and the contents of the target's region."""
     target = mesh.target("target", **options)
-    truth = target.register("data", size, shared=shared)
-    return Pair(mesh.agent("initiator", **options), "target"), target, truth
+    expected = target.register("data", size, shared=shared)
+    return Pair(mesh.agent("initiator", **options), "target"), target, expected
 
 
 def once_healed(call):
-    """The result of `call`, which may fail until there is a link again."""
+    """Return the result of `call`, repeating it for as long as it fails for lack of a link."""
 
     def attempt():
         with contextlib.suppress(meshrdma.PeerUnavailable):
@@ -88,7 +90,7 @@ def within(seconds):
 
 
 def errors_of(transfers):
-    """Waits for them all, and checks that each calls back exactly once."""
+    """Wait for the transfers, check that each calls back exactly once, and return their errors."""
     called = []
     for transfer in transfers:
         transfer.add_done_callback(called.append)

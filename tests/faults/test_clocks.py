@@ -1,4 +1,4 @@
-"""Deadlines between agents whose clocks disagree."""
+"""Deadlines hold between agents whose clocks disagree."""
 
 import os
 import time

@@ -27,11 +27,11 @@ def mesh(control, transport):
 
 @pytest.mark.parametrize("outage", _OUTAGES)
 def test_peers_carry_on_through_an_outage_and_a_newcomer_finds_them(control, mesh, outage):
-    pair, target, truth = connect(mesh, timeout=TIMEOUT)
+    pair, target, expected = connect(mesh, timeout=TIMEOUT)
     target.register("gone", 8)
     control.freeze() if outage == "frozen" else control.kill()
 
-    assert np.array_equal(pair.fetch(), truth)
+    assert np.array_equal(pair.fetch(), expected)
     with within(TIMEOUT + PROMPTLY):
         added = target.register("added", SIZE, seed=1)
         target.run(lambda it: it.agent.unregister_memory_region("gone"))
@@ -41,29 +41,29 @@ def test_peers_carry_on_through_an_outage_and_a_newcomer_finds_them(control, mes
     newcomer = mesh.agent("newcomer")
     eventually(lambda: newcomer.list_mem_keys("target") == ["added", "data"], "republishing")
     eventually(lambda: len(newcomer.list_agents()) == 3, "everyone's return")
-    assert np.array_equal(Pair(newcomer, "target").fetch(), truth)
+    assert np.array_equal(Pair(newcomer, "target").fetch(), expected)
 
 
 @only_tcp
 @pytest.mark.parametrize("outage", ["freeze", "kill"])
 def test_a_broken_link_heals_without_the_control_plane(control, mesh, outage):
-    pair, target, truth = connect(mesh, timeout=TIMEOUT)
+    pair, target, expected = connect(mesh, timeout=TIMEOUT)
     getattr(control, outage)()
     target.freeze()
     eventually(lambda: not pair.agent.query_connection("target").is_connected(), "the link's end")
     target.thaw()
-    assert np.array_equal(once_healed(pair.fetch), truth)
+    assert np.array_equal(once_healed(pair.fetch), expected)
     with within(TIMEOUT + PROMPTLY):
         pair.agent.shutdown()
 
 
 @only_tcp
 def test_an_agent_whose_lease_ran_out_while_it_was_frozen_comes_back(mesh):
-    pair, target, truth = connect(mesh)
+    pair, target, expected = connect(mesh)
     target.freeze()
     eventually(lambda: "target" not in pair.agent.list_agents(), "the lease's end")
     target.thaw()
-    assert np.array_equal(pair.fetch(), truth)
+    assert np.array_equal(pair.fetch(), expected)
     eventually(lambda: pair.agent.list_mem_keys("target") == ["data"], "republishing")
 
 

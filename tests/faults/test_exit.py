@@ -1,4 +1,4 @@
-"""A real interpreter that exits without `shutdown()`."""
+"""A real interpreter may exit without calling `shutdown()`."""
 
 import json
 import re

@@ -1,4 +1,4 @@
-"""A fork while the agent runs. The forking agent is in a process of its own."""
+"""A process may fork while its agent runs. The forking agent is in a process of its own."""
 
 import contextlib
 import gc
@@ -25,7 +25,7 @@ from tests.support.waiting import DEADLINE
 
 
 def in_child(function, *args):
-    """Call it in a forked child, and return the child's exit code."""
+    """Call `function` in a forked child, and return the child's exit code."""
     if not (pid := os.fork()):
         try:
             signal.alarm(DEADLINE // 2)
@@ -38,10 +38,10 @@ def in_child(function, *args):
 
 
 def linked_both_ways(mesh):
-    pair, parent, truth = connect(mesh, shared=True)
-    pair.agent.register_tensor("data", truth)
+    pair, parent, expected = connect(mesh, shared=True)
+    pair.agent.register_tensor("data", expected)
     parent.run(lambda it: setattr(it, "pair", Pair(it.agent, "initiator")))
-    return pair, parent, truth
+    return pair, parent, expected
 
 
 def test_a_child_gets_mesh_errors_and_harms_nothing(mesh):
@@ -67,15 +67,15 @@ def test_a_child_gets_mesh_errors_and_harms_nothing(mesh):
         vars(it).clear()
         gc.collect()
 
-    pair, parent, truth = linked_both_ways(mesh)
+    pair, parent, expected = linked_both_ways(mesh)
     parent.run(lambda it: setattr(it, "pending", it.pair.endless("read")))
     assert parent.run(lambda it: in_child(misuse, it)) == 0
     assert parent.run(lambda it: it.pending.cancel())
     assert isinstance(
         parent.run(lambda it: it.pending.exception(DEADLINE)), meshrdma.TransferCancelled
     )
-    assert np.array_equal(parent.run(lambda it: it.pair.fetch()), truth)
-    assert np.array_equal(pair.fetch(), truth)
+    assert np.array_equal(parent.run(lambda it: it.pair.fetch()), expected)
+    assert np.array_equal(pair.fetch(), expected)
     assert "target" in pair.agent.list_agents()
 
 
@@ -89,7 +89,8 @@ def test_a_live_child_neither_takes_its_parents_pages_nor_hides_its_death(mesh):
     pair, parent, _ = connect(mesh)
     child = parent.run(leave_a_child)
     try:
-        parent.run(lambda it: it.tensors["data"].fill(3))  # copy-on-write would part them here
+        # Copy-on-write would give the parent new pages here.
+        parent.run(lambda it: it.tensors["data"].fill(3))
         assert (pair.fetch() == 3).all()
         pair.store(4)
         assert (parent.contents("data") == 4).all()
@@ -111,6 +112,6 @@ def test_a_child_can_start_its_own_agent_and_read_from_its_parent(mesh):
         with meshrdma.start_peer_agent(url, "child", **options) as agent:
             assert np.array_equal(Pair(agent, "target").fetch(), it.tensors["data"])
 
-    pair, parent, truth = connect(mesh, size=SIZE // 8)
+    pair, parent, expected = connect(mesh, size=SIZE // 8)
     assert parent.run(lambda it: in_child(read_from_parent, it)) == 0
-    assert np.array_equal(pair.fetch(), truth)
+    assert np.array_equal(pair.fetch(), expected)

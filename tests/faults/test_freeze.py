@@ -1,4 +1,4 @@
-"""SIGSTOP of either end, and a GIL that is never let go."""
+"""Either end is frozen by SIGSTOP, or never releases its GIL."""
 
 import ctypes
 import gc
@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import meshrdma
-from tests.faults.hammer import OFFERED, POISON, Hammer, offer
+from tests.faults.hammer import INITIAL, POISON, Hammer, register_data
 from tests.faults.pair import (
     PROMPTLY,
     SIZE,
@@ -31,7 +31,7 @@ from tests.support.waiting import DEADLINE, eventually
 @local_and_tcp
 def test_a_frozen_target_fails_every_pending_transfer_once_after_the_timeout(mesh):
     pair, target, _ = connect(mesh, timeout=TIMEOUT)
-    transfers = [pair.scattered(verb, times=32) for verb in ("read", "write") * 4]
+    transfers = [pair.scattered(op, times=32) for op in ("read", "write") * 4]
     target.freeze()
     transfers.append(pair.scattered("read"))
     frozen_at = time.monotonic()
@@ -42,14 +42,14 @@ def test_a_frozen_target_fails_every_pending_transfer_once_after_the_timeout(mes
 
 
 def test_a_link_to_a_frozen_target_ends_and_heals_with_the_same_handles(mesh):
-    pair, target, truth = connect(mesh, timeout=TIMEOUT)
+    pair, target, expected = connect(mesh, timeout=TIMEOUT)
     target.freeze()
     connection = pair.agent.query_connection("target")
     eventually(lambda: not connection.is_connected(), "the link's end", TIMEOUT + PROMPTLY)
     with within(TIMEOUT + PROMPTLY), pytest.raises(meshrdma.PeerUnavailable):
         pair.submit("read").wait(DEADLINE)
     target.thaw()
-    assert np.array_equal(once_healed(pair.fetch), truth)
+    assert np.array_equal(once_healed(pair.fetch), expected)
 
 
 @only_tcp
@@ -70,14 +70,14 @@ def test_a_write_to_a_suspended_receiver_stays_pending(mesh, length):
 def test_a_stalled_peer_does_not_stop_traffic_to_others(mesh):
     stalled, target, _ = connect(mesh)
     target.freeze()
-    stuck = [stalled.scattered(verb, times=8) for verb in ("write", "read")]
-    truth = mesh.target("other").register("data", SIZE, seed=1)
+    stuck = [stalled.scattered(op, times=8) for op in ("write", "read")]
+    expected = mesh.target("other").register("data", SIZE, seed=1)
     other = Pair(stalled.agent, "other")
     with within(PROMPTLY):
         for _ in range(200):
             other.submit("read", length=4096).wait(DEADLINE)
         other.scattered("read").wait(DEADLINE)
-    assert np.array_equal(other.buffer, truth)
+    assert np.array_equal(other.buffer, expected)
     assert not any(transfer.done() for transfer in stuck)
     target.thaw()
     assert errors_of(stuck) == [None, None]
@@ -85,7 +85,7 @@ def test_a_stalled_peer_does_not_stop_traffic_to_others(mesh):
 
 def test_an_initiator_that_was_frozen_for_too_long_carries_on_afterwards(mesh):
     owner = mesh.agent("owner", timeout=TIMEOUT)
-    offer(owner)
+    register_data(owner)
     hammer = Hammer(mesh, "owner", "write", timeout=TIMEOUT)
     connection = owner.query_connection("hammer")
     hammer.process.freeze()
@@ -94,30 +94,31 @@ def test_an_initiator_that_was_frozen_for_too_long_carries_on_afterwards(mesh):
     hammer.await_more("successes")
 
 
-def test_unregistering_outlasts_an_idle_frozen_holder_and_shuts_it_out(mesh):
+def test_unregistering_outlasts_an_idle_frozen_peer_and_shuts_it_out(mesh):
     owner = mesh.agent("owner", timeout=TIMEOUT)
-    memory = offer(owner, shared=True)
-    holder = mesh.target("holder")
-    holder.run(lambda it: setattr(it, "pair", Pair(it.agent, "owner")))
-    holder.freeze()
-    holder.begin(lambda it: once_healed(lambda: it.pair.store(1)))  # its first act on thawing
+    memory = register_data(owner, shared=True)
+    frozen = mesh.target("frozen")
+    frozen.run(lambda it: setattr(it, "pair", Pair(it.agent, "owner")))
+    frozen.freeze()
+    # This write is the first thing that it does when it thaws.
+    frozen.begin(lambda it: once_healed(lambda: it.pair.store(1)))
     with within(TIMEOUT + PROMPTLY):
         owner.unregister_memory_region("data")
-    holder.thaw()
+    frozen.thaw()
     with pytest.raises(meshrdma.StaleRegion):
-        holder.finish()
-    assert (memory == OFFERED).all()
+        frozen.finish()
+    assert (memory == INITIAL).all()
 
 
 @only_local
 @pytest.mark.parametrize("shared", [False, True], ids=["plain", "mapped"])
 def test_unregistering_under_a_peer_frozen_in_mid_copy_raises_and_keeps_the_memory(mesh, shared):
     owner = mesh.agent("owner", timeout=TIMEOUT / 2)
-    for attempt in range(8):  # nearly every freeze finds it copying
-        memory = weakref.ref(offer(owner, shared=shared))
+    for attempt in range(8):  # Nearly every freeze finds the writer in the middle of a copy.
+        memory = weakref.ref(register_data(owner, shared=shared))
         writer = mesh.target(f"writer-{attempt}")
         writer.run(_write_for_minutes)
-        eventually(lambda: memory()[0] != OFFERED, "the first write")  # noqa: B023
+        eventually(lambda: memory()[0] != INITIAL, "the first write")  # noqa: B023
         writer.freeze()
         try:
             owner.unregister_memory_region("data")
@@ -148,7 +149,8 @@ def _write_for_minutes(it):
 
 @local_and_tcp
 def test_a_write_that_timed_out_never_lands_after_a_later_one(mesh):
-    target = mesh.target("target")  # patient, so that it still has the old link on thawing
+    # Its timeout is long, so that it still has the old link when it thaws.
+    target = mesh.target("target")
     target.register("data", SIZE)
     pair = Pair(mesh.agent("initiator", timeout=TIMEOUT), "target")
     target.freeze()
@@ -165,7 +167,7 @@ def test_a_write_that_timed_out_never_lands_after_a_later_one(mesh):
 
 
 def test_holding_the_gil_for_longer_than_the_timeout_is_not_death(mesh, caplog):
-    pair, target, truth = connect(mesh, timeout=TIMEOUT)
+    pair, target, expected = connect(mesh, timeout=TIMEOUT)
     caplog.set_level(logging.INFO, "meshrdma")
     caplog.clear()
     # PyDLL keeps the GIL during a call.
@@ -175,5 +177,5 @@ def test_holding_the_gil_for_longer_than_the_timeout_is_not_death(mesh, caplog):
         pair.scattered("read").wait(TIMEOUT)
         time.sleep(0.1)
     assert target.finish() == 0
-    assert np.array_equal(pair.buffer, truth)
-    assert not caplog.messages  # the end of a link would be among them
+    assert np.array_equal(pair.buffer, expected)
+    assert not caplog.messages  # The end of a link would have been logged.

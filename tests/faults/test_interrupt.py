@@ -1,4 +1,4 @@
-"""Ctrl-C in each call that blocks."""
+"""Ctrl-C ends each call that blocks."""
 
 import os
 import signal

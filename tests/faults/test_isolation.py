@@ -19,7 +19,7 @@ def mesh(ctrl_url):
 
 
 def unprivileged(mesh, alias, **how):
-    """It first uses an agent as root, since the interpreter's files may be closed to others."""
+    """Start a target as nobody. It first runs an agent as root, which can read all of Python."""
     isolation.require_root()
     url, scope = mesh.url, f"{mesh.scope}-warm-up"
 
@@ -32,7 +32,7 @@ def unprivileged(mesh, alias, **how):
 
 
 def exchange(user, owner):
-    """Moves both kinds of memory both ways. Returns how the user's connection describes itself."""
+    """Move both kinds of memory both ways. Returns the transport, `passed_over` and `note`."""
 
     def use(it, name):
         it.pair = Pair(it.agent, "owner", name)
@@ -48,8 +48,8 @@ def exchange(user, owner):
         return connection.transport, connection.passed_over, connection.note
 
     for name in ("mapped", "plain"):
-        truth = owner.register(name, SIZE, shared=name == "mapped")
-        assert np.array_equal(user.run(use, name), truth)
+        expected = owner.register(name, SIZE, shared=name == "mapped")
+        assert np.array_equal(user.run(use, name), expected)
         assert (owner.contents(name) == 9).all()
     return user.run(describe)
 

@@ -41,24 +41,24 @@ def test_readers_that_die_abruptly_leave_nothing_behind(mesh):
     def come_and_go(count):
         for _ in range(count):
             reader = mesh.target()
-            assert np.array_equal(reader.run(read_and_keep_reading), truth)
+            assert np.array_equal(reader.run(read_and_keep_reading), expected)
             reader.kill()
 
     owner = mesh.target("owner")
-    truth = owner.register("data", 2**16, shared=True)
+    expected = owner.register("data", 2**16, shared=True)
     assert_flat([owner], come_and_go, 3 if IN_LAB else 100)
 
 
 def test_a_hundred_thousand_transfers_leave_nothing_behind(mesh):
     def transfer(it, count):
         for turn in range(count // 50):
-            verb = "read" if turn % 2 else "write"
-            transfers = [it.pair.submit(verb, length=64) for _ in range(48)]
-            transfers += [it.pair.scattered(verb), it.pair.submit(verb, times=8)]
+            op = "read" if turn % 2 else "write"
+            transfers = [it.pair.submit(op, length=64) for _ in range(48)]
+            transfers += [it.pair.scattered(op), it.pair.submit(op, times=8)]
             transfers[0].add_done_callback(lambda transfer: None)
             transfers[-1].cancel()
             transfers[-1].exception(DEADLINE)
-            for each in transfers[1:-1]:  # the first is dropped unawaited
+            for each in transfers[1:-1]:  # The first is dropped without a wait.
                 each.wait(DEADLINE)
 
     owner, user = two_ends(mesh)
@@ -70,7 +70,7 @@ def test_a_hundred_thousand_transfers_leave_nothing_behind(mesh):
 
 
 def test_ten_thousand_registrations_leave_nothing_behind(mesh):
-    """In batches, since each call waits for the control plane."""
+    """The regions are registered in batches, since each call waits for the control plane."""
 
     def register(it, names):
         it.agent.empty(names[0], 4096, np.uint8)
@@ -83,7 +83,7 @@ def test_ten_thousand_registrations_leave_nothing_behind(mesh):
     def cycle(count):
         names = [f"tensor-{index}" for index in range(min(count, 100))]
         for _ in range(count // len(names)):
-            owner.run(register, names)  # which ends the last turn's registrations
+            owner.run(register, names)  # This ends the registrations of the previous turn.
             user.run(use, names)
         owner.run(lambda it: [it.agent.unregister_memory_region(name) for name in names])
 

@@ -28,14 +28,14 @@ def network():
 
 
 def pair_up(user, owner, size=SIZE):
-    truth = owner.register("data", size)
+    expected = owner.register("data", size)
     peer = owner.alias
     user.run(lambda it: setattr(it, "pair", Pair(it.agent, peer)))
-    return truth
+    return expected
 
 
-def assert_bytes_move_both_ways(user, owner, truth):
-    assert np.array_equal(user.run(lambda it: it.pair.fetch()), truth)
+def assert_bytes_move_both_ways(user, owner, expected):
+    assert np.array_equal(user.run(lambda it: it.pair.fetch()), expected)
     user.run(lambda it: it.pair.store(9))
     assert (owner.contents("data") == 9).all()
 
@@ -49,19 +49,19 @@ def test_hosts_use_tcp_and_say_why_not_local(network):
 
 
 @pytest.mark.parametrize("deaf", ["user", "owner"])
-def test_a_partition_fails_transfers_on_time_and_heals_with_no_late_write(network, deaf):
+def test_a_partition_fails_transfers_on_time_and_heals_with_no_late_write(network, blocked):
     hosts = {alias: network.host(alias, timeout=TIMEOUT) for alias in ("user", "owner")}
     user, owner = hosts.values()
     pair_up(user, owner)
     user.run(lambda it: setattr(it, "pending", [it.pair.endless("write") for _ in range(3)]))
-    other = owner if deaf == "user" else user
-    hosts[deaf].filter_input(f"ip saddr {other.address} drop")
+    other = owner if blocked == "user" else user
+    hosts[blocked].filter_input(f"ip saddr {other.address} drop")
     with within(2 * TIMEOUT + PROMPTLY):
         assert all_unavailable(user.run(lambda it: errors_of(it.pending)))
     with within(TIMEOUT + PROMPTLY), pytest.raises(meshrdma.PeerUnavailable):
         user.run(lambda it: it.pair.store(1))
 
-    hosts[deaf].filter_input()
+    hosts[blocked].filter_input()
     user.run(lambda it: once_healed(lambda: it.pair.store(2)))
     assert (user.run(lambda it: it.pair.fetch()) == 2).all()
     assert (owner.contents("data") == 2).all()
@@ -69,22 +69,22 @@ def test_a_partition_fails_transfers_on_time_and_heals_with_no_late_write(networ
 
 def test_a_partition_shorter_than_the_timeout_fails_nothing(network):
     user, owner = network.host("user"), network.host("owner")
-    truth = pair_up(user, owner)
+    expected = pair_up(user, owner)
     owner.filter_input("drop")
     user.run(lambda it: setattr(it, "pending", it.pair.submit("read")))
     with pytest.raises(TimeoutError):
         user.run(lambda it: it.pending.wait(0.3))
     owner.filter_input()
     user.run(lambda it: it.pending.wait(DEADLINE))
-    assert np.array_equal(user.run(lambda it: it.pair.buffer), truth)
+    assert np.array_equal(user.run(lambda it: it.pair.buffer), expected)
 
 
 def test_packet_loss_changes_no_byte(network):
     user, owner = network.host("user"), network.host("owner")
-    truth = pair_up(user, owner, 2**21)
+    expected = pair_up(user, owner, 2**21)
     for host in (user, owner):
         host.filter_input("numgen inc mod 20 == 10 counter drop")
-    assert_bytes_move_both_ways(user, owner, truth)
+    assert_bytes_move_both_ways(user, owner, expected)
     for host in (user, owner):
         assert int(re.search(r"packets (\d+)", host.filter_report())[1]) > 0
 
@@ -131,7 +131,7 @@ def test_an_explicit_address_wins(network):
     user = network.host("user")
     owner = network.host("owner", before=["address add 10.2.0.1/32 dev lo"], advertise="10.2.0.1")
     user.ip(f"route add 10.2.0.1 via {owner.address}")
-    user.filter_input("tcp flags == syn drop")  # so the link cannot come about the other way
+    user.filter_input("tcp flags == syn drop")  # This keeps the owner from dialling instead.
     assert advertised(user, "owner") == "10.2.0.1"
     assert_bytes_move_both_ways(user, owner, pair_up(user, owner))
 

@@ -1,4 +1,4 @@
-"""What a process holds of the things that leak."""
+"""Measures a process's use of the resources that can leak."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -21,7 +21,7 @@ class Usage(NamedTuple):
         return cls(process.num_fds(), process.num_threads(), mappings, private_kib)
 
     def growth_over(self, before, slack):
-        """Each figure that has grown by more than its slack, in words."""
+        """Describe each figure that has grown by more than its slack."""
         return [
             f"{name} grew from {old} to {new}"
             for name, old, new, allowed in zip(self._fields, before, self, slack, strict=True)

@@ -1,4 +1,4 @@
-"""Builds shim.c, puts it in front of libibverbs in one process, and steers it there."""
+"""Builds shim.c, which wraps libibverbs to inject faults and limits, and controls it."""
 
 import ctypes
 import hashlib
@@ -18,7 +18,7 @@ def _counters(names):
     return type("Counters", (ctypes.Structure,), {"_fields_": fields})
 
 
-# In the order of shim.c's structures.
+# The fields are in the order of shim.c's structures.
 _Limits = _counters(
     "reads_served reads_initiated inline_bytes send_slots message_bytes region_bytes"
 )
@@ -29,7 +29,7 @@ _Seen = _counters(
 
 
 def build():
-    """The library's path. It is cached, so the guest finds what the host has built."""
+    """Return the library's path. It is cached, so the guest finds what the host has built."""
     digest = hashlib.sha256(_SOURCE.read_bytes()).hexdigest()[:16]
     library = lab.cache_folder() / f"shim-{digest}.so"
     if not library.exists():
@@ -41,10 +41,10 @@ def build():
 
 
 class Shim:
-    """Loading it globally does what LD_PRELOAD would, for a process that is already running."""
+    """The loaded shim. Loading it globally has the effect of LD_PRELOAD in a running process."""
 
     def __init__(self, **limits):
-        assert "meshrdma._transports._rdma" not in sys.modules, "too late to get in front"
+        assert "meshrdma._transports._rdma" not in sys.modules, "libibverbs is loaded already"
         self._library = ctypes.CDLL(str(build()), ctypes.RTLD_GLOBAL)
         self._library.shim_fail.argtypes = [ctypes.c_char_p, ctypes.c_long, ctypes.c_long]
         self._library.shim_fail.restype = None
@@ -57,17 +57,17 @@ class Shim:
         """Let `call` succeed `after` times, then make it fail with EIO."""
         self._library.shim_fail(call.encode(), after, times)
 
-    def mend(self):
+    def stop_failing(self):
         self.fail("", times=0)
 
     def seen(self):
-        """How many calls were failed or exceeded a limit, and the last queue pair's settings."""
+        """Return the counts of failed and over-limit calls, and the last queue pair's settings."""
         seen = _Seen.in_dll(self._library, "shim_seen")
         return types.SimpleNamespace(**{name: getattr(seen, name) for name, _ in seen._fields_})
 
 
 def install(**limits):
-    """A `prepare` step for `Mesh.target`, which gives the process `it.shim`."""
+    """Return a `prepare` step for `Mesh.target`, which gives the process `it.shim`."""
 
     def prepare(it):
         it.shim = Shim(**limits)

@@ -1,4 +1,4 @@
-"""Discovery against pyverbs, on whatever RDMA devices this host has."""
+"""Device discovery agrees with pyverbs, on whatever RDMA devices this host has."""
 
 import pytest
 
@@ -15,7 +15,7 @@ def witnessed():
 
 @pytest.fixture(scope="module")
 def reported(ctrl_url):
-    """Each device's ports, as a peer would get them from the control plane."""
+    """Return each device's ports, as a peer would get them from the control plane."""
     with Mesh(ctrl_url) as mesh:
         alias = mesh.agent(device=None).alias
         nics = mesh.agent().get_resource(alias)["nics"]
@@ -24,7 +24,7 @@ def reported(ctrl_url):
 
 @pytest.fixture
 def ports(reported, witnessed):
-    """Pairs: a port as reported, and as witnessed."""
+    """Return each port twice: as meshrdma reports it, and as pyverbs sees it."""
     pairs = [
         pair for name in reported for pair in zip(reported[name], witnessed[name], strict=True)
     ]

@@ -1,6 +1,6 @@
-"""What pyverbs says of this host's devices, by a route that shares no code with meshrdma.
+"""Describes this host's devices through pyverbs, which shares no code with meshrdma.
 
-Debian builds pyverbs for its own Python alone, so `devices` runs this file under that one.
+Debian builds pyverbs only for the system's Python, so `devices` runs this file under that one.
 """
 
 import json
@@ -20,7 +20,7 @@ def is_installed():
 
 
 def devices():
-    """Each device's ports by its name. A port's "gids" lists the entries of its table."""
+    """Return each device's ports by its name. A port's "gids" lists the entries of its table."""
     done = subprocess.run([_PYTHON, "-I", __file__], capture_output=True, text=True, timeout=120)
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout)

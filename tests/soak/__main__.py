@@ -23,7 +23,8 @@ def main():
     if options.agents <= LONG_LIVED:
         parser.error(f"--agents must be more than {LONG_LIVED}")
 
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # leave no process behind
+    # Unwinding on SIGTERM leaves no process behind.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     print(f"seed {options.seed}: {options.agents} agents for {options.seconds:g} s", flush=True)
     with Soak(options.seed, options.agents, options.transports.split(",")) as soak:
         try:

@@ -1,4 +1,4 @@
-"""The processes of a soak, as its driver sees them."""
+"""Starts, calls and kills the agents' processes for the driver."""
 
 import collections
 import threading
@@ -9,23 +9,24 @@ from tests.soak.payload import Violation
 from tests.support.process import Process
 from tests.support.waiting import DEADLINE, eventually
 
-LONG_LIVED = 2  # the first seats are never restarted, so that a leak can add up
+LONG_LIVED = 2  # This many nodes are never restarted, so that a leak can add up.
 
 # multiprocessing polls every child whenever it starts one, and is not thread-safe about it.
 _children = threading.Lock()
 
 
-class Seat:
+class Node:
     """An alias, and the process that has it now."""
 
-    def __init__(self, url, rush_path, index, size, transports):
+    def __init__(self, url, burst_path, index, size, transports):
         self.index = index
         self.size = size
         self.alias = alias_of(index)
         self.process = None
         self.past_counts = collections.Counter()
-        self.farewells = []  # the peers that its last writes must have reached, with their tokens
-        self._places = url, rush_path
+        # These are the peers that its final writes must have reached, each with the write's token.
+        self.final_writes = []
+        self._url_and_path = url, burst_path
         self._transports = transports[-1:] if index % 4 == 1 else transports
 
     @property
@@ -33,7 +34,7 @@ class Seat:
         return self.index < LONG_LIVED
 
     def next_region(self, rng):
-        """A key, and whether to use `agent.empty`. The long-lived keep to one kind of memory."""
+        """Return a key, and whether to use `agent.empty`. Long-lived nodes keep to one kind."""
         shared = self.index == 0 if self.is_long_lived else rng.random() < 0.5
         return rng.randrange(1, payload.KEYS), shared
 
@@ -42,7 +43,7 @@ class Seat:
             self.process = Process()
         seed = rng.getrandbits(32)
         arguments = (
-            *self._places,
+            *self._url_and_path,
             self.index,
             self.size,
             self._transports,

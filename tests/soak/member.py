@@ -1,4 +1,4 @@
-"""One run of one agent, inside its own process."""
+"""Runs one agent and its traffic, inside the agent's own process."""
 
 import collections
 import faulthandler
@@ -13,11 +13,11 @@ import time
 import traceback
 
 import meshrdma
+from tests.soak.burst import Burst
 from tests.soak.messages import Receiver
-from tests.soak.notices import Ledger
+from tests.soak.notifications import NotificationChecker
 from tests.soak.payload import Violation, expect
-from tests.soak.rush import Rush
-from tests.soak.served import Served, until_peers_are_quiet
+from tests.soak.served import ServedRegion, until_peers_are_quiesced
 from tests.soak.traffic import Traffic
 from tests.support.waiting import DEADLINE, IN_LAB, eventually
 
@@ -29,7 +29,7 @@ def alias_of(index):
 
 
 class _Log(logging.Handler):
-    """Keeps the latest records, to explain a finding. An ERROR is one itself."""
+    """Keeps the latest records, to explain a finding. An ERROR record is itself a finding."""
 
     def __init__(self, findings):
         super().__init__()
@@ -44,9 +44,9 @@ class _Log(logging.Handler):
 
 
 class Member:
-    def __init__(self, url, rush_path, index, size, transports, seed, key, shared):
+    def __init__(self, url, burst_path, index, size, transports, seed, key, shared):
         faulthandler.enable()
-        if index == 0 and not IN_LAB:  # it never restarts, so the import is paid once
+        if index == 0 and not IN_LAB:  # This agent never restarts, so torch is imported only once.
             importlib.import_module("torch").set_num_threads(1)
         self._findings = []
         self._log = _Log(self._findings)
@@ -56,18 +56,18 @@ class Member:
         sys.unraisablehook = lambda hook: self._report("unraisable", hook.exc_value)
 
         self._agent = _join(url, alias_of(index), transports, replace=bool(seed % 2))
-        self._served = Served(self._agent, size)
+        self._served = ServedRegion(self._agent, size)
         self._served.register(key, shared)
-        self._ledger = Ledger()
+        self._checker = NotificationChecker()
         self._is_shut_down = False
-        rush = Rush(rush_path, size)
+        burst = Burst(burst_path, size)
         self._traffic = [
             Traffic(
                 self._agent,
                 index,
                 alias_of(peer),
                 [seed, peer],
-                functools.partial(rush.is_on, index, peer),
+                functools.partial(burst.is_on, index, peer),
                 self._report,
             )
             for peer in range(size)
@@ -87,14 +87,14 @@ class Member:
         self._served.register(key, shared)
 
     def disconnect(self, peer, pause, must_stay_out):
-        until_peers_are_quiet(self._agent.disconnect, alias_of(peer))
+        until_peers_are_quiesced(self._agent.disconnect, alias_of(peer))
         before = self._served.slot(peer).copy()
         time.sleep(pause)
         if must_stay_out:
             expect(self._served.slot(peer), before, f"the slot of {peer}, which was disconnected")
         self._agent.connect_to(alias_of(peer))
 
-    def strike(self, fault, count):
+    def arm(self, fault, count):
         for traffic in self._traffic:
             traffic.due[fault] = count
 
@@ -114,27 +114,29 @@ class Member:
             raise Violation(f"a forked child ended with {code}")
 
     def stop_traffic(self):
-        """The receivers go last, since a peer that is stopping too may be waiting for one."""
+        """Stop the receivers last, since a peer that is stopping too may be waiting for one."""
         for threads in (self._traffic, self._threads):
             for thread in threads:
                 thread.stopping.set()
             eventually(lambda: not any(map(threading.Thread.is_alive, threads)), "traffic's end")  # noqa: B023
 
-    def say_farewell(self, peers, token, path):
+    def submit_final_writes(self, peers, token, path):
         """Returns the peers that a write is under way to. What the exit prints goes to `path`."""
         sys.stderr = open(path, "w", buffering=1)  # noqa: SIM115
-        return [it.peer for it in self._traffic if it.peer in peers and it.say_farewell(token)]
+        return [
+            it.peer for it in self._traffic if it.peer in peers and it.submit_final_write(token)
+        ]
 
-    def has_heard(self, token):
+    def has_final_write(self, token):
         self.audit()
-        return token in self._ledger.farewells
+        return token in self._checker.final_writes
 
     def shut_down(self):
         self._is_shut_down = True
         try:
             self._agent.shutdown()
         except meshrdma.PeerUnavailable:
-            return  # a peer is frozen in mid-copy, so the memory is still its to touch
+            return  # A peer is frozen in mid-copy, so it may still touch the memory.
         except meshrdma.DeliveryError as error:
             raise Violation("every transfer had been waited for") from error
         self._served.retire()
@@ -144,7 +146,7 @@ class Member:
         for traffic in self._traffic:
             traffic.dropped.audit()
         if not self._is_shut_down:
-            self._ledger.check(self._agent.poll_notifications())
+            self._checker.check(self._agent.poll_notifications())
         if self._findings:
             raise Violation("\n".join(self._findings))
 
@@ -167,12 +169,12 @@ class Member:
         return "\n".join(lines)
 
     def _report(self, where, error):
-        story = "".join(traceback.format_exception(error))
-        self._findings.append(f"at {time.strftime('%X')}, {where}: {story}")
+        trace = "".join(traceback.format_exception(error))
+        self._findings.append(f"at {time.strftime('%X')}, {where}: {trace}")
 
 
 def _join(url, alias, transports, replace):
-    """The control plane may be down, or may not have seen the last run end."""
+    """Keep trying, as the control plane may be down or may not have seen the previous run end."""
     deadline = time.monotonic() + DEADLINE
     while True:
         try:

@@ -9,8 +9,8 @@ import numpy as np
 
 import meshrdma
 from tests.soak import payload
-from tests.soak.loose import check_guards
 from tests.soak.payload import GAP, GUARD, KEYS, POISON, Violation, expect
+from tests.soak.unregistered import check_guards
 from tests.soak.waiting import FAULT_ERRORS, cancel_a_task
 from tests.support.waiting import DEADLINE
 
@@ -73,7 +73,8 @@ class Receiver(threading.Thread):
         series, number, succeeded, key = _HEAD.unpack_from(message)
         expect(message[_HEAD.size :], payload.tape(key)[_HEAD.size : len(message)], "a message")
         check_guards(self._whole)
-        if series != self._series:  # earlier ones may have gone to an earlier run of this alias
+        # Earlier messages may have gone to an earlier run of this alias.
+        if series != self._series:
             self._series, self._seen = series, [succeeded]
         if number <= self._seen[-1]:
             raise Violation(f"message {number} of {self._peer} came after {self._seen[-1]}")

@@ -11,11 +11,11 @@ import mmap
 import numpy as np
 
 GUARD = 0xFA
-POISON = 0xFB  # fills memory that no transfer may touch any more
-SPAN = 2 * 2**20  # of the source, and of each slot
+POISON = 0xFB  # This fills memory that no transfer may touch any more.
+SPAN = 2 * 2**20  # the size of the source, and of each slot
 KEYS = 2**20
 KEY_BYTES = 8
-GAP = 4096 + 24  # so that nothing is aligned
+GAP = 4096 + 24  # The odd size keeps everything unaligned.
 SOURCE = KEY_BYTES + GAP
 
 _TAPE = np.random.default_rng(0).integers(GUARD, size=KEYS + SPAN, dtype=np.uint8)
@@ -34,14 +34,14 @@ def slot_offset(writer):
 
 
 def filled(size, value):
-    """Straight from the kernel, so that the allocator's habits do not blur memory figures."""
+    """Return memory straight from the kernel, so that malloc's caching does not blur figures."""
     array = np.frombuffer(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE), np.uint8)
     array[:] = value
     return array
 
 
 def expect(actual, expected, what):
-    """`expected` is an array, or the value of every byte."""
+    """Compare `actual` with an array, or with one value for every byte."""
     if (differs := actual != expected).any():
         wrong = np.flatnonzero(differs)
         wanted = np.broadcast_to(expected, actual.shape)
@@ -52,7 +52,7 @@ def expect(actual, expected, what):
 
 
 def random_pieces(rng, span):
-    """Rows of (local offset, remote offset, length) within `span`. None overlap on either side."""
+    """Draw rows of (local offset, remote offset, length) in `span`, with no overlap on any side."""
     count = 1 if rng.random() < 0.4 else min(int(2 ** rng.uniform(1, 10)), span // 16)
     cell = span // count
     longest = cell if rng.random() < 0.3 else int(cell ** rng.random())

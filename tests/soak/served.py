@@ -15,7 +15,7 @@ NAME = "served"
 WATCHED = 2
 
 
-class Served:
+class ServedRegion:
     def __init__(self, agent, writers):
         self._agent = agent
         self._writers = writers
@@ -34,11 +34,11 @@ class Served:
             self._agent.register_tensor(NAME, self._bytes)
 
     def unregister(self):
-        until_peers_are_quiet(self._agent.unregister_memory_region, NAME)
+        until_peers_are_quiesced(self._agent.unregister_memory_region, NAME)
         self.retire()
 
     def retire(self):
-        """No peer may touch it from now on."""
+        """Poison the memory, which no peer may touch from now on."""
         self.audit()
         self._whole[:] = POISON
         self._retired.append(self._whole)
@@ -63,14 +63,14 @@ class Served:
                 raise Violation(f"agent {writer} sent bytes of a buffer after its write was over")
 
     def _lay_out(self, key):
-        """The key goes last: `agent.empty` memory is served from the start, and reads as key 0."""
+        """Write the key last, as `agent.empty` memory is served at once and reads as key 0."""
         self._key = key
         self._bytes[payload.KEY_BYTES :] = GUARD
         self._bytes[SOURCE:][:SPAN] = payload.tape(key)
         self._bytes[: payload.KEY_BYTES].view(np.int64)[0] = key
 
 
-def until_peers_are_quiet(call, *args):
+def until_peers_are_quiesced(call, *args):
     """Repeat a call that may raise for as long as a peer is frozen in mid-copy."""
     deadline = time.monotonic() + DEADLINE
     while time.monotonic() < deadline:

@@ -8,30 +8,31 @@ import numpy as np
 
 import meshrdma
 from tests.soak import payload, served
-from tests.soak.loose import Dropped, Loose
 from tests.soak.messages import Sender
-from tests.soak.notices import Series
+from tests.soak.notifications import Series
 from tests.soak.payload import GAP, POISON, SOURCE, SPAN, Violation, expect
+from tests.soak.unregistered import DroppedBuffers, GuardedBuffer
 from tests.soak.waiting import FAULT_ERRORS, cancel_a_task
 from tests.support.waiting import DEADLINE
 
 _LONGEST_PAUSE = 0.15
-_MOMENTS = [0, 1e-4, 1e-3]
-_SHIFTS = [0, 2, 3, 4, 5, 6, 7, 9, 12]  # a cycle covers SPAN >> one of these
+_SHORT_DELAYS = [0, 1e-4, 1e-3]
+_SHIFTS = [0, 2, 3, 4, 5, 6, 7, 9, 12]  # A cycle covers SPAN shifted right by one of these.
 
 
 class Traffic(threading.Thread):
-    def __init__(self, agent, writer, peer, seed, is_rushed, report):
+    def __init__(self, agent, writer, peer, seed, is_bursting, report):
         super().__init__(name=f"traffic to {peer}", daemon=True)
         self.peer = peer
         self.counts = collections.Counter()
-        self.cycles = 0  # of a read, a write and a check of the slot, all successful
+        self.cycles = 0  # A cycle is a read, a write and a check of the slot, all successful.
         self.last_error = None
-        self.due = collections.Counter()  # how many more transfers each kind of fault is to strike
-        self.dropped = Dropped()
+        # This counts how many more transfers each kind of fault is to hit.
+        self.due = collections.Counter()
+        self.dropped = DroppedBuffers()
         self.stopping = threading.Event()
         self._agent = agent
-        self._is_rushed = is_rushed
+        self._is_bursting = is_bursting
         self._report = report
         self._rng = np.random.default_rng(seed)
         self._sender = Sender(agent, peer, self._rng)
@@ -41,14 +42,14 @@ class Traffic(threading.Thread):
         self._local = agent.register_tensor(f"buffer for {peer}", self._buffer, "none")
         self._expected = payload.filled(SPAN, POISON)
         self._model = payload.filled(SPAN, 0)
-        self._known = 0  # the model is right about this many of the slot's first bytes
+        self._known = 0  # The model is right about this many of the slot's first bytes.
         self._remote = self._tensor = self._key = self._series = None
 
     def run(self):
         while not self.stopping.wait(self._rng.uniform(0, _LONGEST_PAUSE)):
             try:
                 self._cycle()
-                while self._is_rushed():
+                while self._is_bursting():
                     self._cycle()
             except (*FAULT_ERRORS, meshrdma.TransferCancelled) as error:
                 self.counts[type(error).__name__] += 1
@@ -71,14 +72,16 @@ class Traffic(threading.Thread):
         self._known = max(known, span)
         self._read(self._slot, span, everything, self._model)
         self._series.send_with(self._read_strided)
-        if self._strikes("free"):
+        if self._should_inject("free"):
             self._tensor[SOURCE:][:span].read(self.dropped.make(span))
         if self._rng.random() < 0.1:
-            self._sender.send(self._rng.choice(_MOMENTS) if self._strikes("deadline") else None)
+            self._sender.send(
+                self._rng.choice(_SHORT_DELAYS) if self._should_inject("deadline") else None
+            )
         self.cycles += 1
 
-    def say_farewell(self, token):
-        """Submits a write and waits for nothing. False if it could not even be submitted."""
+    def submit_final_write(self, token):
+        """Submit a write and wait for nothing. Returns False if it could not be submitted."""
         try:
             remote = self._agent.remote(self.peer, served.NAME)[self._slot :][:SPAN]
             remote.write(payload.tape(0), notify=token)
@@ -86,19 +89,20 @@ class Traffic(threading.Thread):
             return False
         return True
 
-    def _strikes(self, fault):
+    def _should_inject(self, fault):
         if is_due := self.due[fault] > 0:
             self.due[fault] -= 1
-            self.counts[f"struck by {fault}"] += 1
+            self.counts[f"injected: {fault}"] += 1
         return is_due
 
     def _resolve(self):
-        """The key is read once: for as long as the handle works, it must lead to these bytes."""
-        tensor = self._agent.remote(self.peer, served.NAME)  # first, so that it is never the newer
+        """Get a handle and read the key. While the handle works, it must give that key's bytes."""
+        # The tensor is resolved first, so that it is never newer than the handle.
+        tensor = self._agent.remote(self.peer, served.NAME)
         remote = self._agent.get_handle(served.NAME, self.peer)
         keys = set()
         try:
-            for _ in range(2):  # one read could be torn by the owner's store
+            for _ in range(2):  # A single read could be torn by the owner's store.
                 self._finish(
                     self._agent.read(self.peer, [(self._local, remote, 0, 0, payload.KEY_BYTES)])
                 )
@@ -114,11 +118,11 @@ class Traffic(threading.Thread):
         self._tensor, self._series = tensor, Series()
         return True
 
-    def _read(self, base, span, pieces, truth):
+    def _read(self, base, span, pieces, source):
         buffer, expected = self._buffer[:span], self._expected[:span]
         expected[:] = POISON
         for here, there, length in pieces.tolist():
-            expected[here : here + length] = truth[there : there + length]
+            expected[here : here + length] = source[there : there + length]
         try:
             self._move("read", base, pieces)
             what = "the source" if base == SOURCE else "what was written"
@@ -126,12 +130,12 @@ class Traffic(threading.Thread):
         finally:
             buffer[:] = POISON
 
-    def _read_strided(self, notice):
+    def _read_strided(self, notification):
         key = slice(self._rng.integers(9), self._rng.integers(9, 4000), self._rng.integers(1, 9))
         remote = self._tensor[SOURCE:][key]
-        out = Loose(remote.nbytes)
-        transfer = remote.read(out.bytes, notify=notice)
-        if remote.nbytes and self._strikes("resize"):
+        out = GuardedBuffer(remote.nbytes)
+        transfer = remote.read(out.bytes, notify=notification)
+        if remote.nbytes and self._should_inject("resize"):
             out.check_held()
         transfer.exception(DEADLINE)
         arrived = out.take()
@@ -148,38 +152,38 @@ class Traffic(threading.Thread):
         for here, there, length in pieces.tolist():
             self._model[there : there + length] = data[here : here + length]
 
-    def _move(self, verb, base, pieces):
-        """As one to three transfers at once, all of which are over on return."""
+    def _move(self, op, base, pieces):
+        """Move the pieces as one to three concurrent transfers, which have all ended on return."""
         parts = np.array_split(pieces, min(len(pieces), self._rng.integers(1, 4)))
         transfers, cancelled = [], None
         try:
-            timeout = self._rng.choice(_MOMENTS) if self._strikes("deadline") else None
+            timeout = self._rng.choice(_SHORT_DELAYS) if self._should_inject("deadline") else None
             for part in parts:
                 transfers.append(
-                    self._submit(verb, base, part, timeout if part is parts[-1] else None)
+                    self._submit(op, base, part, timeout if part is parts[-1] else None)
                 )
             if timeout is not None:
                 cancelled = transfers[-1]
-            elif self._strikes("cancel"):
-                time.sleep(self._rng.choice(_MOMENTS))
+            elif self._should_inject("cancel"):
+                time.sleep(self._rng.choice(_SHORT_DELAYS))
                 (cancelled := transfers[-1]).cancel()
-            elif self._strikes("cancel_task"):
-                cancel_a_task(cancelled := transfers[-1], self._rng.choice(_MOMENTS))
+            elif self._should_inject("cancel_task"):
+                cancel_a_task(cancelled := transfers[-1], self._rng.choice(_SHORT_DELAYS))
         finally:
-            if self._rng.random() < 0.2:  # the other way to wait
+            if self._rng.random() < 0.2:  # This exercises the other way to wait.
                 meshrdma.wait(transfers, timeout=DEADLINE)
             errors = [transfer.exception(DEADLINE) for transfer in transfers]
         for transfer, error in zip(transfers, errors, strict=True):
             if isinstance(error, meshrdma.TransferCancelled) and transfer is not cancelled:
-                raise Violation(f"nobody cancelled the {verb} that raised {error!r}")
+                raise Violation(f"nobody cancelled the {op} that raised {error!r}")
         for transfer in transfers:
             self._finish(transfer)
         self.counts["bytes"] += int(pieces[:, 2].sum())
 
-    def _submit(self, verb, base, pieces, timeout):
+    def _submit(self, op, base, pieces, timeout):
         here, there, lengths = pieces.T
         if self._rng.random() < 0.5:
-            return getattr(self._agent, f"{verb}_many")(
+            return getattr(self._agent, f"{op}_many")(
                 self._local,
                 self._remote,
                 local_offsets=here,
@@ -188,7 +192,7 @@ class Traffic(threading.Thread):
                 timeout=timeout,
             )
         batch = [(self._local, self._remote, base + b, a, n) for a, b, n in pieces.tolist()]
-        return getattr(self._agent, verb)(self.peer, batch, timeout=timeout)
+        return getattr(self._agent, op)(self.peer, batch, timeout=timeout)
 
     def _finish(self, transfer):
         transfer.wait(DEADLINE)

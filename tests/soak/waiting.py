@@ -1,4 +1,4 @@
-"""How a transfer may end under faults."""
+"""Lists the errors that faults may cause, and cancels a transfer through asyncio."""
 
 import asyncio
 import contextlib
@@ -15,7 +15,7 @@ FAULT_ERRORS = (
 
 
 def cancel_a_task(transfer, seconds):
-    """Awaits it for that long. Its outcome is left for the caller to look at."""
+    """Await the transfer for that long, and leave its outcome for the caller to look at."""
 
     async def main():
         with contextlib.suppress(TimeoutError, meshrdma.MeshError):

@@ -1,4 +1,4 @@
-"""Makes a process an ordinary user's, since root may lock any memory and open any device."""
+"""Runs a process as an ordinary user, since root may lock any memory and open any device."""
 
 import os
 import resource
@@ -9,10 +9,10 @@ _NOBODY = 65534
 
 
 def as_nobody(url, memlock=resource.RLIM_INFINITY):
-    """A `prepare` step for `Mesh.target`."""
+    """Return a `prepare` step for `Mesh.target`."""
 
     def prepare(it):
-        # Loads what an agent imports on demand, as only root may be able to read this Python.
+        # Load what an agent imports on demand, as only root may be able to read this Python.
         meshrdma.start_peer_agent(url, device="rxe1").shutdown()
         resource.setrlimit(resource.RLIMIT_MEMLOCK, (memlock, memlock))
         os.setgroups([])

@@ -1,4 +1,4 @@
-"""The guest's two cables: their traffic, and changes to them that are undone afterwards."""
+"""Measures the guest's two cables, and makes changes to them that are undone afterwards."""
 
 import contextlib
 import fcntl
@@ -21,7 +21,7 @@ _GIDS_IN_USE = 8
 
 class Network(contextlib.ExitStack):
     def unplug(self, cable):
-        """Both ports go down."""
+        """Take the ports at both ends down."""
         self.callback(self.plug_in, cable)
         _set_flags(cable[0], _IFF_MULTICAST)
 
@@ -38,11 +38,11 @@ class Network(contextlib.ExitStack):
             self.enter_context(_qdisc(end, f"netem limit 100000 loss {percent}%"))
 
     def delay(self, device, seconds):
-        """Of what that device sends."""
+        """Delay the packets that the device sends."""
         self.enter_context(_qdisc(device, f"netem delay {seconds}s"))
 
-    def ration(self, device, size):
-        """A context in which that device sends `size` bytes, and then about a packet a second."""
+    def throttle(self, device, size):
+        """Return a context in which the device sends `size` bytes, then about a packet a second."""
         return _qdisc(device, f"tbf rate 8kbit burst {size} limit {size}")
 
     def set_mtu(self, device, mtu):
@@ -51,7 +51,7 @@ class Network(contextlib.ExitStack):
         setting.write_text(str(mtu))
 
     def add_address(self, device, address):
-        """Returns the index of its GID."""
+        """Add an IP address, and return the index of its GID."""
         self.callback(_remove_address, device, address)
         return _add_address(device, address)
 
@@ -76,7 +76,7 @@ def packets_lost(cable):
 
 
 def gid_table(device):
-    """The addresses at the start of the table, with None for a hole."""
+    """Return the addresses at the start of the GID table, with None for a hole."""
     return [_gid(device, index) for index in range(_GIDS_IN_USE)]
 
 
@@ -108,7 +108,7 @@ def _qdisc(device, discipline):
 
 
 def _set_flags(device, flags):
-    """Starting `ip` takes so long here that a stalled transfer could time out meanwhile."""
+    """Use an ioctl, as starting `ip` takes so long that a stalled transfer could time out."""
     with socket.socket(type=socket.SOCK_DGRAM) as handle:
         fcntl.ioctl(handle, _SIOCSIFFLAGS, struct.pack("16sH22x", _netdev(device).encode(), flags))
 

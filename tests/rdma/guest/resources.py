@@ -1,4 +1,4 @@
-"""The verbs objects that exist, by the kernel's count."""
+"""Counts the verbs objects that exist, according to the kernel."""
 
 import json
 import os
@@ -9,7 +9,7 @@ from tests.support.waiting import eventually
 
 
 def count(device):
-    """By kind: "ctx", "pd", "cq", "qp" and "mr". Some are the kernel's own."""
+    """Return the counts of "ctx", "pd", "cq", "qp" and "mr". Some objects are the kernel's own."""
     listing = subprocess.check_output(["rdma", "--json", "resource"])
     (summary,) = [each for each in json.loads(listing) if each["ifname"] == device]
     return {kind: summary[kind] for kind in ("ctx", "pd", "cq", "qp", "mr")}
@@ -20,6 +20,6 @@ def await_count(device, expected):
 
 
 def verbs_descriptors(pid):
-    """Its open devices, event queues and completion channels."""
+    """Return a process's open devices, event queues and completion channels."""
     files = [os.path.realpath(link) for link in Path(f"/proc/{pid}/fd").iterdir()]
     return [file for file in files if "infiniband" in file]

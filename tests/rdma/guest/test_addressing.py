@@ -1,4 +1,4 @@
-"""The GID, MTU and priority that a queue pair is given."""
+"""A queue pair is given the right GID, MTU and priority."""
 
 import numpy as np
 import pytest
@@ -60,7 +60,7 @@ def test_an_override_that_names_a_hole_is_refused_by_name(mesh, monkeypatch):
 
 @pytest.mark.parametrize("narrow", ["rxe0", "rxe1"])
 def test_ports_with_unequal_mtus_both_use_the_smaller(mesh, network, narrow):
-    network.set_mtu(narrow, 1500)  # the cable now drops what is larger
+    network.set_mtu(narrow, 1500)  # The cable now drops larger packets.
     agent, target = mesh.agent(), mesh.target(prepare=shim.install())
 
     assert_round_trip(agent, target)

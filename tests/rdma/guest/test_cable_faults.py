@@ -31,8 +31,9 @@ def unplug_amid_transfers(agent, target, network):
 
     target.run(open_inbox)
     reads, writes = [], []
-    # Less than the cable's share of the writes, so that they cannot finish before it is pulled.
-    with network.ration(FIRST[0], 3 * MIB):
+    # The allowance is less than the cable's share of the writes, so that they cannot finish before
+    # it is pulled.
+    with network.throttle(FIRST[0], 3 * MIB):
         before = bytes_carried(FIRST)
         for at in range(0, SLOTS * MIB, MIB):
             reads.append(agent.read(target.alias, [("inbox", "source", at, 0, MIB)]))
@@ -125,7 +126,7 @@ def test_a_silent_rail_whose_ports_stay_up_is_named_and_left_out_until_it_answer
     eventually(lambda: connection.rails == [FIRST], "the move to the first rail")
     assert_round_trip(agent, target)
 
-    network.close()  # no event announces this
+    network.close()  # No event announces the end of the packet loss.
 
     eventually(lambda: sorted(connection.rails) == [FIRST, SECOND], "the second rail's return")
     assert_round_trip(agent, target, 2 * MIB)
@@ -150,7 +151,7 @@ def test_a_repeated_request_does_not_outlive_its_region(mesh, network, op):
     expected = target.register("lasting", 8)
     target.register("brief", 8)
     lasting, brief = agent.remote(target.alias, ["lasting", "brief"])
-    network.delay("rxe0", 0.7)  # above two timeouts
+    network.delay("rxe0", 0.7)  # This is longer than two acknowledgement timeouts.
     getattr(brief, op)(np.zeros(8, np.uint8)).wait(DEADLINE)
     target.run(lambda it: it.agent.unregister_memory_region("brief"))
     assert np.array_equal(lasting.read().wait(DEADLINE), expected)

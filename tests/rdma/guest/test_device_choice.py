@@ -1,4 +1,4 @@
-"""Which devices an agent and a connection use."""
+"""An agent and a connection use the devices that they are given, and no others."""
 
 import re
 from pathlib import Path

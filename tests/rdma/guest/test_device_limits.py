@@ -1,4 +1,7 @@
-"""Soft-RoCE is generous. Here the shim advertises and enforces real hardware's limits, and less."""
+"""Transfers keep within a device's limits.
+
+Soft-RoCE's limits are high, so the shim advertises and enforces real hardware's, and lower ones.
+"""
 
 import numpy as np
 import pytest
@@ -50,7 +53,8 @@ def test_transfers_keep_within_the_limits_of_both_devices(mesh, here, there):
     rng = np.random.default_rng(5)
 
     for name, pieces in BATCHES.items():
-        fresh = rng.integers(1, 256, dtype=np.uint8)  # so that no batch finds its bytes in place
+        # This scrambles the bytes, so that no batch finds them already in place.
+        fresh = rng.integers(1, 256, dtype=np.uint8)
 
         def scramble(it, fresh=fresh):
             it.tensors["data"] ^= fresh

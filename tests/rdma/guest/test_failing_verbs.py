@@ -1,4 +1,4 @@
-"""Each verbs call fails in turn: an exception or a healed link, and no crash and no leak."""
+"""Each verbs call fails in turn. That raises or the link heals, with no crash and no leak."""
 
 import contextlib
 
@@ -80,7 +80,7 @@ def test_a_failure_in_opening_the_device_is_raised_at_start_up(victim, start, ca
         start()
     assert resources.verbs_descriptors(victim.pid) == []
 
-    victim.run(lambda it: it.shim.mend())
+    victim.run(lambda it: it.shim.stop_failing())
     start()
 
 
@@ -108,12 +108,12 @@ def test_a_failure_in_making_a_link_is_raised_and_the_next_attempt_works(
     with pytest.raises(meshrdma.TransportUnavailable, match=f"{call}.*Input/output error"):
         victim.run(connect, owner.alias)
 
-    victim.run(lambda it: it.shim.mend())
+    victim.run(lambda it: it.shim.stop_failing())
     victim.run(connect, owner.alias)
     assert_can_read(victim, owner)
 
 
-def test_a_failure_in_pinning_a_regions_last_chunk_releases_the_others(victim, start, owner):
+def test_a_failure_in_registering_a_regions_last_chunk_releases_the_others(victim, start, owner):
     start()
     victim.run(connect, owner.alias)
     before = resources.count("rxe0")
@@ -133,17 +133,17 @@ def test_a_failure_under_traffic_gives_no_wrong_byte_and_the_link_heals(victim, 
     start()
     assert_can_read(victim, owner)
 
-    def read_until_it_strikes(it, peer):
-        def has_struck():
+    def read_until_it_fails(it, peer):
+        def has_failed():
             with contextlib.suppress(meshrdma.PeerUnavailable):
                 landed = read_whole(it.agent, peer, "data", SIZE)
                 assert np.array_equal(landed, random_bytes(SIZE, 0))
             return it.shim.seen().faults
 
         it.shim.fail(call, times=1)
-        eventually(has_struck, f"a call of {call}")
+        eventually(has_failed, f"a call of {call}")
 
-    victim.run(read_until_it_strikes, owner.alias)
+    victim.run(read_until_it_fails, owner.alias)
 
     assert_can_read(victim, owner)
 
@@ -158,7 +158,7 @@ def test_failures_in_tearing_down_do_not_stop_the_rest(victim, start, owner):
             before = it.shim.seen().faults
             it.shim.fail(call)
             it.agent.shutdown()
-            it.shim.mend()
+            it.shim.stop_failing()
             return it.shim.seen().faults - before
 
         assert victim.run(shut_down), f"{call} was never called"

@@ -1,4 +1,4 @@
-"""An ordinary user with a low RLIMIT_MEMLOCK."""
+"""An ordinary user with a low RLIMIT_MEMLOCK gets an error that explains the limit."""
 
 import numpy as np
 import pytest
@@ -17,7 +17,7 @@ def assert_explains(error, limit, size):
 
 
 @pytest.mark.parametrize("limit", [64 * KIB, 8 * MIB])
-def test_a_region_that_fits_one_rail_but_not_two_is_refused_and_pinned_on_neither(mesh, limit):
+def test_a_region_that_fits_one_rail_but_not_two_is_refused_and_registered_on_neither(mesh, limit):
     agent = mesh.agent(device=NEAR_ENDS)
     target = mesh.target(device=FAR_ENDS, prepare=as_nobody(mesh.url, limit))
     assert len(agent.connect_to(target.alias).wait(DEADLINE).rails) == 2

@@ -1,4 +1,4 @@
-"""How a link spreads over the two cables."""
+"""A link spreads its transfers over the two cables."""
 
 import numpy as np
 import pytest
@@ -11,7 +11,7 @@ from tests.support.waiting import DEADLINE
 
 
 def shares_of_a_read(agent, target, size):
-    """The fraction of a verified read that each cable carried."""
+    """Return the fraction of a verified read that each cable carried."""
     expected = target.register("data", size)
     agent.get_handle("data", target.alias)
     before = {cable: bytes_carried(cable) for cable in (FIRST, SECOND)}

@@ -1,4 +1,4 @@
-"""What a link takes from the kernel, and that it gives all of it back."""
+"""A link gives back all the verbs objects that it takes from the kernel."""
 
 import os
 
@@ -29,7 +29,7 @@ def test_qp_num_makes_that_many_queue_pairs_and_shutdown_leaves_nothing(mesh, qp
     assert resources.verbs_descriptors(target.pid) == []
 
 
-def test_a_region_is_pinned_only_from_its_first_use_until_it_is_unregistered(mesh):
+def test_a_region_has_an_mr_only_from_its_first_use_until_it_is_unregistered(mesh):
     agent, target = mesh.agent(), mesh.target()
     agent.connect_to(target.alias).wait(DEADLINE)
     idle = resources.count("rxe1")["mr"]

@@ -26,6 +26,6 @@ def assert_round_trip(agent, target, size=128 * KIB):
 
 
 def read_from(reader, owner, name, size):
-    """`read_whole` by the agent of another process."""
+    """Run `read_whole` on the agent of another process."""
     peer = owner.alias
     return reader.run(lambda it: read_whole(it.agent, peer, name, size))

@@ -1,6 +1,6 @@
-"""Traffic idles along, and runs flat out around a fault's victim just as the fault strikes.
+"""Makes a victim's traffic, which is otherwise light, run at full speed around each fault.
 
-So faults meet transfers in flight, and a small machine still has time for many of them.
+So faults meet transfers in flight, and a small machine still has time for many faults.
 """
 
 import time
@@ -8,8 +8,8 @@ import time
 import numpy as np
 
 
-class Rush:
-    """For each agent, until when; in a file that every process maps."""
+class Burst:
+    """The end of each agent's current burst, in a file that every process maps."""
 
     def __init__(self, path, size):
         self._until = np.memmap(path, np.float64, "r+", shape=size)

@@ -6,11 +6,12 @@ import struct
 from tests.soak.payload import Violation
 
 _FORMAT = struct.Struct("<QQQ")  # the series, the number, and the last number that succeeded
-FAREWELL = b"farewell "  # begins the notification of a write that its sender did not wait for
+# This begins the notification of a write that its sender did not wait for.
+FINAL_WRITE = b"final write "
 
 
 class Series:
-    """What one agent tells one run of another."""
+    """The numbered notifications from one agent to one run of another."""
 
     def __init__(self):
         self._id = secrets.randbits(64)
@@ -23,15 +24,16 @@ class Series:
         self._succeeded = self._number
 
 
-class Ledger:
+class NotificationChecker:
     def __init__(self):
-        self._seen = {}  # by sender: its series, and the numbers that it may yet vouch for
-        self.farewells = set()
+        # For each sender, this has its series and the numbers that it may yet report as successful.
+        self._seen = {}
+        self.final_writes = set()
 
     def check(self, notifications):
         for peer, payload in notifications:
-            if payload.startswith(FAREWELL):
-                self.farewells.add(payload)
+            if payload.startswith(FINAL_WRITE):
+                self.final_writes.add(payload)
                 continue
             series, number, succeeded = _FORMAT.unpack(payload)
             known, seen = self._seen.get(peer, (None, None))

@@ -1,4 +1,4 @@
-"""Buffers that are not registered, between guards, and attempts to free them in mid-transfer."""
+"""Makes unregistered buffers between guard bytes, and tries to free them in mid-transfer."""
 
 import collections
 import sys
@@ -12,8 +12,8 @@ from tests.soak.payload import GAP, GUARD, POISON, Violation, expect
 _WATCHED = 2
 
 
-class Loose:
-    """`bytes` is for a transfer. It belongs to torch if this process has imported that."""
+class GuardedBuffer:
+    """A buffer whose `bytes` a transfer uses. It is a torch tensor if torch has been imported."""
 
     def __init__(self, size):
         if torch := sys.modules.get("torch"):
@@ -25,7 +25,7 @@ class Loose:
         self.bytes = self._whole[GAP:-GAP]
 
     def check_held(self):
-        """For one whose transfer nobody has seen to end."""
+        """Check that it cannot be resized. Nobody may yet have seen its transfer end."""
         try:
             self._shrink(self._whole)
         except (RuntimeError, ValueError):
@@ -33,9 +33,9 @@ class Loose:
         raise Violation("a tensor was resized in mid-transfer")
 
     def take(self):
-        """Once its transfer has ended: its bytes, with its guards checked, and it is freed."""
+        """Check the guards, free the buffer and return its bytes. Its transfer must have ended."""
         whole = np.array(self._whole.clone() if hasattr(self._whole, "clone") else self._whole)
-        self._shrink(self._whole)  # which raises if it is still held
+        self._shrink(self._whole)  # This raises if the buffer is still held.
         check_guards(whole)
         return whole[GAP:-GAP]
 
@@ -45,8 +45,8 @@ def check_guards(whole):
     expect(whole[-GAP:], GUARD, "the bytes after a buffer")
 
 
-class Dropped:
-    """Buffers whose last reference the program drops. It poisons each as that is freed."""
+class DroppedBuffers:
+    """Buffers whose last reference the program drops. Each is poisoned as it is freed."""
 
     def __init__(self):
         self._freed = collections.deque(maxlen=_WATCHED)
