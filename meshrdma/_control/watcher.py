@@ -26,8 +26,8 @@ class Watcher:
         self._commands: dict[str, int] = {}
 
     def start(self, on_views: Callable[[WatchBatch], object]) -> threading.Thread:
-        run = own_work()(self._run)
-        thread = threading.Thread(target=run, args=(on_views,), name="mesh-watcher", daemon=True)
+        work = own_work()(self._run)
+        thread = threading.Thread(target=work, args=(on_views,), name="mesh-watcher", daemon=True)
         thread.start()
         return thread
 

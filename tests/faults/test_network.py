@@ -48,7 +48,7 @@ def test_hosts_use_tcp_and_say_why_not_local(network):
     assert "network namespaces" in reasons["local"]
 
 
-@pytest.mark.parametrize("deaf", ["user", "owner"])
+@pytest.mark.parametrize("blocked", ["user", "owner"])
 def test_a_partition_fails_transfers_on_time_and_heals_with_no_late_write(network, blocked):
     hosts = {alias: network.host(alias, timeout=TIMEOUT) for alias in ("user", "owner")}
     user, owner = hosts.values()
