@@ -14,7 +14,7 @@ import psutil
 import ctrlplane
 from ctrlplane._client.membership import Membership
 from meshrdma._cli.children import Child
-from meshrdma._cli.control_plane import Venue
+from meshrdma._cli.control_plane import ControlPlaneOptions
 
 from .figure import Figure
 from .node import TRANSPORTS, Fleet
@@ -62,9 +62,9 @@ def measure_crowd() -> Iterator[Figure]:
 def measure_convergence() -> Iterator[Figure]:
     wanted = _MESH_SIZE * (_MESH_SIZE - 1) // 2
     for transport in TRANSPORTS:
-        with Fleet(transport) as fleet, fleet.venue.client() as client:
+        with Fleet(transport) as fleet, fleet.control_plane.client() as client:
             for _ in range(_MESH_PROCESSES):
-                fleet.enter_context(Child("agents", _agents, fleet.venue, transport)).call(len)
+                fleet.enter_context(Child("agents", _agents, fleet.control_plane, transport)).call(len)
             times = []
             for _ in range(3):
                 start = time.perf_counter()
@@ -109,10 +109,10 @@ def _cost_of_a_join(child: Child, watchers: int = 2, rounds: int = _JOINS) -> fl
 
 
 @contextlib.contextmanager
-def _agents(venue: Venue, transport: str) -> Iterator[list[object]]:
+def _agents(control_plane: ControlPlaneOptions, transport: str) -> Iterator[list[object]]:
     with contextlib.ExitStack() as stack:
         count = _MESH_SIZE // _MESH_PROCESSES
-        yield [stack.enter_context(venue.agent(None, transport)) for _ in range(count)]
+        yield [stack.enter_context(control_plane.agent(None, transport)) for _ in range(count)]
 
 
 def _await_links(client: ctrlplane.Client, count: int) -> None:

@@ -139,7 +139,7 @@ def _rule(node: yaml.Node, place: str) -> Rule:
         elif value.tag != _NULL and name in _CHOICES:
             values[name] = _choice(value, where, name, _CHOICES[name])
         elif value.tag != _NULL:
-            values[name] = _text(value, where)
+            values[name] = int(text) if (text := _text(value, where)).isdecimal() else text
     if "kind" not in values:
         hint = f"choose from {', '.join(_CHOICES['kind'])}"
         raise _Mistake(node.start_mark, place, f"`kind` is missing; {hint}")

@@ -21,7 +21,7 @@ Order = Literal["drain", "stop"]
 AgentState = Literal["running", "draining", "drained", "stopped"]
 
 # This label marks a short-lived diagnostic agent, which topologies and broadcasts leave out.
-VISITOR_LABEL = "meshrdma.visitor"
+DIAGNOSTIC_LABEL = "meshrdma.visitor"
 # These are the upper bounds of the latency buckets in seconds. csrc/link/stats.h has the same.
 LATENCY_BOUNDS = tuple(4**power / 1e6 for power in range(13))
 
@@ -151,7 +151,7 @@ class PeerView(Struct, frozen=True):
     alias: str
     record: AgentRecord | None  # None means that no agent has the alias.
     spec: ConnectionSpec | None = field(name="wish")  # what that agent declared to the watcher
-    planned: ConnectionSpec | None = None  # the link that the topology wants between the two
+    from_topology: ConnectionSpec | None = None  # the link that the topology wants between the two
 
 
 class Task(Struct, frozen=True):

@@ -52,9 +52,9 @@ class LinkManager:
                 self.reconcilers[alias].set_topology_spec(None)
                 self.reconcilers[alias].observe(self.reconcilers[alias].record, None)
         for view in batch.views:
-            if view.spec or view.planned or view.alias in self.reconcilers:
+            if view.spec or view.from_topology or view.alias in self.reconcilers:
                 reconciler = self._table.get_or_create(view.alias)
-                reconciler.set_topology_spec(view.planned)
+                reconciler.set_topology_spec(view.from_topology)
                 reconciler.observe(view.record, view.spec)
         self.peer_events.observe(batch)
 

@@ -10,7 +10,7 @@ import pytest
 import ctrlplane
 import meshrdma
 from ctrlplane._server.settings import Settings
-from ctrlplane._server.thread import ServerThread
+from ctrlplane._server.embedded import ServerThread
 from meshrdma import weights
 from tests.support.waiting import DEADLINE
 

@@ -75,7 +75,7 @@ def _missing_transport(cache: StateCache, scope: str, pair: Pair, transport: str
     views = [cache.view(AgentKey(scope, one), other) for one, other in (pair, pair[::-1])]
     if any(view.spec is not None and view.spec.names_a_path for view in views):
         return None  # A path that `connect_to` names overrides the topology.
-    required = views[0].planned and views[0].planned.transport
+    required = views[0].from_topology and views[0].from_topology.transport
     return required if required and required != transport else None
 
 

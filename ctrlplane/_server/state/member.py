@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import msgspec
 
 from ctrlplane._schema.errors import LeaseLost, Replaced
-from ctrlplane._schema.models import VISITOR_LABEL, AgentRecord, Order
+from ctrlplane._schema.models import DIAGNOSTIC_LABEL, AgentRecord, Order
 from ctrlplane._schema.protocol import Caller
 from ctrlplane._server.state.keys import AgentKey
 
@@ -29,7 +29,7 @@ class Member:
 
     @property
     def is_diagnostic(self) -> bool:
-        return VISITOR_LABEL in self.record.labels
+        return DIAGNOSTIC_LABEL in self.record.labels
 
     def has_identity(self, identity: str) -> bool:
         return hmac.compare_digest(self.identity, identity)

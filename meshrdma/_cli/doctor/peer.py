@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import meshrdma
-from ctrlplane._schema.models import VISITOR_LABEL, AgentRecord, Nic
+from ctrlplane._schema.models import DIAGNOSTIC_LABEL, AgentRecord, Nic
 from meshrdma._cli.control_plane import ControlPlaneOptions
 from meshrdma._cli.doctor.host import Check
 from meshrdma._cli.units import size_text
@@ -42,7 +42,7 @@ class PeerDiagnosis:
             control_plane.url,
             scope=control_plane.scope,
             token=control_plane.token,
-            labels={VISITOR_LABEL: "doctor"},
+            labels={DIAGNOSTIC_LABEL: "doctor"},
             timeout=_TIMEOUT,
         ) as self._agent:
             for check in self._stages():

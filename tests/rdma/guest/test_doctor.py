@@ -1,15 +1,15 @@
 """`meshrdma doctor` names the fault in a broken set-up."""
 
-from meshrdma._cli.control_plane import Venue
+from meshrdma._cli.control_plane import ControlPlaneOptions
 from meshrdma._cli.doctor import host
-from meshrdma._cli.doctor.peer import Walk
+from meshrdma._cli.doctor.peer import PeerDiagnosis
 from tests.rdma.guest.accounts import as_nobody
 from tests.rdma.guest.network import FIRST, SECOND
 from tests.rdma.guest.traffic import KIB
 
 
 def run_checks(mesh, target):
-    checks = Walk(Venue(mesh.url, mesh.scope), target.alias).checks()
+    checks = PeerDiagnosis(ControlPlaneOptions(mesh.url, mesh.scope), target.alias).checks()
     return {check.name: check for check in checks}
 
 
