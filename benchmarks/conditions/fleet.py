@@ -64,7 +64,9 @@ def measure_convergence() -> Iterator[Figure]:
     for transport in TRANSPORTS:
         with Fleet(transport) as fleet, fleet.control_plane.client() as client:
             for _ in range(_MESH_PROCESSES):
-                fleet.enter_context(Child("agents", _agents, fleet.control_plane, transport)).call(len)
+                fleet.enter_context(Child("agents", _agents, fleet.control_plane, transport)).call(
+                    len
+                )
             times = []
             for _ in range(3):
                 start = time.perf_counter()

@@ -151,7 +151,8 @@ class PeerView(Struct, frozen=True):
     alias: str
     record: AgentRecord | None  # None means that no agent has the alias.
     spec: ConnectionSpec | None = field(name="wish")  # what that agent declared to the watcher
-    from_topology: ConnectionSpec | None = None  # the link that the topology wants between the two
+    # This is the link that the topology wants between the two.
+    from_topology: ConnectionSpec | None = field(default=None, name="planned")
 
 
 class Task(Struct, frozen=True):

@@ -72,7 +72,7 @@ class PeerAgent:
 
         Waits until there are `at_least`; after `timeout` seconds it raises TimeoutError.
         """
-        with self._runtime.asking() as client:
+        with self._runtime.control_client() as client:
             return client.list_agents(select, at_least=at_least, timeout=timeout)
 
     def list_mem_keys(self, peer: str | None = None) -> list[str]:
@@ -85,7 +85,7 @@ class PeerAgent:
         """A peer's host, labels, NICs, regions, status and load as plain JSON. None if unknown."""
         runtime = self._live()
         if peer is not None and peer != self.alias:
-            with runtime.asking() as client:
+            with runtime.control_client() as client:
                 return client.get_resource(peer)
         report = runtime.read_locked(runtime.reporter.report)
         summary = AgentSummary.of(runtime.presence.record, report, report.state)
@@ -116,7 +116,7 @@ class PeerAgent:
             raise TypeError(f"handler must be callable, not {type(handler).__name__}")
         concurrency = check_integer("concurrency", concurrency, 1, MAX_CONCURRENCY)
         runtime, name = self._live(), check_name("command", name)
-        runtime.event_loop.run_soon(lambda: runtime.commands.offer(name, handler, concurrency))
+        runtime.event_loop.run_soon(lambda: runtime.commands.register(name, handler, concurrency))
 
     def set_status(self, status: Mapping[str, object]) -> None:
         """Replace the JSON object that this agent's heartbeats carry. Never blocks."""
@@ -135,7 +135,7 @@ class PeerAgent:
         """Counts of the transfers that this agent has submitted: in all, by transport, by peer."""
         runtime = self._runtime
         runtime.check_not_inherited()
-        return runtime.reporter.stats(runtime.read_locked(runtime.transfer_stats.balance))
+        return runtime.reporter.stats(runtime.read_locked(runtime.transfer_stats.snapshot))
 
     # Connections
 

@@ -152,12 +152,12 @@ class EventLoop:
             run()
         return await outcome
 
-    async def offload_whole(self, function: Callable[[], T]) -> T:
+    async def offload_uninterrupted(self, function: Callable[[], T]) -> T:
         """Like `offload`, except that a cancellation waits until the call has ended.
 
         Use it for a call that touches a caller's memory.
         """
-        return await to_the_end(self.offload(function))
+        return await uninterrupted(self.offload(function))
 
     def stop(self) -> None:
         """Cancel every task, and end the thread."""
@@ -206,7 +206,7 @@ class EventLoop:
         return [] if self.loop.is_closed() else [self._selector.fileno()]
 
 
-async def to_the_end(work: Coroutine[Any, Any, T]) -> T:
+async def uninterrupted(work: Coroutine[Any, Any, T]) -> T:
     """Await `work` without letting a cancellation interrupt it.
 
     If the caller was cancelled meanwhile, CancelledError is raised once `work` has succeeded.

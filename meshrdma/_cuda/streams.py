@@ -65,7 +65,7 @@ def wait_for_events(events: object) -> None:
         time.sleep(_POLL_SECONDS)
 
 
-async def reach(events: object) -> None:
+async def await_events(events: object) -> None:
     """Like `wait_for_events`, for a coroutine."""
     while events is not None and not _core.query_events(events):
         await asyncio.sleep(_POLL_SECONDS)

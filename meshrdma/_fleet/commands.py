@@ -81,7 +81,7 @@ class Commands:
     def count(self) -> int:
         return len(self._unfinished)
 
-    def offer(self, name: str, handler: Handler, concurrency: int) -> None:
+    def register(self, name: str, handler: Handler, concurrency: int) -> None:
         with self._changed:
             if name not in self._handlers and len(self._handlers) >= MAX_COMMAND_NAMES:
                 raise ValueError(f"an agent can take {MAX_COMMAND_NAMES} kinds of command")

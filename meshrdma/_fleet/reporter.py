@@ -65,7 +65,7 @@ class Reporter:
 
     def report(self) -> Report:
         with self._lock:  # The lock ensures that a later serial never carries older counts.
-            counters, _ = self._context.transfer_stats.balance()
+            counters, _ = self._context.transfer_stats.snapshot()
             links = dict(itertools.islice(self._link_manager.reports.copy().items(), MAX_SPECS))
             state = self._lifecycle.state
             return Report(next(self._serials), state, self._status, self._load(), counters, links)

@@ -16,7 +16,7 @@ from meshrdma._errors import MeshError, PeerUnavailable, RegistrationError, Stal
 from meshrdma._links.context import Context
 from meshrdma._links.peer import Peer
 from meshrdma._memory.registry import Registration
-from meshrdma._memory.test_pattern import SAMPLE_KEY
+from meshrdma._memory.test_pattern import PATTERN_KEY
 from meshrdma._transports.selection import Choice
 from meshrdma._wireup.channel import decode
 from meshrdma._wireup.protocol import (
@@ -268,9 +268,9 @@ class Link:
     async def _serve_lookup(self, lookup: Lookup) -> None:
         registry = self._context.registry
         keys = lookup.keys[:MAX_KEYS_PER_LOOKUP]
-        if SAMPLE_KEY in keys:
+        if PATTERN_KEY in keys:
             # `meshrdma doctor` reads this test pattern.
-            registry.lend_sample(self._context.identity.run)
+            registry.register_test_pattern(self._context.identity.run)
         registry.end_moved(it.description.name for it in map(registry.find, keys) if it)
         while True:
             entries = [registry.find(key) for key in keys]

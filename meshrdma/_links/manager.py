@@ -155,7 +155,7 @@ class LinkManager:
         link.send_retentions()
 
     def reconciler_changed(self, reconciler: Reconciler) -> None:
-        self.peer_events.review(reconciler.alias)
+        self.peer_events.check(reconciler.alias)
         self._table.update_report(reconciler)
         if (link := reconciler.healthy_link) and link.peer.core.has_parked:
             self.relinker.for_parked(reconciler.alias)

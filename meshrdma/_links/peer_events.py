@@ -35,9 +35,9 @@ class PeerEvents:
             *(view.alias for view in batch.views),
             *(self._announced if batch.snapshot else ()),
         ]:
-            self.review(alias)
+            self.check(alias)
 
-    def review(self, alias: str) -> None:
+    def check(self, alias: str) -> None:
         before, now = self._announced.get(alias), self._listed.get(alias)
         # A peer with a live link is not lost just because the control plane has forgotten it.
         if before == now or (now is None and before == self._linked_run(alias)):

@@ -39,7 +39,7 @@ class TransferStats:
             if (stats := self._by_peer.pop(peer, None)) is not None:
                 self._collect(peer, stats)
 
-    def balance(self) -> Snapshot:
+    def snapshot(self) -> Snapshot:
         """Return the totals by transport since the agent started, and by alias for current runs."""
         with self._lock:
             for peer, stats in self._by_peer.items():

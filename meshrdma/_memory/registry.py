@@ -22,7 +22,7 @@ from meshrdma._control.presence import Presence
 from meshrdma._cuda import devices
 from meshrdma._errors import MeshError, PeerUnavailable, RegionNotFound, RegistrationError
 from meshrdma._memory.span import Span, span_of
-from meshrdma._memory.test_pattern import SAMPLE_KEY, pattern_of
+from meshrdma._memory.test_pattern import PATTERN_KEY, pattern_of
 from meshrdma._memory.tracking import Tracker
 
 ACCESS_BITS: dict[str, int] = {"rw": _core.READ | _core.WRITE, "r": _core.READ, "none": 0}
@@ -77,7 +77,7 @@ class Registry:
         self.tracker = Tracker(event_loop, self.end_moved)
 
     def find(self, key: str | int) -> Registration | None:
-        if key == SAMPLE_KEY and self._test_pattern is not None:
+        if key == PATTERN_KEY and self._test_pattern is not None:
             key = self._test_pattern.id
         return self._by_name.get(key) if isinstance(key, str) else self._by_id.get(key)
 
@@ -163,17 +163,17 @@ class Registry:
         self._retire(ending)
         self._presence.await_published(version, 1)
 
-    def take_back(self, *entries: Registration) -> None:
+    def deregister_anonymous(self, *entries: Registration) -> None:
         """End anonymous regions, and wait until their memory has been released."""
 
         async def revoke() -> list[Registration]:
-            await self._start_revoking(ending := self.stop_granting(entries))
+            await self._start_revoking(ending := self.hide_anonymous(entries))
             return ending
 
         if not self._closed:
             self._retire(self._event_loop.call(revoke()))
 
-    def lend(self, span: Span) -> Registration:
+    def register_anonymous(self, span: Span) -> Registration:
         """Register a span as an anonymous, read-only region. Any thread may call this."""
         entry = self._add("", span, "r")
         if self._closed:  # `close` may have run too early to see this entry.
@@ -184,12 +184,12 @@ class Registry:
 
     # Only the event loop's thread may call the next four methods.
 
-    def lend_sample(self, run: str) -> None:
+    def register_test_pattern(self, run: str) -> None:
         """Register the test pattern of the given run, unless that has been done."""
         if self._test_pattern is None:
-            self._test_pattern = self.lend(span_of(pattern_of(run)))
+            self._test_pattern = self.register_anonymous(span_of(pattern_of(run)))
 
-    def stop_granting(self, entries: Sequence[Registration]) -> list[Registration]:
+    def hide_anonymous(self, entries: Sequence[Registration]) -> list[Registration]:
         """Hide anonymous regions from lookups, and return those that have yet to end."""
         self._ending.update([entry for entry in entries if self._by_id.pop(entry.id, None)])
         return [entry for entry in entries if entry in self._ending]

@@ -2,7 +2,7 @@
 
 import hashlib
 
-SAMPLE_KEY = ""  # Peers look the pattern up by this name, which no other region can have.
+PATTERN_KEY = ""  # Peers look the pattern up by this name, which no other region can have.
 PATTERN_BYTES = 512 * 2**10
 
 

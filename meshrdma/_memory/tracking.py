@@ -25,7 +25,7 @@ _AM_BURST = 0.01
 class Tracker:
     """Checks the registered torch tensors, and calls `on_moved` with the names of those that moved.
 
-    Only the event loop's thread may use it, except for `review`. `on_moved` runs on that thread.
+    Only the event loop's thread may use it, except for `check`. `on_moved` runs on that thread.
     """
 
     def __init__(self, event_loop: EventLoop, on_moved: Callable[[list[str]], None]) -> None:
@@ -44,7 +44,7 @@ class Tracker:
     def discard(self, handle: LocalRegion) -> None:
         self._tensors.pop(handle, None)
 
-    def review(self) -> None:
+    def check(self) -> None:
         """Check every tensor now, unless the checks have used up their share of the time.
 
         Any thread may call this. If it ends a registration, peers learn of that before they receive
@@ -63,7 +63,7 @@ class Tracker:
 
     def _tick(self) -> None:
         self._tensors = {it: tensor for it, tensor in self._tensors.items() if tensor() is not None}
-        self.review()
+        self.check()
         self._is_ticking = bool(self._tensors)
         if self._is_ticking:
             period = max(self._cost / _TIMER_SHARE, _SHORTEST_PERIOD)

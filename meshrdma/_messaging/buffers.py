@@ -20,7 +20,7 @@ class Buffer:
     If `is_copy` is true, those bytes are a bounce buffer in host memory. One is used if the tensor
     is strided, or if it is small and the CPU may not touch it now.
 
-    Nothing may touch the tensor until the CUDA events in `mark` have completed, or after `hold` has
+    Nothing may touch the tensor until the CUDA events in `events` have completed, or after `hold` has
     been released.
     """
 
@@ -34,19 +34,19 @@ class Buffer:
         )
         self.address, self.gpu, self.nbytes = tensor.origin, tensor.gpu, tensor.nbytes
         is_plain = stream is None and not self.gpu
-        self.mark = None if is_plain else _core.record_events(stream, mask_of([self.gpu]))
-        is_inaccessible = bool(self.gpu) or (is_written and self.mark is not None)
+        self.events = None if is_plain else _core.record_events(stream, mask_of([self.gpu]))
+        is_inaccessible = bool(self.gpu) or (is_written and self.events is not None)
         is_small = self.nbytes <= _core.MAX_PAYLOAD
         self.is_copy = bool(self.nbytes) and (not tensor.is_dense or (is_small and is_inaccessible))
         # This is where a message lands in host memory if it arrives inside an active message.
-        self.landing = self.address
+        self.host_address = self.address
         bounce_buffer = None
         if self.is_copy or (is_written and is_inaccessible):
             bounce_buffer = bytearray(self.nbytes if self.is_copy else _core.MAX_PAYLOAD)
-            self.landing = _core.buffer_address(bounce_buffer)
+            self.host_address = _core.buffer_address(bounce_buffer)
         self.hold = _core.hold(tensor.hold, bounce_buffer)
         if self.is_copy:
-            self.address, self.gpu = self.landing, 0
+            self.address, self.gpu = self.host_address, 0
 
     def view(self) -> memoryview:
         return _core.view_memory(self.address, self.nbytes)
@@ -54,7 +54,7 @@ class Buffer:
     def pack(self) -> None:
         """Copy the tensor into the bounce buffer."""
         tensor = self._tensor
-        dense(self.landing, tensor.shape, tensor.itemsize).copy_from(tensor)
+        dense(self.host_address, tensor.shape, tensor.itemsize).copy_from(tensor)
 
     def save_to(self, host_address: int, nbytes: int) -> None:
         _bytes_at(host_address, nbytes).copy_from(_bytes_at(self.address, nbytes, self.gpu))
@@ -63,8 +63,8 @@ class Buffer:
         _bytes_at(self.address, nbytes, self.gpu).copy_from(_bytes_at(host_address, nbytes))
 
     def unpack(self, nbytes: int) -> None:
-        """Copy the `nbytes` bytes at `landing` into the start of the tensor."""
-        rest, source = self._tensor, self.landing
+        """Copy the `nbytes` bytes at `host_address` into the start of the tensor."""
+        rest, source = self._tensor, self.host_address
         # Copy as many whole steps as fit along each axis in turn.
         for axis in range(len(rest.shape)):
             step = math.prod(rest.shape[axis + 1 :]) * rest.itemsize

@@ -9,7 +9,7 @@ from typing import Any
 
 from meshrdma import _core
 from meshrdma._core import Transfer
-from meshrdma._cuda.streams import reach
+from meshrdma._cuda.streams import await_events
 from meshrdma._links.context import Context
 from meshrdma._links.manager import LinkManager
 from meshrdma._messaging import active_messages
@@ -30,7 +30,7 @@ class Messenger:
         self._send_queue = SendQueue(context, link_manager)
 
     def post(self, alias: str, am: ActiveMessage | Deferred, deadline: float | None) -> Transfer:
-        self._tracker.review()
+        self._tracker.check()
         return self._send_queue.post(alias, am, deadline)
 
     def post_after(
@@ -39,7 +39,7 @@ class Messenger:
         """Post `am` once the work that is now queued on a CUDA stream has finished."""
 
         async def build() -> ActiveMessage:
-            await reach(event)
+            await await_events(event)
             return am
 
         event = _core.record_events(stream, 0)
@@ -52,7 +52,7 @@ class Messenger:
             if isinstance(am, Deferred):
                 am = am._replace(hold=buffer.hold)
             return self.post(alias, am, deadline)
-        self._tracker.review()
+        self._tracker.check()
         send = RendezvousSend(self._context, self._send_queue, alias, buffer)
         return send.begin(lambda rts: self._once_ready(buffer, lambda: rts), deadline)
 
@@ -65,7 +65,7 @@ class Messenger:
         buffer = Buffer(data, stream, is_written=True)
         if buffer.nbytes <= _core.MAX_PAYLOAD and not buffer.is_copy:
             transfer = self._engine.receive(
-                _core.MESSAGE, alias, deadline, 0, buffer.landing, buffer.nbytes, buffer.hold
+                _core.MESSAGE, alias, deadline, 0, buffer.host_address, buffer.nbytes, buffer.hold
             )
         else:
             staged = StagedReceive(
@@ -81,12 +81,12 @@ class Messenger:
         """Build the active message now, or defer it while CUDA may still be writing the buffer."""
 
         async def build_later() -> ActiveMessage:
-            await reach(buffer.mark)
+            await await_events(buffer.events)
             if buffer.is_copy:
-                await self._event_loop.offload_whole(buffer.pack)
+                await self._event_loop.offload_uninterrupted(buffer.pack)
             return build()
 
-        if buffer.mark is not None:
+        if buffer.events is not None:
             return Deferred(_core.MESSAGE, build_later)
         if buffer.is_copy:
             buffer.pack()

@@ -12,7 +12,7 @@ from functools import partial
 
 from meshrdma import _core
 from meshrdma._core import Transfer
-from meshrdma._cuda.streams import NO_WAIT, reach
+from meshrdma._cuda.streams import NO_WAIT, await_events
 from meshrdma._errors import (
     MeshError,
     PeerUnavailable,
@@ -46,7 +46,7 @@ class StagedReceive:
         self._link_manager, self._send_queue = link_manager, send_queue
         self._alias, self._buffer = alias, buffer
         self._arrival = self._engine.receive(
-            _core.MESSAGE, alias, None, 0, buffer.landing, buffer.nbytes, buffer.hold, True
+            _core.MESSAGE, alias, None, 0, buffer.host_address, buffer.nbytes, buffer.hold, True
         )
         self._is_cancelled = self._is_taken = False
 
@@ -87,8 +87,8 @@ class StagedReceive:
         buffer = self._buffer
         try:
             nbytes, is_fetched = await self._receive_next()
-            if buffer.is_copy or (not is_fetched and buffer.landing != buffer.address):
-                await self._event_loop.offload_whole(lambda: buffer.unpack(nbytes))
+            if buffer.is_copy or (not is_fetched and buffer.host_address != buffer.address):
+                await self._event_loop.offload_uninterrupted(lambda: buffer.unpack(nbytes))
             return nbytes
         finally:
             self._arrival.cancel()
@@ -106,14 +106,16 @@ class StagedReceive:
                 nbytes: int = await self._arrival
             finally:
                 self._check_not_cancelled()
-            await reach(self._buffer.mark)
+            await await_events(self._buffer.events)
             if (rts := self._arrival._rts) is None:
                 self._take()
                 return nbytes, False
             peer_id, region, expires, copy = rts
             if copy:  # An earlier `recv` fetched the message, and was then cancelled.
                 self._take()
-                await self._event_loop.offload_whole(partial(self._buffer.load_from, copy, nbytes))
+                await self._event_loop.offload_uninterrupted(
+                    partial(self._buffer.load_from, copy, nbytes)
+                )
                 return nbytes, True
             try:
                 await self._fetch(peer_id, region, expires, nbytes)
@@ -149,7 +151,7 @@ class StagedReceive:
                 raise found
             with link.reporting_busy():
                 if link.core.registers_memory:
-                    await self._event_loop.offload_whole(lambda: submit(found))
+                    await self._event_loop.offload_uninterrupted(lambda: submit(found))
                 else:
                     submit(found)
                 await reads[0]

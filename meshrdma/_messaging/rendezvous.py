@@ -8,7 +8,7 @@ in `receiving`.
 from collections.abc import Callable
 
 from meshrdma import _core
-from meshrdma._base.event_loop import to_the_end
+from meshrdma._base.event_loop import uninterrupted
 from meshrdma._core import Transfer
 from meshrdma._errors import MeshError, RegistrationError, TransferCancelled
 from meshrdma._futures.completions import cancel_all
@@ -27,7 +27,7 @@ class RendezvousSend:
     def __init__(self, context: Context, send_queue: SendQueue, alias: str, buffer: Buffer) -> None:
         self._context, self._send_queue, self._alias = context, send_queue, alias
         span = Span(buffer.address, buffer.nbytes, False, gpu=buffer.gpu, hold=buffer.hold)
-        self._region = context.registry.lend(span)
+        self._region = context.registry.register_anonymous(span)
         self._fin = context.engine.receive(_core.RNDV_FIN, alias, None, self._region.id)
         self._is_over = False  # The FIN has arrived, or the send has been cancelled.
         # The RTS was never sent, though its buffer may still be being packed.
@@ -44,7 +44,7 @@ class RendezvousSend:
             rts = prepare(active_messages.rts(self._region.id, self._region.span.nbytes))
             self._rts = self._send_queue.post(self._alias, rts, deadline, False)
         except MeshError:
-            self._context.registry.take_back(self._region)
+            self._context.registry.deregister_anonymous(self._region)
             raise
         return run_as_transfer(
             self._context.engine,
@@ -69,7 +69,7 @@ class RendezvousSend:
             return
         finally:
             self._stop_serving()
-            await to_the_end(self._deregister())
+            await uninterrupted(self._deregister())
         if failure:
             reason = failure.decode(errors="replace")
             raise RegistrationError(f"peer {self._alias!r} could not fetch the message: {reason}")
@@ -96,7 +96,7 @@ class RendezvousSend:
                     self._alias, active_messages.rendezvous_cancel(self._region.id)
                 )
         self._is_over = True
-        self._context.registry.stop_granting([self._region])
+        self._context.registry.hide_anonymous([self._region])
 
     async def _deregister(self) -> None:
         if self._is_withdrawn:

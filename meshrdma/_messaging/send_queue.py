@@ -6,7 +6,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Coroutine
 from typing import Any, NamedTuple
 
-from meshrdma._base.event_loop import to_the_end
+from meshrdma._base.event_loop import uninterrupted
 from meshrdma._core import Hold, Transfer
 from meshrdma._errors import MeshError, StaleRegion
 from meshrdma._futures.coroutines import run_as_transfer
@@ -111,7 +111,7 @@ class SendQueue:
             await entry.is_dispatched.wait()
         finally:
             if entry.building is not None and not entry.building.done():
-                await to_the_end(asyncio.wait([entry.building]))
+                await uninterrupted(asyncio.wait([entry.building]))
             if entry.deferred is not None and entry.deferred.hold is not None:
                 entry.deferred.hold.release()
         if entry.error is not None:

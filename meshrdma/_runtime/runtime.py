@@ -86,7 +86,7 @@ class Runtime:
             )
 
     @contextlib.contextmanager
-    def asking(self) -> Iterator[Client]:
+    def control_client(self) -> Iterator[Client]:
         """Yield the control plane's client, for a request on the caller's own thread."""
         self.check()
         try:

@@ -21,7 +21,7 @@ def find(runtime: Runtime, name: str, least: int, most: int, deadline: float) ->
     outage_ends = None
     while True:
         wait = min(max(deadline - time.monotonic(), 0.0), MAX_WAIT_SECONDS)
-        with runtime.asking() as client:
+        with runtime.control_client() as client:
             request = VersionRequest(name, least, most, client.scope, wait, runtime.alias)
             try:
                 found = client._pool.call(

@@ -39,7 +39,7 @@ class VersionBuffers:
     def register(self, tensor: Any) -> Registration:
         span = span_of(tensor)
         try:
-            self.regions.append(self._registry.lend(span))
+            self.regions.append(self._registry.register_anonymous(span))
         except BaseException:
             span.release()
             raise

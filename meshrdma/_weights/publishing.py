@@ -59,7 +59,7 @@ def publish(
 
         async def in_background() -> None:
             if isinstance(local_shards, list):
-                await runtime.event_loop.offload_whole(work)
+                await runtime.event_loop.offload_uninterrupted(work)
 
         versions.newest[draft.name] = draft.version
         if not isinstance(local_shards, list):

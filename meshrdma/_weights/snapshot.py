@@ -12,7 +12,7 @@ from msgspec import structs
 from meshrdma import _core
 from meshrdma._base.settings import deadline_of
 from meshrdma._core import Transfer
-from meshrdma._cuda.streams import mask_of, reach
+from meshrdma._cuda.streams import await_events, mask_of
 from meshrdma._futures.completions import cancel_all
 from meshrdma._futures.coroutines import run_as_transfer
 from meshrdma._memory import dtypes
@@ -95,9 +95,9 @@ class Snapshot(Mapping[str, "ShardedTensor"]):
                     if not fetch.has_unassigned:
                         return result
                     # A retry runs on another thread, so it must wait for the caller's stream here.
-                    await reach(events)
+                    await await_events(events)
                     unassigned = await runtime.event_loop.offload(fetch.find_holders)
-                    await runtime.event_loop.offload_whole(
+                    await runtime.event_loop.offload_uninterrupted(
                         functools.partial(fetch.begin, unassigned)
                     )
             finally:

@@ -41,7 +41,7 @@ class Source:
         link = self._link = await self._runtime.link_manager.link_for_use(alias)
         if link.peer.run_id != self.holder.run:
             raise VersionUnavailable(f"{alias!r} has restarted")
-        self.is_on_this_host = link.choice.transport == "local"
+        self.is_on_this_host = link.choice.lanes.is_same_host
         if retained:
             self.retain()
         (handle,) = await self._look_up([served.manifest])

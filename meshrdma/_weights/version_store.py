@@ -95,7 +95,7 @@ class VersionStore:
         try:
             yield
         except BaseException:
-            self._context.registry.take_back(*buffers.regions)
+            self._context.registry.deregister_anonymous(*buffers.regions)
             raise
 
     def add(self, served: ServedVersion, buffers: VersionBuffers) -> None:
@@ -156,7 +156,7 @@ class VersionStore:
         # between.
         self._revoking.add(entry)
         self._readable.pop(entry.served.manifest, None)
-        self._context.registry.stop_granting(entry.buffers.regions)
+        self._context.registry.hide_anonymous(entry.buffers.regions)
 
     async def _evict(self, entries: list[Entry]) -> list[Entry]:
         """Start to end the entries, and return those that end promptly. The rest end later."""
@@ -178,5 +178,5 @@ class VersionStore:
         return True
 
     def _deregister(self, entry: Entry) -> None:
-        self._context.registry.take_back(*entry.buffers.regions)
+        self._context.registry.deregister_anonymous(*entry.buffers.regions)
         self._revoking.discard(entry)

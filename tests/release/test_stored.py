@@ -9,8 +9,8 @@ import pytest
 
 import ctrlplane
 import meshrdma
-from ctrlplane._server.settings import Settings
 from ctrlplane._server.embedded import ServerThread
+from ctrlplane._server.settings import Settings
 from meshrdma import weights
 from tests.support.waiting import DEADLINE
 

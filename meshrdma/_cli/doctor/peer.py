@@ -10,7 +10,7 @@ from ctrlplane._schema.models import DIAGNOSTIC_LABEL, AgentRecord, Nic
 from meshrdma._cli.control_plane import ControlPlaneOptions
 from meshrdma._cli.doctor.host import Check
 from meshrdma._cli.units import size_text
-from meshrdma._memory.test_pattern import PATTERN_BYTES, SAMPLE_KEY, pattern_of
+from meshrdma._memory.test_pattern import PATTERN_BYTES, PATTERN_KEY, pattern_of
 
 _TIMEOUT = 15.0
 _DIAL_TIMEOUT = 3.0
@@ -124,8 +124,8 @@ class PeerDiagnosis:
 
     def _verify(self, record: AgentRecord) -> None:
         runtime, received = self._agent._runtime, bytearray(PATTERN_BYTES)
-        found = runtime.event_loop.call(runtime.link_manager.resolve(self._alias, [SAMPLE_KEY]))
-        remote = found[SAMPLE_KEY]
+        found = runtime.event_loop.call(runtime.link_manager.resolve(self._alias, [PATTERN_KEY]))
+        remote = found[PATTERN_KEY]
         local = self._agent.register_tensor("received", received, "none")
         self._agent.read(self._alias, [(local, remote, 0, 0, PATTERN_BYTES)]).wait()
         if received != pattern_of(record.run):
