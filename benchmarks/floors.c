@@ -30,7 +30,7 @@ enum {
     HUGE_PAGE = 2 << 20,
     MIN_SAMPLES = 3,
     MAX_SAMPLES = 1 << 20,
-    GRACE_SECONDS = 60, /* beyond SECONDS, before an alarm ends a run that is stuck */
+    SLACK_SECONDS = 60, /* beyond SECONDS, before an alarm ends a run that is stuck */
 };
 
 struct work {
@@ -297,7 +297,7 @@ int main(int argc, char **argv)
     bool huge_pages = !strcmp(argv[5], "huge");
     if (!(work.seconds > 0) || !work.pieces || !work.piece_bytes)
         errx(2, "SECONDS, PIECES and PIECE_BYTES must be positive");
-    alarm((unsigned)work.seconds + GRACE_SECONDS);
+    alarm((unsigned)work.seconds + SLACK_SECONDS);
 
     work.span = (2 * work.pieces - 1) * work.piece_bytes;
     work.source = map_buffer(work.span, huge_pages);

@@ -33,7 +33,7 @@ void mesh_fd_close(int *fd)
     *fd = -1;
 }
 
-static void enter_child(void)
+static void after_fork_in_child(void)
 {
     mesh_fork_depth++;
     int null = open("/dev/null", O_RDWR | O_CLOEXEC);
@@ -53,5 +53,5 @@ static void enter_child(void)
 
 __attribute__((constructor)) static void watch_forks(void)
 {
-    pthread_atfork(NULL, NULL, enter_child);
+    pthread_atfork(NULL, NULL, after_fork_in_child);
 }

@@ -52,13 +52,13 @@ void mesh_futex_wake(_Atomic uint32_t *word)
     syscall(SYS_futex, word, FUTEX_WAKE_PRIVATE, INT_MAX, NULL, NULL, 0);
 }
 
-bool mesh_thread_start(pthread_t *thread, const char *name, void *(*run)(void *), void *argument,
-                       struct mesh_error *error)
+bool mesh_thread_start(pthread_t *thread, const char *name, void *(*thread_main)(void *),
+                       void *argument, struct mesh_error *error)
 {
     sigset_t all, before;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
-    int code = pthread_create(thread, NULL, run, argument);
+    int code = pthread_create(thread, NULL, thread_main, argument);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
     if (code)
         return mesh_fail_call(error, MESH_OTHER, "pthread_create", code);

@@ -46,8 +46,8 @@ void mesh_futex_wait(_Atomic uint32_t *word, uint32_t expected, uint64_t deadlin
 void mesh_futex_wake(_Atomic uint32_t *word);
 
 /* The thread blocks all signals, so that they reach the application's own threads. */
-bool mesh_thread_start(pthread_t *thread, const char *name, void *(*run)(void *), void *argument,
-                       struct mesh_error *error);
+bool mesh_thread_start(pthread_t *thread, const char *name, void *(*thread_main)(void *),
+                       void *argument, struct mesh_error *error);
 
 /* A bell is an eventfd. Opening returns -1 on failure. */
 int mesh_doorbell_open(struct mesh_error *error);

@@ -8,10 +8,10 @@
 
 #include "link/link.h"
 
-#define GATHER_TIME (30 * MESH_MICROSECOND)
+#define PAUSE_TIME (30 * MESH_MICROSECOND)
 enum { LONG_FRAME = MESH_MIB };
 
-_Static_assert(MESH_CHANNEL_BATCH_BYTES + MESH_WIRE_MAX_BYTES <= MESH_STAGE_BYTES,
+_Static_assert(MESH_CHANNEL_BATCH_BYTES + MESH_WIRE_MAX_BYTES <= MESH_STAGING_BYTES,
                "a batch must fit");
 
 struct mesh_channel *mesh_channel_open(struct mesh_pipe *pipe)
@@ -50,7 +50,7 @@ bool mesh_channel_end_turn(struct mesh_channel *channel, struct mesh_lane *lane)
     return channel->moved;
 }
 
-static size_t account(struct mesh_channel *channel, ssize_t result)
+static size_t note_result(struct mesh_channel *channel, ssize_t result)
 {
     if (result < 0)
         channel->error = (int)-result;
@@ -82,7 +82,7 @@ static void add_part(struct mesh_channel *channel, char *bytes, size_t length)
 
 static char *add_packed(struct mesh_channel *channel, size_t length)
 {
-    char *place = channel->outbox + channel->packed;
+    char *place = channel->send_buffer + channel->packed;
     channel->packed += length;
     add_part(channel, place, length);
     return place;
@@ -110,9 +110,9 @@ void mesh_channel_add_staged(struct mesh_channel *channel, unsigned gpu, char *b
     channel->is_fetching = true;
 }
 
-static bool settle(struct mesh_channel *channel, struct mesh_staging *staging)
+static bool wait_for_copies(struct mesh_channel *channel, struct mesh_staging *staging)
 {
-    bool ok = mesh_staging_settle(staging, &channel->gpu_error);
+    bool ok = mesh_staging_wait(staging, &channel->gpu_error);
     if (!ok)
         channel->error = ENODEV;
     return ok;
@@ -121,7 +121,7 @@ static bool settle(struct mesh_channel *channel, struct mesh_staging *staging)
 static void finish_fetching(struct mesh_channel *channel)
 {
     if (channel->is_fetching)
-        channel->is_fetching = !settle(channel, &channel->outgoing);
+        channel->is_fetching = !wait_for_copies(channel, &channel->outgoing);
 }
 
 void mesh_channel_copy_unsent(struct mesh_channel *channel)
@@ -145,7 +145,7 @@ void mesh_channel_flush(struct mesh_channel *channel)
     struct mesh_pipe *pipe = channel->pipe;
     struct iovec *parts = channel->parts + channel->first_part;
     unsigned count = MESH_MIN(channel->part_count - channel->first_part, IOV_MAX);
-    size_t sent = account(channel, pipe->ops->send(pipe, parts, count));
+    size_t sent = note_result(channel, pipe->ops->send(pipe, parts, count));
     channel->bytes_sent += sent;
     if (mesh_channel_is_flushed(channel)) {
         channel->batch_start = channel->bytes_added;
@@ -161,37 +161,37 @@ void mesh_channel_flush(struct mesh_channel *channel)
 }
 
 /* The pause counts as movement: a lane that rested now would not be woken for what has come. */
-static bool is_gathering(struct mesh_channel *channel)
+static bool is_paused(struct mesh_channel *channel)
 {
-    if (channel->gathers_until && mesh_now() < channel->gathers_until)
+    if (channel->paused_until && mesh_now() < channel->paused_until)
         return channel->moved = true;
-    channel->gathers_until = 0;
+    channel->paused_until = 0;
     return false;
 }
 
 static size_t receive(struct mesh_channel *channel, struct iovec *parts, unsigned count)
 {
-    if (!channel->may_receive || channel->error || is_gathering(channel))
+    if (!channel->may_receive || channel->error || is_paused(channel))
         return 0;
     channel->may_receive = false;
-    size_t got = account(channel, channel->pipe->ops->receive(channel->pipe, parts, count));
+    size_t got = note_result(channel, channel->pipe->ops->receive(channel->pipe, parts, count));
     /* Taking each packet of a long frame as it comes slows the sender. A short frame, or the end
      * of a long one, only loses by waiting. */
     size_t worth = channel->pipe->worth_receiving;
     if (got && got < worth && channel->frame_bytes > LONG_FRAME &&
         channel->bytes_expected >= got + worth)
-        channel->gathers_until = mesh_now() + GATHER_TIME;
+        channel->paused_until = mesh_now() + PAUSE_TIME;
     return got;
 }
 
-static void fill_inbox(struct mesh_channel *channel, uint64_t wanted)
+static void fill_receive_buffer(struct mesh_channel *channel, uint64_t wanted)
 {
     if (!channel->may_receive)
         return;
     size_t held = channel->in_end - channel->in_start;
     if (held && channel->in_start)
-        memmove(channel->inbox, channel->inbox + channel->in_start, held);
-    struct iovec room = {channel->inbox + held,
+        memmove(channel->receive_buffer, channel->receive_buffer + channel->in_start, held);
+    struct iovec room = {channel->receive_buffer + held,
                          MESH_MIN(wanted + channel->pipe->read_ahead, MESH_CHANNEL_BUFFER - held)};
     channel->in_start = 0;
     channel->in_end = held + receive(channel, &room, 1);
@@ -200,15 +200,16 @@ static void fill_inbox(struct mesh_channel *channel, uint64_t wanted)
 const char *mesh_channel_peek(struct mesh_channel *channel, size_t length)
 {
     if (channel->in_end - channel->in_start < length)
-        fill_inbox(channel, length - (channel->in_end - channel->in_start));
-    return channel->in_end - channel->in_start >= length ? channel->inbox + channel->in_start
-                                                         : NULL;
+        fill_receive_buffer(channel, length - (channel->in_end - channel->in_start));
+    return channel->in_end - channel->in_start >= length
+               ? channel->receive_buffer + channel->in_start
+               : NULL;
 }
 
-static void unpack_inbox(struct mesh_channel *channel)
+static void unpack_receive_buffer(struct mesh_channel *channel)
 {
     size_t length = MESH_MIN(channel->in_end - channel->in_start, channel->bytes_expected);
-    const char *from = channel->inbox + channel->in_start;
+    const char *from = channel->receive_buffer + channel->in_start;
     struct iovec *target = channel->targets + channel->first_target;
     channel->in_start += length;
     channel->bytes_expected -= length;
@@ -229,7 +230,7 @@ static void receive_in_place(struct mesh_channel *channel)
 {
     struct iovec *targets = channel->targets + channel->first_target;
     unsigned count = channel->target_count - channel->first_target;
-    targets[count] = (struct iovec){channel->inbox, channel->pipe->read_ahead};
+    targets[count] = (struct iovec){channel->receive_buffer, channel->pipe->read_ahead};
     size_t got = receive(channel, targets, MESH_MIN(count + 1, IOV_MAX));
     size_t placed = MESH_MIN(got, channel->bytes_expected);
     channel->bytes_expected -= placed;
@@ -248,20 +249,21 @@ void mesh_channel_discard_rest(struct mesh_channel *channel)
 
 bool mesh_channel_scatter(struct mesh_channel *channel)
 {
-    unpack_inbox(channel);
+    unpack_receive_buffer(channel);
     if (channel->bytes_expected && channel->may_receive) {
         size_t count = channel->target_count - channel->first_target;
         if (channel->targets[channel->first_target].iov_base &&
             channel->bytes_expected >= count * channel->pipe->pack_below) {
             receive_in_place(channel);
         } else {
-            fill_inbox(channel, channel->bytes_expected);
-            unpack_inbox(channel);
+            fill_receive_buffer(channel, channel->bytes_expected);
+            unpack_receive_buffer(channel);
         }
     }
     if (channel->incoming.copier) {
         mesh_staging_advance(&channel->incoming, channel->frame_bytes - channel->bytes_expected);
-        if (channel->bytes_expected || channel->error || !settle(channel, &channel->incoming))
+        if (channel->bytes_expected || channel->error ||
+            !wait_for_copies(channel, &channel->incoming))
             return false;
         mesh_staging_release(&channel->incoming);
     }

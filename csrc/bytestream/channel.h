@@ -2,9 +2,10 @@
  * straight between the pipe and registered memory, which must stay entered meanwhile. */
 #pragma once
 
+#include "bytestream/pipe.h"
 #include "bytestream/staging.h"
-#include "bytestream/stream.h"
 #include "bytestream/wire.h"
+#include "link/lane.h"
 
 enum {
     MESH_CHANNEL_BUFFER = 320 * MESH_KIB,
@@ -17,7 +18,7 @@ struct mesh_channel {
     struct mesh_pipe *pipe;
     int error; /* an errno value; the pipe is then left alone */
     bool moved, may_receive;
-    uint64_t gathers_until; /* or 0 */
+    uint64_t paused_until; /* or 0 */
 
     uint64_t bytes_added, bytes_sent;
     uint64_t batch_start; /* `bytes_added` when the outbox was last empty */
@@ -34,7 +35,7 @@ struct mesh_channel {
     struct mesh_staging outgoing, incoming;
     bool is_fetching;            /* `outgoing` has yet to be settled */
     struct mesh_error gpu_error; /* if `error` is ENODEV */
-    char outbox[MESH_CHANNEL_BUFFER], inbox[MESH_CHANNEL_BUFFER];
+    char send_buffer[MESH_CHANNEL_BUFFER], receive_buffer[MESH_CHANNEL_BUFFER];
 };
 
 /* The channel is large, and only the pages that traffic touches become resident. */
@@ -65,7 +66,7 @@ static inline bool mesh_channel_is_flushed(const struct mesh_channel *channel)
 /* Where the next head will lie, for one whose length is known only once it is written. */
 static inline char *mesh_channel_next_head(struct mesh_channel *channel)
 {
-    return channel->outbox + channel->packed;
+    return channel->send_buffer + channel->packed;
 }
 
 /* When it has room, one frame may be added: first its head, then `bytes` in pieces. */

@@ -1,4 +1,5 @@
-/* The initiator's end of a stream: a request for each slice, and its reply. */
+#include "bytestream/client.h"
+
 #include <errno.h>
 #include <string.h>
 
@@ -13,30 +14,31 @@ struct client {
     bool is_receiving; /* the oldest slice's bytes are arriving */
 };
 
-static bool extends(struct mesh_wire_row *row, uint64_t region, const struct mesh_piece *piece)
+static bool extends(struct mesh_wire_stride_run *stride_run, uint64_t region,
+                    const struct mesh_piece *piece)
 {
-    if (row->region != region || row->length != piece->length)
+    if (stride_run->region != region || stride_run->length != piece->length)
         return false;
-    int64_t distance = (int64_t)(piece->remote_offset - row->offset);
-    if (row->count == 1 && distance == (int32_t)distance)
-        row->stride = (int32_t)distance;
-    return distance == (int64_t)row->stride * row->count;
+    int64_t distance = (int64_t)(piece->remote_offset - stride_run->offset);
+    if (stride_run->count == 1 && distance == (int32_t)distance)
+        stride_run->stride = (int32_t)distance;
+    return distance == (int64_t)stride_run->stride * stride_run->count;
 }
 
 /* Evenly spaced pieces share a row, so a strided transfer stays compact on the wire. */
-static uint32_t describe(const struct mesh_slice *slice, struct mesh_wire_row *rows)
+static uint32_t describe(const struct mesh_slice *slice, struct mesh_wire_stride_run *stride_runs)
 {
-    struct mesh_wire_row *end = rows;
+    struct mesh_wire_stride_run *end = stride_runs;
     struct mesh_piece piece;
-    for (struct mesh_walk walk = mesh_slice_walk(slice); mesh_walk_next(&walk, &piece);) {
+    for (struct mesh_iter iter = mesh_slice_iter(slice); mesh_iter_next(&iter, &piece);) {
         uint64_t region = piece.pair->remote->id;
-        if (end != rows && extends(end - 1, region, &piece))
+        if (end != stride_runs && extends(end - 1, region, &piece))
             end[-1].count++;
         else
-            *end++ =
-                (struct mesh_wire_row){region, piece.remote_offset, 0, (uint32_t)piece.length, 1};
+            *end++ = (struct mesh_wire_stride_run){region, piece.remote_offset, 0,
+                                                   (uint32_t)piece.length, 1};
     }
-    return (uint32_t)(end - rows);
+    return (uint32_t)(end - stride_runs);
 }
 
 static void add_request(struct mesh_channel *channel, struct mesh_slice *slice,
@@ -45,16 +47,17 @@ static void add_request(struct mesh_channel *channel, struct mesh_slice *slice,
     char *head = mesh_channel_next_head(channel);
     struct mesh_wire_request request = {
         slice->op, 0, mesh_clocks_convert(&link->clocks, slice->transfer->deadline)};
-    request.rows = describe(slice, (struct mesh_wire_row *)(head + sizeof request));
+    request.stride_runs = describe(slice, (struct mesh_wire_stride_run *)(head + sizeof request));
     memcpy(head, &request, sizeof request);
-    mesh_channel_add_head(channel, sizeof request + request.rows * sizeof(struct mesh_wire_row),
-                          request.op == MESH_WRITE ? slice->bytes : 0);
+    mesh_channel_add_head(
+        channel, sizeof request + request.stride_runs * sizeof(struct mesh_wire_stride_run),
+        request.op == MESH_WRITE ? slice->bytes : 0);
     struct mesh_piece piece;
     if (request.op == MESH_WRITE)
-        for (struct mesh_walk walk = mesh_slice_walk(slice); mesh_walk_next(&walk, &piece);)
+        for (struct mesh_iter iter = mesh_slice_iter(slice); mesh_iter_next(&iter, &piece);)
             mesh_channel_add_memory(channel, piece.pair->local->gpu, mesh_piece_local(&piece),
                                     piece.length);
-    slice->mark = channel->bytes_added;
+    slice->transport_data = channel->bytes_added;
 }
 
 static void send_requests(struct client *client)
@@ -74,7 +77,7 @@ static void expect_bytes(struct mesh_channel *channel, const struct mesh_slice *
         return;
     }
     struct mesh_piece piece;
-    for (struct mesh_walk walk = mesh_slice_walk(slice); mesh_walk_next(&walk, &piece);)
+    for (struct mesh_iter iter = mesh_slice_iter(slice); mesh_iter_next(&iter, &piece);)
         mesh_channel_expect_memory(channel, piece.pair->local->gpu, mesh_piece_local(&piece),
                                    piece.length);
 }
@@ -87,9 +90,9 @@ static void complete_refused(struct mesh_lane *lane, struct mesh_wire_reply repl
         mesh_lane_complete(lane, &error);
         return;
     }
-    struct mesh_walk walk = mesh_slice_walk(mesh_lane_oldest(lane));
-    struct mesh_piece piece = *walk.cursor.piece;
-    while (mesh_walk_next(&walk, &piece) && reply.piece--)
+    struct mesh_iter iter = mesh_slice_iter(mesh_lane_oldest(lane));
+    struct mesh_piece piece = *iter.cursor.piece;
+    while (mesh_iter_next(&iter, &piece) && reply.piece--)
         continue;
 
     static const struct {
@@ -116,7 +119,7 @@ static bool receive_reply(struct client *client, struct mesh_slice *slice)
             return false;
         memcpy(&reply, head, sizeof reply);
         /* Believing a reply that beat its request would free bytes that are still being sent. */
-        if (reply.status > MESH_WIRE_EXPIRED || channel->bytes_sent < slice->mark) {
+        if (reply.status > MESH_WIRE_EXPIRED || channel->bytes_sent < slice->transport_data) {
             channel->error = EPROTO;
             return false;
         }
@@ -138,7 +141,7 @@ static bool receive_reply(struct client *client, struct mesh_slice *slice)
     return !client->is_receiving;
 }
 
-static bool pump(struct mesh_lane *lane)
+static bool progress(struct mesh_lane *lane)
 {
     struct client *client = (struct client *)lane;
     mesh_channel_begin_turn(client->channel);
@@ -154,7 +157,7 @@ static void post(struct mesh_lane *lane)
     mesh_channel_begin_turn(client->channel);
     send_requests(client);
     /* A short send that did not fill the pipe brings no wake-up of its own. */
-    if (!mesh_channel_is_flushed(client->channel) && !atomic_load(&lane->borrowed))
+    if (!mesh_channel_is_flushed(client->channel) && !atomic_load(&lane->pollable.borrowed))
         mesh_lane_wake(lane);
     mesh_channel_end_turn(client->channel, lane);
 }
@@ -170,7 +173,7 @@ static void abandon(struct mesh_lane *lane, struct mesh_slice *slice)
     struct client *client = (struct client *)lane;
     if (client->is_receiving && slice == mesh_lane_oldest(lane))
         mesh_channel_discard_rest(client->channel);
-    if (slice->op == MESH_WRITE && client->channel->bytes_sent < slice->mark)
+    if (slice->op == MESH_WRITE && client->channel->bytes_sent < slice->transport_data)
         mesh_channel_copy_unsent(client->channel);
 }
 
@@ -179,10 +182,10 @@ static void close_client(struct mesh_lane *lane)
     mesh_channel_close(((struct client *)lane)->channel);
 }
 
-struct mesh_lane *mesh_stream_client(struct mesh_pipe *pipe, uint32_t slice_pieces)
+struct mesh_lane *mesh_bytestream_client(struct mesh_pipe *pipe, uint32_t slice_pieces)
 {
-    static const struct mesh_lane_ops plain = {pump, post, NULL, abandon, close_client};
-    static const struct mesh_lane_ops armed = {pump, post, arm, abandon, close_client};
+    static const struct mesh_lane_ops plain = {progress, post, NULL, abandon, close_client};
+    static const struct mesh_lane_ops armed = {progress, post, arm, abandon, close_client};
     struct mesh_channel *channel = mesh_channel_open(pipe);
     if (!channel)
         return NULL;

@@ -1,15 +1,15 @@
-/* The target's end of a stream. It trusts nothing that it reads: each request is checked whole
- * before any of its bytes move. */
+#include "bytestream/server.h"
+
 #include <errno.h>
 #include <string.h>
 
 #include "bytestream/channel.h"
-#include "engine/engine.h"
+#include "link/context.h"
 #include "link/link.h"
 #include "link/peer.h"
 
 /* Regions that stay entered because the channel points into them. */
-struct holds {
+struct acquired {
     unsigned count;
     struct mesh_region *regions[MESH_CHANNEL_BATCH_PARTS + MESH_WIRE_MAX_PIECES];
 };
@@ -20,98 +20,104 @@ struct server {
     bool is_receiving;              /* a write's bytes are arriving */
     struct mesh_wire_reply verdict; /* on that write */
     uint64_t expires;
-    struct holds sending, receiving;
+    struct acquired sending, receiving;
     struct place {
         char *first;
         unsigned gpu;
     } places[MESH_WIRE_MAX_PIECES]; /* of each row of the request being checked */
 };
 
-static void release(struct holds *holds)
+static void release(struct acquired *acquired)
 {
-    while (holds->count)
-        mesh_region_leave(holds->regions[--holds->count]);
+    while (acquired->count)
+        mesh_region_release(acquired->regions[--acquired->count]);
 }
 
-static bool has_withdrawn(const struct holds *holds)
+static bool has_withdrawn(const struct acquired *acquired)
 {
-    for (unsigned i = 0; i < holds->count; i++)
-        if (atomic_load(&holds->regions[i]->withdrawn))
+    for (unsigned i = 0; i < acquired->count; i++)
+        if (atomic_load(&acquired->regions[i]->withdrawn))
             return true;
     return false;
 }
 
-static struct mesh_region *hold(struct server *server, struct holds *holds, uint64_t id)
+static struct mesh_region *acquire(struct server *server, struct acquired *acquired, uint64_t id)
 {
-    if (holds->count && holds->regions[holds->count - 1]->id == id)
-        return holds->regions[holds->count - 1];
-    struct mesh_region *region = mesh_regions_enter(&server->lane.link->peer->engine->regions, id);
+    if (acquired->count && acquired->regions[acquired->count - 1]->id == id)
+        return acquired->regions[acquired->count - 1];
+    struct mesh_region *region =
+        mesh_regions_acquire(&server->lane.link->peer->context->regions, id);
     if (region)
-        holds->regions[holds->count++] = region;
+        acquired->regions[acquired->count++] = region;
     return region;
 }
 
 /* If its first and last pieces are in range, so are those between. */
-static bool fits(const struct mesh_wire_row *row, const struct mesh_region *region)
+static bool fits(const struct mesh_wire_stride_run *stride_run, const struct mesh_region *region)
 {
-    uint64_t stride = (uint64_t)(int64_t)row->stride;
-    bool ok =
-        mesh_range_fits(row->offset, row->length, region->length) &&
-        mesh_range_fits(row->offset + stride * (row->count - 1u), row->length, region->length);
-    for (uint64_t i = 0; ok && region->elements && i < row->count; i++)
-        ok = mesh_elements_cover(region->elements, row->offset + i * stride, row->length);
+    uint64_t stride = (uint64_t)(int64_t)stride_run->stride;
+    bool ok = mesh_range_fits(stride_run->offset, stride_run->length, region->length) &&
+              mesh_range_fits(stride_run->offset + stride * (stride_run->count - 1u),
+                              stride_run->length, region->length);
+    for (uint64_t i = 0; ok && region->elements && i < stride_run->count; i++)
+        ok = mesh_elements_cover(region->elements, stride_run->offset + i * stride,
+                                 stride_run->length);
     return ok;
 }
 
 static struct mesh_wire_reply check(struct server *server, struct mesh_wire_request request,
-                                    const struct mesh_wire_row *rows)
+                                    const struct mesh_wire_stride_run *stride_runs)
 {
-    struct holds *holds = request.op == MESH_READ ? &server->sending : &server->receiving;
-    for (uint32_t i = 0, piece = 0; i < request.rows; piece += rows[i++].count) {
-        struct mesh_region *region = hold(server, holds, rows[i].region);
+    struct acquired *acquired = request.op == MESH_READ ? &server->sending : &server->receiving;
+    for (uint32_t i = 0, piece = 0; i < request.stride_runs; piece += stride_runs[i++].count) {
+        struct mesh_region *region = acquire(server, acquired, stride_runs[i].region);
         if (!region)
             return (struct mesh_wire_reply){MESH_WIRE_NO_REGION, piece};
         if (!(region->access & request.op))
             return (struct mesh_wire_reply){MESH_WIRE_DENIED, piece};
-        if (!fits(&rows[i], region))
+        if (!fits(&stride_runs[i], region))
             return (struct mesh_wire_reply){MESH_WIRE_OUT_OF_BOUNDS, piece};
-        server->places[i] = (struct place){region->base + rows[i].offset, region->gpu};
+        server->places[i] = (struct place){region->base + stride_runs[i].offset, region->gpu};
     }
     return (struct mesh_wire_reply){MESH_WIRE_OK, 0};
 }
 
 /* Returns false if they break the protocol's limits. */
-static bool sum_lengths(const struct mesh_wire_row *rows, uint32_t count, uint64_t *sum)
+static bool sum_lengths(const struct mesh_wire_stride_run *stride_runs, uint32_t count,
+                        uint64_t *sum)
 {
     uint64_t pieces = 0, bytes = 0;
     for (uint32_t i = 0; i < count; i++) {
-        if (!rows[i].length || !rows[i].count)
+        if (!stride_runs[i].length || !stride_runs[i].count)
             return false;
-        pieces += rows[i].count;
-        bytes += (uint64_t)rows[i].length * rows[i].count;
+        pieces += stride_runs[i].count;
+        bytes += (uint64_t)stride_runs[i].length * stride_runs[i].count;
     }
     *sum = bytes;
     return pieces <= MESH_WIRE_MAX_PIECES && bytes <= MESH_WIRE_MAX_BYTES;
 }
 
-static void send_row(struct mesh_channel *channel, const struct mesh_wire_row *row,
-                     struct place place)
+static void send_stride_run(struct mesh_channel *channel,
+                            const struct mesh_wire_stride_run *stride_run, struct place place)
 {
-    for (int64_t i = 0; i < row->count; i++) {
-        if (!place.gpu && i + MESH_PREFETCH_AHEAD < row->count &&
-            row->length < channel->pipe->pack_below)
-            mesh_prefetch(place.first + (i + MESH_PREFETCH_AHEAD) * row->stride, row->length);
-        mesh_channel_add_memory(channel, place.gpu, place.first + i * row->stride, row->length);
+    for (int64_t i = 0; i < stride_run->count; i++) {
+        if (!place.gpu && i + MESH_PREFETCH_AHEAD < stride_run->count &&
+            stride_run->length < channel->pipe->pack_below)
+            mesh_prefetch(place.first + (i + MESH_PREFETCH_AHEAD) * stride_run->stride,
+                          stride_run->length);
+        mesh_channel_add_memory(channel, place.gpu, place.first + i * stride_run->stride,
+                                stride_run->length);
     }
 }
 
 /* Without an address, the bytes are discarded. */
-static void expect_row(struct mesh_channel *channel, const struct mesh_wire_row *row,
-                       struct place place)
+static void expect_stride_run(struct mesh_channel *channel,
+                              const struct mesh_wire_stride_run *stride_run, struct place place)
 {
-    for (int64_t i = 0; i < row->count; i++)
+    for (int64_t i = 0; i < stride_run->count; i++)
         mesh_channel_expect_memory(channel, place.gpu,
-                                   place.first ? place.first + i * row->stride : NULL, row->length);
+                                   place.first ? place.first + i * stride_run->stride : NULL,
+                                   stride_run->length);
 }
 
 static void add_reply(struct mesh_channel *channel, struct mesh_wire_reply reply, uint64_t bytes)
@@ -135,28 +141,31 @@ static bool begin_request(struct server *server)
         return false;
     memcpy(&request, head, sizeof request);
     if ((request.op != MESH_READ && request.op != MESH_WRITE) ||
-        request.rows > MESH_WIRE_MAX_PIECES)
+        request.stride_runs > MESH_WIRE_MAX_PIECES)
         return malformed(channel);
-    size_t head_length = sizeof request + request.rows * sizeof(struct mesh_wire_row);
+    size_t head_length = sizeof request + request.stride_runs * sizeof(struct mesh_wire_stride_run);
     if (!(head = mesh_channel_peek(channel, head_length)))
         return false;
     uint64_t bytes;
-    if (!sum_lengths((const struct mesh_wire_row *)(head + sizeof request), request.rows, &bytes))
+    if (!sum_lengths((const struct mesh_wire_stride_run *)(head + sizeof request),
+                     request.stride_runs, &bytes))
         return malformed(channel);
     head_length = mesh_wire_padded(head_length, request.op == MESH_WRITE ? bytes : 0);
     if (!(head = mesh_channel_peek(channel, head_length)))
         return false;
-    const struct mesh_wire_row *rows = (const struct mesh_wire_row *)(head + sizeof request);
+    const struct mesh_wire_stride_run *stride_runs =
+        (const struct mesh_wire_stride_run *)(head + sizeof request);
 
-    struct mesh_wire_reply verdict = check(server, request, rows);
+    struct mesh_wire_reply verdict = check(server, request, stride_runs);
     bool allowed = verdict.status == MESH_WIRE_OK;
     if (request.op == MESH_READ) {
         add_reply(channel, verdict, allowed ? bytes : 0);
-        for (uint32_t i = 0; allowed && i < request.rows; i++)
-            send_row(channel, &rows[i], server->places[i]);
+        for (uint32_t i = 0; allowed && i < request.stride_runs; i++)
+            send_stride_run(channel, &stride_runs[i], server->places[i]);
     } else {
-        for (uint32_t i = 0; i < request.rows; i++)
-            expect_row(channel, &rows[i], allowed ? server->places[i] : (struct place){0});
+        for (uint32_t i = 0; i < request.stride_runs; i++)
+            expect_stride_run(channel, &stride_runs[i],
+                              allowed ? server->places[i] : (struct place){0});
         server->verdict = verdict;
         server->expires = request.expires;
         server->is_receiving = true;
@@ -194,7 +203,7 @@ static bool can_reply(const struct server *server)
            server->sending.count < MESH_CHANNEL_BATCH_PARTS;
 }
 
-static bool pump(struct mesh_lane *lane)
+static bool progress(struct mesh_lane *lane)
 {
     struct server *server = (struct server *)lane;
     struct mesh_channel *channel = server->channel;
@@ -209,7 +218,8 @@ static bool pump(struct mesh_lane *lane)
         mesh_channel_copy_unsent(channel);
     if (is_flushed || must_let_go)
         release(&server->sending);
-    atomic_store_explicit(&lane->busy, server->is_receiving || !is_flushed, memory_order_relaxed);
+    atomic_store_explicit(&lane->pollable.busy, server->is_receiving || !is_flushed,
+                          memory_order_relaxed);
     return mesh_channel_end_turn(channel, lane);
 }
 
@@ -227,10 +237,11 @@ static void close_server(struct mesh_lane *lane)
     release(&server->receiving);
 }
 
-struct mesh_lane *mesh_stream_server(struct mesh_pipe *pipe)
+struct mesh_lane *mesh_bytestream_server(struct mesh_pipe *pipe)
 {
-    static const struct mesh_lane_ops plain = {.pump = pump, .close = close_server};
-    static const struct mesh_lane_ops armed = {.pump = pump, .arm = arm, .close = close_server};
+    static const struct mesh_lane_ops plain = {.progress = progress, .close = close_server};
+    static const struct mesh_lane_ops armed = {
+        .progress = progress, .arm = arm, .close = close_server};
     struct mesh_channel *channel = mesh_channel_open(pipe);
     if (!channel)
         return NULL;

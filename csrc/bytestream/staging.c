@@ -5,8 +5,8 @@ enum { LEAST_START = 256 * MESH_KIB }; /* fewer bytes are not worth a driver cal
 static char *reserve(struct mesh_staging *staging, unsigned gpu, size_t length)
 {
     if (!staging->copier)
-        staging->copier = mesh_copier_take();
-    char *place = mesh_copier_stage(staging->copier, gpu) + staging->used;
+        staging->copier = mesh_copier_acquire();
+    char *place = mesh_copier_staging_buffer(staging->copier, gpu) + staging->used;
     staging->used += length;
     return place;
 }
@@ -23,15 +23,15 @@ char *mesh_staging_expect(struct mesh_staging *staging, unsigned gpu, char *targ
                           size_t due)
 {
     char *place = reserve(staging, gpu, length);
-    staging->landings[staging->count++] =
-        (struct mesh_landing){target, place, (uint32_t)length, gpu, (uint32_t)due};
+    staging->uploads[staging->count++] =
+        (struct mesh_upload){target, place, (uint32_t)length, gpu, (uint32_t)due};
     return place;
 }
 
 void mesh_staging_advance(struct mesh_staging *staging, size_t arrived)
 {
-    struct mesh_landing *next = staging->landings + staging->started;
-    struct mesh_landing *const end = staging->landings + staging->count;
+    struct mesh_upload *next = staging->uploads + staging->started;
+    struct mesh_upload *const end = staging->uploads + staging->count;
     if (next == end || (arrived < end[-1].due && arrived < next->due - next->length + LEAST_START))
         return;
     for (; next < end && next->due - next->length < arrived; next++) {
@@ -42,11 +42,11 @@ void mesh_staging_advance(struct mesh_staging *staging, size_t arrived)
         if ((next->length -= ready))
             break;
     }
-    staging->started = (unsigned)(next - staging->landings);
+    staging->started = (unsigned)(next - staging->uploads);
     mesh_copier_start(staging->copier);
 }
 
-bool mesh_staging_settle(struct mesh_staging *staging, struct mesh_error *error)
+bool mesh_staging_wait(struct mesh_staging *staging, struct mesh_error *error)
 {
     return mesh_copier_finish(staging->copier, error);
 }
@@ -57,7 +57,7 @@ void mesh_staging_release(struct mesh_staging *staging)
         return;
     mesh_copier_finish(staging->copier,
                        &(struct mesh_error){0}); /* any that are left have failed */
-    mesh_copier_give_back(staging->copier);
+    mesh_copier_release(staging->copier);
     staging->copier = NULL;
     staging->used = staging->started = staging->count = 0;
 }

@@ -11,11 +11,11 @@ struct mesh_staging {
     struct mesh_copier *copier;
     size_t used;
     unsigned started, count; /* of `landings` */
-    struct mesh_landing {
+    struct mesh_upload {
         char *target, *source;
         uint32_t length, gpu;
         uint32_t due; /* how many of the frame's bytes must have arrived */
-    } landings[MESH_WIRE_MAX_PIECES];
+    } uploads[MESH_WIRE_MAX_PIECES];
 };
 
 /* Returns where the bytes will be in host memory, after a settle. */
@@ -29,6 +29,6 @@ char *mesh_staging_expect(struct mesh_staging *staging, unsigned gpu, char *targ
 void mesh_staging_advance(struct mesh_staging *staging, size_t arrived);
 
 /* Waits for the copies that have been fetched or started. */
-bool mesh_staging_settle(struct mesh_staging *staging, struct mesh_error *error);
+bool mesh_staging_wait(struct mesh_staging *staging, struct mesh_error *error);
 /* Settles it if need be, and makes it idle. */
 void mesh_staging_release(struct mesh_staging *staging);

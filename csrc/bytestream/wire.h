@@ -7,16 +7,14 @@
  * Replies come in the order of the requests. The reply to a write means that it has landed. */
 #pragma once
 
-#include "base/system.h"
+#include "base/cpu_quirks.h"
 
 /* Of one request, over all its rows. */
 enum { MESH_WIRE_MAX_PIECES = 1024, MESH_WIRE_MAX_BYTES = 2 * MESH_MIB };
 
-enum { MESH_WIRE_PAD_FROM = 64 * MESH_KIB, MESH_WIRE_PAD_TO = 64 };
-
 /* The length on the wire of a head that `bytes` follow. A drained socket starts a page anew, and
  * large tensors start near a page's start too. A bare head would put the two at a distance that the
- * kernel copies slowly (see base/copy.h). */
+ * kernel copies slowly (see base/cpu_quirks.h). */
 static inline size_t mesh_wire_padded(size_t head, uint64_t bytes)
 {
     if (bytes < MESH_WIRE_PAD_FROM)
@@ -26,12 +24,12 @@ static inline size_t mesh_wire_padded(size_t head, uint64_t bytes)
 
 struct mesh_wire_request {
     uint32_t op; /* enum mesh_op */
-    uint32_t rows;
+    uint32_t stride_runs;
     uint64_t expires; /* by the target's clock; no byte of a write lands from then on */
 };
 
 /* `count` pieces of `length` bytes, each `stride` bytes after the start of the last. */
-struct __attribute__((packed)) mesh_wire_row {
+struct __attribute__((packed)) mesh_wire_stride_run {
     uint64_t region, offset;
     int32_t stride;
     uint32_t length;

@@ -6,12 +6,12 @@
 enum {
     MOST_PINNED = 64, /* stages; only as many lanes as are in mid-frame hold one */
     BATCH = 1024,
-    LEAST_ROW = 8, /* evenly spaced pieces that are worth a call of their own */
+    LEAST_HEIGHT = 8, /* evenly spaced pieces that are worth a call of their own */
 };
 
 struct mesh_copier {
     struct mesh_copier *next; /* in its pool */
-    char *stage;
+    char *staging_buffer;
     bool is_pinned, has_failed;
     struct mesh_error error;
     cu_stream streams[MESH_MAX_GPUS];
@@ -28,7 +28,7 @@ static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct mesh_copier *pools[2]; /* those without a pinned stage, and with */
 static atomic_uint pinned_count;     /* never freed: that would wait for the whole device */
 
-struct mesh_copier *mesh_copier_take(void)
+struct mesh_copier *mesh_copier_acquire(void)
 {
     pthread_mutex_lock(&lock);
     struct mesh_copier **pool = &pools[pools[true] != NULL], *copier = *pool;
@@ -38,11 +38,11 @@ struct mesh_copier *mesh_copier_take(void)
     return copier ? copier : mesh_alloc_zeroed(sizeof *copier);
 }
 
-void mesh_copier_give_back(struct mesh_copier *copier)
+void mesh_copier_release(struct mesh_copier *copier)
 {
     if (!copier->is_pinned) {
-        free(copier->stage);
-        copier->stage = NULL;
+        free(copier->staging_buffer);
+        copier->staging_buffer = NULL;
     }
     pthread_mutex_lock(&lock);
     copier->next = pools[copier->is_pinned];
@@ -50,30 +50,31 @@ void mesh_copier_give_back(struct mesh_copier *copier)
     pthread_mutex_unlock(&lock);
 }
 
-static bool pin_stage(struct mesh_copier *copier, unsigned gpu)
+static bool allocate_pinned(struct mesh_copier *copier, unsigned gpu)
 {
     struct mesh_error unused; /* pageable memory does as well, more slowly */
     void *memory;
-    if (!mesh_gpu_enter(gpu, &unused))
+    if (!mesh_gpu_push(gpu, &unused))
         return false;
-    bool ok = !mesh_cuda.cuMemHostAlloc(&memory, MESH_STAGE_BYTES, MESH_CU_MEMHOSTALLOC_PORTABLE);
-    mesh_gpu_leave();
+    bool ok = !mesh_cuda.cuMemHostAlloc(&memory, MESH_STAGING_BYTES, MESH_CU_MEMHOSTALLOC_PORTABLE);
+    mesh_cuda_pop();
     if (ok)
-        copier->stage = memory;
+        copier->staging_buffer = memory;
     return ok;
 }
 
-char *mesh_copier_stage(struct mesh_copier *copier, unsigned gpu)
+char *mesh_copier_staging_buffer(struct mesh_copier *copier, unsigned gpu)
 {
-    if (copier->stage)
-        return copier->stage;
+    if (copier->staging_buffer)
+        return copier->staging_buffer;
     /* Waiting for one instead would let frozen peers, which hold theirs, stall all others. */
-    copier->is_pinned = atomic_fetch_add(&pinned_count, 1) < MOST_PINNED && pin_stage(copier, gpu);
+    copier->is_pinned =
+        atomic_fetch_add(&pinned_count, 1) < MOST_PINNED && allocate_pinned(copier, gpu);
     if (!copier->is_pinned) {
         atomic_fetch_sub(&pinned_count, 1);
-        copier->stage = mesh_alloc_zeroed(MESH_STAGE_BYTES);
+        copier->staging_buffer = mesh_alloc_zeroed(MESH_STAGING_BYTES);
     }
-    return copier->stage;
+    return copier->staging_buffer;
 }
 
 void mesh_copier_add(struct mesh_copier *copier, unsigned gpu, char *target, const char *source,
@@ -89,11 +90,11 @@ void mesh_copier_add(struct mesh_copier *copier, unsigned gpu, char *target, con
 }
 
 /* How many pieces from `first` on make a rectangle. Within a device the driver may refuse one. */
-static size_t row_from(const struct mesh_copier *copier, size_t first)
+static size_t rectangle_height(const struct mesh_copier *copier, size_t first)
 {
     const cu_pointer *targets = copier->targets + first, *sources = copier->sources + first;
     const size_t *lengths = copier->lengths + first, most = copier->count - first;
-    if (copier->on_device || most < LEAST_ROW)
+    if (copier->on_device || most < LEAST_HEIGHT)
         return 1;
     cu_pointer target_pitch = targets[1] - targets[0], source_pitch = sources[1] - sources[0];
     if (MESH_MIN(target_pitch, source_pitch) < *lengths ||
@@ -108,7 +109,7 @@ static size_t row_from(const struct mesh_copier *copier, size_t first)
 }
 
 /* The driver may refuse a rectangle whose rows lie in several allocations. */
-static bool copy_row(struct mesh_copier *copier, size_t first, size_t count, cu_stream stream)
+static bool copy_rectangle(struct mesh_copier *copier, size_t first, size_t count, cu_stream stream)
 {
     const cu_pointer *targets = copier->targets + first, *sources = copier->sources + first;
     struct cu_copy_2d copy = {
@@ -146,12 +147,12 @@ static bool issue(struct mesh_copier *copier)
     copier->busy_gpus |= 1u << copier->gpu;
     size_t scattered = 0; /* gathered at the front */
     for (size_t at = 0; at < copier->count;) {
-        size_t count = row_from(copier, at);
-        if (count >= LEAST_ROW && copy_row(copier, at, count, *stream)) {
+        size_t count = rectangle_height(copier, at);
+        if (count >= LEAST_HEIGHT && copy_rectangle(copier, at, count, *stream)) {
             at += count;
             continue;
         }
-        for (size_t end = at + (count < LEAST_ROW ? 1 : count); at < end; at++) {
+        for (size_t end = at + (count < LEAST_HEIGHT ? 1 : count); at < end; at++) {
             copier->targets[scattered] = copier->targets[at];
             copier->sources[scattered] = copier->sources[at];
             copier->lengths[scattered++] = copier->lengths[at];
@@ -163,10 +164,10 @@ static bool issue(struct mesh_copier *copier)
 void mesh_copier_start(struct mesh_copier *copier)
 {
     if (copier->count && !copier->has_failed) {
-        copier->has_failed = !mesh_gpu_enter(copier->gpu, &copier->error);
+        copier->has_failed = !mesh_gpu_push(copier->gpu, &copier->error);
         if (!copier->has_failed) {
             copier->has_failed = !issue(copier);
-            mesh_gpu_leave();
+            mesh_cuda_pop();
         }
     }
     copier->count = 0;
@@ -180,9 +181,9 @@ bool mesh_copier_finish(struct mesh_copier *copier, struct mesh_error *error)
         *error = copier->error;
     for (; copier->busy_gpus; copier->busy_gpus &= copier->busy_gpus - 1) {
         unsigned gpu = (unsigned)__builtin_ctz(copier->busy_gpus);
-        if (mesh_gpu_enter(gpu, error)) {
+        if (mesh_gpu_push(gpu, error)) {
             ok &= MESH_CUDA(error, cuStreamSynchronize, copier->streams[gpu]);
-            mesh_gpu_leave();
+            mesh_cuda_pop();
         } else {
             ok = false;
         }

@@ -4,13 +4,13 @@
 
 #include "cuda/driver.h"
 
-enum { MESH_STAGE_BYTES = 2 * MESH_MIB + 64 * MESH_KIB };
+enum { MESH_STAGING_BYTES = 2 * MESH_MIB + 64 * MESH_KIB };
 
 struct mesh_copier;
 
-struct mesh_copier *mesh_copier_take(void);
+struct mesh_copier *mesh_copier_acquire(void);
 /* Only after a finish. */
-void mesh_copier_give_back(struct mesh_copier *copier);
+void mesh_copier_release(struct mesh_copier *copier);
 
 /* The copy happens at some time before the next finish, in no order with the others. `gpu` is the
  * device of one side. `on_device` says that both sides are device memory. */
@@ -21,5 +21,5 @@ void mesh_copier_start(struct mesh_copier *copier);
 /* Afterwards they are visible to every kernel, and none is under way, even if it has failed. */
 bool mesh_copier_finish(struct mesh_copier *copier, struct mesh_error *error);
 
-/* MESH_STAGE_BYTES that are the copier's until it is given back. Pinned while the pool lasts. */
-char *mesh_copier_stage(struct mesh_copier *copier, unsigned gpu);
+/* MESH_STAGING_BYTES that are the copier's until it is given back. Pinned while the pool lasts. */
+char *mesh_copier_staging_buffer(struct mesh_copier *copier, unsigned gpu);

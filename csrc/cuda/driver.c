@@ -133,7 +133,7 @@ static bool open_gpu(unsigned gpu, struct mesh_error *error)
 static _Thread_local cu_enum capture_mode; /* the thread's own, while `depth` is not 0 */
 static _Thread_local unsigned depth;
 
-bool mesh_cuda_enter(cu_context context, struct mesh_error *error)
+bool mesh_cuda_push(cu_context context, struct mesh_error *error)
 {
     if (!MESH_CUDA(error, cuCtxPushCurrent_v2, context))
         return false;
@@ -144,13 +144,13 @@ bool mesh_cuda_enter(cu_context context, struct mesh_error *error)
     return true;
 }
 
-const struct mesh_gpu *mesh_gpu_enter(unsigned gpu, struct mesh_error *error)
+const struct mesh_gpu *mesh_gpu_push(unsigned gpu, struct mesh_error *error)
 {
     bool is_ready = (gpu < MESH_MAX_GPUS && atomic_load(&is_open[gpu])) || open_gpu(gpu, error);
-    return is_ready && mesh_cuda_enter(gpus[gpu].context, error) ? &gpus[gpu] : NULL;
+    return is_ready && mesh_cuda_push(gpus[gpu].context, error) ? &gpus[gpu] : NULL;
 }
 
-void mesh_gpu_leave(void)
+void mesh_cuda_pop(void)
 {
     if (!--depth)
         mesh_cuda.cuThreadExchangeStreamCaptureMode(&capture_mode);

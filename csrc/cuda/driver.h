@@ -31,9 +31,9 @@ bool mesh_cuda_check(cu_enum result, const char *call, struct mesh_error *error)
 /* Needs no context, and makes none. */
 bool mesh_gpu_describe(unsigned gpu, struct mesh_gpu *facts, struct mesh_error *error);
 /* Makes its context current until the leave. Null on failure. */
-const struct mesh_gpu *mesh_gpu_enter(unsigned gpu, struct mesh_error *error);
-bool mesh_cuda_enter(cu_context context, struct mesh_error *error); /* likewise, for any context */
-void mesh_gpu_leave(void);
+const struct mesh_gpu *mesh_gpu_push(unsigned gpu, struct mesh_error *error);
+bool mesh_cuda_push(cu_context context, struct mesh_error *error); /* likewise, for any context */
+void mesh_cuda_pop(void);
 
 /* Whose memory the range is. False if it is only partly a device's. */
 bool mesh_gpu_locate(const char *base, uint64_t length, unsigned *gpu, struct mesh_error *error);

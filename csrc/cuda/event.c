@@ -16,59 +16,59 @@ static bool context_of(uintptr_t stream, unsigned gpu, cu_context *context,
         return (is_default && result == MESH_CUDA_ERROR_INVALID_CONTEXT) ||
                mesh_cuda_check(result, "cuStreamGetCtx", error);
     }
-    const struct mesh_gpu *facts = mesh_gpu_enter(gpu, error);
+    const struct mesh_gpu *facts = mesh_gpu_push(gpu, error);
     if (facts) {
         *context = facts->context;
-        mesh_gpu_leave();
+        mesh_cuda_pop();
     }
     return facts;
 }
 
-static bool record(struct mesh_cuda_event *mark, cu_stream stream, struct mesh_error *error)
+static bool record(struct mesh_cuda_event *entry, cu_stream stream, struct mesh_error *error)
 {
     cu_enum state = mesh_cuda.cuStreamQuery(stream);
     if (state != MESH_CUDA_ERROR_NOT_READY)
         return mesh_cuda_check(state, "cuStreamQuery", error);
-    return MESH_CUDA(error, cuEventCreate, &mark->event, MESH_CU_EVENT_DISABLE_TIMING) &&
-           MESH_CUDA(error, cuEventRecord, mark->event, stream);
+    return MESH_CUDA(error, cuEventCreate, &entry->event, MESH_CU_EVENT_DISABLE_TIMING) &&
+           MESH_CUDA(error, cuEventRecord, entry->event, stream);
 }
 
-bool mesh_cuda_event_record(struct mesh_cuda_event **marks, uintptr_t stream, unsigned gpu,
+bool mesh_cuda_event_record(struct mesh_cuda_event **events, uintptr_t stream, unsigned gpu,
                             struct mesh_error *error)
 {
-    struct mesh_cuda_event mark = {.next = *marks};
-    if (!context_of(stream, gpu, &mark.context, error))
+    struct mesh_cuda_event entry = {.next = *events};
+    if (!context_of(stream, gpu, &entry.context, error))
         return false;
-    if (!mark.context)
+    if (!entry.context)
         return true;
-    if (!mesh_cuda_enter(mark.context, error))
+    if (!mesh_cuda_push(entry.context, error))
         return false;
-    bool ok = record(&mark, (cu_stream)stream, error);
-    mesh_gpu_leave();
-    if (mark.event)
-        *marks = mesh_alloc_copy(&mark, sizeof mark);
+    bool ok = record(&entry, (cu_stream)stream, error);
+    mesh_cuda_pop();
+    if (entry.event)
+        *events = mesh_alloc_copy(&entry, sizeof entry);
     return ok;
 }
 
-static struct mesh_cuda_event *drop(struct mesh_cuda_event *mark)
+static struct mesh_cuda_event *drop(struct mesh_cuda_event *entry)
 {
-    struct mesh_cuda_event *next = mark->next;
-    if (mesh_cuda_enter(mark->context,
-                        &(struct mesh_error){0})) { /* or the event died with its context */
-        mesh_cuda.cuEventDestroy_v2(mark->event);
-        mesh_gpu_leave();
+    struct mesh_cuda_event *next = entry->next;
+    if (mesh_cuda_push(entry->context,
+                       &(struct mesh_error){0})) { /* or the event died with its context */
+        mesh_cuda.cuEventDestroy_v2(entry->event);
+        mesh_cuda_pop();
     }
-    free(mark);
+    free(entry);
     return next;
 }
 
-bool mesh_cuda_event_poll(struct mesh_cuda_event **marks, struct mesh_error *error)
+bool mesh_cuda_event_poll(struct mesh_cuda_event **events, struct mesh_error *error)
 {
-    for (; *marks; *marks = drop(*marks)) {
-        if (!mesh_cuda_enter((*marks)->context, error))
+    for (; *events; *events = drop(*events)) {
+        if (!mesh_cuda_push((*events)->context, error))
             return false;
-        cu_enum state = mesh_cuda.cuEventQuery((*marks)->event);
-        mesh_gpu_leave();
+        cu_enum state = mesh_cuda.cuEventQuery((*events)->event);
+        mesh_cuda_pop();
         if (state)
             return state == MESH_CUDA_ERROR_NOT_READY ||
                    mesh_cuda_check(state, "cuEventQuery", error);
@@ -76,10 +76,10 @@ bool mesh_cuda_event_poll(struct mesh_cuda_event **marks, struct mesh_error *err
     return true;
 }
 
-void mesh_cuda_event_free(struct mesh_cuda_event *marks)
+void mesh_cuda_event_free(struct mesh_cuda_event *events)
 {
-    while (marks)
-        marks = drop(marks);
+    while (events)
+        events = drop(events);
 }
 
 void mesh_cuda_event_pause(void)

@@ -7,7 +7,7 @@
 struct waiter {
     struct mesh_list node;
     struct mesh_transfer *transfer; /* a reference */
-    struct mesh_cuda_event *marks;
+    struct mesh_cuda_event *cuda_events;
 };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -30,7 +30,7 @@ static void release(struct waiter *waiter, const struct mesh_error *error)
     if (is_waiting)
         mesh_peer_resume(peer);
     mesh_list_remove(&waiter->node);
-    mesh_cuda_event_free(waiter->marks);
+    mesh_cuda_event_free(waiter->cuda_events);
     mesh_transfer_unref(transfer);
     free(waiter);
 }
@@ -49,7 +49,7 @@ static bool take_arrivals(struct mesh_list *waiters)
     return has_any;
 }
 
-static void *poll_marks(void *unused)
+static void *poll_events(void *unused)
 {
     struct mesh_list waiters;
     struct mesh_error error;
@@ -57,9 +57,9 @@ static void *poll_marks(void *unused)
     while (take_arrivals(&waiters)) {
         MESH_LIST_EACH(struct waiter, waiter, &waiters, node)
         {
-            if (!mesh_cuda_event_poll(&waiter->marks, &error))
+            if (!mesh_cuda_event_poll(&waiter->cuda_events, &error))
                 release(waiter, &error);
-            else if (!waiter->marks || mesh_transfer_is_done(waiter->transfer))
+            else if (!waiter->cuda_events || mesh_transfer_is_done(waiter->transfer))
                 release(waiter, NULL);
         }
         mesh_cuda_event_pause();
@@ -67,10 +67,10 @@ static void *poll_marks(void *unused)
     return unused;
 }
 
-void mesh_deferred_add(struct mesh_transfer *transfer, struct mesh_cuda_event *marks)
+void mesh_cuda_wait_add(struct mesh_transfer *transfer, struct mesh_cuda_event *cuda_events)
 {
     struct waiter *waiter = mesh_alloc_zeroed(sizeof *waiter);
-    *waiter = (struct waiter){.transfer = transfer, .marks = marks};
+    *waiter = (struct waiter){.transfer = transfer, .cuda_events = cuda_events};
     mesh_list_init(&waiter->node);
     atomic_fetch_add(&transfer->refs, 1);
 
@@ -78,7 +78,7 @@ void mesh_deferred_add(struct mesh_transfer *transfer, struct mesh_cuda_event *m
     pthread_t thread;
     pthread_mutex_lock(&lock);
     if (!is_polling &&
-        (is_polling = mesh_thread_start(&thread, "mesh-cuda", poll_marks, NULL, &error)))
+        (is_polling = mesh_thread_start(&thread, "mesh-cuda", poll_events, NULL, &error)))
         pthread_detach(thread);
     bool is_taken = is_polling;
     if (is_taken)

@@ -6,4 +6,4 @@
 #include "link/transfer.h"
 
 /* For a transfer on its peer's `deferred` list. Takes over the marks. Hold no lock. */
-void mesh_deferred_add(struct mesh_transfer *transfer, struct mesh_cuda_event *marks);
+void mesh_cuda_wait_add(struct mesh_transfer *transfer, struct mesh_cuda_event *cuda_events);

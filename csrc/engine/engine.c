@@ -2,49 +2,59 @@
 
 #include <stdlib.h>
 
-struct mesh_engine *mesh_engine_start(unsigned loop_count, uint64_t timeout,
-                                      struct mesh_error *error)
+#include "engine/inbox.h"
+#include "engine/monitor.h"
+
+struct engine {
+    struct mesh_context context;
+    struct mesh_inbox inbox;
+    struct mesh_monitor monitor;
+};
+
+static void destroy(struct mesh_context *context)
 {
-    struct mesh_engine *engine = mesh_alloc_zeroed(sizeof *engine);
-    atomic_init(&engine->refs, 1);
-    engine->fork_depth = mesh_fork_depth;
-    pthread_mutex_init(&engine->regions.lock, NULL);
-    mesh_inbox_init(&engine->inbox);
-    pthread_mutex_init(&engine->deadlines.lock, NULL);
-    engine->deadlines.wakes_at = MESH_NEVER;
-    mesh_deliveries_init(&engine->deliveries);
-    engine->loop_count = MESH_MIN(MESH_MAX(loop_count, 1), MESH_MAX_LOOPS);
-    for (unsigned i = 0; i < engine->loop_count; i++)
-        mesh_loop_init(&engine->loops[i]);
-    if (mesh_events_init(&engine->events, error) &&
-        mesh_monitor_start(&engine->monitor, timeout, error))
-        return engine;
-    mesh_engine_unref(engine);
+    mesh_events_close(&context->events);
+    mesh_map_clear(&context->regions.by_id);
+    free(context->regions.by_address);
+    mesh_inbox_free(context->inbox);
+    free(context->deadlines.heap);
+    mesh_deliveries_free(&context->deliveries);
+    free(MESH_OWNER(context, struct engine, context));
+}
+
+struct mesh_context *mesh_engine_start(unsigned thread_count, uint64_t timeout,
+                                       struct mesh_error *error)
+{
+    struct engine *engine = mesh_alloc_zeroed(sizeof *engine);
+    struct mesh_context *context = &engine->context;
+    context->inbox = &engine->inbox;
+    context->monitor = &engine->monitor;
+    context->destroy = destroy;
+    atomic_init(&context->refs, 1);
+    context->fork_depth = mesh_fork_depth;
+    pthread_mutex_init(&context->regions.lock, NULL);
+    pthread_mutex_init(&context->doorbell_lock, NULL);
+    mesh_inbox_init(context->inbox);
+    pthread_mutex_init(&context->deadlines.lock, NULL);
+    context->deadlines.wakes_at = MESH_NEVER;
+    mesh_deliveries_init(&context->deliveries);
+    context->thread_count = MESH_MIN(MESH_MAX(thread_count, 1), MESH_MAX_PROGRESS_THREADS);
+    for (unsigned i = 0; i < context->thread_count; i++)
+        mesh_progress_init(&context->threads[i]);
+    if (mesh_events_init(&context->events, error) && mesh_monitor_start(context, timeout, error))
+        return context;
+    destroy(context);
     return NULL;
 }
 
-void mesh_engine_stop(struct mesh_engine *engine)
+void mesh_engine_stop(struct mesh_context *context)
 {
-    if (atomic_exchange(&engine->is_stopped, true))
+    if (atomic_exchange(&context->is_stopped, true))
         return;
-    mesh_monitor_stop(&engine->monitor);
-    for (unsigned i = 0; i < engine->loop_count; i++)
-        mesh_loop_stop(&engine->loops[i]);
+    mesh_monitor_stop(context->monitor);
+    for (unsigned i = 0; i < context->thread_count; i++)
+        mesh_progress_stop(&context->threads[i]);
     struct mesh_error error;
     mesh_fail(&error, MESH_OTHER, "the agent has been shut down");
-    mesh_inbox_end(&engine->inbox, &error);
-}
-
-void mesh_engine_unref(struct mesh_engine *engine)
-{
-    if (atomic_fetch_sub(&engine->refs, 1) != 1)
-        return;
-    mesh_events_close(&engine->events);
-    mesh_map_clear(&engine->regions.by_id);
-    free(engine->regions.by_address);
-    mesh_map_clear(&engine->inbox.trays_by_hash);
-    free(engine->inbox.ended);
-    free(engine->deadlines.heap);
-    mesh_deliveries_free(&engine->deliveries);
-    free(engine);
+    mesh_inbox_end(context->inbox, &error);
 }

@@ -7,43 +7,27 @@
  * Any thread may call these, holding no peer's lock: the inbox's own comes before those. */
 #pragma once
 
-#include "base/map.h"
-#include "link/am.h"
-#include "link/transfer.h"
-
-struct mesh_link;
+#include "engine/receive_queue.h"
 
 struct mesh_inbox {
-    pthread_mutex_t lock;
-    struct mesh_list trays; /* one for each address that has letters or receivers */
-    struct mesh_map trays_by_hash;
-    uint64_t arrivals;
-    uint64_t unread[MESH_AM_KINDS], unread_limit; /* the cost of letters that nobody awaits */
-    uint64_t refused;
-    bool is_refusing[MESH_AM_KINDS]; /* and the agent has been told */
-    struct mesh_error *ended;        /* why nothing more will arrive */
-};
-
-/* Which letters a receiver takes. Only receipts are told apart by `ticket`. */
-struct mesh_address {
-    enum mesh_am_kind kind;
-    const char *sender; /* an alias; ignored for notifications, which come from anyone */
-    int64_t ticket;
+    pthread_mutex_t lock; /* guards everything here, and every receive in `queues` */
+    struct mesh_receive_queues queues;
+    uint64_t unread_limit;           /* the most that `queues.unread` may reach for each kind */
+    uint64_t refused;                /* the number of messages refused for that limit */
+    bool is_refusing[MESH_AM_KINDS]; /* The agent has been told that this kind is being refused. */
 };
 
 void mesh_inbox_init(struct mesh_inbox *inbox);
+void mesh_inbox_free(struct mesh_inbox *inbox);
 /* Fails every receiver, now and later, and drops the letters. */
 void mesh_inbox_end(struct mesh_inbox *inbox, const struct mesh_error *error);
 
-/* The monitor's. False if the frame is malformed, or exceeds the sender's credit. */
-bool mesh_inbox_deliver(struct mesh_link *link, const char *body, uint32_t length);
-
-/* Makes a transfer of mesh_transfer_new_idle wait for the next letter, until its deadline. A
+/* Makes a transfer of mesh_transfer_new_peerless wait for the next letter, until its deadline. A
  * message's payload is also copied to `buffer`. One too large for it fails the transfer, and stays.
  *
  * A transfer that `claims` has more to do once it has its letter, and may yet give that back. So no
  * later receiver is served until mesh_inbox_end_claim. */
-void mesh_inbox_receive(struct mesh_transfer *transfer, struct mesh_address address, char *buffer,
+void mesh_inbox_receive(struct mesh_transfer *transfer, struct mesh_match_key key, char *buffer,
                         uint64_t capacity);
 /* Makes `letters` a list of those that have arrived, which the caller frees. */
 void mesh_inbox_take_notifications(struct mesh_inbox *inbox, struct mesh_list *ams);
@@ -51,7 +35,7 @@ void mesh_inbox_take_notifications(struct mesh_inbox *inbox, struct mesh_list *a
 /* Every receiver needs one of these three before it is freed. Until then its outcome may change. */
 
 /* For a receiver that is done: its letter is its own, and so are those of the earlier receivers. */
-void mesh_inbox_keep(struct mesh_transfer *transfer);
+void mesh_inbox_commit(struct mesh_transfer *transfer);
 /* Ends a receiver that is waiting or whose letter is only reserved. False if it is too late. */
 bool mesh_inbox_cancel(struct mesh_transfer *transfer);
 /* The same for one that nobody will look at, so its letter goes back however late it is. */
@@ -73,5 +57,5 @@ bool mesh_inbox_end_claim(struct mesh_transfer *transfer, enum mesh_claim_end ho
 void mesh_inbox_expire(struct mesh_transfer *transfer);
 bool mesh_inbox_is_awaited(struct mesh_inbox *inbox, const char *sender);
 /* Spares as many as there are letters for. */
-void mesh_inbox_fail_receivers(struct mesh_inbox *inbox, const char *sender,
-                               const struct mesh_error *error);
+void mesh_inbox_fail_receives(struct mesh_inbox *inbox, const char *sender,
+                              const struct mesh_error *error);

@@ -4,11 +4,13 @@
 #include <string.h>
 #include <sys/epoll.h>
 
-#include "base/fork.h"
-#include "engine/engine.h"
+#include "engine/am_arrival.h"
+#include "engine/inbox.h"
+#include "link/context.h"
 #include "link/link.h"
 #include "link/outbox.h"
 #include "link/peer.h"
+#include "link/remotes.h"
 
 enum {
     EVENT_BATCH = 64,
@@ -18,9 +20,9 @@ enum {
 };
 enum { MAX_LAST_FRAMES = MESH_AM_KINDS * MESH_AM_WINDOW / MESH_AM_OVERHEAD };
 
-static void obey(struct mesh_link *link, const struct mesh_frame *frame)
+static void dispatch(struct mesh_link *link, const struct mesh_frame *frame)
 {
-    struct mesh_events *events = &link->peer->engine->events;
+    struct mesh_events *events = &link->peer->context->events;
     uint64_t region;
     struct mesh_credit credit;
     struct mesh_heartbeat heartbeat;
@@ -40,11 +42,11 @@ static void obey(struct mesh_link *link, const struct mesh_frame *frame)
         mesh_events_post(events, MESH_EVENT_MESSAGE, link->id, 0, frame->body, frame->length);
         return;
     case MESH_FRAME_AM:
-        if (!mesh_inbox_deliver(link, frame->body, frame->length))
+        if (!mesh_am_deliver(link, frame->body, frame->length))
             break;
         return;
     case MESH_FRAME_ARRIVED:
-        if (!mesh_outbox_note_answer(link, frame))
+        if (!mesh_outbox_note_ack(link, frame))
             break;
         return;
     case MESH_FRAME_CREDIT:
@@ -78,13 +80,13 @@ static void come_back_later(struct mesh_monitor *monitor, struct mesh_link *link
         mesh_link_fail(link, "%s", error.message);
 }
 
-static void serve(struct mesh_monitor *monitor, struct mesh_link *link)
+static void serve_socket(struct mesh_monitor *monitor, struct mesh_link *link)
 {
     struct mesh_frame frame;
     int code = 0, served = 0;
     while (!atomic_load(&link->failed) && !(code = mesh_control_receive(&link->control, &frame))) {
         link->heard_at = mesh_now();
-        obey(link, &frame);
+        dispatch(link, &frame);
         if (++served == FRAMES_PER_TURN) {
             come_back_later(monitor, link);
             code = EAGAIN;
@@ -102,7 +104,7 @@ static void serve(struct mesh_monitor *monitor, struct mesh_link *link)
 static bool has_stalled(struct mesh_lane *lane, uint64_t now, uint64_t timeout)
 {
     uint64_t turns = atomic_load_explicit(&lane->turns_moved, memory_order_relaxed);
-    if (!atomic_load_explicit(&lane->busy, memory_order_relaxed))
+    if (!atomic_load_explicit(&lane->pollable.busy, memory_order_relaxed))
         lane->stalled_since = 0;
     else if (turns != lane->turns_seen || !lane->stalled_since)
         lane->stalled_since = now;
@@ -110,7 +112,7 @@ static bool has_stalled(struct mesh_lane *lane, uint64_t now, uint64_t timeout)
     return lane->stalled_since && now - lane->stalled_since >= timeout;
 }
 
-static void check_pulse(struct mesh_monitor *monitor, struct mesh_link *link, uint64_t now)
+static void check_liveness(struct mesh_monitor *monitor, struct mesh_link *link, uint64_t now)
 {
     double seconds = (double)monitor->timeout / MESH_SECOND;
     /* If this process was the frozen one, the silence proves nothing about the peer. */
@@ -132,17 +134,17 @@ static void check_pulse(struct mesh_monitor *monitor, struct mesh_link *link, ui
 }
 
 /* A peer that takes a letter and exits at once may break a lane before its answer has been read. */
-static void read_last_answers(struct mesh_link *link)
+static void read_last_acks(struct mesh_link *link)
 {
     struct mesh_frame frame;
     for (int i = 0; i < MAX_LAST_FRAMES && !mesh_control_receive(&link->control, &frame); i++)
         if (frame.type == MESH_FRAME_ARRIVED)
-            mesh_outbox_note_answer(link, &frame);
+            mesh_outbox_note_ack(link, &frame);
 }
 
-static void reap(struct mesh_monitor *monitor, struct mesh_link *link)
+static void close_failed(struct mesh_monitor *monitor, struct mesh_link *link)
 {
-    read_last_answers(link);
+    read_last_acks(link);
     mesh_link_close(link);
     mesh_poller_remove(monitor->poller, link->control.fd);
     mesh_control_close(&link->control);
@@ -164,7 +166,21 @@ static bool take_arrivals(struct mesh_monitor *monitor)
     return is_stopping;
 }
 
-static void *run(void *argument)
+/* Expires the transfers that are due, and returns the time of the next deadline. */
+static uint64_t expire_transfers(struct mesh_deadlines *deadlines, uint64_t now)
+{
+    uint64_t next = MESH_NEVER;
+    for (struct mesh_transfer *due; (due = mesh_deadlines_take_due(deadlines, now, &next));) {
+        if (due->peer)
+            mesh_transfer_expire(due, now);
+        else
+            mesh_inbox_expire(due);
+        mesh_transfer_unref(due);
+    }
+    return next;
+}
+
+static void *thread_main(void *argument)
 {
     struct mesh_monitor *monitor = argument;
     uint64_t next_check = MESH_NEVER;
@@ -175,7 +191,7 @@ static void *run(void *argument)
         bool was_notified = false;
         for (int i = 0; i < count; i++) {
             if (events[i].data.ptr)
-                serve(monitor, events[i].data.ptr);
+                serve_socket(monitor, events[i].data.ptr);
             else
                 was_notified = true;
         }
@@ -185,16 +201,15 @@ static void *run(void *argument)
 
         is_stopping = take_arrivals(monitor);
         now = mesh_now();
-        next_check = mesh_deadlines_expire(
-            &MESH_OWNER(monitor, struct mesh_engine, monitor)->deadlines, now);
+        next_check = expire_transfers(&monitor->context->deadlines, now);
         MESH_LIST_EACH(struct mesh_link, link, &monitor->links, monitor_node)
         {
             if (is_stopping)
                 mesh_link_fail(link, "this agent was shut down");
             else if (now >= link->next_heartbeat)
-                check_pulse(monitor, link, now);
+                check_liveness(monitor, link, now);
             if (atomic_load(&link->failed))
-                reap(monitor, link);
+                close_failed(monitor, link);
             else
                 next_check = MESH_MIN(next_check, link->next_heartbeat);
         }
@@ -202,17 +217,19 @@ static void *run(void *argument)
     return NULL;
 }
 
-bool mesh_monitor_start(struct mesh_monitor *monitor, uint64_t timeout, struct mesh_error *error)
+bool mesh_monitor_start(struct mesh_context *context, uint64_t timeout, struct mesh_error *error)
 {
+    struct mesh_monitor *monitor = context->monitor;
+    monitor->context = context;
     monitor->timeout = timeout;
     pthread_mutex_init(&monitor->lock, NULL);
     mesh_list_init(&monitor->arrivals);
     mesh_list_init(&monitor->links);
-    if (!mesh_poller_open(&monitor->poller, &monitor->doorbell, error))
+    if (!mesh_poller_open(&monitor->poller, &context->monitor_doorbell, error))
         return false;
-    if (mesh_thread_start(&monitor->thread, "mesh-monitor", run, monitor, error))
+    if (mesh_thread_start(&monitor->thread, "mesh-monitor", thread_main, monitor, error))
         return true;
-    mesh_fd_close(&monitor->doorbell);
+    mesh_fd_close(&context->monitor_doorbell);
     mesh_fd_close(&monitor->poller);
     return false;
 }
@@ -221,18 +238,17 @@ void mesh_monitor_stop(struct mesh_monitor *monitor)
 {
     pthread_mutex_lock(&monitor->lock);
     monitor->is_stopping = true;
-    mesh_doorbell_ring(monitor->doorbell);
+    mesh_context_wake_monitor(monitor->context);
     pthread_mutex_unlock(&monitor->lock);
     pthread_join(monitor->thread, NULL);
 
-    pthread_mutex_lock(&monitor->lock);
-    mesh_fd_close(&monitor->doorbell);
+    pthread_mutex_lock(&monitor->context->doorbell_lock);
+    mesh_fd_close(&monitor->context->monitor_doorbell);
+    pthread_mutex_unlock(&monitor->context->doorbell_lock);
     mesh_fd_close(&monitor->poller);
-    pthread_mutex_unlock(&monitor->lock);
 }
 
-bool mesh_monitor_add(struct mesh_monitor *monitor, struct mesh_link *link,
-                      struct mesh_error *error)
+static bool add_link(struct mesh_monitor *monitor, struct mesh_link *link, struct mesh_error *error)
 {
     link->heard_at = mesh_now();
     link->next_heartbeat = link->heard_at + link->heartbeat_period;
@@ -242,16 +258,37 @@ bool mesh_monitor_add(struct mesh_monitor *monitor, struct mesh_link *link,
                      : mesh_poller_add(monitor->poller, link->control.fd, true, link, error);
     if (added) {
         mesh_list_append(&monitor->arrivals, &mesh_link_ref(link)->monitor_node);
-        mesh_doorbell_ring(monitor->doorbell);
+        mesh_context_wake_monitor(monitor->context);
     }
     pthread_mutex_unlock(&monitor->lock);
     return added;
 }
 
-void mesh_monitor_notify(struct mesh_monitor *monitor)
+bool mesh_monitor_start_link(struct mesh_link *link, int control_fd, uint64_t heartbeat_period,
+                             struct mesh_error *error)
 {
-    pthread_mutex_lock(&monitor->lock);
-    if (monitor->doorbell >= 0)
-        mesh_doorbell_ring(monitor->doorbell);
-    pthread_mutex_unlock(&monitor->lock);
+    struct mesh_peer *peer = link->peer;
+    mesh_fd_own(control_fd);
+    pthread_mutex_lock(&link->lifecycle);
+    pthread_mutex_lock(&peer->lock);
+    bool ok = !link->is_started && !atomic_load(&link->failed) && !peer->newest_link;
+    if (ok) {
+        peer->newest_link = link;
+        link->is_started = true;
+        link->control.fd = control_fd;
+        link->heartbeat_period = heartbeat_period;
+    }
+    pthread_mutex_unlock(&peer->lock);
+    if (!ok) {
+        mesh_fd_close(&control_fd);
+        mesh_fail(error, MESH_PEER_UNAVAILABLE, "the link to peer '%s' was closed during set-up",
+                  peer->alias);
+    }
+    if (ok)
+        mesh_heartbeat_start(link);
+    for (unsigned i = 0; ok && i < link->lane_count; i++)
+        ok = mesh_lane_start(link->lanes[i], error);
+    ok = ok && add_link(peer->context->monitor, link, error);
+    pthread_mutex_unlock(&link->lifecycle);
+    return ok;
 }

@@ -1,10 +1,7 @@
-/* A waiting caller drives its transfer's lanes itself, which saves two thread wake-ups.
- *
- * It borrows them from the progress threads, and keeps them between calls for as long as it makes
- * blocking calls back to back. A progress thread takes back a lane that is no longer touched. */
+#include "engine/wait.h"
+
 #include "link/link.h"
 #include "link/peer.h"
-#include "link/transfer.h"
 #include "progress/spin.h"
 
 /* A caller that comes to wait later than this was doing other work, and will do so again. */
@@ -52,7 +49,7 @@ static void drive(struct mesh_transfer *transfer, struct mesh_link *link, int qu
                   uint64_t deadline, struct mesh_caller *caller)
 {
     bool is_small = transfer->plan.bytes <= BRIEF_BYTES;
-    uint64_t spin_time = caller_spin.misses ? MESH_SPIN_TIME_PATIENT
+    uint64_t spin_time = caller_spin.misses ? MESH_SPIN_TIME_AFTER_MISS
                          : is_small         ? MESH_SPIN_TIME
                                             : MESH_SPIN_TIME_BULK;
     uint64_t now = start, moved_at = start;

@@ -7,6 +7,8 @@
 #include "base/list.h"
 #include "base/system.h"
 
+struct mesh_link;
+
 enum mesh_am_kind {
     MESH_AM_NOTIFICATION,
     MESH_AM_IMMEDIATE,   /* `number` is its value */
@@ -31,7 +33,7 @@ struct mesh_am_header {
 };
 
 /* The body of the answer to a letter, as 32 bits. */
-enum mesh_verdict { MESH_AM_ACCEPTED, MESH_AM_EXPIRED, MESH_AM_REFUSED };
+enum mesh_am_ack { MESH_AM_ACCEPTED, MESH_AM_EXPIRED, MESH_AM_REFUSED };
 
 struct mesh_credit {
     uint32_t kind, bytes;
@@ -43,21 +45,26 @@ struct mesh_am {
 
     struct mesh_transfer
         *transfer; /* outgoing: it ends with the answer; null if it has timed out */
-    enum { MESH_AM_HELD, MESH_AM_READY, MESH_AM_SENT, MESH_AM_ARRIVED } stage;
+    enum { MESH_AM_HELD, MESH_AM_READY, MESH_AM_SENT, MESH_AM_ARRIVED } state;
 
     struct mesh_peer *sender; /* incoming; a reference */
     uint64_t link_id;         /* incoming: where credit is due, or 0 */
     uint64_t serial;          /* incoming: in the order of arrival */
-    bool is_recalled;         /* incoming: a ticket that became void while a receiver had it */
+    bool is_cancelled;        /* incoming: a ticket that became void while a receiver had it */
     char *fetched;            /* incoming, owned: a ticket's bytes, if a receiver gave them back */
 
-    struct mesh_am_header envelope;
+    struct mesh_am_header header;
     char payload[];
 };
 
 /* Null if memory is out. The payload is copied. */
-struct mesh_am *mesh_am_new(struct mesh_am_header envelope, const void *payload, uint32_t length);
+struct mesh_am *mesh_am_new(struct mesh_am_header header, const void *payload, uint32_t length);
 void mesh_am_free(struct mesh_am *am);
+
+/* These two are for incoming messages, and take the peer's lock. The first counts a message against
+ * its sender's window, and returns false if it exceeds that. The second returns `am`. */
+bool mesh_am_take_credit(struct mesh_link *link, const struct mesh_am *am);
+struct mesh_am *mesh_am_return_credit(struct mesh_am *am);
 
 static inline uint32_t mesh_am_cost(const struct mesh_am *am)
 {

@@ -6,6 +6,7 @@
 #include <sys/socket.h>
 
 #include "base/fork.h"
+#include "base/socket.h"
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "the wire formats are little-endian");
 
@@ -56,14 +57,14 @@ static void flush(struct mesh_control *control)
 {
     struct mesh_backlog *out = &control->outgoing;
     while (out->start < out->end && !control->send_error) {
-        ssize_t sent = send(control->fd, out->bytes + out->start, out->end - out->start,
-                            MSG_NOSIGNAL | MSG_DONTWAIT);
-        if (sent >= 0)
-            out->start += (size_t)sent;
-        else if (errno == EAGAIN)
+        struct iovec unsent = {out->bytes + out->start, out->end - out->start};
+        ssize_t sent = mesh_socket_send(control->fd, &unsent, 1);
+        if (!sent)
             return;
-        else if (errno != EINTR)
-            control->send_error = errno;
+        if (sent > 0)
+            out->start += (size_t)sent;
+        else
+            control->send_error = (int)-sent;
     }
     out->start = out->end = 0;
 }
@@ -118,12 +119,10 @@ int mesh_control_receive(struct mesh_control *control, struct mesh_frame *frame)
         }
         if (!make_room(in, wanted - held))
             return ENOMEM;
-        ssize_t got = recv(control->fd, in->bytes + in->end, in->capacity - in->end, MSG_DONTWAIT);
-        if (got > 0)
-            in->end += (size_t)got;
-        else if (!got)
-            return ECONNRESET;
-        else if (errno != EINTR)
-            return errno;
+        struct iovec room = {in->bytes + in->end, in->capacity - in->end};
+        ssize_t got = mesh_socket_receive(control->fd, &room, 1);
+        if (got <= 0)
+            return got ? (int)-got : EAGAIN;
+        in->end += (size_t)got;
     }
 }

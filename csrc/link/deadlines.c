@@ -2,7 +2,8 @@
 
 #include <stdlib.h>
 
-#include "engine/engine.h"
+#include "link/context.h"
+#include "link/transfer.h"
 
 /* These three need the lock. */
 
@@ -35,9 +36,9 @@ static void take_out(struct mesh_deadlines *deadlines, struct mesh_transfer *tra
     transfer->heap_index = 0;
 }
 
-void mesh_deadlines_add(struct mesh_engine *engine, struct mesh_transfer *transfer, uint64_t at)
+void mesh_deadlines_add(struct mesh_context *context, struct mesh_transfer *transfer, uint64_t at)
 {
-    struct mesh_deadlines *deadlines = &engine->deadlines;
+    struct mesh_deadlines *deadlines = &context->deadlines;
     pthread_mutex_lock(&deadlines->lock);
     if (++deadlines->count >= deadlines->capacity)
         deadlines->heap = mesh_grow(deadlines->heap, &deadlines->capacity, sizeof *deadlines->heap);
@@ -47,7 +48,7 @@ void mesh_deadlines_add(struct mesh_engine *engine, struct mesh_transfer *transf
         deadlines->wakes_at = at;
     pthread_mutex_unlock(&deadlines->lock);
     if (is_earliest)
-        mesh_monitor_notify(&engine->monitor);
+        mesh_context_wake_monitor(context);
 }
 
 void mesh_deadlines_remove(struct mesh_deadlines *deadlines, struct mesh_transfer *transfer)
@@ -58,23 +59,19 @@ void mesh_deadlines_remove(struct mesh_deadlines *deadlines, struct mesh_transfe
     pthread_mutex_unlock(&deadlines->lock);
 }
 
-uint64_t mesh_deadlines_expire(struct mesh_deadlines *deadlines, uint64_t now)
+struct mesh_transfer *mesh_deadlines_take_due(struct mesh_deadlines *deadlines, uint64_t now,
+                                              uint64_t *next)
 {
+    struct mesh_transfer *due = NULL;
     pthread_mutex_lock(&deadlines->lock);
-    while (deadlines->count && deadlines->heap[1].at <= now) {
-        /* It is alive, since a transfer leaves the heap before it is done. */
-        struct mesh_transfer *transfer = deadlines->heap[1].transfer;
-        atomic_fetch_add(&transfer->refs, 1);
-        take_out(deadlines, transfer);
-        pthread_mutex_unlock(&deadlines->lock);
-        if (transfer->peer)
-            mesh_transfer_expire(transfer, now);
-        else
-            mesh_inbox_expire(transfer);
-        mesh_transfer_unref(transfer);
-        pthread_mutex_lock(&deadlines->lock);
+    if (deadlines->count && deadlines->heap[1].at <= now) {
+        /* The transfer is alive, since it leaves the heap before it is done. */
+        due = deadlines->heap[1].transfer;
+        atomic_fetch_add(&due->refs, 1);
+        take_out(deadlines, due);
+    } else {
+        *next = deadlines->wakes_at = deadlines->count ? deadlines->heap[1].at : MESH_NEVER;
     }
-    uint64_t next = deadlines->wakes_at = deadlines->count ? deadlines->heap[1].at : MESH_NEVER;
     pthread_mutex_unlock(&deadlines->lock);
-    return next;
+    return due;
 }

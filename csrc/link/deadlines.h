@@ -3,7 +3,7 @@
 
 #include "base/system.h"
 
-struct mesh_engine;
+struct mesh_context;
 struct mesh_transfer;
 
 struct mesh_deadlines {
@@ -17,8 +17,9 @@ struct mesh_deadlines {
 };
 
 /* Call these under the lock that guards the transfer, which must not be done. */
-void mesh_deadlines_add(struct mesh_engine *engine, struct mesh_transfer *transfer, uint64_t at);
+void mesh_deadlines_add(struct mesh_context *context, struct mesh_transfer *transfer, uint64_t at);
 void mesh_deadlines_remove(struct mesh_deadlines *deadlines, struct mesh_transfer *transfer);
 
 /* The monitor's. Expires those that are due, and returns the time of the next. */
-uint64_t mesh_deadlines_expire(struct mesh_deadlines *deadlines, uint64_t now);
+struct mesh_transfer *mesh_deadlines_take_due(struct mesh_deadlines *deadlines, uint64_t now,
+                                              uint64_t *next);

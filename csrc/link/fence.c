@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-#include "engine/engine.h"
+#include "link/context.h"
 #include "link/link.h"
 #include "link/peer.h"
 
@@ -35,7 +35,7 @@ void mesh_fence_release(struct mesh_link *link, uint64_t region)
     mesh_list_append(&link->fences.releases, &release->node);
     for (unsigned i = 0; i < link->lane_count; i++)
         if (link->lanes[i]->needs_fences)
-            mesh_loop_notify(link->lanes[i]);
+            mesh_progress_notify(&link->lanes[i]->pollable);
     send_due(link);
 }
 

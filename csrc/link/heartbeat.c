@@ -27,8 +27,8 @@ static void sample(struct mesh_clocks *clocks, uint64_t sent_at, uint64_t now)
 {
     uint64_t drift = (now - clocks->sampled_at) / DRIFT_DIVISOR;
     int64_t fresh = (int64_t)(sent_at - now);
-    int64_t aged = (int64_t)((uint64_t)atomic_load(&clocks->lead) - drift);
-    atomic_store(&clocks->lead, clocks->sampled_at ? MESH_MAX(fresh, aged) : fresh);
+    int64_t aged = (int64_t)((uint64_t)atomic_load(&clocks->offset) - drift);
+    atomic_store(&clocks->offset, clocks->sampled_at ? MESH_MAX(fresh, aged) : fresh);
     clocks->sampled_at = now;
 }
 

@@ -19,7 +19,7 @@ struct mesh_heartbeat {
 
 /* Part of a link. Only the monitor writes it once the link has started. */
 struct mesh_clocks {
-    _Atomic int64_t lead; /* the peer's clock is at least this far ahead of ours */
+    _Atomic int64_t offset; /* the peer's clock is at least this far ahead of ours */
     _Atomic uint64_t lease_end;
     bool is_known; /* whether `lead` has been measured; guarded by the peer's lock */
     uint64_t sampled_at, heard, echoed;
@@ -35,6 +35,6 @@ static inline uint64_t mesh_clocks_convert(struct mesh_clocks *clocks, uint64_t 
 {
     if (at == MESH_NEVER)
         return MESH_NEVER;
-    int64_t there = (int64_t)(at + (uint64_t)atomic_load(&clocks->lead));
+    int64_t there = (int64_t)(at + (uint64_t)atomic_load(&clocks->offset));
     return (uint64_t)MESH_MAX(there, 0);
 }

@@ -2,29 +2,58 @@
 
 #include <stdlib.h>
 
-#include "engine/engine.h"
+#include "link/context.h"
 #include "link/link.h"
 #include "link/peer.h"
 
+static struct mesh_lane *lane_of(struct mesh_pollable *pollable)
+{
+    return MESH_OWNER(pollable, struct mesh_lane, pollable);
+}
+
+static bool progress(struct mesh_pollable *pollable, bool arm_first)
+{
+    return mesh_lane_progress(lane_of(pollable), arm_first);
+}
+
+static void reclaim(struct mesh_pollable *pollable)
+{
+    mesh_lane_hand_back(lane_of(pollable));
+}
+
+static void retain(struct mesh_pollable *pollable)
+{
+    mesh_link_ref(lane_of(pollable)->link);
+}
+
+static void release(struct mesh_pollable *pollable)
+{
+    mesh_link_unref(lane_of(pollable)->link);
+}
+
 void mesh_lane_init(struct mesh_lane *lane, struct mesh_link *link)
 {
-    struct mesh_engine *engine = link->peer->engine;
+    static const struct mesh_pollable_ops ops = {progress, reclaim, retain, release};
+    struct mesh_context *context = link->peer->context;
     lane->link = link;
     /* The link's id spreads different peers' lanes over the threads. */
     if (!lane->caller_only)
-        lane->loop = &engine->loops[(link->id + lane->thread) % engine->loop_count];
+        lane->pollable.thread =
+            &context->threads[(link->id + lane->thread_index) % context->thread_count];
     lane->slices = mesh_alloc_zeroed(lane->depth * sizeof *lane->slices);
     pthread_mutex_init(&lane->lock, NULL);
-    pthread_mutex_init(&lane->lending, NULL);
-    mesh_list_init(&lane->mail_node);
-    mesh_list_init(&lane->active_node);
-    mesh_list_init(&lane->lent_node);
+    pthread_mutex_init(&lane->borrow_lock, NULL);
+    mesh_pollable_init(&lane->pollable);
+    lane->pollable.ops = &ops;
+    lane->pollable.needs_arming = lane->ops->arm != NULL;
+    lane->pollable.lingers = lane->lingers;
+    lane->pollable.is_express = lane->queues == 1u << MESH_QUEUE_EXPRESS;
 }
 
 void mesh_lane_free(struct mesh_lane *lane)
 {
     pthread_mutex_destroy(&lane->lock);
-    pthread_mutex_destroy(&lane->lending);
+    pthread_mutex_destroy(&lane->borrow_lock);
     free(lane->slices);
     free(lane);
 }
@@ -68,13 +97,13 @@ struct mesh_slice *mesh_lane_take(struct mesh_lane *lane, uint32_t max_pieces)
         *slice = (struct mesh_slice){transfer,   transfer->plan.op, transfer->uncut,
                                      max_pieces, lane->slice_bytes, 0};
         mesh_plan_cut(&transfer->plan, &transfer->uncut, &slice->pieces, &slice->bytes);
-        transfer->holds++;
+        transfer->users++;
         lane->link->slices_in_flight++;
         if (mesh_plan_is_end(&transfer->plan, transfer->uncut))
             mesh_peer_dequeue(peer, transfer);
         lane->bytes_in_flight += slice->bytes;
         lane->bytes_this_turn += slice->bytes;
-        atomic_store_explicit(&lane->busy, true, memory_order_relaxed);
+        atomic_store_explicit(&lane->pollable.busy, true, memory_order_relaxed);
     }
     pthread_mutex_unlock(&peer->lock);
     return slice;
@@ -86,16 +115,16 @@ void mesh_lane_complete(struct mesh_lane *lane, const struct mesh_error *error)
     struct mesh_slice *slice = mesh_lane_oldest(lane);
     lane->oldest++;
     lane->bytes_in_flight -= slice->bytes;
-    atomic_store_explicit(&lane->busy, --lane->in_flight != 0, memory_order_relaxed);
+    atomic_store_explicit(&lane->pollable.busy, --lane->in_flight != 0, memory_order_relaxed);
 
     pthread_mutex_lock(&peer->lock);
     lane->link->slices_in_flight--;
     if (slice->transfer) {
-        slice->transfer->holds--;
+        slice->transfer->users--;
         if (error)
             mesh_transfer_abort(slice->transfer, error);
         else
-            mesh_transfer_settle(slice->transfer);
+            mesh_transfer_try_finish(slice->transfer);
     } else if (slice->op == MESH_WRITE && !--lane->link->abandoned_writes) {
         mesh_link_notify_lanes(lane->link);
     }
@@ -120,8 +149,8 @@ static void abandon_slices(struct mesh_lane *lane)
         slice->transfer = NULL;
         pthread_mutex_lock(&peer->lock);
         lane->link->abandoned_writes += slice->op == MESH_WRITE;
-        transfer->holds--;
-        mesh_transfer_settle(transfer);
+        transfer->users--;
+        mesh_transfer_try_finish(transfer);
         pthread_mutex_unlock(&peer->lock);
     }
 }
@@ -136,18 +165,18 @@ static bool take_turn(struct mesh_lane *lane, bool arm_first)
 {
     if (!begin_turn(lane))
         return false;
-    if (atomic_load_explicit(&lane->must_review, memory_order_relaxed) &&
-        atomic_exchange(&lane->must_review, false))
+    if (atomic_load_explicit(&lane->must_abandon, memory_order_relaxed) &&
+        atomic_exchange(&lane->must_abandon, false))
         abandon_slices(lane);
     if (arm_first)
         lane->ops->arm(lane);
-    bool moved = lane->ops->pump(lane);
+    bool moved = lane->ops->progress(lane);
     if (moved)
         mesh_count(&lane->turns_moved, 1);
     return moved;
 }
 
-bool mesh_lane_pump(struct mesh_lane *lane, bool arm_first)
+bool mesh_lane_progress(struct mesh_lane *lane, bool arm_first)
 {
     pthread_mutex_lock(&lane->lock);
     bool moved = take_turn(lane, arm_first);
@@ -169,14 +198,15 @@ static bool start_polling(struct mesh_lane *lane, struct mesh_error *error)
 {
     if (lane->fd < 0 || lane->is_polled || atomic_load(&lane->link->failed))
         return true;
-    lane->is_polled = mesh_poller_add(lane->loop->poller, lane->fd, lane->fd_writes, lane, error);
+    lane->is_polled = mesh_poller_add(lane->pollable.thread->poller, lane->fd, lane->fd_writes,
+                                      &lane->pollable, error);
     return lane->is_polled;
 }
 
 static void stop_polling(struct mesh_lane *lane)
 {
     if (lane->is_polled)
-        mesh_poller_remove(lane->loop->poller, lane->fd);
+        mesh_poller_remove(lane->pollable.thread->poller, lane->fd);
     lane->is_polled = false;
 }
 
@@ -185,51 +215,51 @@ bool mesh_lane_drive(struct mesh_lane *lane, bool may_borrow)
     if (lane->fd >= 0) {
         if (!may_borrow)
             return false;
-        if (!atomic_load(&lane->borrowed)) {
-            pthread_mutex_lock(&lane->lending);
+        if (!atomic_load(&lane->pollable.borrowed)) {
+            pthread_mutex_lock(&lane->borrow_lock);
             stop_polling(lane);
-            atomic_store(&lane->borrowed, true);
-            pthread_mutex_unlock(&lane->lending);
-            mesh_loop_notify(lane); /* so that it starts to look for neglect */
+            atomic_store(&lane->pollable.borrowed, true);
+            pthread_mutex_unlock(&lane->borrow_lock);
+            mesh_progress_notify(&lane->pollable); /* so that it starts to look for neglect */
         }
-        atomic_store_explicit(&lane->touched, true, memory_order_relaxed);
+        atomic_store_explicit(&lane->pollable.touched, true, memory_order_relaxed);
     }
     if (pthread_mutex_trylock(&lane->lock))
         return false;
     bool moved = take_turn(lane, false);
     pthread_mutex_unlock(&lane->lock);
     /* If it was handed back meanwhile, this turn may have eaten the progress thread's wake-up. */
-    if (moved && lane->fd >= 0 && !atomic_load(&lane->borrowed))
-        mesh_loop_notify(lane);
+    if (moved && lane->fd >= 0 && !atomic_load(&lane->pollable.borrowed))
+        mesh_progress_notify(&lane->pollable);
     return moved;
 }
 
 void mesh_lane_wake(struct mesh_lane *lane)
 {
-    if (!lane->loop)
+    if (!lane->pollable.thread)
         return;
     struct mesh_error error;
-    pthread_mutex_lock(&lane->lending);
-    atomic_store(&lane->borrowed, false);
+    pthread_mutex_lock(&lane->borrow_lock);
+    atomic_store(&lane->pollable.borrowed, false);
     bool polled = start_polling(lane, &error);
-    pthread_mutex_unlock(&lane->lending);
+    pthread_mutex_unlock(&lane->borrow_lock);
     if (polled)
-        mesh_loop_notify(lane);
+        mesh_progress_notify(&lane->pollable);
     else
         mesh_link_fail(lane->link, "%s", error.message);
 }
 
 void mesh_lane_hand_back(struct mesh_lane *lane)
 {
-    if (atomic_load(&lane->borrowed))
+    if (atomic_load(&lane->pollable.borrowed))
         mesh_lane_wake(lane);
 }
 
 bool mesh_lane_start(struct mesh_lane *lane, struct mesh_error *error)
 {
-    if (!lane->loop)
+    if (!lane->pollable.thread)
         return true;
-    if (!mesh_loop_start(lane->loop, error))
+    if (!mesh_progress_start(lane->pollable.thread, error))
         return false;
     if (lane->fd >= 0)
         mesh_lane_wake(lane);
@@ -238,9 +268,9 @@ bool mesh_lane_start(struct mesh_lane *lane, struct mesh_error *error)
 
 void mesh_lane_close(struct mesh_lane *lane)
 {
-    pthread_mutex_lock(&lane->lending);
+    pthread_mutex_lock(&lane->borrow_lock);
     stop_polling(lane);
-    pthread_mutex_unlock(&lane->lending);
+    pthread_mutex_unlock(&lane->borrow_lock);
 
     pthread_mutex_lock(&lane->lock);
     if (lane->ops->close)
@@ -248,6 +278,6 @@ void mesh_lane_close(struct mesh_lane *lane)
     while (lane->in_flight)
         mesh_lane_complete(lane, &lane->link->error);
     pthread_mutex_unlock(&lane->lock);
-    if (lane->loop)
-        mesh_loop_retire(lane);
+    if (lane->pollable.thread)
+        mesh_progress_retire(&lane->pollable);
 }

@@ -6,6 +6,7 @@
 
 #include "link/transfer.h"
 #include "plan/iter.h"
+#include "progress/thread.h"
 
 struct mesh_lane;
 struct mesh_slice;
@@ -13,7 +14,7 @@ struct mesh_slice;
 /* All run under the lane's lock. They report a broken lane with mesh_link_fail. */
 struct mesh_lane_ops {
     /* Does a bounded amount of work. False if there was nothing to do. */
-    bool (*pump)(struct mesh_lane *lane);
+    bool (*progress)(struct mesh_lane *lane);
     /* Optional: starts queued work for a submitting thread. It must not consume what would have
      * made `fd` readable. */
     void (*post)(struct mesh_lane *lane);
@@ -30,27 +31,26 @@ struct mesh_slice {
     struct mesh_transfer *transfer; /* null once abandoned */
     enum mesh_op op;
     struct mesh_cursor start;
-    uint32_t pieces, bytes; /* a walk may yield fewer pieces */
-    uint64_t mark;          /* for the transport's own use */
+    uint32_t pieces, bytes;  /* a walk may yield fewer pieces */
+    uint64_t transport_data; /* for the transport's own use */
 };
 
 struct mesh_lane {
     /* Set by the transport before the lane is added. */
     const struct mesh_lane_ops *ops;
-    int fd;            /* what the progress thread sleeps on, or -1 */
-    bool fd_writes;    /* also wake when it becomes writable */
-    unsigned queues;   /* a bit for each queue that it serves; the lowest goes first */
-    bool by_caller;    /* callers may drive it */
-    bool caller_only;  /* and no progress thread does */
-    bool lingers;      /* new work tends to follow closely, so poll for a moment when idle */
-    bool needs_fences; /* see fence.h */
-    unsigned thread;   /* which progress thread, modulo their number */
-    uint32_t depth;    /* slices in flight: a power of two, or 0 for a lane that only serves */
-    uint32_t window;   /* bytes in flight */
+    int fd;                /* what the progress thread sleeps on, or -1 */
+    bool fd_writes;        /* also wake when it becomes writable */
+    unsigned queues;       /* a bit for each queue that it serves; the lowest goes first */
+    bool by_caller;        /* callers may drive it */
+    bool caller_only;      /* and no progress thread does */
+    bool lingers;          /* new work tends to follow closely, so poll for a moment when idle */
+    bool needs_fences;     /* see fence.h */
+    unsigned thread_index; /* which progress thread, modulo their number */
+    uint32_t depth;        /* slices in flight: a power of two, or 0 for a lane that only serves */
+    uint32_t window;       /* bytes in flight */
     uint32_t slice_bytes;
 
     struct mesh_link *link;
-    struct mesh_loop *loop;
     bool is_striped;       /* other lanes share its bulk work */
     uint64_t fence_passed; /* guarded by the peer's lock */
 
@@ -58,21 +58,16 @@ struct mesh_lane {
     struct mesh_slice *slices;
     uint32_t oldest, in_flight, bytes_in_flight;
     uint32_t bytes_this_turn;
-    atomic_bool must_review; /* a transfer has failed, and its slices may have to be abandoned */
+    atomic_bool must_abandon; /* a transfer has failed, and its slices may have to be abandoned */
 
     /* Written under the lock, for the monitor. */
-    atomic_bool busy; /* it is in the middle of something that needs the other end */
     _Atomic uint64_t turns_moved;
     uint64_t turns_seen, stalled_since; /* the monitor's */
 
-    pthread_mutex_t lending; /* guards changes of `borrowed`, with the epoll set */
-    atomic_bool borrowed, touched;
+    pthread_mutex_t borrow_lock; /* guards changes of `borrowed`, with the epoll set */
     bool is_polled;
 
-    struct mesh_list mail_node; /* guarded by the loop's lock, as is `retired` */
-    bool retired;
-    struct mesh_list active_node, lent_node; /* the progress thread's, as is `moved_at` */
-    uint64_t moved_at;
+    struct mesh_pollable pollable;
 };
 
 /* For transports, under the lane's lock. */
@@ -82,9 +77,9 @@ struct mesh_slice *mesh_lane_take(struct mesh_lane *lane, uint32_t max_pieces);
 /* Ends the oldest slice; `error` is null on success. */
 void mesh_lane_complete(struct mesh_lane *lane, const struct mesh_error *error);
 
-static inline struct mesh_walk mesh_slice_walk(const struct mesh_slice *slice)
+static inline struct mesh_iter mesh_slice_iter(const struct mesh_slice *slice)
 {
-    return mesh_walk_from(slice->start, slice->bytes);
+    return mesh_iter_from(slice->start, slice->bytes);
 }
 
 static inline struct mesh_slice *mesh_lane_oldest(struct mesh_lane *lane)
@@ -103,7 +98,7 @@ void mesh_lane_free(struct mesh_lane *lane);
 bool mesh_lane_drive(struct mesh_lane *lane, bool may_borrow);
 void mesh_lane_post(struct mesh_lane *lane);
 /* The progress thread's turn. */
-bool mesh_lane_pump(struct mesh_lane *lane, bool arm_first);
+bool mesh_lane_progress(struct mesh_lane *lane, bool arm_first);
 
 void mesh_lane_hand_back(struct mesh_lane *lane); /* if it is borrowed */
 void mesh_lane_wake(struct mesh_lane *lane);      /* hands it back, and has it pumped in any case */

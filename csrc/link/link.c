@@ -4,10 +4,10 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/fork.h"
-#include "engine/engine.h"
+#include "link/context.h"
 #include "link/outbox.h"
 #include "link/peer.h"
+#include "link/remotes.h"
 
 void *mesh_link_new(size_t size, const struct mesh_transport *transport, struct mesh_peer *peer)
 {
@@ -15,7 +15,7 @@ void *mesh_link_new(size_t size, const struct mesh_transport *transport, struct 
     link->transport = transport;
     atomic_init(&link->refs, 1);
     link->peer = mesh_peer_ref(peer);
-    link->id = atomic_fetch_add(&peer->engine->last_id, 1) + 1;
+    link->id = atomic_fetch_add(&peer->context->last_id, 1) + 1;
     mesh_control_init(&link->control, -1);
     atomic_init(&link->clocks.lease_end, MESH_NEVER);
     pthread_mutex_init(&link->lifecycle, NULL);
@@ -35,36 +35,7 @@ void mesh_link_add_lane(struct mesh_link *link, struct mesh_lane *lane)
     link->lanes[link->lane_count++] = lane;
 }
 
-bool mesh_link_start(struct mesh_link *link, int control_fd, uint64_t heartbeat_period,
-                     struct mesh_error *error)
-{
-    struct mesh_peer *peer = link->peer;
-    mesh_fd_own(control_fd);
-    pthread_mutex_lock(&link->lifecycle);
-    pthread_mutex_lock(&peer->lock);
-    bool ok = !link->is_started && !atomic_load(&link->failed) && !peer->newest_link;
-    if (ok) {
-        peer->newest_link = link;
-        link->is_started = true;
-        link->control.fd = control_fd;
-        link->heartbeat_period = heartbeat_period;
-    }
-    pthread_mutex_unlock(&peer->lock);
-    if (!ok) {
-        mesh_fd_close(&control_fd);
-        mesh_fail(error, MESH_PEER_UNAVAILABLE, "the link to peer '%s' was closed during set-up",
-                  peer->alias);
-    }
-    if (ok)
-        mesh_heartbeat_start(link);
-    for (unsigned i = 0; ok && i < link->lane_count; i++)
-        ok = mesh_lane_start(link->lanes[i], error);
-    ok = ok && mesh_monitor_add(&peer->engine->monitor, link, error);
-    pthread_mutex_unlock(&link->lifecycle);
-    return ok;
-}
-
-void mesh_link_part(struct mesh_link *link, const char *reason, const char *goodbye)
+void mesh_link_fail_with_goodbye(struct mesh_link *link, const char *reason, const char *goodbye)
 {
     struct mesh_peer *peer = link->peer;
     pthread_mutex_lock(&peer->lock);
@@ -80,7 +51,7 @@ void mesh_link_part(struct mesh_link *link, const char *reason, const char *good
     }
     pthread_mutex_unlock(&peer->lock);
     if (is_first)
-        mesh_monitor_notify(&peer->engine->monitor);
+        mesh_context_wake_monitor(peer->context);
 }
 
 void mesh_link_fail(struct mesh_link *link, const char *format, ...)
@@ -90,7 +61,7 @@ void mesh_link_fail(struct mesh_link *link, const char *format, ...)
     va_start(arguments, format);
     mesh_vfail(&cause, MESH_PEER_UNAVAILABLE, format, arguments);
     va_end(arguments);
-    mesh_link_part(link, cause.message, NULL);
+    mesh_link_fail_with_goodbye(link, cause.message, NULL);
 }
 
 /* The transport's state is released by whoever is last: the closer, or a visitor that is still
@@ -103,18 +74,18 @@ static void close_transport(struct mesh_link *link)
         link->transport->close(link);
 }
 
-bool mesh_link_enter(struct mesh_link *link)
+bool mesh_link_acquire(struct mesh_link *link)
 {
-    uint32_t visitors = atomic_load(&link->visitors);
-    while (!(visitors & CLOSING) && !atomic_load(&link->failed))
-        if (atomic_compare_exchange_weak(&link->visitors, &visitors, visitors + 1))
+    uint32_t users = atomic_load(&link->users);
+    while (!(users & CLOSING) && !atomic_load(&link->failed))
+        if (atomic_compare_exchange_weak(&link->users, &users, users + 1))
             return true;
     return false;
 }
 
-void mesh_link_leave(struct mesh_link *link)
+void mesh_link_release(struct mesh_link *link)
 {
-    if (atomic_fetch_sub(&link->visitors, 1) == (CLOSING | 1))
+    if (atomic_fetch_sub(&link->users, 1) == (CLOSING | 1))
         close_transport(link);
 }
 
@@ -126,14 +97,14 @@ void mesh_link_close(struct mesh_link *link)
         link->is_closed = true;
         for (unsigned i = 0; i < link->lane_count; i++)
             mesh_lane_close(link->lanes[i]);
-        if (!atomic_fetch_or(&link->visitors, CLOSING))
+        if (!atomic_fetch_or(&link->users, CLOSING))
             close_transport(link);
         if (link->is_started) {
             pthread_mutex_lock(&peer->lock);
-            mesh_remotes_unbind(peer);
+            mesh_remotes_drop_rkeys(peer);
             mesh_outbox_close(link);
             pthread_mutex_unlock(&peer->lock);
-            mesh_events_post(&peer->engine->events, MESH_EVENT_LINK_DOWN, link->id, 0,
+            mesh_events_post(&peer->context->events, MESH_EVENT_LINK_DOWN, link->id, 0,
                              link->error.message, strlen(link->error.message));
         }
     }
@@ -164,35 +135,35 @@ void mesh_link_unref(struct mesh_link *link)
     free(link);
 }
 
-bool mesh_link_grant(struct mesh_link *link, struct mesh_region *region, void **grant,
-                     size_t *length, struct mesh_error *error)
+bool mesh_link_pack_rkey(struct mesh_link *link, struct mesh_region *region, void **packed,
+                         size_t *length, struct mesh_error *error)
 {
     const struct mesh_transport *transport = link->transport;
-    *grant = NULL;
+    *packed = NULL;
     *length = 0;
-    if (!mesh_link_enter(link)) {
+    if (!mesh_link_acquire(link)) {
         *error = link->error;
         return false;
     }
-    mesh_region_enter(region);
+    mesh_region_acquire(region);
     bool ok =
         !atomic_load(&region->withdrawn) ||
         mesh_fail(error, MESH_STALE_REGION, "region '%s' has been unregistered", region->name);
     /* A region that peers may not touch has nothing to grant: its key must not travel. */
-    if (ok && region->access && transport->pin)
-        ok = transport->pin(link, region, error);
-    if (ok && region->access && transport->grant)
-        *grant = transport->grant(link, region, length);
-    mesh_region_leave(region);
-    mesh_link_leave(link);
+    if (ok && region->access && transport->register_memory)
+        ok = transport->register_memory(link, region, error);
+    if (ok && region->access && transport->pack_rkey)
+        *packed = transport->pack_rkey(link, region, length);
+    mesh_region_release(region);
+    mesh_link_release(link);
     return ok;
 }
 
 void mesh_link_notify_lanes(struct mesh_link *link)
 {
     for (unsigned i = 0; i < link->lane_count; i++)
-        if (link->lanes[i]->loop)
-            mesh_loop_notify(link->lanes[i]);
+        if (link->lanes[i]->pollable.thread)
+            mesh_progress_notify(&link->lanes[i]->pollable);
 }
 
 static bool is_waiting(struct mesh_link *link, int queue)
@@ -209,7 +180,8 @@ void mesh_link_push(struct mesh_link *link, int queue)
     }
     for (unsigned i = 0; i < link->lane_count && is_waiting(link, queue); i++) {
         struct mesh_lane *lane = link->lanes[i];
-        if (mesh_lane_serves(lane, queue) && lane->loop && !atomic_load(&lane->borrowed))
-            mesh_loop_notify(lane);
+        if (mesh_lane_serves(lane, queue) && lane->pollable.thread &&
+            !atomic_load(&lane->pollable.borrowed))
+            mesh_progress_notify(&lane->pollable);
     }
 }

@@ -36,7 +36,7 @@ struct mesh_link {
 
     pthread_mutex_t lifecycle; /* held while starting or closing; guards what follows */
     bool is_started, is_closed;
-    _Atomic uint32_t visitors; /* threads that use the transport's state outside a lane */
+    _Atomic uint32_t users; /* threads that use the transport's state outside a lane */
 
     struct mesh_list monitor_node; /* the monitor's, with the times */
     uint64_t heartbeat_period, next_heartbeat, heard_at;
@@ -47,25 +47,21 @@ void *mesh_link_new(size_t size, const struct mesh_transport *transport, struct 
 /* Takes over the lane, which must come from malloc. */
 void mesh_link_add_lane(struct mesh_link *link, struct mesh_lane *lane);
 
-/* Takes over `control_fd` in any case. The peer's earlier link must be closed. */
-bool mesh_link_start(struct mesh_link *link, int control_fd, uint64_t heartbeat_period,
-                     struct mesh_error *error);
-
 /* Any thread, with or without a lane's lock. Fails queued transfers, and has the link closed. */
 void mesh_link_fail(struct mesh_link *link, const char *format, ...) MESH_PRINTF(2);
 /* The same by our own choice. The other end reports `goodbye` as its reason. */
-void mesh_link_part(struct mesh_link *link, const char *reason, const char *goodbye);
+void mesh_link_fail_with_goodbye(struct mesh_link *link, const char *reason, const char *goodbye);
 /* On return no lane touches memory any more. The link must have failed. Takes no caller's lock. */
 void mesh_link_close(struct mesh_link *link);
 bool mesh_link_is_quiesced(struct mesh_link *link);
 
 /* Holds off the transport's `close`. False, and no leave is due, if the link has failed. */
-bool mesh_link_enter(struct mesh_link *link);
-void mesh_link_leave(struct mesh_link *link);
+bool mesh_link_acquire(struct mesh_link *link);
+void mesh_link_release(struct mesh_link *link);
 
 /* Pins a region and describes it for the other end. The caller frees `*grant`. */
-bool mesh_link_grant(struct mesh_link *link, struct mesh_region *region, void **grant,
-                     size_t *length, struct mesh_error *error);
+bool mesh_link_pack_rkey(struct mesh_link *link, struct mesh_region *region, void **packed,
+                         size_t *length, struct mesh_error *error);
 
 /* Sets lanes going on work that the calling thread has just queued. */
 void mesh_link_push(struct mesh_link *link, int queue);

@@ -12,17 +12,17 @@ static void flush_kind(struct mesh_peer *peer, uint64_t kind)
         return;
     MESH_LIST_EACH(struct mesh_am, am, &peer->outbox[kind], node)
     {
-        if (am->stage != MESH_AM_READY ||
+        if (am->state != MESH_AM_READY ||
             (am->transfer->deadline != MESH_NEVER && !link->clocks.is_known) ||
             link->credit_used[kind] + mesh_am_cost(am) > MESH_AM_WINDOW)
             return;
         link->credit_used[kind] += mesh_am_cost(am);
-        am->stage = MESH_AM_SENT;
-        am->envelope.expires = mesh_clocks_convert(&link->clocks, am->transfer->deadline);
+        am->state = MESH_AM_SENT;
+        am->header.expires = mesh_clocks_convert(&link->clocks, am->transfer->deadline);
         mesh_list_remove(&am->node);
         mesh_list_append(&link->ams_sent, &am->node);
-        mesh_control_send(&link->control, MESH_FRAME_AM, &am->envelope,
-                          sizeof am->envelope + am->length);
+        mesh_control_send(&link->control, MESH_FRAME_AM, &am->header,
+                          sizeof am->header + am->length);
     }
 }
 
@@ -32,26 +32,26 @@ void mesh_outbox_flush(struct mesh_peer *peer)
         flush_kind(peer, kind);
 }
 
-bool mesh_outbox_keeps(struct mesh_transfer *transfer)
+bool mesh_outbox_must_wait(struct mesh_transfer *transfer)
 {
     struct mesh_peer *peer = transfer->peer;
     struct mesh_am *am = transfer->am;
-    uint64_t kind = am->envelope.kind;
-    bool keeps = !transfer->error && am->stage != MESH_AM_ARRIVED;
-    if (!keeps && am->stage == MESH_AM_SENT) {
+    uint64_t kind = am->header.kind;
+    bool must_wait = !transfer->error && am->state != MESH_AM_ARRIVED;
+    if (!must_wait && am->state == MESH_AM_SENT) {
         am->transfer = NULL; /* it keeps its place, since its answer will still come */
         transfer->am = NULL;
-    } else if (!keeps) {
+    } else if (!must_wait) {
         mesh_list_remove(&am->node);
         mesh_am_free(am);
         transfer->am = NULL;
     } else if (peer->link) {
-        am->stage = MESH_AM_READY;
+        am->state = MESH_AM_READY;
     } else {
         mesh_peer_park(peer, transfer);
     }
     flush_kind(peer, kind);
-    return keeps;
+    return must_wait;
 }
 
 void mesh_outbox_detach(struct mesh_link *link, const struct mesh_error *error)
@@ -60,9 +60,9 @@ void mesh_outbox_detach(struct mesh_link *link, const struct mesh_error *error)
     for (int kind = 0; kind < MESH_AM_KINDS; kind++) {
         MESH_LIST_EACH(struct mesh_am, am, &peer->outbox[kind], node)
         {
-            if (am->stage != MESH_AM_READY)
+            if (am->state != MESH_AM_READY)
                 continue;
-            am->stage = MESH_AM_HELD;
+            am->state = MESH_AM_HELD;
             if (link->is_draining)
                 mesh_peer_park(peer, am->transfer);
             else
@@ -72,36 +72,36 @@ void mesh_outbox_detach(struct mesh_link *link, const struct mesh_error *error)
 }
 
 /* Ends a letter that has left. `error` is null if it was accepted. */
-static void conclude(struct mesh_am *am, const struct mesh_error *error)
+static void finish_sent(struct mesh_am *am, const struct mesh_error *error)
 {
-    am->stage = MESH_AM_ARRIVED;
+    am->state = MESH_AM_ARRIVED;
     if (!am->transfer) {
         mesh_list_remove(&am->node);
         mesh_am_free(am);
     } else if (error) {
         mesh_transfer_abort(am->transfer, error);
     } else {
-        mesh_transfer_settle(am->transfer);
+        mesh_transfer_try_finish(am->transfer);
     }
 }
 
 void mesh_outbox_close(struct mesh_link *link)
 {
     MESH_LIST_EACH(struct mesh_am, am, &link->ams_sent, node)
-    conclude(am, &link->error);
+    finish_sent(am, &link->error);
 }
 
-bool mesh_outbox_note_answer(struct mesh_link *link, const struct mesh_frame *frame)
+bool mesh_outbox_note_ack(struct mesh_link *link, const struct mesh_frame *frame)
 {
     struct mesh_peer *peer = link->peer;
     struct mesh_error error;
-    uint32_t verdict;
-    if (frame->length != sizeof verdict)
+    uint32_t ack;
+    if (frame->length != sizeof ack)
         return false;
-    memcpy(&verdict, frame->body, sizeof verdict);
-    if (verdict == MESH_AM_EXPIRED)
+    memcpy(&ack, frame->body, sizeof ack);
+    if (ack == MESH_AM_EXPIRED)
         mesh_fail_timed_out(&error, peer);
-    else if (verdict != MESH_AM_ACCEPTED)
+    else if (ack != MESH_AM_ACCEPTED)
         mesh_fail(&error, MESH_INBOX_FULL,
                   "peer '%s' refused it: that agent holds as much unread as MESHRDMA_UNREAD_MIB "
                   "allows, from all its peers together",
@@ -109,8 +109,8 @@ bool mesh_outbox_note_answer(struct mesh_link *link, const struct mesh_frame *fr
     pthread_mutex_lock(&peer->lock);
     bool is_due = !mesh_list_is_empty(&link->ams_sent);
     if (is_due)
-        conclude(MESH_OWNER(link->ams_sent.next, struct mesh_am, node),
-                 verdict == MESH_AM_ACCEPTED ? NULL : &error);
+        finish_sent(MESH_OWNER(link->ams_sent.next, struct mesh_am, node),
+                    ack == MESH_AM_ACCEPTED ? NULL : &error);
     pthread_mutex_unlock(&peer->lock);
     return is_due;
 }

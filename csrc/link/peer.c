@@ -3,16 +3,17 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "engine/engine.h"
+#include "link/context.h"
 #include "link/link.h"
 #include "link/outbox.h"
+#include "link/remotes.h"
 
-struct mesh_peer *mesh_peer_new(struct mesh_engine *engine, const char *alias)
+struct mesh_peer *mesh_peer_new(struct mesh_context *context, const char *alias)
 {
     struct mesh_peer *peer = mesh_alloc_zeroed(sizeof *peer);
     atomic_init(&peer->refs, 1);
-    peer->engine = mesh_engine_ref(engine);
-    peer->id = atomic_fetch_add(&engine->last_id, 1) + 1;
+    peer->context = mesh_context_ref(context);
+    peer->id = atomic_fetch_add(&context->last_id, 1) + 1;
     peer->alias = mesh_alloc_copy(alias, strlen(alias) + 1);
     pthread_mutex_init(&peer->lock, NULL);
     for (int i = 0; i < MESH_QUEUE_COUNT; i++)
@@ -20,7 +21,7 @@ struct mesh_peer *mesh_peer_new(struct mesh_engine *engine, const char *alias)
     for (int kind = 0; kind < MESH_AM_KINDS; kind++)
         mesh_list_init(&peer->outbox[kind]);
     mesh_list_init(&peer->parked);
-    mesh_list_init(&peer->deferred);
+    mesh_list_init(&peer->cuda_waiting);
     return peer;
 }
 
@@ -30,7 +31,7 @@ void mesh_peer_unref(struct mesh_peer *peer)
         return;
     mesh_remotes_forget(peer);
     pthread_mutex_destroy(&peer->lock);
-    mesh_engine_unref(peer->engine);
+    mesh_context_unref(peer->context);
     free(peer->ended);
     free(peer->alias);
     free(peer);
@@ -45,12 +46,12 @@ bool mesh_peer_check(struct mesh_peer *peer, const struct mesh_plan *plan, struc
     for (const struct mesh_pair *pair = plan->pairs; pair < plan->pairs + plan->pair_count;
          pair++) {
         /* A caller that named no region is not failed by the end of one: that waits instead. */
-        if (!pair->has_entered_local && atomic_load(&pair->local->withdrawn))
+        if (!pair->has_acquired_local && atomic_load(&pair->local->withdrawn))
             return mesh_fail(error, MESH_STALE_REGION,
                              "local region '%s' was unregistered after this handle was made; "
                              "use the handle of its current registration",
                              pair->local->name);
-        if (pair->remote->revoked || (peer->link && !pair->remote->binding))
+        if (pair->remote->revoked || (peer->link && !pair->remote->rkey))
             return mesh_fail(error, MESH_STALE_REGION,
                              "peer '%s' unregistered '%s' after this handle was made; "
                              "call get_handle again",
@@ -74,7 +75,7 @@ static void set_waiting(struct mesh_peer *peer, int queue, bool waiting)
 void mesh_peer_park(struct mesh_peer *peer, struct mesh_transfer *transfer)
 {
     if (mesh_list_is_empty(&peer->parked))
-        mesh_events_post(&peer->engine->events, MESH_EVENT_PARKED, peer->id, 0, NULL, 0);
+        mesh_events_post(&peer->context->events, MESH_EVENT_PARKED, peer->id, 0, NULL, 0);
     mesh_list_append(&peer->parked, &transfer->node);
 }
 
@@ -92,7 +93,7 @@ bool mesh_peer_place(struct mesh_peer *peer, struct mesh_transfer *transfer)
     if (!link || link->is_draining) {
         mesh_peer_park(peer, transfer);
     } else if (!transfer->plan.piece_count) {
-        mesh_transfer_settle(transfer);
+        mesh_transfer_try_finish(transfer);
     } else if (!is_ready(link, &transfer->plan)) {
         mesh_list_append(&peer->parked, &transfer->node);
         return false;
@@ -146,19 +147,20 @@ void mesh_peer_detach(struct mesh_link *link, const struct mesh_error *error)
     for (int i = 0; i < MESH_QUEUE_COUNT; i++)
         abort_all(&peer->queues[i], error);
     if (!link->is_draining)
-        abort_all(&peer->deferred, error);
+        abort_all(&peer->cuda_waiting, error);
     mesh_outbox_detach(link, error);
     if (!mesh_list_is_empty(&peer->parked))
-        mesh_events_post(&peer->engine->events, MESH_EVENT_PARKED, peer->id, 0, NULL, 0);
+        mesh_events_post(&peer->context->events, MESH_EVENT_PARKED, peer->id, 0, NULL, 0);
 }
 
-static bool pin_all(struct mesh_link *link, const struct mesh_plan *plan, struct mesh_error *error)
+static bool prepare_memory(struct mesh_link *link, const struct mesh_plan *plan,
+                           struct mesh_error *error)
 {
-    if (!link->transport->prepare || !mesh_link_enter(link))
+    if (!link->transport->prepare || !mesh_link_acquire(link))
         return true;
-    bool pinned = link->transport->prepare(link, plan, error);
-    mesh_link_leave(link);
-    return pinned;
+    bool is_prepared = link->transport->prepare(link, plan, error);
+    mesh_link_release(link);
+    return is_prepared;
 }
 
 void mesh_peer_resume(struct mesh_peer *peer)
@@ -169,16 +171,16 @@ void mesh_peer_resume(struct mesh_peer *peer)
         struct mesh_link *link = mesh_link_ref(peer->link);
         struct mesh_error error;
         mesh_list_remove(&transfer->node);
-        transfer->holds++;
+        transfer->users++;
         pthread_mutex_unlock(&peer->lock);
 
-        bool pinned = pin_all(link, &transfer->plan, &error);
+        bool is_prepared = prepare_memory(link, &transfer->plan, &error);
 
         pthread_mutex_lock(&peer->lock);
-        transfer->holds--;
+        transfer->users--;
         if (transfer->error)
-            mesh_transfer_settle(transfer);
-        else if (!pinned || !mesh_peer_check(peer, &transfer->plan, &error))
+            mesh_transfer_try_finish(transfer);
+        else if (!is_prepared || !mesh_peer_check(peer, &transfer->plan, &error))
             mesh_transfer_abort(transfer, &error);
         else
             mesh_peer_place(peer, transfer);
@@ -197,7 +199,7 @@ void mesh_peer_fail_parked(struct mesh_peer *peer, const struct mesh_error *erro
 {
     pthread_mutex_lock(&peer->lock);
     abort_all(&peer->parked, error);
-    abort_all(&peer->deferred, error);
+    abort_all(&peer->cuda_waiting, error);
     pthread_mutex_unlock(&peer->lock);
 }
 
@@ -207,7 +209,7 @@ void mesh_peer_end(struct mesh_peer *peer, const struct mesh_error *error)
     if (!peer->ended)
         peer->ended = mesh_alloc_copy(error, sizeof *error);
     abort_all(&peer->parked, error);
-    abort_all(&peer->deferred, error);
+    abort_all(&peer->cuda_waiting, error);
     mesh_remotes_forget(peer);
     pthread_mutex_unlock(&peer->lock);
 }
@@ -225,7 +227,7 @@ void mesh_peer_purge_locked(struct mesh_peer *peer)
     for (int i = 0; i < MESH_QUEUE_COUNT; i++)
         purge(peer, &peer->queues[i]);
     purge(peer, &peer->parked);
-    purge(peer, &peer->deferred);
+    purge(peer, &peer->cuda_waiting);
 }
 
 void mesh_peer_purge(struct mesh_peer *peer)

@@ -21,7 +21,7 @@ enum {
 
 struct mesh_peer {
     atomic_uint refs;
-    struct mesh_engine *engine;
+    struct mesh_context *context;
     uint64_t id;
     char *alias;
 
@@ -32,14 +32,14 @@ struct mesh_peer {
     struct mesh_link *link;        /* attached and healthy, or null */
     struct mesh_link *newest_link; /* healthy, but perhaps not attached yet; or null */
     struct mesh_list queues[MESH_QUEUE_COUNT], parked;
-    struct mesh_list deferred; /* until a CUDA stream has done its work */
+    struct mesh_list cuda_waiting; /* until a CUDA stream has done its work */
     struct mesh_list outbox[MESH_AM_KINDS];
     struct mesh_map remotes;
     struct mesh_stats stats;
     struct mesh_error *ended; /* why this run's handles are refused for good */
 };
 
-struct mesh_peer *mesh_peer_new(struct mesh_engine *engine, const char *alias);
+struct mesh_peer *mesh_peer_new(struct mesh_context *context, const char *alias);
 void mesh_peer_unref(struct mesh_peer *peer);
 
 static inline struct mesh_peer *mesh_peer_ref(struct mesh_peer *peer)

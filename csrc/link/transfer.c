@@ -2,14 +2,15 @@
 
 #include <stdlib.h>
 
-#include "engine/cuda_wait.h"
-#include "engine/engine.h"
+#include "cuda/event.h"
+#include "link/context.h"
 #include "link/link.h"
 #include "link/outbox.h"
 #include "link/peer.h"
+#include "link/remotes.h"
 
 /* Past a deadline a healthy target gets this long to answer, so that the outcome is certain. */
-#define ANSWER_TIME (50 * MESH_MILLISECOND)
+#define ACK_TIME (50 * MESH_MILLISECOND)
 
 struct mesh_transfer *mesh_transfer_new(void)
 {
@@ -22,15 +23,15 @@ struct mesh_transfer *mesh_transfer_init(struct mesh_transfer *transfer)
     atomic_init(&transfer->state, 0);
     atomic_init(&transfer->refs, 1);
     transfer->peer = NULL;
-    transfer->engine = NULL;
+    transfer->context = NULL;
     transfer->am = NULL;
-    transfer->marks = NULL;
+    transfer->cuda_events = NULL;
     transfer->path = NULL;
     transfer->started_at = 0;
     transfer->error = NULL;
     mesh_list_init(&transfer->node);
     transfer->queue = MESH_NO_QUEUE;
-    transfer->holds = 0;
+    transfer->users = 0;
     transfer->deadline = MESH_NEVER;
     transfer->is_delivery = transfer->claims = transfer->is_overdue = false;
     transfer->recipient = NULL;
@@ -39,13 +40,13 @@ struct mesh_transfer *mesh_transfer_init(struct mesh_transfer *transfer)
     return transfer;
 }
 
-struct mesh_transfer *mesh_transfer_new_idle(struct mesh_engine *engine)
+struct mesh_transfer *mesh_transfer_new_peerless(struct mesh_context *context)
 {
     struct mesh_transfer *transfer = mesh_transfer_new();
     if (transfer) {
         atomic_init(&transfer->refs, 2); /* one until it is done */
-        transfer->engine = mesh_engine_ref(engine);
-        transfer->tray = NULL;
+        transfer->context = mesh_context_ref(context);
+        transfer->receive_queue = NULL;
         transfer->copied = 0;
         transfer->backup = NULL;
         mesh_plan_init(&transfer->plan, MESH_READ, 0, 0, NULL);
@@ -63,51 +64,51 @@ void mesh_transfer_unref(struct mesh_transfer *transfer)
         mesh_peer_unref(transfer->peer);
     if (transfer->am)
         mesh_am_free(transfer->am);
-    if (transfer->marks)
-        mesh_cuda_event_free(transfer->marks);
-    if (transfer->engine) {
+    if (transfer->cuda_events)
+        mesh_cuda_event_free(transfer->cuda_events);
+    if (transfer->context) {
         free(transfer->backup);
-        mesh_engine_unref(transfer->engine);
+        mesh_context_unref(transfer->context);
     }
     free(transfer->error);
     free(transfer);
 }
 
-void mesh_transfer_settle(struct mesh_transfer *transfer)
+void mesh_transfer_try_finish(struct mesh_transfer *transfer)
 {
-    if (transfer->holds || mesh_list_is_linked(&transfer->node))
+    if (transfer->users || mesh_list_is_linked(&transfer->node))
         return;
     struct mesh_plan *plan = &transfer->plan;
     for (size_t i = 0; i < plan->pair_count; i++) {
-        mesh_region_leave(plan->pairs[i].local);
-        mesh_remote_leave(plan->pairs[i].remote);
+        mesh_region_release(plan->pairs[i].local);
+        mesh_remote_release(plan->pairs[i].remote);
     }
     mesh_plan_free(plan);
     transfer->queue = MESH_NO_QUEUE;
-    if (!transfer->am || !mesh_outbox_keeps(transfer))
+    if (!transfer->am || !mesh_outbox_must_wait(transfer))
         mesh_transfer_finish(transfer);
 }
 
 void mesh_transfer_finish(struct mesh_transfer *transfer)
 {
     struct mesh_peer *peer = transfer->peer;
-    struct mesh_engine *engine = peer ? peer->engine : transfer->engine;
+    struct mesh_context *context = peer ? peer->context : transfer->context;
     if (peer && transfer->error)
         peer->stats.counts.errors[transfer->error->status]++;
     else if (peer && transfer->plan.bytes)
         mesh_stats_success(&peer->stats, transfer->plan.op, transfer->plan.bytes,
                            transfer->timed_from);
     if (transfer->deadline != MESH_NEVER)
-        mesh_deadlines_remove(&engine->deadlines, transfer);
+        mesh_deadlines_remove(&context->deadlines, transfer);
     if (transfer->is_delivery)
-        mesh_deliveries_end(&engine->deliveries, transfer);
+        mesh_deliveries_end(&context->deliveries, transfer);
     uint32_t before = atomic_fetch_or(&transfer->state, MESH_TRANSFER_DONE);
     if (before && peer)
         atomic_fetch_sub(&peer->unattended, 1);
     if (before & MESH_TRANSFER_SLEPT_ON)
         mesh_futex_wake(&transfer->state);
     if (before & MESH_TRANSFER_WATCHED)
-        mesh_events_post(&engine->events, MESH_EVENT_DONE, (uintptr_t)transfer, 0, NULL, 0);
+        mesh_events_post(&context->events, MESH_EVENT_DONE, (uintptr_t)transfer, 0, NULL, 0);
     /* Whoever holds the peer's lock also holds the peer, so this is not its last reference. */
     mesh_transfer_unref(transfer);
 }
@@ -120,91 +121,19 @@ void mesh_transfer_abort(struct mesh_transfer *transfer, const struct mesh_error
     else if (transfer->plan.op == MESH_WRITE && error->status == MESH_PEER_UNAVAILABLE &&
              transfer->error->status != MESH_TIMED_OUT)
         *transfer->error = *error; /* any other error would promise that the target is quiet */
-    for (unsigned i = 0; transfer->holds && link && i < link->lane_count; i++) {
+    for (unsigned i = 0; transfer->users && link && i < link->lane_count; i++) {
         struct mesh_lane *lane = link->lanes[i];
-        if (lane->ops->abandon && !atomic_exchange(&lane->must_review, true) && lane->loop)
-            mesh_loop_notify(lane);
+        if (lane->ops->abandon && !atomic_exchange(&lane->must_abandon, true) &&
+            lane->pollable.thread)
+            mesh_progress_notify(&lane->pollable);
     }
     mesh_peer_dequeue(transfer->peer, transfer);
-    mesh_transfer_settle(transfer);
+    mesh_transfer_try_finish(transfer);
 }
 
-/* The peer's lock stands in for entering the regions: none is retired until a purge has had it. */
-static bool move_at_once(struct mesh_transfer *transfer, struct mesh_peer *peer)
+static bool is_am_sent(const struct mesh_transfer *transfer)
 {
-    struct mesh_link *link = peer->link;
-    const struct mesh_plan *plan = &transfer->plan;
-    if (!link || !link->transport->move_at_once || link->is_draining || link->slices_in_flight ||
-        transfer->am || transfer->marks || plan->involves_gpu || !plan->bytes ||
-        !link->transport->move_at_once(link, plan))
-        return false;
-    mesh_stats_success(&peer->stats, plan->op, plan->bytes, transfer->timed_from);
-    transfer->path = "host";
-    atomic_store_explicit(&transfer->state, MESH_TRANSFER_DONE, memory_order_relaxed);
-    return true;
-}
-
-bool mesh_transfer_start(struct mesh_transfer *transfer, struct mesh_peer *peer,
-                         struct mesh_caller *caller, struct mesh_error *error)
-{
-    struct mesh_plan *plan = &transfer->plan;
-    pthread_mutex_lock(&peer->lock);
-    if (!mesh_peer_check(peer, plan, error)) {
-        pthread_mutex_unlock(&peer->lock);
-        return false;
-    }
-    transfer->timed_from = mesh_stats_begin(&peer->stats, plan->bytes);
-    if (move_at_once(transfer, peer)) {
-        pthread_mutex_unlock(&peer->lock);
-        if (plan->grids)
-            mesh_plan_free(plan); /* which leaves the regions that it has entered */
-        return true;
-    }
-    transfer->peer = mesh_peer_ref(peer);
-    transfer->uncut = (struct mesh_cursor){plan->pieces, 0};
-    for (size_t i = 0; i < plan->pair_count; i++) {
-        mesh_region_enter(plan->pairs[i].local);
-        plan->pairs[i].remote->users++;
-    }
-    atomic_store_explicit(&transfer->refs, 2, memory_order_relaxed); /* one until it is done */
-    if (transfer->is_delivery)
-        mesh_deliveries_begin(&peer->engine->deliveries, transfer);
-    if (transfer->deadline != MESH_NEVER)
-        mesh_deadlines_add(peer->engine, transfer, transfer->deadline);
-    if (transfer->am) {
-        transfer->am->transfer = transfer;
-        mesh_list_append(&peer->outbox[transfer->am->envelope.kind], &transfer->am->node);
-    }
-    if (transfer->marks) {
-        struct mesh_cuda_event *marks = transfer->marks;
-        transfer->marks = NULL;
-        mesh_list_append(&peer->deferred, &transfer->node);
-        pthread_mutex_unlock(&peer->lock);
-        mesh_deferred_add(transfer, marks);
-        return true;
-    }
-    bool is_large = plan->bytes > MESH_INLINE_BYTES;
-    bool needs_pins = !mesh_peer_place(peer, transfer);
-    int queue = transfer->queue;
-    struct mesh_link *link = queue == MESH_NO_QUEUE ? NULL : mesh_link_ref(peer->link);
-    pthread_mutex_unlock(&peer->lock);
-
-    if (is_large || needs_pins)
-        caller->will_block(caller);
-    if (needs_pins)
-        mesh_peer_resume(peer);
-    if (link) {
-        mesh_link_push(link, queue);
-        mesh_link_unref(link);
-    }
-    if (!mesh_transfer_is_done(transfer))
-        transfer->started_at = mesh_now();
-    return true;
-}
-
-static bool has_am_left(const struct mesh_transfer *transfer)
-{
-    return transfer->am && transfer->am->stage == MESH_AM_SENT;
+    return transfer->am && transfer->am->state == MESH_AM_SENT;
 }
 
 bool mesh_transfer_cancel(struct mesh_transfer *transfer)
@@ -217,7 +146,7 @@ bool mesh_transfer_cancel(struct mesh_transfer *transfer)
               "the transfer with peer '%s' was cancelled; part of its bytes may have moved",
               peer->alias);
     pthread_mutex_lock(&peer->lock);
-    bool in_time = !mesh_transfer_is_done(transfer) && !transfer->error && !has_am_left(transfer);
+    bool in_time = !mesh_transfer_is_done(transfer) && !transfer->error && !is_am_sent(transfer);
     if (in_time) {
         transfer->recipient = NULL;
         mesh_transfer_abort(transfer, &error);
@@ -242,10 +171,10 @@ void mesh_transfer_expire(struct mesh_transfer *transfer, uint64_t now)
     mesh_fail_timed_out(&error, peer);
     pthread_mutex_lock(&peer->lock);
     if (!mesh_transfer_is_done(transfer)) {
-        transfer->is_overdue = now >= transfer->deadline + ANSWER_TIME;
+        transfer->is_overdue = now >= transfer->deadline + ACK_TIME;
         if (!transfer->is_overdue)
-            mesh_deadlines_add(peer->engine, transfer, transfer->deadline + ANSWER_TIME);
-        if (transfer->is_overdue || !has_am_left(transfer))
+            mesh_deadlines_add(peer->context, transfer, transfer->deadline + ACK_TIME);
+        if (transfer->is_overdue || !is_am_sent(transfer))
             mesh_transfer_abort(transfer, &error);
     }
     pthread_mutex_unlock(&peer->lock);

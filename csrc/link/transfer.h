@@ -19,8 +19,8 @@ struct mesh_transfer {
     _Atomic uint32_t state;
     atomic_uint refs;
     struct mesh_peer *peer;
-    struct mesh_engine *engine; /* an idle one's reference */
-    uint64_t started_at;        /* set and read by callers only */
+    struct mesh_context *context; /* an idle one's reference */
+    uint64_t started_at;          /* set and read by callers only */
 
     /* Set before it starts. */
     uint64_t deadline;     /* or MESH_NEVER */
@@ -36,24 +36,19 @@ struct mesh_transfer {
     struct mesh_error *error; /* null while all is well */
     struct mesh_list node;    /* in a queue while it has uncut pieces, or parked */
     int queue;
-    uint64_t timed_from;           /* or 0 */
-    const char *path;              /* null until it is queued */
-    struct mesh_cuda_event *marks; /* what must be reached first; taken over by the start */
-    unsigned holds;                /* slices in flight, and a thread that is pinning its regions */
-    struct mesh_am *am;            /* to follow its bytes, or the one that it has received */
-    char *buffer;                  /* for a message that it awaits */
+    uint64_t timed_from;                 /* or 0 */
+    const char *path;                    /* null until it is queued */
+    struct mesh_cuda_event *cuda_events; /* what must be reached first; taken over by the start */
+    unsigned users;     /* slices in flight, and a thread that is pinning its regions */
+    struct mesh_am *am; /* to follow its bytes, or the one that it has received */
+    char *buffer;       /* for a message that it awaits */
     uint64_t capacity;
-    uint64_t copied;            /* the serial of the letter that is in the buffer */
-    struct mesh_backup *backup; /* owned; of what that letter overwrote */
-    struct mesh_tray *tray;     /* where it waits, was served or has a claim */
+    uint64_t copied;                          /* the serial of the letter that is in the buffer */
+    struct mesh_backup *backup;               /* owned; of what that letter overwrote */
+    struct mesh_receive_queue *receive_queue; /* where it waits, was served or has a claim */
     bool is_overdue; /* its deadline has passed, and the wait for the target's answers too */
     struct mesh_cursor uncut;
     struct mesh_plan plan;
-};
-
-/* Lets a caller drop an interpreter lock, but only if the call turns out to be a long one. */
-struct mesh_caller {
-    void (*will_block)(struct mesh_caller *caller); /* may be called more than once */
 };
 
 /* Returns a transfer whose plan the caller must initialise and fill before starting it. The caller
@@ -62,13 +57,9 @@ struct mesh_transfer *mesh_transfer_new(void);
 /* The same, in the memory of a transfer that owns nothing. */
 struct mesh_transfer *mesh_transfer_init(struct mesh_transfer *transfer);
 /* Returns one that is under way until `mesh_transfer_finish`. */
-struct mesh_transfer *mesh_transfer_new_idle(struct mesh_engine *engine);
+struct mesh_transfer *mesh_transfer_new_peerless(struct mesh_context *context);
 void mesh_transfer_finish(struct mesh_transfer *transfer);
 void mesh_transfer_unref(struct mesh_transfer *transfer);
-
-/* Never waits for the peer. On failure nothing has moved. */
-bool mesh_transfer_start(struct mesh_transfer *transfer, struct mesh_peer *peer,
-                         struct mesh_caller *caller, struct mesh_error *error);
 
 /* False if it had finished or failed, or its letter has left. It is done only once no lane uses its
  * memory, and for a write, once the target is quiet. */
@@ -79,16 +70,6 @@ void mesh_fail_timed_out(struct mesh_error *error, const struct mesh_peer *peer)
 /* Whether a lane may still touch its local memory. */
 bool mesh_transfer_uses_memory(struct mesh_transfer *transfer);
 
-/* Drives the transfer's lanes, then sleeps. May return before the deadline. */
-void mesh_transfer_wait(struct mesh_transfer *transfer, uint64_t timeout,
-                        struct mesh_caller *caller);
-
-/* Says that the caller will not drive it, so that the progress threads do. */
-void mesh_transfer_leave_unattended(struct mesh_transfer *transfer);
-
-/* Asks for an MESH_EVENT_DONE that carries the transfer's address. False if it is done already. */
-bool mesh_transfer_watch(struct mesh_transfer *transfer);
-
 static inline bool mesh_transfer_is_done(struct mesh_transfer *transfer)
 {
     return atomic_load_explicit(&transfer->state, memory_order_acquire) & MESH_TRANSFER_DONE;
@@ -96,4 +77,4 @@ static inline bool mesh_transfer_is_done(struct mesh_transfer *transfer)
 
 /* These need the peer's lock, and may finish and free the transfer. */
 void mesh_transfer_abort(struct mesh_transfer *transfer, const struct mesh_error *error);
-void mesh_transfer_settle(struct mesh_transfer *transfer);
+void mesh_transfer_try_finish(struct mesh_transfer *transfer);

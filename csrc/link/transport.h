@@ -19,15 +19,16 @@ struct mesh_transport {
 
     /* Optional: `pin` readies a region for the peer, and `prepare`, which goes with `is_ready`, a
      * plan's memory for this link's lanes. Both may take long. */
-    bool (*pin)(struct mesh_link *link, struct mesh_region *region, struct mesh_error *error);
+    bool (*register_memory)(struct mesh_link *link, struct mesh_region *region,
+                            struct mesh_error *error);
     bool (*prepare)(struct mesh_link *link, const struct mesh_plan *plan, struct mesh_error *error);
     bool (*is_ready)(struct mesh_link *link, const struct mesh_plan *plan);
 
     /* Optional: `grant` describes a pinned region, in memory that the caller frees, and the other
      * end's `bind` reads that. */
-    void *(*grant)(struct mesh_link *link, struct mesh_region *region, size_t *length);
-    struct mesh_binding *(*bind)(struct mesh_link *link, const struct mesh_remote *remote,
-                                 const void *grant, size_t length, struct mesh_error *error);
+    void *(*pack_rkey)(struct mesh_link *link, struct mesh_region *region, size_t *length);
+    struct mesh_rkey *(*unpack_rkey)(struct mesh_link *link, const struct mesh_remote *remote,
+                                     const void *packed, size_t length, struct mesh_error *error);
 
     /* Optional: ends the peer's access. Runs once, after the lanes have been closed. */
     void (*close)(struct mesh_link *link);

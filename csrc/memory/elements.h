@@ -1,15 +1,15 @@
 /* Which bytes of a region are elements of the strided view that was registered, and not gaps. */
 #pragma once
 
-#include "plan/strided.h"
+#include "base/system.h"
 
 struct mesh_elements {
-    uint64_t run; /* bytes that lie side by side */
+    uint64_t dense_bytes; /* bytes that lie side by side */
     unsigned rank;
     struct mesh_stride {
         uint64_t count, bytes;
-        uint64_t reach; /* from the start of one step to the end of its last run */
-    } axes[];           /* the shortest stride first */
+        uint64_t span; /* from the start of one step to the end of its last run */
+    } axes[];          /* the shortest stride first */
 };
 
 /* For a view that spans `length` bytes. It reads `count` and `bytes` of each axis, and reorders

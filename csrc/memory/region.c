@@ -47,7 +47,7 @@ struct mesh_region *mesh_region_add(struct mesh_regions *table, const struct mes
     struct mesh_region *region = mesh_alloc_copy(model, sizeof *model);
     region->name = mesh_alloc_copy(model->name, strlen(model->name) + 1);
     region->table = table;
-    pthread_mutex_init(&region->pinning, NULL);
+    pthread_mutex_init(&region->memh_lock, NULL);
 
     pthread_mutex_lock(&table->lock);
     region->id = ++table->last_id;
@@ -57,18 +57,18 @@ struct mesh_region *mesh_region_add(struct mesh_regions *table, const struct mes
     return region;
 }
 
-struct mesh_region *mesh_regions_enter(struct mesh_regions *table, uint64_t id)
+struct mesh_region *mesh_regions_acquire(struct mesh_regions *table, uint64_t id)
 {
     pthread_mutex_lock(&table->lock);
     struct mesh_region *region = mesh_map_get(&table->by_id, id);
     if (region)
-        mesh_region_enter(region);
+        mesh_region_acquire(region);
     pthread_mutex_unlock(&table->lock);
     return region;
 }
 
-struct mesh_region *mesh_regions_enter_range(struct mesh_regions *table, char *base,
-                                             uint64_t length, bool writable, unsigned gpu)
+struct mesh_region *mesh_regions_acquire_range(struct mesh_regions *table, char *base,
+                                               uint64_t length, bool writable, unsigned gpu)
 {
     struct mesh_region *found = NULL;
     pthread_mutex_lock(&table->lock);
@@ -78,56 +78,56 @@ struct mesh_region *mesh_regions_enter_range(struct mesh_regions *table, char *b
         if (mesh_range_fits((uintptr_t)base - (uintptr_t)region->base, length, region->length) &&
             region->writable >= writable && region->gpu == gpu && !region->is_private &&
             !atomic_load(&region->withdrawn))
-            mesh_region_enter(found = region);
+            mesh_region_acquire(found = region);
     }
     pthread_mutex_unlock(&table->lock);
-    return found ? found : mesh_region_enter_passing(base, length, writable, gpu);
+    return found ? found : mesh_region_new_temporary(base, length, writable, gpu);
 }
 
-struct mesh_region *mesh_region_enter_passing(char *base, uint64_t length, bool writable,
+struct mesh_region *mesh_region_new_temporary(char *base, uint64_t length, bool writable,
                                               unsigned gpu)
 {
-    struct mesh_region passing = {.base = base,
-                                  .length = length,
-                                  .writable = writable,
-                                  .gpu = gpu,
-                                  .arena_offset = -1,
-                                  .name = "(a tensor that is not registered)",
-                                  .users = 1,
-                                  .pinning = PTHREAD_MUTEX_INITIALIZER};
-    return mesh_alloc_copy(&passing, sizeof passing);
+    struct mesh_region temporary = {.base = base,
+                                    .length = length,
+                                    .writable = writable,
+                                    .gpu = gpu,
+                                    .arena_offset = -1,
+                                    .name = "(a tensor that is not registered)",
+                                    .users = 1,
+                                    .memh_lock = PTHREAD_MUTEX_INITIALIZER};
+    return mesh_alloc_copy(&temporary, sizeof temporary);
 }
 
-static void release_pins(struct mesh_region *region)
+static void release_memhs(struct mesh_region *region)
 {
-    for (struct mesh_pin *pin = atomic_exchange(&region->pins, NULL), *next; pin; pin = next) {
-        next = pin->next;
-        pin->release(pin);
+    for (struct mesh_memh *memh = atomic_exchange(&region->memhs, NULL), *next; memh; memh = next) {
+        next = memh->next;
+        memh->release(memh);
     }
 }
 
-void mesh_region_enter(struct mesh_region *region)
+void mesh_region_acquire(struct mesh_region *region)
 {
     atomic_fetch_add(&region->users, 1);
 }
 
-void mesh_region_leave(struct mesh_region *region)
+void mesh_region_release(struct mesh_region *region)
 {
-    bool is_passing = mesh_region_is_passing(region);
+    bool is_temporary = mesh_region_is_temporary(region);
     /* The region may be freed from here on; a wake-up uses only its address. */
     uint32_t users = atomic_fetch_sub(&region->users, 1);
     if (users == (RETIRING | 1)) {
         mesh_futex_wake(&region->users);
-    } else if (is_passing && users == 1) {
-        release_pins(region);
+    } else if (is_temporary && users == 1) {
+        release_memhs(region);
         free(region);
     }
 }
 
-void mesh_region_add_pin(struct mesh_region *region, struct mesh_pin *pin)
+void mesh_region_add_memh(struct mesh_region *region, struct mesh_memh *memh)
 {
-    pin->next = atomic_load(&region->pins);
-    atomic_store(&region->pins, pin);
+    memh->next = atomic_load(&region->memhs);
+    atomic_store(&region->memhs, memh);
 }
 
 bool mesh_region_retire(struct mesh_region *region, uint64_t deadline)
@@ -144,13 +144,13 @@ bool mesh_region_retire(struct mesh_region *region, uint64_t deadline)
             return false;
         mesh_futex_wait(&region->users, users, deadline);
     }
-    release_pins(region);
+    release_memhs(region);
     return true;
 }
 
 void mesh_region_free(struct mesh_region *region)
 {
-    pthread_mutex_destroy(&region->pinning);
+    pthread_mutex_destroy(&region->memh_lock);
     free(region->elements);
     free(region->name);
     free(region);

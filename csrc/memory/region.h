@@ -10,10 +10,10 @@
 enum mesh_op { MESH_READ = 1, MESH_WRITE = 2 }; /* also the bits of an access mask */
 
 /* A transport's hold on a region, such as a registration with one NIC. Lasts until retirement. */
-struct mesh_pin {
-    struct mesh_pin *next;
+struct mesh_memh {
+    struct mesh_memh *next;
     const void *owner;
-    void (*release)(struct mesh_pin *pin);
+    void (*release)(struct mesh_memh *memh);
 };
 
 struct mesh_region {
@@ -31,8 +31,8 @@ struct mesh_region {
     struct mesh_regions *table; /* null in a passing region, which its last leave frees */
     atomic_bool withdrawn;
     _Atomic uint32_t users;
-    pthread_mutex_t pinning;
-    _Atomic(struct mesh_pin *) pins;
+    pthread_mutex_t memh_lock;
+    _Atomic(struct mesh_memh *) memhs;
 };
 
 struct mesh_regions {
@@ -49,26 +49,26 @@ bool mesh_region_retire(struct mesh_region *region, uint64_t deadline); /* false
 void mesh_region_free(struct mesh_region *region);                      /* only once retired */
 
 /* The bytes may be touched only between an enter and its leave. Null: no such region. */
-struct mesh_region *mesh_regions_enter(struct mesh_regions *table, uint64_t id);
+struct mesh_region *mesh_regions_acquire(struct mesh_regions *table, uint64_t id);
 /* A registered region that covers the range, or else a passing one made for it. */
-struct mesh_region *mesh_regions_enter_range(struct mesh_regions *table, char *base,
-                                             uint64_t length, bool writable, unsigned gpu);
-struct mesh_region *mesh_region_enter_passing(char *base, uint64_t length, bool writable,
+struct mesh_region *mesh_regions_acquire_range(struct mesh_regions *table, char *base,
+                                               uint64_t length, bool writable, unsigned gpu);
+struct mesh_region *mesh_region_new_temporary(char *base, uint64_t length, bool writable,
                                               unsigned gpu);
-void mesh_region_enter(struct mesh_region *region);
-void mesh_region_leave(struct mesh_region *region);
+void mesh_region_acquire(struct mesh_region *region);
+void mesh_region_release(struct mesh_region *region);
 
-void mesh_region_add_pin(struct mesh_region *region, struct mesh_pin *pin); /* hold `pinning` */
+void mesh_region_add_memh(struct mesh_region *region, struct mesh_memh *memh); /* hold `pinning` */
 
-static inline struct mesh_pin *mesh_region_pin(struct mesh_region *region, const void *owner)
+static inline struct mesh_memh *mesh_region_memh(struct mesh_region *region, const void *owner)
 {
-    struct mesh_pin *pin = atomic_load_explicit(&region->pins, memory_order_acquire);
-    while (pin && pin->owner != owner)
-        pin = pin->next;
-    return pin;
+    struct mesh_memh *memh = atomic_load_explicit(&region->memhs, memory_order_acquire);
+    while (memh && memh->owner != owner)
+        memh = memh->next;
+    return memh;
 }
 
-static inline bool mesh_region_is_passing(const struct mesh_region *region)
+static inline bool mesh_region_is_temporary(const struct mesh_region *region)
 {
     return !region->table;
 }

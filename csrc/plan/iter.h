@@ -3,57 +3,57 @@
 
 #include "plan/plan.h"
 
-struct mesh_walk {
+struct mesh_iter {
     struct mesh_cursor cursor;
     uint32_t bytes_left;
-    struct mesh_row row; /* what remains of one, in a grid */
+    struct mesh_stride_run stride_run; /* what remains of one, in a grid */
 };
 
-static inline struct mesh_walk mesh_walk_from(struct mesh_cursor cursor, uint32_t bytes)
+static inline struct mesh_iter mesh_iter_from(struct mesh_cursor cursor, uint32_t bytes)
 {
-    return (struct mesh_walk){.cursor = cursor, .bytes_left = bytes};
+    return (struct mesh_iter){.cursor = cursor, .bytes_left = bytes};
 }
 
 /* A slice may begin in the middle of a piece, whose rest then makes a row of its own. */
-static inline struct mesh_row mesh_walk_row(const struct mesh_grid *grid, uint64_t at,
-                                            uint32_t enough)
+static inline struct mesh_stride_run mesh_iter_run_at(const struct mesh_strided *strided,
+                                                      uint64_t at, uint32_t enough)
 {
-    uint64_t skipped = at % grid->length;
-    struct mesh_row row = mesh_grid_row(grid, at / grid->length, enough);
+    uint64_t skipped = at % strided->length;
+    struct mesh_stride_run stride_run = mesh_strided_run_at(strided, at / strided->length, enough);
     if (skipped) {
-        row.offsets[MESH_LOCAL] += (int64_t)skipped;
-        row.offsets[MESH_REMOTE] += (int64_t)skipped;
-        row.length -= skipped;
-        row.count = 1;
+        stride_run.offsets[MESH_LOCAL] += (int64_t)skipped;
+        stride_run.offsets[MESH_REMOTE] += (int64_t)skipped;
+        stride_run.length -= skipped;
+        stride_run.count = 1;
     }
-    return row;
+    return stride_run;
 }
 
 /* False at the end. The piece is a contiguous one, even where the plan holds a grid. */
-static inline bool mesh_walk_next(struct mesh_walk *walk, struct mesh_piece *piece)
+static inline bool mesh_iter_next(struct mesh_iter *iter, struct mesh_piece *piece)
 {
-    if (!walk->bytes_left)
+    if (!iter->bytes_left)
         return false;
-    struct mesh_cursor *cursor = &walk->cursor;
+    struct mesh_cursor *cursor = &iter->cursor;
     *piece = *cursor->piece;
-    if (!piece->pair->grid) {
+    if (!piece->pair->strided) {
         piece->local_offset += cursor->offset;
         piece->remote_offset += cursor->offset;
         piece->length -= cursor->offset;
     } else {
-        struct mesh_row *row = &walk->row;
-        if (!row->count)
-            *row = mesh_walk_row(piece->pair->grid, cursor->offset, walk->bytes_left);
-        piece->local_offset += (uint64_t)row->offsets[MESH_LOCAL];
-        piece->remote_offset += (uint64_t)row->offsets[MESH_REMOTE];
-        piece->length = row->length;
-        if (--row->count) {
-            row->offsets[MESH_LOCAL] += row->strides[MESH_LOCAL];
-            row->offsets[MESH_REMOTE] += row->strides[MESH_REMOTE];
+        struct mesh_stride_run *stride_run = &iter->stride_run;
+        if (!stride_run->count)
+            *stride_run = mesh_iter_run_at(piece->pair->strided, cursor->offset, iter->bytes_left);
+        piece->local_offset += (uint64_t)stride_run->offsets[MESH_LOCAL];
+        piece->remote_offset += (uint64_t)stride_run->offsets[MESH_REMOTE];
+        piece->length = stride_run->length;
+        if (--stride_run->count) {
+            stride_run->offsets[MESH_LOCAL] += stride_run->strides[MESH_LOCAL];
+            stride_run->offsets[MESH_REMOTE] += stride_run->strides[MESH_REMOTE];
         }
     }
-    piece->length = MESH_MIN(piece->length, walk->bytes_left);
-    walk->bytes_left -= (uint32_t)piece->length;
+    piece->length = MESH_MIN(piece->length, iter->bytes_left);
+    iter->bytes_left -= (uint32_t)piece->length;
     mesh_cursor_advance(cursor, piece->length);
     return true;
 }

@@ -6,7 +6,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "link/peer.h"
 #include "plan/iter.h"
 
 enum {
@@ -22,7 +21,7 @@ struct range {
     const struct mesh_piece *piece;
 };
 
-enum verdict { DISJOINT, CLASH, TOO_MANY };
+enum verdict { DISJOINT, OVERLAPPING, TOO_MANY };
 
 static enum mesh_side destination_of(const struct mesh_plan *plan)
 {
@@ -99,14 +98,14 @@ static enum verdict sweep(struct range *ranges, size_t count, const struct mesh_
     if (i < count)
         *culprit = sorted[i].piece;
     free(ranges);
-    return i < count ? CLASH : DISJOINT;
+    return i < count ? OVERLAPPING : DISJOINT;
 }
 
 /* A cell is the largest power of two that divides every address and length. The pieces are disjoint
  * if they mark as many cells as they are long. Marking only stores, so no piece waits for another.
  */
-static inline __attribute__((always_inline)) bool cells_clear(const struct mesh_plan *plan,
-                                                              enum mesh_side side)
+static inline __attribute__((always_inline)) bool cells_are_disjoint(const struct mesh_plan *plan,
+                                                                     enum mesh_side side)
 {
     const struct mesh_piece *const first = plan->pieces, *const last = first + plan->piece_count;
     const int shift = __builtin_ctzll(plan->destinations.bits);
@@ -139,7 +138,8 @@ static inline __attribute__((always_inline)) bool cells_clear(const struct mesh_
 static enum verdict search_batch(const struct mesh_plan *plan, const struct mesh_piece **culprit)
 {
     enum mesh_side side = destination_of(plan);
-    if (side == MESH_LOCAL ? cells_clear(plan, MESH_LOCAL) : cells_clear(plan, MESH_REMOTE))
+    if (side == MESH_LOCAL ? cells_are_disjoint(plan, MESH_LOCAL)
+                           : cells_are_disjoint(plan, MESH_REMOTE))
         return DISJOINT;
     struct range *ranges = allocate(plan->piece_count);
     if (!ranges)
@@ -182,17 +182,17 @@ static enum verdict search_blocks(const struct mesh_axis *axis, enum mesh_side s
 }
 
 /* Whether each axis steps over all that the shorter ones span, and lists no block twice. */
-static bool is_nested(const struct mesh_grid *grid, enum mesh_side side)
+static bool is_nested(const struct mesh_strided *strided, enum mesh_side side)
 {
     uint64_t steps[MESH_MAX_AXES];
-    for (unsigned i = 0; i < grid->rank; i++)
-        steps[i] = steps_of(&grid->axes[i], side);
-    for (unsigned i = 0; i < grid->rank; i++) {
-        const struct mesh_axis *axis = &grid->axes[i];
-        uint64_t stride = stride_of(axis, side), inner = grid->length;
-        for (unsigned other = 0; other < grid->rank; other++)
-            if (other != i && stride_of(&grid->axes[other], side) <= stride)
-                inner += steps[other] * stride_of(&grid->axes[other], side);
+    for (unsigned i = 0; i < strided->rank; i++)
+        steps[i] = steps_of(&strided->axes[i], side);
+    for (unsigned i = 0; i < strided->rank; i++) {
+        const struct mesh_axis *axis = &strided->axes[i];
+        uint64_t stride = stride_of(axis, side), inner = strided->length;
+        for (unsigned other = 0; other < strided->rank; other++)
+            if (other != i && stride_of(&strided->axes[other], side) <= stride)
+                inner += steps[other] * stride_of(&strided->axes[other], side);
         if ((steps[i] && stride < inner) ||
             (axis->blocks[side] && search_blocks(axis, side) != DISJOINT))
             return false;
@@ -202,76 +202,76 @@ static bool is_nested(const struct mesh_grid *grid, enum mesh_side side)
 
 /* Fills in the part of a period that each grid keeps to, with its extent's start as the shift.
  * False if one does not keep to any. */
-static bool find_turns(const struct range *extents, size_t count, enum mesh_side side,
-                       uint64_t period, struct range *turns)
+static bool find_phases(const struct range *extents, size_t count, enum mesh_side side,
+                        uint64_t period, struct range *phases)
 {
     uint64_t lowest = UINT64_MAX;
     for (size_t i = 0; i < count; i++)
         lowest = MESH_MIN(lowest, extents[i].start);
     for (size_t i = 0; i < count; i++) {
-        const struct mesh_grid *grid = extents[i].piece->pair->grid;
+        const struct mesh_strided *strided = extents[i].piece->pair->strided;
         uint64_t start = (extents[i].start - lowest) % period;
-        uint64_t end = start + (grid ? grid->length : extents[i].piece->length);
-        for (unsigned axis = 0; grid && axis < grid->rank; axis++)
-            if (stride_of(&grid->axes[axis], side) % period)
-                end += steps_of(&grid->axes[axis], side) * stride_of(&grid->axes[axis], side);
+        uint64_t end = start + (strided ? strided->length : extents[i].piece->length);
+        for (unsigned axis = 0; strided && axis < strided->rank; axis++)
+            if (stride_of(&strided->axes[axis], side) % period)
+                end += steps_of(&strided->axes[axis], side) * stride_of(&strided->axes[axis], side);
         if (end > period)
             return false;
-        turns[i] = (struct range){start, end, extents[i].start, extents[i].piece};
+        phases[i] = (struct range){start, end, extents[i].start, extents[i].piece};
     }
     return true;
 }
 
 /* Whether the grids keep to different parts of a period, as the columns of one matrix do. The
  * periods are the strides of `axes`, and each parts the grids that those before it did not. */
-static bool take_turns(const struct range *extents, size_t count, enum mesh_side side,
-                       const struct mesh_axis *axes, unsigned rank)
+static bool phases_are_disjoint(const struct range *extents, size_t count, enum mesh_side side,
+                                const struct mesh_axis *axes, unsigned rank)
 {
     if (count == 1 || !rank)
         return count == 1;
     uint64_t period = stride_of(axes, side);
     struct range *ranges = period ? allocate(count) : NULL;
-    if (!ranges || !find_turns(extents, count, side, period, ranges)) {
+    if (!ranges || !find_phases(extents, count, side, period, ranges)) {
         free(ranges);
-        return take_turns(extents, count, side, axes + 1, rank - 1);
+        return phases_are_disjoint(extents, count, side, axes + 1, rank - 1);
     }
-    struct range *turns = sort(ranges, count);
-    bool clears = true;
-    for (size_t first = 0, next; clears && first < count; first = next) {
-        uint64_t end = turns[first].end;
-        for (next = first; next < count && turns[next].start < end; next++) {
-            end = MESH_MAX(end, turns[next].end);
-            turns[next].start = turns[next].shift;
+    struct range *phases = sort(ranges, count);
+    bool are_disjoint = true;
+    for (size_t first = 0, next; are_disjoint && first < count; first = next) {
+        uint64_t end = phases[first].end;
+        for (next = first; next < count && phases[next].start < end; next++) {
+            end = MESH_MAX(end, phases[next].end);
+            phases[next].start = phases[next].shift;
         }
-        clears = take_turns(turns + first, next - first, side, axes + 1, rank - 1);
+        are_disjoint = phases_are_disjoint(phases + first, next - first, side, axes + 1, rank - 1);
     }
     free(ranges);
-    return clears;
+    return are_disjoint;
 }
 
 static bool is_repeat(const struct range *one, const struct range *other)
 {
-    const struct mesh_grid *a = one->piece->pair->grid, *b = other->piece->pair->grid;
+    const struct mesh_strided *a = one->piece->pair->strided, *b = other->piece->pair->strided;
     return a && b && one->start == other->start && one->shift == other->shift &&
            a->length == b->length && a->rank == b->rank &&
            !memcmp(a->axes, b->axes, a->rank * sizeof *a->axes);
 }
 
 /* For pieces whose extents overlap in a chain. `nested` is the latest grid found to be so. */
-static bool strides_clear(const struct range *extents, size_t count, enum mesh_side side,
-                          const struct mesh_grid **nested)
+static bool strides_are_disjoint(const struct range *extents, size_t count, enum mesh_side side,
+                                 const struct mesh_strided **nested)
 {
     size_t repeats = 0;
     for (size_t i = 0; i < count; i++) {
-        const struct mesh_grid *grid = extents[i].piece->pair->grid;
-        if (grid && grid != *nested && !is_nested(grid, side))
+        const struct mesh_strided *strided = extents[i].piece->pair->strided;
+        if (strided && strided != *nested && !is_nested(strided, side))
             return false;
-        *nested = grid;
+        *nested = strided;
         repeats += i && is_repeat(&extents[0], &extents[i]);
     }
-    const struct mesh_grid *first = extents->piece->pair->grid;
+    const struct mesh_strided *first = extents->piece->pair->strided;
     return repeats == count - 1 ||
-           (first && take_turns(extents, count, side, first->axes, first->rank));
+           (first && phases_are_disjoint(extents, count, side, first->axes, first->rank));
 }
 
 static enum verdict search_listed(const struct range *extents, size_t count, enum mesh_side side,
@@ -279,23 +279,23 @@ static enum verdict search_listed(const struct range *extents, size_t count, enu
 {
     uint64_t most = 0;
     for (size_t i = 0; i < count && most <= MOST_LISTED; i++) {
-        const struct mesh_grid *grid = extents[i].piece->pair->grid;
-        most += grid ? grid->bytes / grid->length : 1;
+        const struct mesh_strided *strided = extents[i].piece->pair->strided;
+        most += strided ? strided->bytes / strided->length : 1;
     }
     struct range *ranges = most <= MOST_LISTED ? allocate(most) : NULL, *end = ranges;
     *culprit = extents->piece;
     if (!ranges)
         return TOO_MANY;
     for (const struct range *extent = extents; extent < extents + count; extent++) {
-        const struct mesh_grid *grid = extent->piece->pair->grid;
-        if (!grid)
+        const struct mesh_strided *strided = extent->piece->pair->strided;
+        if (!strided)
             *end++ = *extent;
-        for (uint64_t i = 0; grid && i < grid->bytes / grid->length; i++) {
-            struct mesh_row row = mesh_grid_row(grid, i, 0);
+        for (uint64_t i = 0; strided && i < strided->bytes / strided->length; i++) {
+            struct mesh_stride_run stride_run = mesh_strided_run_at(strided, i, 0);
             struct mesh_piece part = *extent->piece;
-            part.local_offset += (uint64_t)row.offsets[MESH_LOCAL];
-            part.remote_offset += (uint64_t)row.offsets[MESH_REMOTE];
-            part.length = grid->length;
+            part.local_offset += (uint64_t)stride_run.offsets[MESH_LOCAL];
+            part.remote_offset += (uint64_t)stride_run.offsets[MESH_REMOTE];
+            part.length = strided->length;
             *end = range_of(&part, side);
             end++->piece = extent->piece;
         }
@@ -303,7 +303,7 @@ static enum verdict search_listed(const struct range *extents, size_t count, enu
     return sweep(ranges, most, culprit);
 }
 
-static enum verdict search_grids(const struct mesh_plan *plan, const struct mesh_piece **culprit)
+static enum verdict search_strided(const struct mesh_plan *plan, const struct mesh_piece **culprit)
 {
     enum mesh_side side = destination_of(plan);
     size_t count = plan->piece_count;
@@ -311,21 +311,21 @@ static enum verdict search_grids(const struct mesh_plan *plan, const struct mesh
     if (!ranges)
         return TOO_MANY;
     for (size_t i = 0; i < count; i++) {
-        const struct mesh_grid *grid = plan->pieces[i].pair->grid;
+        const struct mesh_strided *strided = plan->pieces[i].pair->strided;
         ranges[i] = range_of(&plan->pieces[i], side);
-        if (grid) {
-            ranges[i].end = ranges[i].start + (uint64_t)grid->high[side];
-            ranges[i].start += (uint64_t)grid->low[side];
+        if (strided) {
+            ranges[i].end = ranges[i].start + (uint64_t)strided->high[side];
+            ranges[i].start += (uint64_t)strided->low[side];
         }
     }
     const struct range *extents = sort(ranges, count);
-    const struct mesh_grid *nested = NULL;
+    const struct mesh_strided *nested = NULL;
     enum verdict verdict = DISJOINT;
     for (size_t first = 0, next; first < count && verdict == DISJOINT; first = next) {
         uint64_t end = extents[first].end;
         for (next = first + 1; next < count && extents[next].start < end; next++)
             end = MESH_MAX(end, extents[next].end);
-        if (!strides_clear(extents + first, next - first, side, &nested))
+        if (!strides_are_disjoint(extents + first, next - first, side, &nested))
             verdict = search_listed(extents + first, next - first, side, culprit);
     }
     free(ranges);
@@ -335,7 +335,7 @@ static enum verdict search_grids(const struct mesh_plan *plan, const struct mesh
 bool mesh_overlap_search(const struct mesh_plan *plan, struct mesh_error *error)
 {
     const struct mesh_piece *culprit = plan->pieces;
-    enum verdict verdict = (plan->grids ? search_grids : search_batch)(plan, &culprit);
+    enum verdict verdict = (plan->strided_list ? search_strided : search_batch)(plan, &culprit);
     const struct mesh_remote *remote = culprit->pair->remote;
     if (verdict == TOO_MANY)
         return mesh_fail(error, MESH_OTHER,
@@ -347,5 +347,5 @@ bool mesh_overlap_search(const struct mesh_plan *plan, struct mesh_error *error)
                      "destinations overlap in this %s '%s' of peer '%s', so some bytes would have "
                      "two sources; nothing was moved",
                      plan->op == MESH_READ ? "read from" : "write to", remote->name,
-                     remote->peer->alias);
+                     remote->peer_alias);
 }

@@ -3,17 +3,14 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
-#include "engine/engine.h"
-#include "link/peer.h"
-
 bool mesh_plan_init(struct mesh_plan *plan, enum mesh_op op, size_t pieces, size_t pairs,
                     struct mesh_error *error)
 {
     plan->op = op;
     plan->bytes = plan->fragments = plan->piece_count = plan->pair_count = 0;
-    plan->has_passing_memory = plan->involves_gpu = false;
+    plan->has_temporary_region = plan->involves_gpu = false;
     plan->gpus = 0;
-    plan->grids = NULL;
+    plan->strided_list = NULL;
     plan->blocks = NULL;
     plan->pieces =
         pieces > 1 ? reallocarray(NULL, pieces, sizeof *plan->pieces) : &plan->only_piece;
@@ -26,11 +23,11 @@ bool mesh_plan_init(struct mesh_plan *plan, enum mesh_op op, size_t pieces, size
 
 void mesh_plan_free(struct mesh_plan *plan)
 {
-    for (size_t i = 0; plan->grids && i < plan->pair_count; i++)
-        if (plan->pairs[i].has_entered_local)
-            mesh_region_leave(plan->pairs[i].local);
-    for (struct mesh_grid *grid; (grid = plan->grids); free(grid))
-        plan->grids = grid->next;
+    for (size_t i = 0; plan->strided_list && i < plan->pair_count; i++)
+        if (plan->pairs[i].has_acquired_local)
+            mesh_region_release(plan->pairs[i].local);
+    for (struct mesh_strided *strided; (strided = plan->strided_list); free(strided))
+        plan->strided_list = strided->next;
     if (plan->blocks)
         free(plan->blocks);
     plan->blocks = NULL;
@@ -48,7 +45,7 @@ static bool is_allowed(enum mesh_op op, const struct mesh_remote *remote, struct
     return remote->access & op ||
            mesh_fail(error, MESH_ACCESS_DENIED,
                      "peer '%s' registered '%s' with access \"%s\", which does not allow %s",
-                     remote->peer->alias, remote->name, remote->access ? "r" : "none",
+                     remote->peer_alias, remote->name, remote->access ? "r" : "none",
                      op == MESH_READ ? "reads" : "writes");
 }
 
@@ -87,7 +84,7 @@ bool mesh_plan_refuse(const struct mesh_piece *piece, size_t index, struct mesh_
                          "piece %zu: %" PRId64 " bytes at offset %" PRId64 " do not fit in region "
                          "'%s' of peer '%s', which has %" PRIu64 " bytes; nothing was moved",
                          index, (int64_t)piece->length, (int64_t)piece->remote_offset, remote->name,
-                         remote->peer->alias, remote->length);
+                         remote->peer_alias, remote->length);
     return mesh_fail(
         error, MESH_OUT_OF_BOUNDS,
         "piece %zu: %" PRId64 " bytes at offset %" PRId64 " do not fit in local region "
@@ -111,49 +108,50 @@ bool mesh_plan_check_gaps(const struct mesh_piece *piece, struct mesh_error *err
                      is_local ? "local" : "peer's", is_local ? local->name : remote->name);
 }
 
-const struct mesh_grid *mesh_plan_new_grid(struct mesh_plan *plan, uint64_t itemsize,
-                                           struct mesh_axis *axes, unsigned rank,
-                                           struct mesh_error *error)
+const struct mesh_strided *mesh_plan_new_strided(struct mesh_plan *plan, uint64_t itemsize,
+                                                 struct mesh_axis *axes, unsigned rank,
+                                                 struct mesh_error *error)
 {
-    struct mesh_grid *grid = mesh_grid_new(itemsize, axes, rank, error);
-    if (grid) {
-        grid->next = plan->grids;
-        plan->grids = grid;
+    struct mesh_strided *strided = mesh_strided_new(itemsize, axes, rank, error);
+    if (strided) {
+        strided->next = plan->strided_list;
+        plan->strided_list = strided;
     }
-    return grid;
+    return strided;
 }
 
-bool mesh_plan_add_grid(struct mesh_plan *plan, const struct mesh_grid *grid, char *local_origin,
-                        unsigned local_gpu, struct mesh_remote *remote, int64_t remote_origin,
-                        struct mesh_error *error)
+bool mesh_plan_add_strided(struct mesh_plan *plan, struct mesh_regions *regions,
+                           const struct mesh_strided *strided, char *local_origin,
+                           unsigned local_gpu, struct mesh_remote *remote, int64_t remote_origin,
+                           struct mesh_error *error)
 {
     if (!is_allowed(plan->op, remote, error))
         return false;
     uint64_t low[MESH_SIDES], extent[MESH_SIDES];
     for (int side = 0; side < MESH_SIDES; side++) {
-        low[side] = (uint64_t)grid->low[side];
-        extent[side] = (uint64_t)grid->high[side] - low[side];
+        low[side] = (uint64_t)strided->low[side];
+        extent[side] = (uint64_t)strided->high[side] - low[side];
     }
-    if (grid->bytes && !mesh_range_fits((uint64_t)remote_origin + low[MESH_REMOTE],
-                                        extent[MESH_REMOTE], remote->length))
+    if (strided->bytes && !mesh_range_fits((uint64_t)remote_origin + low[MESH_REMOTE],
+                                           extent[MESH_REMOTE], remote->length))
         return mesh_fail(error, MESH_OUT_OF_BOUNDS,
                          "the view does not fit in region '%s' of peer '%s', which has %" PRIu64
                          " bytes; nothing was moved",
-                         remote->name, remote->peer->alias, remote->length);
+                         remote->name, remote->peer_alias, remote->length);
 
-    struct mesh_region *local = mesh_regions_enter_range(
-        &remote->peer->engine->regions, (char *)((uintptr_t)local_origin + low[MESH_LOCAL]),
-        extent[MESH_LOCAL], plan->op == MESH_READ, local_gpu);
+    struct mesh_region *local =
+        mesh_regions_acquire_range(regions, (char *)((uintptr_t)local_origin + low[MESH_LOCAL]),
+                                   extent[MESH_LOCAL], plan->op == MESH_READ, local_gpu);
     note_gpus(plan, local, remote);
     struct mesh_pair *pair = &plan->pairs[plan->pair_count++];
-    *pair = (struct mesh_pair){local, remote, grid->rank ? grid : NULL, true};
-    plan->has_passing_memory |= mesh_region_is_passing(local);
-    if (grid->bytes) {
+    *pair = (struct mesh_pair){local, remote, strided->rank ? strided : NULL, true};
+    plan->has_temporary_region |= mesh_region_is_temporary(local);
+    if (strided->bytes) {
         plan->pieces[plan->piece_count++] =
             (struct mesh_piece){(uintptr_t)local_origin - (uintptr_t)local->base,
-                                (uint64_t)remote_origin, grid->bytes, pair};
-        plan->bytes += grid->bytes;
-        plan->fragments += grid->bytes / grid->length;
+                                (uint64_t)remote_origin, strided->bytes, pair};
+        plan->bytes += strided->bytes;
+        plan->fragments += strided->bytes / strided->length;
     }
     return true;
 }
@@ -165,11 +163,11 @@ void mesh_plan_cut(const struct mesh_plan *plan, struct mesh_cursor *cursor, uin
     uint32_t count = 0, room = *bytes;
     while (count < *pieces && room && !mesh_plan_is_end(plan, at)) {
         uint64_t taken = MESH_MIN(at.piece->length - at.offset, room), covered = 1;
-        const struct mesh_grid *grid = at.piece->pair->grid;
-        if (grid) {
-            uint64_t skipped = at.offset % grid->length;
-            covered = MESH_MIN((skipped + taken - 1) / grid->length + 1, *pieces - count);
-            taken = MESH_MIN(taken, covered * grid->length - skipped);
+        const struct mesh_strided *strided = at.piece->pair->strided;
+        if (strided) {
+            uint64_t skipped = at.offset % strided->length;
+            covered = MESH_MIN((skipped + taken - 1) / strided->length + 1, *pieces - count);
+            taken = MESH_MIN(taken, covered * strided->length - skipped);
         }
         count += (uint32_t)covered;
         room -= (uint32_t)taken;

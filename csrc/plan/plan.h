@@ -9,8 +9,9 @@
 struct mesh_pair {
     struct mesh_region *local;
     struct mesh_remote *remote;
-    const struct mesh_grid *grid; /* if set, its one piece is all of this, from the two origins */
-    bool has_entered_local;       /* no handle keeps that region, so the plan does */
+    const struct mesh_strided
+        *strided;            /* if set, its one piece is all of this, from the two origins */
+    bool has_acquired_local; /* no handle keeps that region, so the plan does */
 };
 
 struct mesh_piece {
@@ -20,9 +21,9 @@ struct mesh_piece {
 
 struct mesh_plan {
     enum mesh_op op;
-    bool has_passing_memory; /* some of its local memory is not registered */
-    bool involves_gpu;       /* at either end */
-    uint32_t gpus;           /* a bit for each that has some of its local memory */
+    bool has_temporary_region; /* some of its local memory is not registered */
+    bool involves_gpu;         /* at either end */
+    uint32_t gpus;             /* a bit for each that has some of its local memory */
     uint64_t bytes;
     uint64_t fragments; /* contiguous pieces, with those of its grids counted */
     struct mesh_bounds {
@@ -32,7 +33,7 @@ struct mesh_plan {
     size_t piece_count, pair_count;
     struct mesh_piece *pieces;
     struct mesh_pair *pairs; /* one for each run of pieces between the same two regions */
-    struct mesh_grid *grids;
+    struct mesh_strided *strided_list;
     int64_t *blocks; /* from malloc; its grids point into this */
     struct mesh_piece only_piece;
     struct mesh_pair only_pair;
@@ -54,15 +55,16 @@ bool mesh_plan_select(struct mesh_plan *plan, struct mesh_region *local, struct 
                       struct mesh_error *error);
 
 /* Makes a grid that lasts as long as the plan. */
-const struct mesh_grid *mesh_plan_new_grid(struct mesh_plan *plan, uint64_t itemsize,
-                                           struct mesh_axis *axes, unsigned rank,
-                                           struct mesh_error *error);
+const struct mesh_strided *mesh_plan_new_strided(struct mesh_plan *plan, uint64_t itemsize,
+                                                 struct mesh_axis *axes, unsigned rank,
+                                                 struct mesh_error *error);
 
 /* Adds a grid's pieces. The local side is any memory that the caller keeps alive, and whose bounds
  * the caller has checked. It takes one piece and one pair of the plan's room. */
-bool mesh_plan_add_grid(struct mesh_plan *plan, const struct mesh_grid *grid, char *local_origin,
-                        unsigned local_gpu, struct mesh_remote *remote, int64_t remote_origin,
-                        struct mesh_error *error);
+bool mesh_plan_add_strided(struct mesh_plan *plan, struct mesh_regions *regions,
+                           const struct mesh_strided *strided, char *local_origin,
+                           unsigned local_gpu, struct mesh_remote *remote, int64_t remote_origin,
+                           struct mesh_error *error);
 
 /* Moves `cursor` over at most that many pieces and bytes, and says how far it went. */
 void mesh_plan_cut(const struct mesh_plan *plan, struct mesh_cursor *cursor, uint32_t *pieces,

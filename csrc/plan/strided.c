@@ -4,7 +4,7 @@
 
 /* A row should hold at least this many pieces or bytes, or describing it costs more than moving it.
  */
-enum { LONG_ROW_PIECES = 8, LONG_ROW_BYTES = 256 };
+enum { LONG_RUN_PIECES = 8, LONG_RUN_BYTES = 256 };
 
 static bool is_listed(const struct mesh_axis *axis)
 {
@@ -17,7 +17,7 @@ static uint64_t magnitude(int64_t stride)
 }
 
 /* Widens the grid's range by one axis. False on overflow. */
-static bool extend(struct mesh_grid *grid, const struct mesh_axis *axis, enum mesh_side side)
+static bool extend(struct mesh_strided *strided, const struct mesh_axis *axis, enum mesh_side side)
 {
     const int64_t *blocks = axis->blocks[side];
     int64_t first = blocks ? blocks[0] : 0, last = blocks ? blocks[0] : (int64_t)axis->count - 1;
@@ -27,21 +27,24 @@ static bool extend(struct mesh_grid *grid, const struct mesh_axis *axis, enum me
     }
     return !__builtin_mul_overflow(first, axis->strides[side], &first) &&
            !__builtin_mul_overflow(last, axis->strides[side], &last) &&
-           !__builtin_add_overflow(grid->low[side], MESH_MIN(first, last), &grid->low[side]) &&
-           !__builtin_add_overflow(grid->high[side], MESH_MAX(first, last), &grid->high[side]);
+           !__builtin_add_overflow(strided->low[side], MESH_MIN(first, last),
+                                   &strided->low[side]) &&
+           !__builtin_add_overflow(strided->high[side], MESH_MAX(first, last),
+                                   &strided->high[side]);
 }
 
-static bool measure(struct mesh_grid *grid, const struct mesh_axis *axes, unsigned rank)
+static bool measure(struct mesh_strided *strided, const struct mesh_axis *axes, unsigned rank)
 {
     for (unsigned i = 0; i < rank; i++)
         if (!axes[i].count)
             return true;
-    int64_t bytes = grid->high[MESH_LOCAL] = grid->high[MESH_REMOTE] = (int64_t)grid->length;
+    int64_t bytes = strided->high[MESH_LOCAL] = strided->high[MESH_REMOTE] =
+        (int64_t)strided->length;
     for (unsigned i = 0; i < rank; i++)
         if (__builtin_mul_overflow(bytes, axes[i].count, &bytes) ||
-            !extend(grid, &axes[i], MESH_LOCAL) || !extend(grid, &axes[i], MESH_REMOTE))
+            !extend(strided, &axes[i], MESH_LOCAL) || !extend(strided, &axes[i], MESH_REMOTE))
             return false;
-    grid->bytes = (uint64_t)bytes;
+    strided->bytes = (uint64_t)bytes;
     return true;
 }
 
@@ -88,13 +91,13 @@ static bool is_dense(const struct mesh_axis *axis, uint64_t length)
            axis->strides[MESH_REMOTE] == (int64_t)length;
 }
 
-static void lengthen_rows(struct mesh_axis *axes, unsigned rank, uint64_t length)
+static void lengthen_runs(struct mesh_axis *axes, unsigned rank, uint64_t length)
 {
     struct mesh_axis *last = &axes[rank - 1];
-    if (last->count >= LONG_ROW_PIECES || last->count * length >= LONG_ROW_BYTES)
+    if (last->count >= LONG_RUN_PIECES || last->count * length >= LONG_RUN_BYTES)
         return;
     for (unsigned i = rank - 1; i--;) {
-        if (axes[i].count >= LONG_ROW_PIECES && !is_listed(&axes[i])) {
+        if (axes[i].count >= LONG_RUN_PIECES && !is_listed(&axes[i])) {
             struct mesh_axis longer = axes[i];
             axes[i] = *last;
             *last = longer;
@@ -103,10 +106,10 @@ static void lengthen_rows(struct mesh_axis *axes, unsigned rank, uint64_t length
     }
 }
 
-struct mesh_grid *mesh_grid_new(uint64_t itemsize, struct mesh_axis *axes, unsigned rank,
-                                struct mesh_error *error)
+struct mesh_strided *mesh_strided_new(uint64_t itemsize, struct mesh_axis *axes, unsigned rank,
+                                      struct mesh_error *error)
 {
-    struct mesh_grid head = {.length = itemsize};
+    struct mesh_strided head = {.length = itemsize};
     if (itemsize > INT64_MAX || !measure(&head, axes, rank)) {
         mesh_fail(error, MESH_OUT_OF_BOUNDS, "the view's shape and strides overflow 64 bits");
         return NULL;
@@ -115,12 +118,12 @@ struct mesh_grid *mesh_grid_new(uint64_t itemsize, struct mesh_axis *axes, unsig
     if (rank && !is_listed(&axes[rank - 1]) && is_dense(&axes[rank - 1], itemsize))
         head.length *= axes[--rank].count;
     if (rank)
-        lengthen_rows(axes, rank, head.length);
+        lengthen_runs(axes, rank, head.length);
     head.rank = rank;
-    struct mesh_grid *grid = mesh_alloc_zeroed(sizeof head + rank * sizeof *axes);
-    *grid = head;
-    memcpy(grid->axes, axes, rank * sizeof *axes);
-    return grid;
+    struct mesh_strided *strided = mesh_alloc_zeroed(sizeof head + rank * sizeof *axes);
+    *strided = head;
+    memcpy(strided->axes, axes, rank * sizeof *axes);
+    return strided;
 }
 
 static bool follows(const struct mesh_axis *axis, uint64_t step)
@@ -129,25 +132,26 @@ static bool follows(const struct mesh_axis *axis, uint64_t step)
            axis->blocks[MESH_REMOTE][step] == axis->blocks[MESH_REMOTE][step - 1] + 1;
 }
 
-struct mesh_row mesh_grid_row(const struct mesh_grid *grid, uint64_t piece, uint64_t enough)
+struct mesh_stride_run mesh_strided_run_at(const struct mesh_strided *strided, uint64_t piece,
+                                           uint64_t enough)
 {
-    const struct mesh_axis *last = &grid->axes[grid->rank - 1];
+    const struct mesh_axis *last = &strided->axes[strided->rank - 1];
     uint64_t step = piece % last->count;
-    struct mesh_row row = {grid->length,
-                           is_listed(last) ? 1 : last->count - step,
-                           {0, 0},
-                           {last->strides[MESH_LOCAL], last->strides[MESH_REMOTE]}};
-    if (is_listed(last) && is_dense(last, grid->length))
-        while (row.length < enough && ++step < last->count && follows(last, step))
-            row.length += grid->length;
+    struct mesh_stride_run stride_run = {strided->length,
+                                         is_listed(last) ? 1 : last->count - step,
+                                         {0, 0},
+                                         {last->strides[MESH_LOCAL], last->strides[MESH_REMOTE]}};
+    if (is_listed(last) && is_dense(last, strided->length))
+        while (stride_run.length < enough && ++step < last->count && follows(last, step))
+            stride_run.length += strided->length;
 
-    for (unsigned i = grid->rank; i--;) {
-        const struct mesh_axis *axis = &grid->axes[i];
+    for (unsigned i = strided->rank; i--;) {
+        const struct mesh_axis *axis = &strided->axes[i];
         step = piece % axis->count;
         piece /= axis->count;
         for (int side = 0; side < MESH_SIDES; side++)
-            row.offsets[side] +=
+            stride_run.offsets[side] +=
                 axis->strides[side] * (is_listed(axis) ? axis->blocks[side][step] : (int64_t)step);
     }
-    return row;
+    return stride_run;
 }

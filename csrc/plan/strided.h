@@ -16,8 +16,8 @@ struct mesh_axis {
     const int64_t *blocks[MESH_SIDES]; /* the index that each step stands for; null: its number */
 };
 
-struct mesh_grid {
-    struct mesh_grid *next;                    /* of its plan */
+struct mesh_strided {
+    struct mesh_strided *next;                 /* of its plan */
     uint64_t length, bytes;                    /* of one piece, and of them all */
     int64_t low[MESH_SIDES], high[MESH_SIDES]; /* the range that they lie in */
     unsigned rank;
@@ -25,15 +25,16 @@ struct mesh_grid {
 };
 
 /* Pieces that follow each other at a constant distance. */
-struct mesh_row {
+struct mesh_stride_run {
     uint64_t length, count;
     int64_t offsets[MESH_SIDES], strides[MESH_SIDES];
 };
 
 /* Joins elements into the longest pieces that both sides allow. It reorders `axes`, and keeps
  * pointing at their blocks. The caller frees the grid. */
-struct mesh_grid *mesh_grid_new(uint64_t itemsize, struct mesh_axis *axes, unsigned rank,
-                                struct mesh_error *error);
+struct mesh_strided *mesh_strided_new(uint64_t itemsize, struct mesh_axis *axes, unsigned rank,
+                                      struct mesh_error *error);
 
 /* The row that begins with that piece. It may stop looking for neighbours after `enough` bytes. */
-struct mesh_row mesh_grid_row(const struct mesh_grid *grid, uint64_t piece, uint64_t enough);
+struct mesh_stride_run mesh_strided_run_at(const struct mesh_strided *strided, uint64_t piece,
+                                           uint64_t enough);

@@ -12,7 +12,7 @@
 #define MESH_SPIN_TIME_BULK (250 * MESH_MICROSECOND) /* while a stream of slices is under way */
 /* For a caller that has been missing. Where a wake-up takes longer than a spin, as on a busy
  * hypervisor, two ends that both sleep would otherwise never find each other polling again. */
-#define MESH_SPIN_TIME_PATIENT (600 * MESH_MICROSECOND)
+#define MESH_SPIN_TIME_AFTER_MISS (600 * MESH_MICROSECOND)
 
 /* One thread's history. Zeroed memory is a fresh one. */
 struct mesh_spin {

@@ -3,11 +3,9 @@
 #include <sys/epoll.h>
 
 #include "base/fork.h"
-#include "link/link.h"
-#include "link/peer.h"
 
 /* A borrowed lane that nobody touches for a whole period is taken back. */
-#define AUDIT_PERIOD (2 * MESH_MILLISECOND)
+#define RECLAIM_PERIOD (2 * MESH_MILLISECOND)
 /* With no core to spare, each audit stalls a few calls, which is a small read's 99th percentile.
  * So the period doubles, this often, while only lanes for small transfers are kept busy. */
 #define MOST_DOUBLINGS 3
@@ -15,105 +13,113 @@
 #define POLL_PERIOD (10 * MESH_MICROSECOND)
 enum { MAX_LINGERING = 4, EVENT_BATCH = 64 };
 
-void mesh_loop_init(struct mesh_loop *loop)
+void mesh_pollable_init(struct mesh_pollable *pollable)
 {
-    loop->poller = loop->doorbell = -1;
-    pthread_mutex_init(&loop->lock, NULL);
-    mesh_list_init(&loop->mail);
-    mesh_list_init(&loop->active);
-    mesh_list_init(&loop->lent);
+    mesh_list_init(&pollable->wake_node);
+    mesh_list_init(&pollable->active_node);
+    mesh_list_init(&pollable->borrowed_node);
+}
+
+void mesh_progress_init(struct mesh_progress_thread *thread)
+{
+    thread->poller = thread->doorbell = -1;
+    pthread_mutex_init(&thread->lock, NULL);
+    mesh_list_init(&thread->wake_list);
+    mesh_list_init(&thread->active);
+    mesh_list_init(&thread->borrowed_list);
 }
 
 /* Needs the lock, which keeps the bell open. */
-static void ring(struct mesh_loop *loop)
+static void ring_doorbell(struct mesh_progress_thread *thread)
 {
-    atomic_store(&loop->has_mail, true);
-    if (atomic_exchange(&loop->is_asleep, false))
-        mesh_doorbell_ring(loop->doorbell);
+    atomic_store(&thread->has_wakeups, true);
+    if (atomic_exchange(&thread->is_asleep, false))
+        mesh_doorbell_ring(thread->doorbell);
 }
 
-static void send_mail(struct mesh_lane *lane, bool retire)
+static void add_to_wake_list(struct mesh_pollable *pollable, bool retire)
 {
-    struct mesh_loop *loop = lane->loop;
-    pthread_mutex_lock(&loop->lock);
-    if (loop->is_running && !lane->retired) {
+    struct mesh_progress_thread *thread = pollable->thread;
+    pthread_mutex_lock(&thread->lock);
+    if (thread->is_running && !pollable->retired) {
         if (retire)
-            mesh_link_ref(lane->link);
-        if (!mesh_list_is_linked(&lane->mail_node))
-            mesh_list_append(&loop->mail, &lane->mail_node);
-        ring(loop);
+            pollable->ops->retain(pollable);
+        if (!mesh_list_is_linked(&pollable->wake_node))
+            mesh_list_append(&thread->wake_list, &pollable->wake_node);
+        ring_doorbell(thread);
     }
-    lane->retired |= retire;
-    pthread_mutex_unlock(&loop->lock);
+    pollable->retired |= retire;
+    pthread_mutex_unlock(&thread->lock);
 }
 
-void mesh_loop_notify(struct mesh_lane *lane)
+void mesh_progress_notify(struct mesh_pollable *pollable)
 {
-    send_mail(lane, false);
+    add_to_wake_list(pollable, false);
 }
 
-void mesh_loop_retire(struct mesh_lane *lane)
+void mesh_progress_retire(struct mesh_pollable *pollable)
 {
-    send_mail(lane, true);
+    add_to_wake_list(pollable, true);
 }
 
-static void activate(struct mesh_loop *loop, struct mesh_lane *lane)
+static void activate(struct mesh_progress_thread *thread, struct mesh_pollable *pollable)
 {
-    if (!mesh_list_is_linked(&lane->active_node))
-        mesh_list_append(&loop->active, &lane->active_node);
+    if (!mesh_list_is_linked(&pollable->active_node))
+        mesh_list_append(&thread->active, &pollable->active_node);
 }
 
 /* Returns false when the thread should end. */
-static bool read_mail(struct mesh_loop *loop)
+static bool take_wake_list(struct mesh_progress_thread *thread)
 {
-    pthread_mutex_lock(&loop->lock);
-    atomic_store(&loop->has_mail, false);
-    while (!mesh_list_is_empty(&loop->mail)) {
-        struct mesh_lane *lane = MESH_OWNER(loop->mail.next, struct mesh_lane, mail_node);
-        mesh_list_remove(&lane->mail_node);
-        if (!lane->retired) {
-            activate(loop, lane);
+    pthread_mutex_lock(&thread->lock);
+    atomic_store(&thread->has_wakeups, false);
+    while (!mesh_list_is_empty(&thread->wake_list)) {
+        struct mesh_pollable *pollable =
+            MESH_OWNER(thread->wake_list.next, struct mesh_pollable, wake_node);
+        mesh_list_remove(&pollable->wake_node);
+        if (!pollable->retired) {
+            activate(thread, pollable);
             continue;
         }
-        mesh_list_remove(&lane->active_node);
-        mesh_list_remove(&lane->lent_node);
-        pthread_mutex_unlock(&loop->lock);
-        mesh_link_unref(lane->link);
-        pthread_mutex_lock(&loop->lock);
+        mesh_list_remove(&pollable->active_node);
+        mesh_list_remove(&pollable->borrowed_node);
+        pthread_mutex_unlock(&thread->lock);
+        pollable->ops->release(pollable);
+        pthread_mutex_lock(&thread->lock);
     }
-    bool carry_on = loop->is_running = !loop->is_stopping;
-    pthread_mutex_unlock(&loop->lock);
+    bool carry_on = thread->is_running = !thread->is_stopping;
+    pthread_mutex_unlock(&thread->lock);
     return carry_on;
 }
 
-static void end_spin(struct mesh_loop *loop, bool paid_off)
+static void end_spin(struct mesh_progress_thread *thread, bool paid_off)
 {
-    if (loop->is_spinning)
-        mesh_spin_end(&loop->spin, paid_off);
-    loop->is_spinning = false;
+    if (thread->is_spinning)
+        mesh_spin_end(&thread->spin, paid_off);
+    thread->is_spinning = false;
 }
 
-static bool wants_to_linger(struct mesh_lane *lane, uint64_t now)
+static bool wants_to_linger(struct mesh_pollable *pollable, uint64_t now)
 {
-    if (atomic_load_explicit(&lane->busy, memory_order_relaxed))
-        return now - lane->moved_at < MESH_SPIN_TIME_BULK;
-    return lane->lingers && now - lane->moved_at < MESH_SPIN_TIME;
+    if (atomic_load_explicit(&pollable->busy, memory_order_relaxed))
+        return now - pollable->moved_at < MESH_SPIN_TIME_BULK;
+    return pollable->lingers && now - pollable->moved_at < MESH_SPIN_TIME;
 }
 
 /* Gives each active lane a turn. */
-static bool pump_active(struct mesh_loop *loop)
+static bool progress_active(struct mesh_progress_thread *thread)
 {
     bool any_moved = false;
-    MESH_LIST_EACH(struct mesh_lane, lane, &loop->active, active_node)
+    MESH_LIST_EACH(struct mesh_pollable, pollable, &thread->active, active_node)
     {
-        if (atomic_load(&lane->borrowed)) {
-            mesh_list_remove(&lane->active_node);
-            if (!mesh_list_is_linked(&lane->lent_node)) {
-                mesh_list_append(&loop->lent, &lane->lent_node);
-                loop->next_audit = MESH_MIN(loop->next_audit, mesh_now() + AUDIT_PERIOD);
+        if (atomic_load(&pollable->borrowed)) {
+            mesh_list_remove(&pollable->active_node);
+            if (!mesh_list_is_linked(&pollable->borrowed_node)) {
+                mesh_list_append(&thread->borrowed_list, &pollable->borrowed_node);
+                thread->next_reclaim = MESH_MIN(thread->next_reclaim, mesh_now() + RECLAIM_PERIOD);
             }
-        } else if (mesh_lane_pump(lane, false)) {
-            lane->moved_at = MESH_NEVER; /* stamped by the next sift, to read the clock once */
+        } else if (pollable->ops->progress(pollable, false)) {
+            pollable->moved_at = MESH_NEVER; /* stamped by the next sift, to read the clock once */
             any_moved = true;
         }
     }
@@ -121,114 +127,117 @@ static bool pump_active(struct mesh_loop *loop)
 }
 
 /* Puts idle lanes to rest, but for a few that may be polled a little longer. */
-static void sift_active(struct mesh_loop *loop, bool any_moved, uint64_t now)
+static void deactivate_idle(struct mesh_progress_thread *thread, bool any_moved, uint64_t now)
 {
     unsigned lingering = 0;
     bool refused = false;
-    MESH_LIST_EACH(struct mesh_lane, lane, &loop->active, active_node)
+    MESH_LIST_EACH(struct mesh_pollable, pollable, &thread->active, active_node)
     {
-        if (lane->moved_at == MESH_NEVER) {
-            lane->moved_at = now;
+        if (pollable->moved_at == MESH_NEVER) {
+            pollable->moved_at = now;
             continue;
         }
-        if (!refused && lingering < MAX_LINGERING && wants_to_linger(lane, now)) {
-            if (!any_moved && !loop->is_spinning) {
-                loop->is_spinning = mesh_spin_begin(&loop->spin);
-                refused = !loop->is_spinning;
+        if (!refused && lingering < MAX_LINGERING && wants_to_linger(pollable, now)) {
+            if (!any_moved && !thread->is_spinning) {
+                thread->is_spinning = mesh_spin_begin(&thread->spin);
+                refused = !thread->is_spinning;
             }
             lingering++;
             if (!refused)
                 continue;
         }
-        if (lane->ops->arm && mesh_lane_pump(lane, true))
-            lane->moved_at = now;
+        if (pollable->needs_arming && pollable->ops->progress(pollable, true))
+            pollable->moved_at = now;
         else
-            mesh_list_remove(&lane->active_node);
+            mesh_list_remove(&pollable->active_node);
     }
 }
 
-static void audit_lent(struct mesh_loop *loop, uint64_t now)
+static void reclaim_unused(struct mesh_progress_thread *thread, uint64_t now)
 {
-    bool is_steady = !mesh_list_is_empty(&loop->lent);
-    MESH_LIST_EACH(struct mesh_lane, lane, &loop->lent, lent_node)
+    bool is_steady = !mesh_list_is_empty(&thread->borrowed_list);
+    MESH_LIST_EACH(struct mesh_pollable, pollable, &thread->borrowed_list, borrowed_node)
     {
-        bool is_in_use = atomic_exchange(&lane->touched, false) && atomic_load(&lane->borrowed);
-        is_steady &= is_in_use && lane->queues == 1u << MESH_QUEUE_EXPRESS;
+        bool is_in_use =
+            atomic_exchange(&pollable->touched, false) && atomic_load(&pollable->borrowed);
+        is_steady &= is_in_use && pollable->is_express;
         if (!is_in_use) {
-            mesh_list_remove(&lane->lent_node);
-            mesh_lane_hand_back(lane);
+            mesh_list_remove(&pollable->borrowed_node);
+            pollable->ops->reclaim(pollable);
         }
     }
-    loop->doublings = is_steady ? MESH_MIN(loop->doublings + 1, MOST_DOUBLINGS) : 0;
-    loop->next_audit = now + (AUDIT_PERIOD << loop->doublings);
+    thread->doublings = is_steady ? MESH_MIN(thread->doublings + 1, MOST_DOUBLINGS) : 0;
+    thread->next_reclaim = now + (RECLAIM_PERIOD << thread->doublings);
 }
 
-static void poll_lanes(struct mesh_loop *loop, int timeout)
+static void poll_descriptors(struct mesh_progress_thread *thread, int timeout)
 {
     struct epoll_event events[EVENT_BATCH];
-    int count = epoll_wait(loop->poller, events, EVENT_BATCH, timeout);
+    int count = epoll_wait(thread->poller, events, EVENT_BATCH, timeout);
     for (int i = 0; i < count; i++)
         if (events[i].data.ptr)
-            activate(loop, events[i].data.ptr);
+            activate(thread, events[i].data.ptr);
 }
 
-static void sleep_until_work(struct mesh_loop *loop, uint64_t now)
+static void sleep_until_work(struct mesh_progress_thread *thread, uint64_t now)
 {
-    end_spin(loop, false);
-    atomic_store(&loop->is_asleep, true);
-    if (!atomic_load(&loop->has_mail))
-        poll_lanes(loop, mesh_poller_timeout(
-                             now, mesh_list_is_empty(&loop->lent) ? MESH_NEVER : loop->next_audit));
-    atomic_store(&loop->is_asleep, false);
+    end_spin(thread, false);
+    atomic_store(&thread->is_asleep, true);
+    if (!atomic_load(&thread->has_wakeups))
+        poll_descriptors(thread, mesh_poller_timeout(now, mesh_list_is_empty(&thread->borrowed_list)
+                                                              ? MESH_NEVER
+                                                              : thread->next_reclaim));
+    atomic_store(&thread->is_asleep, false);
 }
 
-static void *run(void *argument)
+static void *thread_main(void *argument)
 {
-    struct mesh_loop *loop = argument;
-    while (!atomic_load(&loop->has_mail) || read_mail(loop)) {
-        bool moved = pump_active(loop);
+    struct mesh_progress_thread *thread = argument;
+    while (!atomic_load(&thread->has_wakeups) || take_wake_list(thread)) {
+        bool moved = progress_active(thread);
         uint64_t now = mesh_now();
         if (moved)
-            end_spin(loop, true);
-        sift_active(loop, moved, now);
-        if (now >= loop->next_audit)
-            audit_lent(loop, now);
-        if (mesh_list_is_empty(&loop->active)) {
-            sleep_until_work(loop, now);
-        } else if (now - loop->polled_at > POLL_PERIOD) {
-            poll_lanes(loop, 0);
-            loop->polled_at = now;
+            end_spin(thread, true);
+        deactivate_idle(thread, moved, now);
+        if (now >= thread->next_reclaim)
+            reclaim_unused(thread, now);
+        if (mesh_list_is_empty(&thread->active)) {
+            sleep_until_work(thread, now);
+        } else if (now - thread->polled_at > POLL_PERIOD) {
+            poll_descriptors(thread, 0);
+            thread->polled_at = now;
         } else if (!moved) {
             mesh_spin_pause();
         }
     }
-    end_spin(loop, false);
+    end_spin(thread, false);
     return NULL;
 }
 
-bool mesh_loop_start(struct mesh_loop *loop, struct mesh_error *error)
+bool mesh_progress_start(struct mesh_progress_thread *thread, struct mesh_error *error)
 {
-    pthread_mutex_lock(&loop->lock);
-    if (loop->is_stopping)
+    pthread_mutex_lock(&thread->lock);
+    if (thread->is_stopping)
         mesh_fail(error, MESH_OTHER, "the agent has been shut down");
-    else if (!loop->is_running &&
-             (loop->poller >= 0 || mesh_poller_open(&loop->poller, &loop->doorbell, error)))
-        loop->is_running = mesh_thread_start(&loop->thread, "mesh-progress", run, loop, error);
-    bool is_running = loop->is_running && !loop->is_stopping;
-    pthread_mutex_unlock(&loop->lock);
+    else if (!thread->is_running &&
+             (thread->poller >= 0 || mesh_poller_open(&thread->poller, &thread->doorbell, error)))
+        thread->is_running =
+            mesh_thread_start(&thread->handle, "mesh-progress", thread_main, thread, error);
+    bool is_running = thread->is_running && !thread->is_stopping;
+    pthread_mutex_unlock(&thread->lock);
     return is_running;
 }
 
-void mesh_loop_stop(struct mesh_loop *loop)
+void mesh_progress_stop(struct mesh_progress_thread *thread)
 {
-    pthread_mutex_lock(&loop->lock);
-    bool must_join = loop->is_running && !loop->is_stopping;
-    loop->is_stopping = true;
+    pthread_mutex_lock(&thread->lock);
+    bool must_join = thread->is_running && !thread->is_stopping;
+    thread->is_stopping = true;
     if (must_join)
-        ring(loop);
-    pthread_mutex_unlock(&loop->lock);
+        ring_doorbell(thread);
+    pthread_mutex_unlock(&thread->lock);
     if (must_join)
-        pthread_join(loop->thread, NULL);
-    mesh_fd_close(&loop->doorbell);
-    mesh_fd_close(&loop->poller);
+        pthread_join(thread->handle, NULL);
+    mesh_fd_close(&thread->doorbell);
+    mesh_fd_close(&thread->poller);
 }

@@ -4,31 +4,67 @@
 #include "base/list.h"
 #include "progress/spin.h"
 
-struct mesh_lane;
+struct mesh_pollable;
 
-struct mesh_loop {
+struct mesh_pollable_ops {
+    /* Does a bounded amount of work, and returns false if there was none. With `arm_first`, it
+     * first makes its descriptor signal the next work. */
+    bool (*progress)(struct mesh_pollable *pollable, bool arm_first);
+    /* Takes it back from the caller that has borrowed it. */
+    void (*reclaim)(struct mesh_pollable *pollable);
+    /* These two keep its memory alive between mesh_progress_retire and the thread's last look. */
+    void (*retain)(struct mesh_pollable *pollable);
+    void (*release)(struct mesh_pollable *pollable);
+};
+
+/* Something that a progress thread polls. Every lane embeds one. Its owner adds its descriptor, if
+ * it has one, to the thread's `poller`, with the pollable as the tag. */
+struct mesh_pollable {
+    /* These are constant. */
+    const struct mesh_pollable_ops *ops;
+    struct mesh_progress_thread *thread; /* null if only callers drive it */
+    bool needs_arming;                   /* It must be armed before the thread sleeps. */
+    bool lingers;    /* New work tends to follow closely, so the thread polls a little longer. */
+    bool is_express; /* It carries only small transfers. */
+
+    atomic_bool busy;     /* It is in the middle of work that needs the other end. */
+    atomic_bool borrowed; /* A waiting caller drives it, so the thread leaves it alone. */
+    atomic_bool touched;  /* That caller has driven it since the thread last looked. */
+
+    /* The thread's lock guards these two. */
+    struct mesh_list wake_node;
+    bool retired;
+
+    /* Only the progress thread uses these. */
+    struct mesh_list active_node, borrowed_node;
+    uint64_t moved_at;
+};
+
+struct mesh_progress_thread {
     int poller, doorbell;
-    pthread_t thread;
+    pthread_t handle;
 
     pthread_mutex_t lock;
     bool is_running, is_stopping;
-    struct mesh_list mail; /* lanes that need a look */
-    atomic_bool has_mail, is_asleep;
+    struct mesh_list wake_list; /* lanes that need a look */
+    atomic_bool has_wakeups, is_asleep;
 
     /* The thread's own. */
-    struct mesh_list active, lent;
+    struct mesh_list active, borrowed_list;
     struct mesh_spin spin;
     bool is_spinning;
-    uint64_t polled_at, next_audit;
+    uint64_t polled_at, next_reclaim;
     unsigned doublings; /* of the period between audits */
 };
 
-void mesh_loop_init(struct mesh_loop *loop);
-bool mesh_loop_start(struct mesh_loop *loop,
-                     struct mesh_error *error); /* if it is not running yet */
-void mesh_loop_stop(struct mesh_loop *loop);    /* its lanes must be retired */
+void mesh_pollable_init(struct mesh_pollable *pollable);
+
+void mesh_progress_init(struct mesh_progress_thread *thread);
+bool mesh_progress_start(struct mesh_progress_thread *thread,
+                         struct mesh_error *error);           /* if it is not running yet */
+void mesh_progress_stop(struct mesh_progress_thread *thread); /* its lanes must be retired */
 
 /* Any thread may call these. */
-void mesh_loop_notify(struct mesh_lane *lane);
+void mesh_progress_notify(struct mesh_pollable *pollable);
 /* The thread forgets the closed lane. It holds the lane's link until then. */
-void mesh_loop_retire(struct mesh_lane *lane);
+void mesh_progress_retire(struct mesh_pollable *pollable);

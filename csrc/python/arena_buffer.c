@@ -1,5 +1,4 @@
-/* A mapped range of the agent's arena, as a buffer. Python's mmap would cost a descriptor each. */
-#include "python/objects.h"
+#include "python/arena_buffer.h"
 
 #include <sys/mman.h>
 
@@ -8,9 +7,9 @@ typedef struct {
     void *bytes;
     Py_ssize_t length;
     PyObject *on_unmapped; /* called once this process has let go of the pages */
-} BlockObject;
+} ArenaBufferObject;
 
-static PyObject *block_new(PyTypeObject *type, PyObject *arguments, PyObject *keywords)
+static PyObject *arena_buffer_new(PyTypeObject *type, PyObject *arguments, PyObject *keywords)
 {
     int fd;
     long long offset;
@@ -22,7 +21,7 @@ static PyObject *block_new(PyTypeObject *type, PyObject *arguments, PyObject *ke
     if (bytes == MAP_FAILED)
         return PyErr_SetFromErrno(PyExc_OSError);
     madvise(bytes, (size_t)length, MADV_HUGEPAGE); /* a hint; most systems ignore it for shmem */
-    BlockObject *self = (BlockObject *)PyType_GenericAlloc(type, 0);
+    ArenaBufferObject *self = (ArenaBufferObject *)PyType_GenericAlloc(type, 0);
     if (!self) {
         munmap(bytes, (size_t)length);
         return NULL;
@@ -33,7 +32,7 @@ static PyObject *block_new(PyTypeObject *type, PyObject *arguments, PyObject *ke
     return (PyObject *)self;
 }
 
-static void block_dealloc(BlockObject *self)
+static void arena_buffer_dealloc(ArenaBufferObject *self)
 {
     PyObject *kind, *pending, *traceback;
     munmap(self->bytes, (size_t)self->length);
@@ -47,17 +46,17 @@ static void block_dealloc(BlockObject *self)
     mesh_python_free(self);
 }
 
-static int block_get_buffer(BlockObject *self, Py_buffer *view, int flags)
+static int arena_buffer_get_buffer(ArenaBufferObject *self, Py_buffer *view, int flags)
 {
     return PyBuffer_FillInfo(view, (PyObject *)self, self->bytes, self->length, 0, flags);
 }
 
 static PyType_Slot slots[] = {
-    {Py_tp_new, block_new},
-    {Py_tp_dealloc, block_dealloc},
-    {Py_bf_getbuffer, block_get_buffer},
+    {Py_tp_new, arena_buffer_new},
+    {Py_tp_dealloc, arena_buffer_dealloc},
+    {Py_bf_getbuffer, arena_buffer_get_buffer},
     {0},
 };
 
-PyType_Spec block_spec = {"meshrdma._core.Block", sizeof(BlockObject), 0, Py_TPFLAGS_DEFAULT,
-                          slots};
+PyType_Spec arena_buffer_spec = {"meshrdma._core.Block", sizeof(ArenaBufferObject), 0,
+                                 Py_TPFLAGS_DEFAULT, slots};

@@ -1,9 +1,10 @@
-/* What the agent needs of CUDA outside a lane: devices, their memory, and streams. */
-#include "python/submit_common.h"
+#include "python/cuda.h"
 
 #include "cuda/copier.h"
+#include "cuda/event.h"
+#include "python/errors.h"
 
-#define MARKS_CAPSULE "meshrdma.marks"
+#define EVENTS_CAPSULE "meshrdma.cuda_events"
 
 static PyObject *locate_gpu(PyObject *module, PyObject *arguments)
 {
@@ -46,11 +47,11 @@ static PyObject *allocate_on_gpu(PyObject *module, PyObject *arguments)
     struct mesh_error error;
     if (!PyArg_ParseTuple(arguments, "IK", &gpu, &bytes))
         return NULL;
-    if (!mesh_gpu_enter(gpu, &error))
+    if (!mesh_gpu_push(gpu, &error))
         return raise_error(&error);
     bool ok;
     MESH_WITHOUT_GIL(ok = MESH_CUDA(&error, cuMemAlloc_v2, &address, bytes));
-    mesh_gpu_leave();
+    mesh_cuda_pop();
     return ok ? PyLong_FromUnsignedLongLong(address) : raise_error(&error);
 }
 
@@ -61,30 +62,32 @@ static PyObject *free_on_gpu(PyObject *module, PyObject *arguments)
     struct mesh_error error;
     if (!PyArg_ParseTuple(arguments, "IK", &gpu, &address))
         return NULL;
-    if (!mesh_gpu_enter(gpu, &error))
+    if (!mesh_gpu_push(gpu, &error))
         return raise_error(&error);
     bool ok;
     MESH_WITHOUT_GIL(ok = MESH_CUDA(&error, cuMemFree_v2, address));
-    mesh_gpu_leave();
+    mesh_cuda_pop();
     return ok ? Py_NewRef(Py_None) : raise_error(&error);
 }
 
-static bool copy_grid(const struct mesh_grid *grid, char *target, unsigned target_gpu,
-                      const char *source, unsigned source_gpu, struct mesh_error *error)
+static bool copy_strided(const struct mesh_strided *strided, char *target, unsigned target_gpu,
+                         const char *source, unsigned source_gpu, struct mesh_error *error)
 {
-    struct mesh_copier *copier = mesh_copier_take();
-    for (uint64_t piece = 0; piece * grid->length < grid->bytes;) {
-        struct mesh_row row = grid->rank ? mesh_grid_row(grid, piece, grid->bytes)
-                                         : (struct mesh_row){.length = grid->length, .count = 1};
-        for (int64_t i = 0; i < (int64_t)row.count; i++)
-            mesh_copier_add(copier, target_gpu ? target_gpu : source_gpu,
-                            target + row.offsets[MESH_LOCAL] + i * row.strides[MESH_LOCAL],
-                            source + row.offsets[MESH_REMOTE] + i * row.strides[MESH_REMOTE],
-                            row.length, target_gpu && source_gpu);
-        piece += row.count;
+    struct mesh_copier *copier = mesh_copier_acquire();
+    for (uint64_t piece = 0; piece * strided->length < strided->bytes;) {
+        struct mesh_stride_run stride_run =
+            strided->rank ? mesh_strided_run_at(strided, piece, strided->bytes)
+                          : (struct mesh_stride_run){.length = strided->length, .count = 1};
+        for (int64_t i = 0; i < (int64_t)stride_run.count; i++)
+            mesh_copier_add(
+                copier, target_gpu ? target_gpu : source_gpu,
+                target + stride_run.offsets[MESH_LOCAL] + i * stride_run.strides[MESH_LOCAL],
+                source + stride_run.offsets[MESH_REMOTE] + i * stride_run.strides[MESH_REMOTE],
+                stride_run.length, target_gpu && source_gpu);
+        piece += stride_run.count;
     }
     bool ok = mesh_copier_finish(copier, error);
-    mesh_copier_give_back(copier);
+    mesh_copier_release(copier);
     return ok;
 }
 
@@ -103,12 +106,12 @@ static PyObject *copy_with_gpu(PyObject *module, PyObject *arguments)
                               &axes[rank].strides[MESH_LOCAL], &axes[rank].strides[MESH_REMOTE]))
             return NULL;
     struct mesh_error error;
-    struct mesh_grid *grid = mesh_grid_new(itemsize, axes, rank, &error);
-    bool ok = grid;
+    struct mesh_strided *strided = mesh_strided_new(itemsize, axes, rank, &error);
+    bool ok = strided;
     if (ok)
-        MESH_WITHOUT_GIL(ok = copy_grid(grid, (char *)(uintptr_t)target, target_gpu,
-                                        (char *)(uintptr_t)source, source_gpu, &error));
-    free(grid);
+        MESH_WITHOUT_GIL(ok = copy_strided(strided, (char *)(uintptr_t)target, target_gpu,
+                                           (char *)(uintptr_t)source, source_gpu, &error));
+    free(strided);
     return ok ? Py_NewRef(Py_None) : raise_error(&error);
 }
 
@@ -122,7 +125,7 @@ static PyObject *set_stream_resolver(PyObject *module, PyObject *function)
     Py_RETURN_NONE;
 }
 
-bool mark_streams(PyObject *stream, uint32_t gpus, struct mesh_cuda_event **marks)
+bool record_on_streams(PyObject *stream, uint32_t gpus, struct mesh_cuda_event **cuda_events)
 {
     PyObject *list = PyObject_CallFunction(stream_resolver, "OI", stream, gpus);
     bool ok = list;
@@ -131,41 +134,45 @@ bool mark_streams(PyObject *stream, uint32_t gpus, struct mesh_cuda_event **mark
         unsigned gpu;
         struct mesh_error error;
         ok = PyArg_ParseTuple(PyList_GetItem(list, i), "KI", &handle, &gpu) &&
-             (mesh_cuda_event_record(marks, (uintptr_t)handle, gpu, &error) || raise_error(&error));
+             (mesh_cuda_event_record(cuda_events, (uintptr_t)handle, gpu, &error) ||
+              raise_error(&error));
     }
     Py_XDECREF(list);
     if (!ok) {
-        mesh_cuda_event_free(*marks);
-        *marks = NULL;
+        mesh_cuda_event_free(*cuda_events);
+        *cuda_events = NULL;
     }
     return ok;
 }
 
-static void free_marks(PyObject *capsule)
+static void free_events(PyObject *capsule)
 {
-    struct mesh_cuda_event **marks = PyCapsule_GetPointer(capsule, MARKS_CAPSULE);
-    mesh_cuda_event_free(*marks);
-    free(marks);
+    struct mesh_cuda_event **cuda_events = PyCapsule_GetPointer(capsule, EVENTS_CAPSULE);
+    mesh_cuda_event_free(*cuda_events);
+    free(cuda_events);
 }
 
-static PyObject *mark(PyObject *module, PyObject *arguments)
+static PyObject *record_events(PyObject *module, PyObject *arguments)
 {
     PyObject *stream;
     unsigned gpus;
-    struct mesh_cuda_event *marks = NULL;
-    if (!PyArg_ParseTuple(arguments, "OI", &stream, &gpus) || !mark_streams(stream, gpus, &marks))
+    struct mesh_cuda_event *cuda_events = NULL;
+    if (!PyArg_ParseTuple(arguments, "OI", &stream, &gpus) ||
+        !record_on_streams(stream, gpus, &cuda_events))
         return NULL;
-    return marks ? PyCapsule_New(mesh_alloc_copy(&marks, sizeof marks), MARKS_CAPSULE, free_marks)
-                 : Py_NewRef(Py_None);
+    return cuda_events ? PyCapsule_New(mesh_alloc_copy(&cuda_events, sizeof cuda_events),
+                                       EVENTS_CAPSULE, free_events)
+                       : Py_NewRef(Py_None);
 }
 
 static PyObject *query_events(PyObject *module, PyObject *capsule)
 {
     struct mesh_error error;
-    struct mesh_cuda_event **marks = PyCapsule_GetPointer(capsule, MARKS_CAPSULE);
-    if (!marks)
+    struct mesh_cuda_event **cuda_events = PyCapsule_GetPointer(capsule, EVENTS_CAPSULE);
+    if (!cuda_events)
         return NULL;
-    return mesh_cuda_event_poll(marks, &error) ? PyBool_FromLong(!*marks) : raise_error(&error);
+    return mesh_cuda_event_poll(cuda_events, &error) ? PyBool_FromLong(!*cuda_events)
+                                                     : raise_error(&error);
 }
 
 bool add_cuda_functions(PyObject *module)
@@ -178,7 +185,7 @@ bool add_cuda_functions(PyObject *module)
         {"free_on_gpu", free_on_gpu, METH_VARARGS, NULL},
         {"copy_with_gpu", copy_with_gpu, METH_VARARGS, NULL},
         {"set_stream_resolver", set_stream_resolver, METH_O, NULL},
-        {"record_events", mark, METH_VARARGS, NULL},
+        {"record_events", record_events, METH_VARARGS, NULL},
         {"query_events", query_events, METH_O, NULL},
         {0},
     };

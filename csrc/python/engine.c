@@ -1,4 +1,17 @@
-#include "python/objects.h"
+#include "python/engine.h"
+
+#include "base/cpu_quirks.h"
+#include "engine/engine.h"
+#include "engine/inbox.h"
+#include "python/arguments.h"
+#include "python/errors.h"
+#include "python/future.h"
+#include "python/messaging.h"
+#include "python/peer.h"
+#include "python/regions.h"
+#include "python/submit.h"
+#include "python/views.h"
+#include "python/watching.h"
 
 static PyObject *engine_new(PyTypeObject *type, PyObject *arguments, PyObject *keywords)
 {
@@ -9,15 +22,17 @@ static PyObject *engine_new(PyTypeObject *type, PyObject *arguments, PyObject *k
     if (!PyArg_ParseTuple(arguments, "IdKO!O!O", &threads, &timeout, &unread_limit, &PyDict_Type,
                           &locals, &PyDict_Type, &remotes, &completions))
         return NULL;
+    struct mesh_error error;
+    if (!mesh_cpu_quirks_check(&error))
+        return PyErr_Format(PyExc_ValueError, "%s", error.message);
     EngineObject *self = (EngineObject *)PyType_GenericAlloc(type, 0);
     if (!self)
         return NULL;
     self->locals = Py_NewRef(locals);
     self->remotes = Py_NewRef(remotes);
     self->completions = Py_NewRef(completions);
-    struct mesh_error error;
-    if ((self->engine = mesh_engine_start(threads, to_nanoseconds(timeout), &error))) {
-        self->engine->inbox.unread_limit = unread_limit;
+    if ((self->context = mesh_engine_start(threads, to_nanoseconds(timeout), &error))) {
+        self->context->inbox->unread_limit = unread_limit;
         return (PyObject *)self;
     }
     Py_DECREF(self);
@@ -26,12 +41,12 @@ static PyObject *engine_new(PyTypeObject *type, PyObject *arguments, PyObject *k
 
 static void engine_dealloc(EngineObject *self)
 {
-    if (self->engine && !mesh_engine_is_inherited(self->engine)) {
-        mesh_engine_stop(self->engine);
-        mesh_engine_unref(self->engine);
+    if (self->context && !mesh_context_is_inherited(self->context)) {
+        mesh_engine_stop(self->context);
+        mesh_context_unref(self->context);
     }
     mesh_map_clear(&self->orphans); /* the agent's shutdown has released them */
-    mesh_map_clear(&self->listened);
+    mesh_map_clear(&self->with_listeners);
     Py_DECREF(self->locals);
     Py_DECREF(self->remotes);
     Py_DECREF(self->completions);
@@ -40,20 +55,20 @@ static void engine_dealloc(EngineObject *self)
 
 static PyObject *engine_stop(EngineObject *self, PyObject *unused)
 {
-    MESH_WITHOUT_GIL(mesh_engine_stop(self->engine));
+    MESH_WITHOUT_GIL(mesh_engine_stop(self->context));
     Py_RETURN_NONE;
 }
 
 static PyObject *engine_begin_closing(EngineObject *self, PyObject *unused)
 {
     self->is_closing = true;
-    mesh_deliveries_begin_closing(&self->engine->deliveries);
+    mesh_deliveries_begin_closing(&self->context->deliveries);
     Py_RETURN_NONE;
 }
 
 static PyObject *engine_deliveries(EngineObject *self, PyObject *unused)
 {
-    struct mesh_deliveries *deliveries = &self->engine->deliveries;
+    struct mesh_deliveries *deliveries = &self->context->deliveries;
     unsigned long long succeeded = deliveries->succeeded, ended = succeeded + deliveries->failed;
     return Py_BuildValue("KK", deliveries->begun - ended, succeeded);
 }
@@ -61,7 +76,7 @@ static PyObject *engine_deliveries(EngineObject *self, PyObject *unused)
 /* For an engine that has stopped, whose list no longer changes. */
 static PyObject *engine_losses(EngineObject *self, PyObject *unused)
 {
-    struct mesh_deliveries *deliveries = &self->engine->deliveries;
+    struct mesh_deliveries *deliveries = &self->context->deliveries;
     PyObject *list = PyList_New(0);
     MESH_LIST_EACH(struct mesh_loss, loss, &deliveries->losses, node)
     {
@@ -78,12 +93,12 @@ static PyObject *engine_losses(EngineObject *self, PyObject *unused)
 
 static PyObject *engine_fileno(EngineObject *self, PyObject *unused)
 {
-    return PyLong_FromLong(self->engine->events.doorbell);
+    return PyLong_FromLong(self->context->events.doorbell);
 }
 
 static PyObject *engine_next_event(EngineObject *self, PyObject *unused)
 {
-    struct mesh_event *event = mesh_events_take(&self->engine->events);
+    struct mesh_event *event = mesh_events_take(&self->context->events);
     if (!event)
         Py_RETURN_NONE;
     if (event->kind == MESH_EVENT_DONE)
@@ -97,14 +112,14 @@ static PyObject *engine_next_event(EngineObject *self, PyObject *unused)
 
 static PyObject *engine_close_events(EngineObject *self, PyObject *unused)
 {
-    mesh_events_close(&self->engine->events);
+    mesh_events_close(&self->context->events);
     Py_RETURN_NONE;
 }
 
 static PyObject *engine_new_peer(EngineObject *self, PyObject *alias)
 {
     const char *text = PyUnicode_AsUTF8AndSize(alias, NULL);
-    return text ? wrap_peer(mesh_peer_new(self->engine, text), alias) : NULL;
+    return text ? wrap_peer(mesh_peer_new(self->context, text), alias) : NULL;
 }
 
 static PyMethodDef methods[] = {

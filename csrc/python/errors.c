@@ -1,5 +1,4 @@
-/* Translates between the data plane's statuses and the classes of meshrdma._errors. */
-#include "python/objects.h"
+#include "python/errors.h"
 
 static const char *const class_names[MESH_STATUS_COUNT] = {
     [MESH_PEER_UNAVAILABLE] = "PeerUnavailable",
@@ -65,9 +64,9 @@ bool error_from(PyObject *exception, struct mesh_error *error)
     return message;
 }
 
-bool check_not_inherited(const struct mesh_engine *engine)
+bool check_not_inherited(const struct mesh_context *context)
 {
-    if (!mesh_engine_is_inherited(engine))
+    if (!mesh_context_is_inherited(context))
         return true;
     PyErr_SetString(classes[MESH_OTHER],
                     "this agent belongs to the process that this one was forked "
@@ -75,11 +74,11 @@ bool check_not_inherited(const struct mesh_engine *engine)
     return false;
 }
 
-bool check_running(const struct mesh_engine *engine)
+bool check_running(const struct mesh_context *context)
 {
-    if (!check_not_inherited(engine))
+    if (!check_not_inherited(context))
         return false;
-    if (!atomic_load_explicit(&engine->is_stopped, memory_order_relaxed))
+    if (!atomic_load_explicit(&context->is_stopped, memory_order_relaxed))
         return true;
     PyErr_SetString(classes[MESH_OTHER], "the agent has been shut down");
     return false;

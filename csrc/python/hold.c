@@ -1,7 +1,6 @@
-/* Keeps a tensor's bytes alive and in place. It is in C so that no signal handler, finalizer or
- * other thread can come between its steps. The garbage collector does not track it, since a
- * model has thousands. meshrdma/_memory makes these. */
-#include "python/submit_common.h"
+#include "python/hold.h"
+
+#include "python/arguments.h"
 
 typedef struct {
     PyObject ob_base;

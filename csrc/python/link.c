@@ -1,4 +1,10 @@
-#include "python/objects.h"
+#include "python/link.h"
+
+#include "engine/monitor.h"
+#include "link/remotes.h"
+#include "python/arguments.h"
+#include "python/errors.h"
+#include "python/lazy_gil.h"
 
 typedef struct {
     PyObject ob_base;
@@ -32,7 +38,7 @@ struct mesh_link *link_of(PyObject *object)
 
 static void link_dealloc(LinkObject *self)
 {
-    if (!mesh_engine_is_inherited(self->link->peer->engine))
+    if (!mesh_context_is_inherited(self->link->peer->context))
         discard(self->link);
     mesh_python_free(self);
 }
@@ -45,7 +51,7 @@ static PyObject *link_start(LinkObject *self, PyObject *arguments)
         return NULL;
     struct mesh_error error;
     uint64_t period = MESH_MAX(to_nanoseconds(heartbeat_period), MESH_MILLISECOND);
-    if (!mesh_link_start(self->link, control_fd, period, &error))
+    if (!mesh_monitor_start_link(self->link, control_fd, period, &error))
         return raise_error(&error);
     Py_RETURN_NONE;
 }
@@ -85,9 +91,9 @@ static PyObject *link_close(LinkObject *self, PyObject *arguments)
 {
     const char *reason, *goodbye;
     if (!PyArg_ParseTuple(arguments, "ss", &reason, &goodbye) ||
-        !check_not_inherited(self->link->peer->engine))
+        !check_not_inherited(self->link->peer->context))
         return NULL;
-    mesh_link_part(self->link, reason, goodbye);
+    mesh_link_fail_with_goodbye(self->link, reason, goodbye);
     MESH_WITHOUT_GIL(mesh_link_close(self->link));
     Py_RETURN_NONE;
 }
@@ -99,35 +105,35 @@ static PyObject *link_is_quiesced(LinkObject *self, PyObject *unused)
     return PyBool_FromLong(is_quiesced);
 }
 
-static PyObject *link_grant(LinkObject *self, PyObject *arguments)
+static PyObject *link_pack_rkey(LinkObject *self, PyObject *arguments)
 {
     LocalRegionObject *handle;
     if (!PyArg_ParseTuple(arguments, "O!", local_region_type, &handle))
         return NULL;
     struct mesh_error error;
-    void *grant;
+    void *packed;
     size_t length;
     struct lazy_gil gil = {{lazy_gil_release}, NULL};
-    if (self->link->transport->pin)
+    if (self->link->transport->register_memory)
         lazy_gil_release(&gil.caller);
-    bool granted = mesh_link_grant(self->link, handle->region, &grant, &length, &error);
+    bool is_packed = mesh_link_pack_rkey(self->link, handle->region, &packed, &length, &error);
     lazy_gil_restore(&gil);
-    if (!granted)
+    if (!is_packed)
         return raise_error(&error);
-    PyObject *bytes = PyBytes_FromStringAndSize(grant, (Py_ssize_t)length);
-    free(grant);
+    PyObject *bytes = PyBytes_FromStringAndSize(packed, (Py_ssize_t)length);
+    free(packed);
     return bytes;
 }
 
-static PyObject *link_bind(LinkObject *self, PyObject *arguments)
+static PyObject *link_unpack_rkey(LinkObject *self, PyObject *arguments)
 {
     RemoteRegionObject *handle;
-    PyObject *grant;
-    if (!PyArg_ParseTuple(arguments, "O!S", remote_region_type, &handle, &grant))
+    PyObject *packed;
+    if (!PyArg_ParseTuple(arguments, "O!S", remote_region_type, &handle, &packed))
         return NULL;
     struct mesh_error error;
-    if (!mesh_remote_bind(handle->remote, self->link, PyBytes_AsString(grant),
-                          (size_t)PyBytes_Size(grant), &error))
+    if (!mesh_remote_unpack_rkey(handle->remote, self->link, PyBytes_AsString(packed),
+                                 (size_t)PyBytes_Size(packed), &error))
         return raise_error(&error);
     Py_RETURN_NONE;
 }
@@ -144,9 +150,9 @@ static PyObject *link_failure(LinkObject *self, void *unused)
     return mesh_python_text(self->link->error.message);
 }
 
-static PyObject *link_pins(LinkObject *self, void *unused)
+static PyObject *link_registers_memory(LinkObject *self, void *unused)
 {
-    return PyBool_FromLong(self->link->transport->pin != NULL);
+    return PyBool_FromLong(self->link->transport->register_memory != NULL);
 }
 
 static PyMethodDef methods[] = {
@@ -157,15 +163,15 @@ static PyMethodDef methods[] = {
     {"revoke", MESH_METHOD(link_revoke), METH_VARARGS, NULL},
     {"close", MESH_METHOD(link_close), METH_VARARGS, NULL},
     {"is_quiesced", MESH_METHOD(link_is_quiesced), METH_NOARGS, NULL},
-    {"pack_rkey", MESH_METHOD(link_grant), METH_VARARGS, NULL},
-    {"unpack_rkey", MESH_METHOD(link_bind), METH_VARARGS, NULL},
+    {"pack_rkey", MESH_METHOD(link_pack_rkey), METH_VARARGS, NULL},
+    {"unpack_rkey", MESH_METHOD(link_unpack_rkey), METH_VARARGS, NULL},
     {0},
 };
 
 static PyGetSetDef fields[] = {
     {"id", (getter)link_id, NULL, NULL, NULL},
     {"failure", (getter)link_failure, NULL, NULL, NULL},
-    {"registers_memory", (getter)link_pins, NULL, NULL, NULL},
+    {"registers_memory", (getter)link_registers_memory, NULL, NULL, NULL},
     {0},
 };
 

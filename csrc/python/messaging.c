@@ -1,5 +1,11 @@
-/* The engine's methods for sending and receiving letters. */
+#include "python/messaging.h"
+
+#include "engine/inbox.h"
+#include "python/arguments.h"
+#include "python/errors.h"
+#include "python/peer.h"
 #include "python/submit_common.h"
+#include "python/transfer_lifetime.h"
 
 static PyTypeObject *notification_type;
 
@@ -16,16 +22,16 @@ bool add_notification_type(PyObject *module)
     return notification_type && !PyModule_AddType(module, notification_type);
 }
 
-PyObject *open_am(const struct mesh_am *am)
+PyObject *result_of_am(const struct mesh_am *am)
 {
-    switch (am->envelope.kind) {
+    switch (am->header.kind) {
     case MESH_AM_IMMEDIATE:
-        return PyLong_FromLongLong(am->envelope.number);
+        return PyLong_FromLongLong(am->header.number);
     case MESH_AM_MESSAGE:
-        return PyLong_FromUnsignedLongLong(am->envelope.size);
+        return PyLong_FromUnsignedLongLong(am->header.size);
     }
     PyObject *payload = PyBytes_FromStringAndSize(am->payload, am->length);
-    if (am->envelope.kind != MESH_AM_NOTIFICATION)
+    if (am->header.kind != MESH_AM_NOTIFICATION)
         return payload;
     return PyObject_CallFunction((PyObject *)notification_type, "((sN))", am->sender->alias,
                                  payload);
@@ -52,35 +58,36 @@ PyObject *engine_receive(EngineObject *self, PyObject *arguments)
     unsigned kind;
     const char *sender;
     uint64_t deadline;
-    long long ticket = 0;
+    long long rts_id = 0;
     unsigned long long buffer = 0, capacity = 0;
     PyObject *keeper = NULL;
     int claims = false;
-    if (!PyArg_ParseTuple(arguments, "IsO&|LKKOp", &kind, &sender, to_deadline, &deadline, &ticket,
+    if (!PyArg_ParseTuple(arguments, "IsO&|LKKOp", &kind, &sender, to_deadline, &deadline, &rts_id,
                           &buffer, &capacity, &keeper, &claims))
         return NULL;
     /* These have nowhere to put their letter but the Transfer itself. */
     bool is_only_result = kind == MESH_AM_NOTIFICATION || kind == MESH_AM_IMMEDIATE;
-    TransferObject *receiver = new_idle_transfer(self, is_only_result ? COLLECTS : RECEIVES);
-    if (receiver) {
-        receiver->keepers = Py_XNewRef(keeper);
-        receiver->transfer->deadline = deadline;
-        receiver->transfer->claims = claims;
-        mesh_inbox_receive(receiver->transfer, (struct mesh_address){kind, sender, ticket},
+    TransferObject *receive =
+        new_peerless_transfer(self, is_only_result ? ROLE_RECEIVE_RESULT : ROLE_RECEIVE);
+    if (receive) {
+        receive->keepalive = Py_XNewRef(keeper);
+        receive->transfer->deadline = deadline;
+        receive->transfer->claims = claims;
+        mesh_inbox_receive(receive->transfer, (struct mesh_match_key){kind, sender, rts_id},
                            (char *)(uintptr_t)buffer, capacity);
     }
-    return (PyObject *)receiver;
+    return (PyObject *)receive;
 }
 
 /* These four are for a receiver that claims, and that has been seen to be done. */
 
 PyObject *transfer_rts(TransferObject *self, void *unused)
 {
-    const struct mesh_am *am = self->role == RECEIVES ? self->transfer->am : NULL;
-    if (!am || !am->envelope.number)
+    const struct mesh_am *am = self->role == ROLE_RECEIVE ? self->transfer->am : NULL;
+    if (!am || !am->header.number)
         Py_RETURN_NONE;
-    uint64_t expires = am->envelope.expires;
-    return Py_BuildValue("KLNN", (unsigned long long)am->sender->id, (long long)am->envelope.number,
+    uint64_t expires = am->header.expires;
+    return Py_BuildValue("KLNN", (unsigned long long)am->sender->id, (long long)am->header.number,
                          expires == MESH_NEVER ? Py_NewRef(Py_None)
                                                : PyFloat_FromDouble((double)expires / MESH_SECOND),
                          PyLong_FromVoidPtr(am->fetched));
@@ -89,16 +96,16 @@ PyObject *transfer_rts(TransferObject *self, void *unused)
 /* Gives a ticket room for its bytes, which the caller must fill. 0 if the letter needs none. */
 PyObject *transfer_fetch_rts(TransferObject *self, PyObject *unused)
 {
-    struct mesh_am *am = self->role == RECEIVES ? self->transfer->am : NULL;
-    if (!am || !am->envelope.number || am->fetched)
+    struct mesh_am *am = self->role == ROLE_RECEIVE ? self->transfer->am : NULL;
+    if (!am || !am->header.number || am->fetched)
         return PyLong_FromLong(0);
-    am->fetched = malloc(am->envelope.size);
+    am->fetched = malloc(am->header.size);
     return am->fetched ? PyLong_FromVoidPtr(am->fetched) : PyErr_NoMemory();
 }
 
 PyObject *transfer_end_claim(TransferObject *self, PyObject *gives_back)
 {
-    if (self->role == RECEIVES)
+    if (self->role == ROLE_RECEIVE)
         mesh_inbox_end_claim(self->transfer,
                              gives_back == Py_True ? MESH_CLAIM_GIVE_BACK : MESH_CLAIM_KEEP, NULL);
     Py_RETURN_NONE;
@@ -107,11 +114,11 @@ PyObject *transfer_end_claim(TransferObject *self, PyObject *gives_back)
 /* The successor has the same buffer, which the caller keeps alive. */
 PyObject *transfer_pass_claim(TransferObject *self, PyObject *unused)
 {
-    TransferObject *successor = new_idle_transfer(self->engine, RECEIVES);
+    TransferObject *successor = new_peerless_transfer(self->engine, ROLE_RECEIVE);
     if (!successor)
         return NULL;
     successor->transfer->claims = true;
-    if (self->role == RECEIVES &&
+    if (self->role == ROLE_RECEIVE &&
         mesh_inbox_end_claim(self->transfer, MESH_CLAIM_NEXT, successor->transfer))
         return (PyObject *)successor;
     mesh_transfer_finish(successor->transfer);
@@ -121,11 +128,11 @@ PyObject *transfer_pass_claim(TransferObject *self, PyObject *unused)
 
 PyObject *engine_unread(EngineObject *self, PyObject *unused)
 {
-    struct mesh_inbox *inbox = &self->engine->inbox;
+    struct mesh_inbox *inbox = self->context->inbox;
     unsigned long long bytes = 0;
     pthread_mutex_lock(&inbox->lock);
     for (int kind = 0; kind < MESH_AM_KINDS; kind++)
-        bytes += inbox->unread[kind];
+        bytes += inbox->queues.unread[kind];
     unsigned long long refused = inbox->refused;
     pthread_mutex_unlock(&inbox->lock);
     return Py_BuildValue("KK", bytes, refused);
@@ -133,14 +140,14 @@ PyObject *engine_unread(EngineObject *self, PyObject *unused)
 
 PyObject *engine_poll_notifications(EngineObject *self, PyObject *unused)
 {
-    PyObject *list = check_running(self->engine) ? PyList_New(0) : NULL;
+    PyObject *list = check_running(self->context) ? PyList_New(0) : NULL;
     if (!list)
         return NULL;
     struct mesh_list ams;
-    mesh_inbox_take_notifications(&self->engine->inbox, &ams);
+    mesh_inbox_take_notifications(self->context->inbox, &ams);
     MESH_LIST_EACH(struct mesh_am, am, &ams, node)
     {
-        PyObject *notification = list ? open_am(am) : NULL;
+        PyObject *notification = list ? result_of_am(am) : NULL;
         mesh_am_free(am);
         if (!notification || PyList_Append(list, notification))
             Py_CLEAR(list);
@@ -154,7 +161,7 @@ PyObject *engine_has_receivers(EngineObject *self, PyObject *arguments)
     const char *sender;
     if (!PyArg_ParseTuple(arguments, "s", &sender))
         return NULL;
-    return PyBool_FromLong(mesh_inbox_is_awaited(&self->engine->inbox, sender));
+    return PyBool_FromLong(mesh_inbox_is_awaited(self->context->inbox, sender));
 }
 
 /* (sender, exception). Without a sender, the whole inbox ends. */
@@ -166,8 +173,8 @@ PyObject *engine_fail_receivers(EngineObject *self, PyObject *arguments)
     if (!PyArg_ParseTuple(arguments, "zO", &sender, &exception) || !error_from(exception, &error))
         return NULL;
     if (sender)
-        mesh_inbox_fail_receivers(&self->engine->inbox, sender, &error);
+        mesh_inbox_fail_receives(self->context->inbox, sender, &error);
     else
-        mesh_inbox_end(&self->engine->inbox, &error);
+        mesh_inbox_end(self->context->inbox, &error);
     Py_RETURN_NONE;
 }

@@ -1,11 +1,23 @@
-#include "python/objects.h"
+/* The entry point of meshrdma._core, and its few functions that belong to no type. */
+#include "python/types.h"
 
 #include <fcntl.h>
 
 #include "base/mappings.h"
+#include "python/arena_buffer.h"
+#include "python/cuda.h"
+#include "python/engine.h"
+#include "python/errors.h"
+#include "python/hold.h"
+#include "python/link.h"
+#include "python/messaging.h"
+#include "python/peer.h"
+#include "python/regions.h"
+#include "python/transfer.h"
+#include "python/views.h"
 
 PyTypeObject *engine_type, *local_region_type, *remote_region_type, *peer_type, *link_type,
-    *transfer_type, *block_type, *hold_type;
+    *transfer_type, *arena_buffer_type, *hold_type;
 
 static PyObject *usable_cores(PyObject *module, PyObject *unused)
 {
@@ -87,7 +99,7 @@ static bool add_constants(PyObject *module)
         {"RNDV_FIN", MESH_AM_RNDV_FIN},
         {"RNDV_CANCEL", MESH_AM_RNDV_CANCEL},
         {"MAX_PAYLOAD", MESH_MAX_PAYLOAD},
-        {"MAX_THREADS", MESH_MAX_LOOPS},
+        {"MAX_THREADS", MESH_MAX_PROGRESS_THREADS},
     };
     for (size_t i = 0; i < MESH_COUNT(constants); i++)
         if (PyModule_AddIntConstant(module, constants[i].name, constants[i].value))
@@ -114,7 +126,7 @@ PyMODINIT_FUNC PyInit__core(void)
         mesh_python_add_type(module, &engine_spec, &engine_type) &&
         mesh_python_add_type(module, &local_region_spec, &local_region_type) &&
         mesh_python_add_type(module, &remote_region_spec, &remote_region_type) &&
-        mesh_python_add_type(module, &block_spec, &block_type) &&
+        mesh_python_add_type(module, &arena_buffer_spec, &arena_buffer_type) &&
         mesh_python_add_type(module, &hold_spec, &hold_type) &&
         mesh_python_add_type(module, &peer_spec, &peer_type) &&
         mesh_python_add_type(module, &link_spec, &link_type) &&

@@ -1,4 +1,8 @@
-#include "python/objects.h"
+#include "python/peer.h"
+
+#include "link/remotes.h"
+#include "python/errors.h"
+#include "python/regions.h"
 
 typedef struct {
     PyObject ob_base;
@@ -28,7 +32,7 @@ struct mesh_peer *peer_of(PyObject *object)
 
 static void peer_dealloc(PeerObject *self)
 {
-    if (!mesh_engine_is_inherited(self->peer->engine))
+    if (!mesh_context_is_inherited(self->peer->context))
         mesh_peer_unref(self->peer);
     Py_DECREF(self->alias);
     mesh_python_free(self);

@@ -1,7 +1,9 @@
-/* The handles that users hold, and the engine's methods that make and end local ones. */
-#include "python/objects.h"
+#include "python/regions.h"
 
 #include <structmember.h>
+
+#include "link/remotes.h"
+#include "python/arguments.h"
 
 bool elements_from(PyObject *description, uint64_t length, struct mesh_elements **elements)
 {
@@ -50,8 +52,8 @@ PyObject *engine_add_region(EngineObject *self, PyObject *arguments)
         .arena_offset = arena_offset,
         .elements = elements,
     };
-    handle->engine = mesh_engine_ref(self->engine);
-    handle->region = mesh_region_add(&self->engine->regions, &model);
+    handle->context = mesh_context_ref(self->context);
+    handle->region = mesh_region_add(&self->context->regions, &model);
     handle->is_retired = false;
     handle->tensor = tensor == Py_None ? NULL : Py_NewRef(tensor);
     return Py_BuildValue("NK", handle, (unsigned long long)handle->region->id);
@@ -60,9 +62,9 @@ PyObject *engine_add_region(EngineObject *self, PyObject *arguments)
 PyObject *engine_owns(EngineObject *self, PyObject *handle)
 {
     if (Py_IS_TYPE(handle, local_region_type))
-        return PyBool_FromLong(((LocalRegionObject *)handle)->engine == self->engine);
+        return PyBool_FromLong(((LocalRegionObject *)handle)->context == self->context);
     return PyBool_FromLong(Py_IS_TYPE(handle, remote_region_type) &&
-                           ((RemoteRegionObject *)handle)->remote->peer->engine == self->engine);
+                           ((RemoteRegionObject *)handle)->remote->peer->context == self->context);
 }
 
 PyObject *engine_withdraw(EngineObject *self, PyObject *arguments)
@@ -120,9 +122,9 @@ static void local_dealloc(LocalRegionObject *self)
 {
     Py_XDECREF(self->tensor);
     /* One that could not be retired may still be in use, so it is left allocated. */
-    if (self->is_retired && !mesh_engine_is_inherited(self->engine)) {
+    if (self->is_retired && !mesh_context_is_inherited(self->context)) {
         mesh_region_free(self->region);
-        mesh_engine_unref(self->engine);
+        mesh_context_unref(self->context);
     }
     mesh_python_free(self);
 }
@@ -166,7 +168,7 @@ static void remote_dealloc(RemoteRegionObject *self)
     struct mesh_peer *peer = self->remote->peer;
     if (self->weak_references)
         PyObject_ClearWeakRefs((PyObject *)self);
-    if (!mesh_engine_is_inherited(peer->engine)) {
+    if (!mesh_context_is_inherited(peer->context)) {
         mesh_remote_unref(self->remote);
         mesh_peer_unref(peer);
     }

@@ -1,8 +1,6 @@
-/* Builds a plan straight from a caller's arguments.
- *
- * Only the plain forms are read here, so no Python code runs that could change them halfway. For
- * anything else these return None; the agent then resolves, converts or explains, and calls again.
- */
+#include "python/submit.h"
+
+#include "python/arguments.h"
 #include "python/submit_common.h"
 
 static enum outcome note_handles(struct submission *work, PyObject *local, PyObject *remote)
@@ -24,7 +22,7 @@ static enum outcome note_handles(struct submission *work, PyObject *local, PyObj
 static enum outcome select_pair(struct submission *work, PyObject *local, PyObject *remote)
 {
     if (!local || !Py_IS_TYPE(local, local_region_type) ||
-        ((LocalRegionObject *)local)->engine != work->engine->engine)
+        ((LocalRegionObject *)local)->context != work->engine->context)
         return NOT_PLAIN;
     struct mesh_remote *there;
     enum outcome outcome = select_remote(work, remote, &there);

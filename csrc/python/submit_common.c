@@ -1,6 +1,13 @@
 #include "python/submit_common.h"
 
+#include "engine/submit.h"
 #include "plan/overlap.h"
+#include "python/arguments.h"
+#include "python/cuda.h"
+#include "python/errors.h"
+#include "python/lazy_gil.h"
+#include "python/regions.h"
+#include "python/transfer_lifetime.h"
 
 static struct mesh_am *am_from(PyObject *tuple)
 {
@@ -14,7 +21,7 @@ static struct mesh_am *am_from(PyObject *tuple)
         return NULL;
     struct mesh_am *am = NULL;
     if (kind >= MESH_AM_KINDS || payload.len > MESH_MAX_PAYLOAD)
-        PyErr_SetString(PyExc_ValueError, "no such letter can be sent");
+        PyErr_SetString(PyExc_ValueError, "no such active message can be sent");
     else if (!(am = mesh_am_new((struct mesh_am_header){kind, number, size, MESH_NEVER},
                                 payload.buf, (uint32_t)payload.len)))
         PyErr_NoMemory();
@@ -33,7 +40,7 @@ static bool take_options(struct submission *work, PyObject *const *options)
 bool begin_submission(struct submission *work, EngineObject *engine, enum mesh_op op, size_t pieces,
                       size_t pairs, PyObject *const *options)
 {
-    if (!check_running(engine->engine))
+    if (!check_running(engine->context))
         return false;
     work->engine = engine;
     work->peer = NULL;
@@ -81,7 +88,7 @@ static enum outcome check_plan(struct submission *work)
     return RAISED;
 }
 
-static bool needs_marks(const struct submission *work)
+static bool needs_cuda_events(const struct submission *work)
 {
     return work->stream != Py_None || work->transfer->plan.gpus;
 }
@@ -93,11 +100,11 @@ static PyObject *start(struct submission *work, enum outcome outcome)
         outcome = check_tracked(work);
     if (outcome == PLANNED)
         outcome = check_plan(work);
-    if (outcome == PLANNED && needs_marks(work) &&
-        !mark_streams(work->stream, transfer->plan.gpus, &transfer->marks))
+    if (outcome == PLANNED && needs_cuda_events(work) &&
+        !record_on_streams(work->stream, transfer->plan.gpus, &transfer->cuda_events))
         outcome = RAISED;
     if (outcome == PLANNED && work->peer) {
-        transfer->is_delivery = transfer->am ? transfer->am->envelope.kind != MESH_AM_RNDV_CANCEL
+        transfer->is_delivery = transfer->am ? transfer->am->header.kind != MESH_AM_RNDV_CANCEL
                                              : transfer->plan.op == MESH_WRITE;
         transfer->recipient = work->is_internal ? NULL : work->peer->alias;
         struct lazy_gil gil = {{lazy_gil_release}, NULL};
@@ -119,7 +126,7 @@ static PyObject *start(struct submission *work, enum outcome outcome)
 PyObject *finish_submission(struct submission *work, enum outcome outcome)
 {
     /* Asking a tensor or a stream runs Python code, which could free the plan's regions. */
-    size_t kept = work->has_tensors || needs_marks(work) ? work->handle_count : 0;
+    size_t kept = work->has_tensors || needs_cuda_events(work) ? work->handle_count : 0;
     for (size_t i = 0; i < kept; i++) {
         Py_INCREF(work->handles[i].local);
         Py_INCREF(work->handles[i].remote);
@@ -140,7 +147,7 @@ enum outcome select_remote(struct submission *work, PyObject *handle, struct mes
         return NOT_PLAIN;
     *remote = ((RemoteRegionObject *)handle)->remote;
     struct mesh_peer *peer = (*remote)->peer;
-    if (peer->engine != work->engine->engine)
+    if (peer->context != work->engine->context)
         return NOT_PLAIN;
     if (work->peer && work->peer != peer) {
         mesh_fail(&work->error, MESH_STALE_REGION,

@@ -1,7 +1,7 @@
 /* What the ways of submitting a transfer share. */
 #pragma once
 
-#include "python/objects.h"
+#include "python/types.h"
 
 enum outcome { PLANNED, NOT_PLAIN, REFUSED, RAISED };
 
@@ -39,10 +39,4 @@ bool view_integers(PyObject *array, Py_buffer *view);
 static inline enum mesh_op op_from(PyObject *number)
 {
     return PyLong_AsLong(number) == MESH_READ ? MESH_READ : MESH_WRITE;
-}
-
-static inline PyObject *wrong_count(void)
-{
-    PyErr_SetString(PyExc_TypeError, "wrong number of arguments");
-    return NULL;
 }

@@ -1,175 +1,41 @@
-#include "python/objects.h"
+#include "python/transfer.h"
 
 #include <math.h>
 
+#include "engine/inbox.h"
+#include "python/arguments.h"
+#include "python/errors.h"
+#include "python/future.h"
+#include "python/lazy_gil.h"
+#include "python/messaging.h"
+#include "python/transfer_lifetime.h"
+#include "python/watching.h"
+
 /* A wait looks for Ctrl-C this often, in case another thread took the signal. */
 #define SIGNAL_CHECK_PERIOD (100 * MESH_MILLISECOND)
-
-/* The last object to die, and the last transfer that finished as it started, are kept for the next
- * call. Allocating them would be a tenth of the quickest read. The GIL guards both. */
-static PyObject *spare;
-static struct mesh_transfer *spare_transfer;
-
-struct mesh_transfer *new_transfer(void)
-{
-    struct mesh_transfer *reused = spare_transfer;
-    spare_transfer = NULL;
-    return reused ? mesh_transfer_init(reused) : mesh_transfer_new();
-}
-
-static TransferObject *allocate(void)
-{
-    PyObject *reused = spare;
-    spare = NULL;
-    return reused ? (TransferObject *)PyObject_Init(reused, transfer_type)
-                  : PyObject_GC_New(TransferObject, transfer_type);
-}
-
-TransferObject *wrap_transfer(EngineObject *engine, struct mesh_transfer *transfer)
-{
-    TransferObject *self = allocate();
-    if (self) {
-        /* One by one: the compiler would clear the whole with `rep stos`, which is slow to start.
-         */
-        self->engine = engine;
-        self->transfer = transfer;
-        self->role = MOVES;
-        self->is_seen = self->uses_memory = false;
-        self->keepers = self->result = self->failure = NULL;
-        self->canceller = self->undoer = self->recipient = self->listeners = NULL;
-        Py_INCREF((PyObject *)engine);
-    } else if (transfer) {
-        mesh_transfer_unref(transfer);
-    }
-    return self;
-}
-
-TransferObject *new_idle_transfer(EngineObject *engine, enum transfer_role role)
-{
-    TransferObject *self = check_running(engine->engine) ? wrap_transfer(engine, NULL) : NULL;
-    if (self && !(self->transfer = mesh_transfer_new_idle(engine->engine))) {
-        Py_DECREF(self);
-        return (TransferObject *)PyErr_NoMemory();
-    }
-    if (self) {
-        self->role = role;
-        PyObject_GC_Track(self);
-    }
-    return self;
-}
-
-/* (canceller, uses_memory, recipient[, undoer, keeper]). The last two make it a fetch. */
-PyObject *engine_new_future(EngineObject *self, PyObject *arguments)
-{
-    PyObject *canceller, *undoer = NULL, *keeper = NULL;
-    int uses_memory;
-    const char *recipient;
-    if (!PyArg_ParseTuple(arguments, "Opz|OO", &canceller, &uses_memory, &recipient, &undoer,
-                          &keeper))
-        return NULL;
-    TransferObject *promise = new_idle_transfer(self, undoer ? FETCHES : PROMISES);
-    if (!promise)
-        return NULL;
-    promise->canceller = Py_NewRef(canceller);
-    promise->undoer = Py_XNewRef(undoer);
-    promise->keepers = Py_XNewRef(keeper);
-    promise->uses_memory = uses_memory;
-    if (recipient) {
-        promise->recipient = Py_NewRef(PyTuple_GetItem(arguments, 2)); /* which owns the text */
-        promise->transfer->recipient = recipient;
-        promise->transfer->is_delivery = true;
-        mesh_deliveries_begin(&self->engine->deliveries, promise->transfer);
-    }
-    return (PyObject *)promise;
-}
-
-static bool is_future(TransferObject *self)
-{
-    return self->role == PROMISES || self->role == FETCHES;
-}
-
-static void abandon(TransferObject *self)
-{
-    struct mesh_transfer *transfer = self->transfer;
-    if (self->role == MOVES && !transfer->peer && !spare_transfer) {
-        mesh_plan_free(&transfer->plan); /* It was never queued, so it owns nothing else. */
-        spare_transfer = transfer;
-        return;
-    }
-    if (self->role == COLLECTS && !self->is_seen)
-        mesh_inbox_discard(transfer);
-    if (self->role == RECEIVES && !self->keepers)
-        mesh_inbox_cancel(transfer);
-    if (is_future(self) && !mesh_transfer_is_done(transfer))
-        mesh_transfer_finish(transfer);
-    if (adopt_orphan(self))
-        return;
-    if (self->role == RECEIVES)
-        let_go_of_receiver(transfer);
-    mesh_transfer_unref(transfer);
-}
-
-static void transfer_dealloc(TransferObject *self)
-{
-    PyObject_GC_UnTrack(self);
-    if (self->transfer && !mesh_engine_is_inherited(self->engine->engine))
-        abandon(self);
-    Py_XDECREF(self->keepers);
-    Py_XDECREF(self->result);
-    Py_XDECREF(self->failure);
-    Py_XDECREF(self->canceller);
-    Py_XDECREF(self->undoer);
-    Py_XDECREF(self->recipient);
-    Py_DECREF(self->engine);
-    if (spare)
-        PyObject_GC_Del(self);
-    else
-        spare = (PyObject *)self;
-    Py_DECREF((PyObject *)transfer_type);
-}
-
-static bool is_done(TransferObject *self)
-{
-    return !self->transfer || mesh_transfer_is_done(self->transfer);
-}
-
-/* Under way it hides its tensors, so that the collector cannot clear them. */
-static int transfer_traverse(TransferObject *self, visitproc visit, void *arg)
-{
-    if (is_done(self)) {
-        Py_VISIT(self->keepers);
-        Py_VISIT(self->result);
-    }
-    return 0;
-}
-
-static bool is_receiver(TransferObject *self)
-{
-    return self->role == RECEIVES || self->role == COLLECTS;
-}
 
 /* As `is_done`, for when the caller will be told. */
 static bool see_done(TransferObject *self)
 {
     if (!is_done(self))
         return false;
-    if (is_receiver(self) && !self->is_seen) {
-        if (mesh_engine_is_inherited(self->engine->engine))
+    if (is_receive(self) && !self->is_seen) {
+        if (mesh_context_is_inherited(self->engine->context))
             return false; /* which letter it gets is the parent's to settle */
-        mesh_inbox_keep(self->transfer);
+        mesh_inbox_commit(self->transfer);
     }
     self->is_seen = true;
     Py_CLEAR(self->undoer);
-    Py_CLEAR(self->keepers);
+    Py_CLEAR(self->keepalive);
     return true;
 }
 
 /* For one that is done, whose program has its error or does not want it. */
 static void acknowledge(TransferObject *self)
 {
-    struct mesh_engine *engine = self->engine->engine;
-    if (self->transfer && self->transfer->is_loss && !mesh_engine_is_inherited(engine))
-        mesh_deliveries_acknowledge(&engine->deliveries, self->transfer);
+    struct mesh_context *context = self->engine->context;
+    if (self->transfer && self->transfer->is_loss && !mesh_context_is_inherited(context))
+        mesh_deliveries_acknowledge(&context->deliveries, self->transfer);
 }
 
 /* These need it to be done. A new exception each time, or its traceback would keep the transfer. */
@@ -194,15 +60,15 @@ static PyObject *outcome_of(TransferObject *self)
         Py_XDECREF(exception);
         return NULL;
     }
-    if (is_receiver(self))
-        return open_am(self->transfer->am);
+    if (is_receive(self))
+        return result_of_am(self->transfer->am);
     return Py_NewRef(self->result ? self->result : Py_None);
 }
 
 static void raise_timeout(TransferObject *self, uint64_t timeout)
 {
     unsigned long long waited = timeout / MESH_MILLISECOND;
-    if (self->role == MOVES)
+    if (self->role == ROLE_MOVE)
         PyErr_Format(PyExc_TimeoutError,
                      "the transfer with peer '%s' is not done after %llu ms; it goes on, so "
                      "wait again or cancel it before reusing its buffer",
@@ -242,7 +108,7 @@ static bool await_done(TransferObject *self, PyObject *const *arguments, Py_ssiz
         return false;
     if (see_done(self))
         return true;
-    if (!check_not_inherited(self->engine->engine))
+    if (!check_not_inherited(self->engine->context))
         return false;
     if (is_future(self) && timeout) {
         PyObject *none = PyObject_CallMethod(self->engine->completions, "check_may_wait", NULL);
@@ -289,44 +155,26 @@ static PyObject *transfer_done(TransferObject *self, PyObject *unused)
 {
     if (see_done(self))
         Py_RETURN_TRUE;
-    if (!check_not_inherited(self->engine->engine))
+    if (!check_not_inherited(self->engine->context))
         return NULL;
     mesh_transfer_leave_unattended(self->transfer);
     Py_RETURN_FALSE;
 }
 
-/* Cancels a fetch that has its message, unless somebody knows that. The undoer saves the bytes
- * from the buffer, and returns the receiver that has the letter. */
-static PyObject *undo_fetch(TransferObject *self)
-{
-    PyObject *undoer = self->undoer, *keepers = Py_XNewRef(self->keepers);
-    self->undoer = NULL;
-    TransferObject *arrival = (TransferObject *)PyObject_CallNoArgs(undoer);
-    bool is_undone = arrival && !self->is_seen &&
-                     mesh_inbox_end_claim(arrival->transfer, MESH_CLAIM_GIVE_BACK, NULL);
-    if (is_undone)
-        self->transfer->error =
-            mesh_alloc_copy(arrival->transfer->error, sizeof(struct mesh_error));
-    Py_XDECREF((PyObject *)arrival);
-    Py_XDECREF(keepers);
-    Py_DECREF(undoer);
-    return arrival ? PyBool_FromLong(is_undone) : NULL;
-}
-
 static PyObject *transfer_cancel(TransferObject *self, PyObject *unused)
 {
     bool is_fetched = self->undoer && is_done(self) && !has_failed(self);
-    if (!is_fetched && (is_receiver(self) ? self->is_seen : is_done(self))) {
+    if (!is_fetched && (is_receive(self) ? self->is_seen : is_done(self))) {
         acknowledge(self);
         Py_RETURN_FALSE;
     }
-    if (!check_not_inherited(self->engine->engine))
+    if (!check_not_inherited(self->engine->context))
         return NULL;
     if (is_fetched)
         return undo_fetch(self);
-    if (self->role == MOVES)
+    if (self->role == ROLE_MOVE)
         return PyBool_FromLong(mesh_transfer_cancel(self->transfer));
-    if (is_receiver(self))
+    if (is_receive(self))
         return PyBool_FromLong(mesh_inbox_cancel(self->transfer));
     PyObject *canceller = Py_NewRef(self->canceller); /* it may finish the promise */
     PyObject *in_time = PyObject_CallNoArgs(canceller);
@@ -342,53 +190,28 @@ static PyObject *transfer_array(TransferObject *self, PyObject *arguments, PyObj
 
 static PyObject *transfer_imm_data(TransferObject *self, PyObject *unused)
 {
-    if (self->role == COLLECTS && !see_done(self)) {
+    if (self->role == ROLE_RECEIVE_RESULT && !see_done(self)) {
         PyErr_SetString(PyExc_ValueError, "no immediate has arrived yet; call wait() first");
         return NULL;
     }
-    if (self->role == COLLECTS &&
-        (has_failed(self) || self->transfer->am->envelope.kind == MESH_AM_IMMEDIATE))
+    if (self->role == ROLE_RECEIVE_RESULT &&
+        (has_failed(self) || self->transfer->am->header.kind == MESH_AM_IMMEDIATE))
         return outcome_of(self);
     PyErr_SetString(PyExc_TypeError, "only the transfer that imm_recv returns has imm_data");
     return NULL;
-}
-
-/* (result, failure). False if the promise had been finished before. */
-static PyObject *transfer_finish(TransferObject *self, PyObject *arguments)
-{
-    PyObject *result, *failure;
-    if (!PyArg_ParseTuple(arguments, "OO", &result, &failure))
-        return NULL;
-    struct mesh_error error;
-    if (failure != Py_None && self->recipient) {
-        PyObject *exception = PyObject_CallNoArgs(failure);
-        bool is_known = exception && error_from(exception, &error);
-        Py_XDECREF(exception);
-        if (!is_known)
-            return NULL;
-    }
-    if (!is_future(self) || is_done(self))
-        Py_RETURN_FALSE;
-    self->result = Py_NewRef(result);
-    self->failure = failure == Py_None ? NULL : Py_NewRef(failure);
-    if (self->failure && self->recipient)
-        self->transfer->error = mesh_alloc_copy(&error, sizeof error);
-    mesh_transfer_finish(self->transfer);
-    Py_CLEAR(self->canceller);
-    Py_RETURN_TRUE;
 }
 
 static PyObject *transfer_uses_memory(TransferObject *self, void *unused)
 {
     if (is_done(self))
         Py_RETURN_FALSE;
-    return PyBool_FromLong(self->role == MOVES ? mesh_transfer_uses_memory(self->transfer)
-                                               : self->uses_memory);
+    return PyBool_FromLong(self->role == ROLE_MOVE ? mesh_transfer_uses_memory(self->transfer)
+                                                   : self->uses_memory);
 }
 
 static PyObject *transfer_is_receive(TransferObject *self, void *unused)
 {
-    return PyBool_FromLong(is_receiver(self) || self->role == FETCHES);
+    return PyBool_FromLong(is_receive(self) || self->role == ROLE_RECEIVE_FUTURE);
 }
 
 static PyObject *transfer_add_done_callback(TransferObject *self, PyObject *callback)

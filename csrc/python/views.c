@@ -1,4 +1,7 @@
-/* Builds a plan from strided views, which meshrdma/_tensors has checked and described. */
+#include "python/views.h"
+
+#include "cuda/driver.h"
+#include "python/arguments.h"
 #include "python/submit_common.h"
 
 /* The fields of a view's tuple. Those from SHAPE on make its grid. */
@@ -62,8 +65,8 @@ static enum outcome take_blocks(struct mesh_plan *plan, PyObject *tuple, struct 
     return PLANNED;
 }
 
-static enum outcome make_grid(struct submission *work, PyObject *view, struct blocks blocks,
-                              const struct mesh_grid **grid)
+static enum outcome make_strided(struct submission *work, PyObject *view, struct blocks blocks,
+                                 const struct mesh_strided **strided)
 {
     struct mesh_plan *plan = &work->transfer->plan;
     PyObject *shape = PyTuple_GetItem(view, SHAPE);
@@ -84,11 +87,11 @@ static enum outcome make_grid(struct submission *work, PyObject *view, struct bl
         axes[blocks.axis].count = blocks.count;
         axes[blocks.axis].blocks[side] = plan->blocks + side * blocks.count;
     }
-    *grid = mesh_plan_new_grid(plan, (uint64_t)itemsize, axes, (unsigned)rank, &work->error);
-    return *grid ? PLANNED : REFUSED;
+    *strided = mesh_plan_new_strided(plan, (uint64_t)itemsize, axes, (unsigned)rank, &work->error);
+    return *strided ? PLANNED : REFUSED;
 }
 
-static bool share_a_grid(PyObject *view, PyObject *other)
+static bool have_same_layout(PyObject *view, PyObject *other)
 {
     for (int field = SHAPE; field < VIEW_FIELDS; field++)
         if (PyObject_RichCompareBool(PyTuple_GetItem(view, field), PyTuple_GetItem(other, field),
@@ -99,15 +102,15 @@ static bool share_a_grid(PyObject *view, PyObject *other)
 
 static enum outcome add_views(struct submission *work, PyObject *views, struct blocks blocks)
 {
-    const struct mesh_grid *grid = NULL;
+    const struct mesh_strided *strided = NULL;
     for (Py_ssize_t i = 0; i < Py_SIZE(views); i++) {
         PyObject *view = PyList_GetItem(views, i);
         if (!PyTuple_CheckExact(view) || Py_SIZE(view) != VIEW_FIELDS)
             return malformed();
         struct mesh_remote *remote;
         enum outcome outcome = select_remote(work, PyTuple_GetItem(view, REMOTE), &remote);
-        if (outcome == PLANNED && !(i && share_a_grid(view, PyList_GetItem(views, i - 1))))
-            outcome = make_grid(work, view, blocks, &grid);
+        if (outcome == PLANNED && !(i && have_same_layout(view, PyList_GetItem(views, i - 1))))
+            outcome = make_strided(work, view, blocks, &strided);
         if (outcome != PLANNED)
             return outcome == NOT_PLAIN ? malformed() : outcome;
         char *local_origin = PyLong_AsVoidPtr(PyTuple_GetItem(view, LOCAL_ORIGIN));
@@ -115,8 +118,9 @@ static enum outcome add_views(struct submission *work, PyObject *views, struct b
         uint64_t gpu = (uint64_t)integer_at(view, LOCAL_GPU);
         if (PyErr_Occurred() || gpu >= MESH_MAX_GPUS)
             return malformed();
-        if (!mesh_plan_add_grid(&work->transfer->plan, grid, local_origin, (unsigned)gpu, remote,
-                                remote_origin, &work->error))
+        if (!mesh_plan_add_strided(&work->transfer->plan, &work->engine->context->regions, strided,
+                                   local_origin, (unsigned)gpu, remote, remote_origin,
+                                   &work->error))
             return REFUSED;
     }
     return PLANNED;
@@ -141,7 +145,7 @@ PyObject *engine_submit_views(EngineObject *self, PyObject *const *arguments, Py
         outcome = add_views(&work, views, blocks);
     PyObject *transfer = finish_submission(&work, outcome);
     if (transfer && transfer != Py_None) {
-        ((TransferObject *)transfer)->keepers = Py_NewRef(views);
+        ((TransferObject *)transfer)->keepalive = Py_NewRef(views);
         ((TransferObject *)transfer)->result = Py_NewRef(arguments[3]);
         PyObject_GC_Track(transfer);
     }

@@ -1,25 +1,27 @@
-/* What must happen when a transfer ends and nobody is blocked on it: its listeners are called, or
- * if its program has dropped it, its tensors are let go. The GIL makes each step here atomic. */
-#include "python/objects.h"
+#include "python/watching.h"
+
+#include "engine/inbox.h"
+#include "engine/wait.h"
+#include "python/errors.h"
 
 bool adopt_orphan(TransferObject *self)
 {
-    bool is_under_way = self->keepers && mesh_transfer_watch(self->transfer);
+    bool is_under_way = self->keepalive && mesh_transfer_watch(self->transfer);
     if (is_under_way)
-        mesh_map_add(&self->engine->orphans, (uintptr_t)self->transfer, Py_NewRef(self->keepers));
+        mesh_map_add(&self->engine->orphans, (uintptr_t)self->transfer, Py_NewRef(self->keepalive));
     return is_under_way;
 }
 
-void let_go_of_receiver(struct mesh_transfer *receiver)
+void commit_dropped_receive(struct mesh_transfer *receive)
 {
-    mesh_inbox_keep(receiver);
-    if (receiver->claims)
-        mesh_inbox_end_claim(receiver, MESH_CLAIM_DROP, NULL);
+    mesh_inbox_commit(receive);
+    if (receive->claims)
+        mesh_inbox_end_claim(receive, MESH_CLAIM_DROP, NULL);
 }
 
 PyObject *transfer_listen(TransferObject *self, PyObject *listener)
 {
-    if (!check_not_inherited(self->engine->engine))
+    if (!check_not_inherited(self->engine->context))
         return NULL;
     PyObject *fresh = PyList_New(0); /* first, since allocating may run a finalizer */
     if (!fresh)
@@ -27,7 +29,7 @@ PyObject *transfer_listen(TransferObject *self, PyObject *listener)
     bool is_under_way = self->transfer && mesh_transfer_watch(self->transfer);
     if (is_under_way && !self->listeners) {
         self->listeners = Py_NewRef(fresh);
-        mesh_map_add(&self->engine->listened, (uintptr_t)self->transfer,
+        mesh_map_add(&self->engine->with_listeners, (uintptr_t)self->transfer,
                      Py_NewRef((PyObject *)self));
     }
     Py_DECREF(fresh);
@@ -41,7 +43,7 @@ static PyObject *take_listeners(TransferObject *self)
 {
     PyObject *listeners = self->listeners;
     self->listeners = NULL;
-    mesh_map_remove(&self->engine->listened, (uintptr_t)self->transfer);
+    mesh_map_remove(&self->engine->with_listeners, (uintptr_t)self->transfer);
     return listeners;
 }
 
@@ -62,16 +64,16 @@ PyObject *transfer_unlisten(TransferObject *self, PyObject *listener)
 void announce_done(EngineObject *engine, uint64_t cookie)
 {
     struct mesh_transfer *transfer = (struct mesh_transfer *)(uintptr_t)cookie;
-    TransferObject *self = mesh_map_get(&engine->listened, cookie);
+    TransferObject *self = mesh_map_get(&engine->with_listeners, cookie);
     /* The event may be that of an earlier transfer at the same address. */
     if ((!self && !mesh_map_get(&engine->orphans, cookie)) || !mesh_transfer_is_done(transfer))
         return;
     if (!self) {
-        PyObject *keepers = mesh_map_remove(&engine->orphans, cookie);
+        PyObject *keepalive = mesh_map_remove(&engine->orphans, cookie);
         if (!transfer->peer)
-            let_go_of_receiver(transfer);
+            commit_dropped_receive(transfer);
         mesh_transfer_unref(transfer);
-        Py_DECREF(keepers);
+        Py_DECREF(keepalive);
         return;
     }
     PyObject *listeners = take_listeners(self);

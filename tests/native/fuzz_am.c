@@ -2,8 +2,9 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include "engine/am_arrival.h"
+#include "harness.h"
 #include "link/outbox.h"
-#include "rig.h"
 
 enum { MAX_TRANSFERS = 64 };
 
@@ -17,22 +18,22 @@ static unsigned count;
 
 static bool deliver(struct mesh_link *link, struct step step)
 {
-    struct mesh_am_header envelope = {step.kind, step.number, step.size,
-                                      step.action & 128 ? 0 : MESH_NEVER};
+    struct mesh_am_header header = {step.kind, step.number, step.size,
+                                    step.action & 128 ? 0 : MESH_NEVER};
     char *body = calloc(1, step.length);
-    memcpy(body, &envelope, MESH_MIN(sizeof envelope, step.length));
-    bool is_sane = mesh_inbox_deliver(link, body, step.length);
+    memcpy(body, &header, MESH_MIN(sizeof header, step.length));
+    bool is_sane = mesh_am_deliver(link, body, step.length);
     free(body);
     return is_sane;
 }
 
-static void receive(struct mesh_engine *engine, struct step step)
+static void post_receive(struct mesh_context *context, struct step step)
 {
-    struct mesh_address address = {step.kind % MESH_AM_RNDV_CANCEL, "fuzzer", step.number};
-    transfers[count] = mesh_transfer_new_idle(engine);
-    transfers[count]->claims = address.kind == MESH_AM_MESSAGE && step.length % 2;
+    struct mesh_match_key key = {step.kind % MESH_AM_RNDV_CANCEL, "fuzzer", step.number};
+    transfers[count] = mesh_transfer_new_peerless(context);
+    transfers[count]->claims = key.kind == MESH_AM_MESSAGE && step.length % 2;
     buffers[count] = malloc(step.size);
-    mesh_inbox_receive(transfers[count], address, buffers[count], step.size);
+    mesh_inbox_receive(transfers[count], key, buffers[count], step.size);
     count++;
 }
 
@@ -47,10 +48,10 @@ static void post(struct mesh_peer *peer, struct step step)
     CHECK(mesh_transfer_start(transfer, peer, &caller, &error));
 }
 
-static void let_go(struct mesh_transfer *receiver, enum mesh_claim_end how)
+static void let_go(struct mesh_transfer *receive, enum mesh_claim_end how)
 {
-    mesh_inbox_keep(receiver);
-    mesh_inbox_end_claim(receiver, how, NULL);
+    mesh_inbox_commit(receive);
+    mesh_inbox_end_claim(receive, how, NULL);
 }
 
 static void end(struct mesh_transfer *transfer, uint8_t how)
@@ -74,13 +75,13 @@ static bool take(struct mesh_link *link, struct step step)
     case 0:
         return deliver(link, step);
     case 1:
-        return mesh_outbox_note_answer(
+        return mesh_outbox_note_ack(
             link,
             &(struct mesh_frame){MESH_FRAME_ARRIVED, 4, (const char *)&(uint32_t){step.size}});
     case 2:
         return mesh_outbox_add_credit(link, (struct mesh_credit){step.kind, step.size});
     case 3:
-        receive(link->peer->engine, step);
+        post_receive(link->peer->context, step);
         return true;
     case 4:
         post(link->peer, step);
@@ -95,21 +96,21 @@ static bool take(struct mesh_link *link, struct step step)
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
     static const struct mesh_transport transport;
-    struct mesh_engine *engine = start_engine(1);
-    struct mesh_peer *peer = mesh_peer_new(engine, "fuzzer");
+    struct mesh_context *context = start_engine(1);
+    struct mesh_peer *peer = mesh_peer_new(context, "fuzzer");
     struct mesh_link *link = mesh_link_new(sizeof *link, &transport, peer);
     int sockets[2];
     CHECK(!socketpair(AF_UNIX, SOCK_STREAM, 0, sockets));
-    CHECK(mesh_link_start(link, sockets[0], 60 * MESH_SECOND, &(struct mesh_error){0}));
+    CHECK(mesh_monitor_start_link(link, sockets[0], 60 * MESH_SECOND, &(struct mesh_error){0}));
     mesh_peer_attach(link);
-    engine->inbox.unread_limit = 8 * MESH_AM_OVERHEAD;
+    context->inbox->unread_limit = 8 * MESH_AM_OVERHEAD;
 
     const struct step *step = (const struct step *)data, *last = step + size / sizeof *step;
     for (count = 0; step < last && count < MAX_TRANSFERS && take(link, *step);)
         step++;
 
     discard_link(link);
-    mesh_engine_stop(engine);
+    mesh_engine_stop(context);
     for (unsigned i = 0; i < count; i++) {
         CHECK(mesh_transfer_is_done(transfers[i]));
         if (!transfers[i]->peer)
@@ -119,12 +120,12 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
         mesh_transfer_unref(transfers[i]);
         free(buffers[i]);
     }
-    CHECK(mesh_list_is_empty(&engine->inbox.trays));
+    CHECK(mesh_list_is_empty(&context->inbox->queues.all));
     for (int kind = 0; kind < MESH_AM_KINDS; kind++)
-        CHECK(!engine->inbox.unread[kind]);
-    discard_events(engine);
+        CHECK(!context->inbox->queues.unread[kind]);
+    discard_events(context);
     mesh_peer_unref(peer);
-    mesh_engine_unref(engine);
+    mesh_context_unref(context);
     close(sockets[1]);
     return 0;
 }

@@ -1,7 +1,7 @@
 /* Drives both ends of a shared ring while its counters are overwritten, as a peer could do. */
 #include <errno.h>
 
-#include "rig.h"
+#include "harness.h"
 #include "transports/shm/ring.h"
 
 struct step {

@@ -1,9 +1,10 @@
 /* Feeds arbitrary bytes, in arbitrary portions, to both ends of the stream protocol. */
 #include <errno.h>
 
-#include "bytestream/stream.h"
+#include "bytestream/client.h"
+#include "bytestream/server.h"
 #include "bytestream/wire.h"
-#include "rig.h"
+#include "harness.h"
 
 enum { REGION_BYTES = 5000, FILL = 0x5a };
 
@@ -53,30 +54,30 @@ static int route(struct mesh_link *link, const struct mesh_plan *plan)
     return MESH_QUEUE_BULK;
 }
 
-static void pump_dry(struct mesh_link *link)
+static void progress_until_idle(struct mesh_link *link)
 {
-    while (mesh_lane_pump(link->lanes[0], false))
+    while (mesh_lane_progress(link->lanes[0], false))
         continue;
 }
 
 static void add_server(struct mesh_link *link, struct mesh_pipe *pipe)
 {
-    struct mesh_lane *lane = mesh_stream_server(pipe);
+    struct mesh_lane *lane = mesh_bytestream_server(pipe);
     lane->caller_only = true;
     mesh_link_add_lane(link, lane);
 }
 
 static void play_initiator(struct mesh_link *link, struct mesh_pipe *pipe)
 {
-    struct mesh_engine *engine = link->peer->engine;
-    engine->regions.last_id = 0; /* small ids are the ones that a fuzzer finds */
-    struct mesh_region *open = add_region(engine, REGION_BYTES, MESH_READ | MESH_WRITE, FILL);
-    struct mesh_region *readable = add_region(engine, REGION_BYTES, MESH_READ, FILL);
-    struct mesh_region *private = add_region(engine, REGION_BYTES, 0, FILL);
+    struct mesh_context *context = link->peer->context;
+    context->regions.last_id = 0; /* small ids are the ones that a fuzzer finds */
+    struct mesh_region *open = add_region(context, REGION_BYTES, MESH_READ | MESH_WRITE, FILL);
+    struct mesh_region *readable = add_region(context, REGION_BYTES, MESH_READ, FILL);
+    struct mesh_region *private = add_region(context, REGION_BYTES, 0, FILL);
     free(private->base); /* so that even a read of it is caught */
 
     add_server(link, pipe);
-    pump_dry(link);
+    progress_until_idle(link);
     discard_link(link);
 
     CHECK(is_filled(readable->base, REGION_BYTES, FILL));
@@ -88,7 +89,7 @@ static void play_initiator(struct mesh_link *link, struct mesh_pipe *pipe)
 
 static void add_client(struct mesh_link *link, struct mesh_pipe *pipe, uint32_t slice_bytes)
 {
-    struct mesh_lane *lane = mesh_stream_client(pipe, 3);
+    struct mesh_lane *lane = mesh_bytestream_client(pipe, 3);
     lane->queues = 1u << MESH_QUEUE_BULK;
     lane->caller_only = true;
     lane->depth = 4;
@@ -105,24 +106,24 @@ static void play_target(struct mesh_link *link, struct mesh_pipe *pipe,
     struct mesh_error error;
     add_client(link, pipe, 25);
 
-    struct mesh_region *local = add_region(link->peer->engine, 2 * PIECE * PIECES, 0, FILL);
+    struct mesh_region *local = add_region(link->peer->context, 2 * PIECE * PIECES, 0, FILL);
     struct mesh_remote *remote =
         mesh_remote_adopt(link->peer, 1, "far", 1000, MESH_READ | MESH_WRITE);
-    CHECK(mesh_remote_bind(remote, link, NULL, 0, &error));
+    CHECK(mesh_remote_unpack_rkey(remote, link, NULL, 0, &error));
     struct mesh_transfer *transfers[TRANSFERS];
     for (int i = 0; i < TRANSFERS; i++)
         transfers[i] = start_transfer(i % 2 ? MESH_WRITE : MESH_READ, local, remote, 0, 0, PIECE,
                                       PIECES, NULL, MESH_NEVER);
     for (unsigned turn = 0; turn < turns_before_expiry; turn++)
-        mesh_lane_pump(link->lanes[0], false);
+        mesh_lane_progress(link->lanes[0], false);
     for (int i = 0; i < TRANSFERS / 2; i++) {
         transfers[i]->deadline = 0;
         mesh_transfer_expire(transfers[i], mesh_now());
     }
-    mesh_lane_pump(link->lanes[0], false);
+    mesh_lane_progress(link->lanes[0], false);
     for (int i = 0; i < TRANSFERS / 2 && !atomic_load(&link->failed); i++)
         CHECK(mesh_transfer_is_done(transfers[i]));
-    pump_dry(link);
+    progress_until_idle(link);
     discard_link(link);
 
     for (int i = 0; i < TRANSFERS; i++) {
@@ -145,23 +146,23 @@ static void play_long_frame(struct mesh_link *link, struct script *script, bool 
     script->bytes = frame;
     script->left = sizeof frame;
 
-    struct mesh_region *region = add_region(link->peer->engine, LONG, MESH_WRITE, ~FILL);
+    struct mesh_region *region = add_region(link->peer->context, LONG, MESH_WRITE, ~FILL);
     if (is_request) {
         struct mesh_wire_request request = {MESH_WRITE, 1, MESH_NEVER};
-        struct mesh_wire_row row = {.region = region->id, .length = LONG, .count = 1};
+        struct mesh_wire_stride_run stride_run = {.region = region->id, .length = LONG, .count = 1};
         memcpy(frame, &request, sizeof request);
-        memcpy(frame + sizeof request, &row, sizeof row);
+        memcpy(frame + sizeof request, &stride_run, sizeof stride_run);
         add_server(link, &script->pipe);
-        pump_dry(link);
+        progress_until_idle(link);
         discard_link(link);
     } else {
         struct mesh_error error;
         add_client(link, &script->pipe, LONG);
         struct mesh_remote *remote = mesh_remote_adopt(link->peer, 1, "far", LONG, MESH_READ);
-        CHECK(mesh_remote_bind(remote, link, NULL, 0, &error));
+        CHECK(mesh_remote_unpack_rkey(remote, link, NULL, 0, &error));
         struct mesh_transfer *transfer =
             start_transfer(MESH_READ, region, remote, 0, 0, LONG, 1, NULL, MESH_NEVER);
-        pump_dry(link);
+        progress_until_idle(link);
         CHECK(mesh_transfer_is_done(transfer));
         discard_link(link);
         mesh_transfer_unref(transfer);
@@ -175,9 +176,9 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
     static const struct mesh_pipe_ops ops = {swallow, receive, NULL, close_script};
     static const struct mesh_transport transport = {.route = route};
-    static struct mesh_engine *engine;
-    if (!engine)
-        engine = start_engine(1);
+    static struct mesh_context *context;
+    if (!context)
+        context = start_engine(1);
     if (size < 2)
         return 0;
     struct script script = {
@@ -186,7 +187,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
         .left = size - 2,
         .portion = 1 + (size_t)data[1] * data[1],
     };
-    struct mesh_peer *peer = mesh_peer_new(engine, "fuzzer");
+    struct mesh_peer *peer = mesh_peer_new(context, "fuzzer");
     struct mesh_link *link = mesh_link_new(sizeof *link, &transport, peer);
     if (!script.left)
         play_long_frame(link, &script, data[0] & 1);

@@ -1,14 +1,14 @@
 /* Threads submit, notify, wait, poll and cancel on two engines while regions are revoked and links
  * are torn down under them. It is meant for ThreadSanitizer.
  *
- *   stress tcp|local|mapped ROUNDS */
+ *   stress tcp|shm|mapped ROUNDS */
 #include <poll.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
-#include "rig.h"
-#include "transports/shm/life.h"
+#include "harness.h"
+#include "transports/shm/liveness.h"
 #include "transports/shm/shared.h"
 #include "transports/shm/shm.h"
 #include "transports/tcp/tcp.h"
@@ -16,13 +16,13 @@
 enum { WORKERS = 4, SHARE = 3 * MESH_MIB, FILL = 0x77, TRANSFERS_PER_ROUND = 150 };
 
 struct side {
-    struct mesh_engine *engine;
+    struct mesh_context *context;
     struct mesh_peer *peer;
     struct mesh_link *link;
 };
 
 static struct side sides[2];
-static struct mesh_region *landing;
+static struct mesh_region *local;
 static struct mesh_remote *remote;
 static atomic_uint successes, notified, collected;
 static atomic_bool is_over;
@@ -44,24 +44,24 @@ static void open_tcp(void)
     }
 }
 
-static void open_local(struct mesh_life *life)
+static void open_shm(struct mesh_liveness *liveness)
 {
     struct mesh_error error;
-    int sockets[2], offers[2][MESH_SHM_FDS], probe_error;
+    int sockets[2], fds_of[2][MESH_SHM_FDS], probe_error;
     CHECK(!socketpair(AF_UNIX, SOCK_SEQPACKET, 0, sockets));
     for (int i = 0; i < 2; i++) {
         struct mesh_shm_link *link;
         CHECK(mesh_shm_link_new(sides[i].peer, &link, &error));
-        int fds[] = {dup(link->own_gate_fd), link->own_doorbells[0], link->own_doorbells[1],
-                     life->fd, arena < 0 ? life->fd : arena};
-        memcpy(offers[i], fds, sizeof fds);
+        int fds[] = {dup(link->own_guard_fd), link->own_doorbells[0], link->own_doorbells[1],
+                     liveness->fd, arena < 0 ? liveness->fd : arena};
+        memcpy(fds_of[i], fds, sizeof fds);
         sides[i].link = &link->link;
     }
     for (int i = 0; i < 2; i++) {
-        CHECK(mesh_shm_link_join((struct mesh_shm_link *)sides[i].link, sockets[i], offers[!i],
+        CHECK(mesh_shm_link_join((struct mesh_shm_link *)sides[i].link, sockets[i], fds_of[!i],
                                  getpid(), &probe_error, &error));
         close(sockets[i]);
-        close(offers[!i][MESH_SHM_GATE]);
+        close(fds_of[!i][MESH_SHM_GUARD]);
     }
 }
 
@@ -71,13 +71,13 @@ static void start_links(struct mesh_region *source)
     int control[2];
     CHECK(!socketpair(AF_UNIX, SOCK_STREAM, 0, control));
     for (int i = 0; i < 2; i++)
-        CHECK(mesh_link_start(sides[i].link, control[i], MESH_MILLISECOND, &error));
-    void *grant;
+        CHECK(mesh_monitor_start_link(sides[i].link, control[i], MESH_MILLISECOND, &error));
+    void *packed;
     size_t length;
-    CHECK(mesh_link_grant(sides[1].link, source, &grant, &length, &error));
+    CHECK(mesh_link_pack_rkey(sides[1].link, source, &packed, &length, &error));
     remote = mesh_remote_adopt(sides[0].peer, source->id, "source", source->length, source->access);
-    CHECK(mesh_remote_bind(remote, sides[0].link, grant, length, &error));
-    free(grant);
+    CHECK(mesh_remote_unpack_rkey(remote, sides[0].link, packed, length, &error));
+    free(packed);
     mesh_peer_attach(sides[0].link);
 }
 
@@ -114,16 +114,16 @@ static void *work(void *argument)
         bool is_hurried = !notifies && rand_r(&seed) % 4 == 0;
         uint64_t deadline =
             is_hurried ? mesh_now() + (uint64_t)rand_r(&seed) % MESH_MILLISECOND : MESH_NEVER;
-        memset(landing->base + start, 0, length);
+        memset(local->base + start, 0, length);
         struct mesh_transfer *transfer = start_transfer(
-            writes ? MESH_WRITE : MESH_READ, landing, remote, start, start + writes * SHARE / 2,
+            writes ? MESH_WRITE : MESH_READ, local, remote, start, start + writes * SHARE / 2,
             shapes[shape].length, shapes[shape].count,
             notifies ? mesh_am_new((struct mesh_am_header){0}, "", 0) : NULL, deadline);
         if (!transfer)
             return NULL; /* the region has been revoked, or the peer has ended */
         finish(transfer, (unsigned)rand_r(&seed) % 8);
         if (!transfer->error) {
-            CHECK(writes || is_filled(landing->base + start, length, FILL));
+            CHECK(writes || is_filled(local->base + start, length, FILL));
             successes++;
             notified += notifies;
         }
@@ -132,25 +132,25 @@ static void *work(void *argument)
 }
 
 /* Its waits are brief, so that cancelling them races with arrivals. */
-static void *collect(void *engine)
+static void *collect(void *context)
 {
     struct mesh_caller caller = {ignore_blocking};
     while (!is_over) {
-        struct mesh_transfer *receiver = mesh_transfer_new_idle(engine);
-        mesh_inbox_receive(receiver, (struct mesh_address){.kind = MESH_AM_NOTIFICATION}, NULL, 0);
-        mesh_transfer_wait(receiver, 200 * MESH_MICROSECOND, &caller);
-        if (mesh_transfer_is_done(receiver) || !mesh_inbox_cancel(receiver)) {
-            mesh_inbox_keep(receiver);
+        struct mesh_transfer *receive = mesh_transfer_new_peerless(context);
+        mesh_inbox_receive(receive, (struct mesh_match_key){.kind = MESH_AM_NOTIFICATION}, NULL, 0);
+        mesh_transfer_wait(receive, 200 * MESH_MICROSECOND, &caller);
+        if (mesh_transfer_is_done(receive) || !mesh_inbox_cancel(receive)) {
+            mesh_inbox_commit(receive);
             collected++;
         }
-        mesh_transfer_unref(receiver);
+        mesh_transfer_unref(receive);
     }
     return NULL;
 }
 
 static void revoke_and_await(struct mesh_region *source)
 {
-    struct mesh_events *events = &sides[1].engine->events;
+    struct mesh_events *events = &sides[1].context->events;
     mesh_control_send(&sides[1].link->control, MESH_FRAME_REVOKE, &source->id, sizeof source->id);
     for (bool released = false; !released;) {
         struct pollfd doorbell = {events->doorbell, POLLIN, 0};
@@ -164,7 +164,7 @@ static void revoke_and_await(struct mesh_region *source)
 static struct mesh_region *add_source(void)
 {
     struct mesh_region *source =
-        add_region(sides[1].engine, WORKERS * SHARE, MESH_READ | MESH_WRITE, FILL);
+        add_region(sides[1].context, WORKERS * SHARE, MESH_READ | MESH_WRITE, FILL);
     if (arena >= 0) {
         struct mesh_error error;
         void *mapping = mesh_shared_map(arena, 0, source->length, true, &error);
@@ -175,11 +175,11 @@ static struct mesh_region *add_source(void)
     return source;
 }
 
-static void play_round(struct mesh_life *life, int ending)
+static void play_round(struct mesh_liveness *liveness, int ending)
 {
     for (int i = 0; i < 2; i++)
-        sides[i].peer = mesh_peer_new(sides[i].engine, "other");
-    life ? open_local(life) : open_tcp();
+        sides[i].peer = mesh_peer_new(sides[i].context, "other");
+    liveness ? open_shm(liveness) : open_tcp();
     struct mesh_region *source = add_source();
     start_links(source);
 
@@ -210,7 +210,7 @@ static void play_round(struct mesh_life *life, int ending)
     for (int i = 0; i < 2; i++) {
         mesh_link_unref(sides[i].link);
         mesh_peer_unref(sides[i].peer);
-        discard_events(sides[i].engine);
+        discard_events(sides[i].context);
     }
 }
 
@@ -218,29 +218,29 @@ int main(int count, char **arguments)
 {
     CHECK(count == 3);
     struct mesh_error error;
-    struct mesh_life *life = NULL;
+    struct mesh_liveness *liveness = NULL;
     if (strcmp(arguments[1], "tcp"))
-        CHECK((life = mesh_life_begin(&error)));
+        CHECK((liveness = mesh_liveness_start(&error)));
     if (!strcmp(arguments[1], "mapped"))
         CHECK((arena = mesh_shared_create("arena", WORKERS * SHARE, &error)) >= 0);
-    sides[0].engine = start_engine(2);
-    sides[1].engine = start_engine(1); /* so that no two threads race on the payload itself */
-    landing = add_region(sides[0].engine, WORKERS * SHARE, 0, 0);
+    sides[0].context = start_engine(2);
+    sides[1].context = start_engine(1); /* so that no two threads race on the payload itself */
+    local = add_region(sides[0].context, WORKERS * SHARE, 0, 0);
     pthread_t collector;
-    CHECK(!pthread_create(&collector, NULL, collect, sides[1].engine));
+    CHECK(!pthread_create(&collector, NULL, collect, sides[1].context));
     for (int round = 0; round < atoi(arguments[2]); round++)
-        play_round(life, round % 3);
+        play_round(liveness, round % 3);
     for (uint64_t deadline = mesh_now() + 30 * MESH_SECOND; collected < notified; usleep(1000))
         CHECK(mesh_now() < deadline);
     is_over = true;
     pthread_join(collector, NULL);
     CHECK(notified);
-    remove_region(landing);
+    remove_region(local);
     for (int i = 0; i < 2; i++) {
-        mesh_engine_stop(sides[i].engine);
-        mesh_engine_unref(sides[i].engine);
+        mesh_engine_stop(sides[i].context);
+        mesh_context_unref(sides[i].context);
     }
-    if (life)
-        mesh_life_end(life);
+    if (liveness)
+        mesh_liveness_stop(liveness);
     return 0;
 }

@@ -30,7 +30,7 @@ SEEDS = {
         b"".join(bytes([action, kind, 0, 4, 36]) for kind in range(5) for action in (3, 0, 4, 1, 5))
     ],
     "fuzz_ring": [struct.pack("<BBHI", 0, 0, 40000, 9) * 2 + struct.pack("<BBHI", 1, 1, 60000, 5)],
-    "fuzz_uncached": [bytes([8, 200, 3, 5, 0, 7, 33, 64, 128, 255, 0, 0, 1])],
+    "fuzz_non_temporal": [bytes([8, 200, 3, 5, 0, 7, 33, 64, 128, 255, 0, 0, 1])],
 }
 
 

@@ -10,7 +10,7 @@ def stress(tmp_path_factory):
     )
 
 
-@pytest.mark.parametrize("transport", ["tcp", "local", "mapped"])
+@pytest.mark.parametrize("transport", ["tcp", "shm", "mapped"])
 def test_thread_sanitizer_finds_no_race_in_the_data_plane(stress, transport):
     output = run_checked([stress, transport, 9], timeout=100, TSAN_OPTIONS="halt_on_error=1")
     assert "ThreadSanitizer" not in output

@@ -15,7 +15,7 @@
 #define EXCEEDS(value, limit) ((limit) && (uint64_t)(value) > (limit))
 #define CLAMP(value, limit) ((value) = EXCEEDS(value, limit) ? (limit) : (uint64_t)(value))
 
-enum { QUEUES = 64, MARKS = 1024 };
+enum { QUEUES = 64, MOST_SIGNALLED = 1024 };
 
 /* Zero leaves the device's own limit. */
 struct {
@@ -37,7 +37,7 @@ static atomic_long passes_left, faults_left;
 
 /* As on hardware, a send slot is free only once a completion at or after it has been polled. */
 static struct send_queue {
-    uint64_t posted, freed, signalled, polled, marks[MARKS];
+    uint64_t posted, freed, signalled, polled, signalled_at[MOST_SIGNALLED];
 } send_queues[QUEUES];
 
 __attribute__((constructor)) static void open_library(void)
@@ -81,7 +81,7 @@ static bool admit(struct send_queue *queue, const struct ibv_send_wr *request)
         return false;
     queue->posted++;
     if (request->send_flags & IBV_SEND_SIGNALED)
-        queue->marks[queue->signalled++ % MARKS] = queue->posted;
+        queue->signalled_at[queue->signalled++ % MOST_SIGNALLED] = queue->posted;
     return true;
 }
 
@@ -110,7 +110,7 @@ static int poll_cq(struct ibv_cq *cq, int most, struct ibv_wc *completions)
     for (int i = 0; i < count; i++) {
         struct send_queue *queue = &send_queues[completions[i].qp_num % QUEUES];
         if (completions[i].status == IBV_WC_SUCCESS)
-            queue->freed = queue->marks[queue->polled++ % MARKS];
+            queue->freed = queue->signalled_at[queue->polled++ % MOST_SIGNALLED];
     }
     return count;
 }

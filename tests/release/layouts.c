@@ -13,17 +13,21 @@
 
 int main(void)
 {
-    SIZE(mesh_wire_request), FIELD(mesh_wire_request, rows), FIELD(mesh_wire_request, expires);
-    SIZE(mesh_wire_row), FIELD(mesh_wire_row, offset), FIELD(mesh_wire_row, stride);
-    FIELD(mesh_wire_row, length), FIELD(mesh_wire_row, count);
+    SIZE(mesh_wire_request), FIELD(mesh_wire_request, stride_runs),
+        FIELD(mesh_wire_request, expires);
+    SIZE(mesh_wire_stride_run), FIELD(mesh_wire_stride_run, offset),
+        FIELD(mesh_wire_stride_run, stride);
+    FIELD(mesh_wire_stride_run, length), FIELD(mesh_wire_stride_run, count);
     SIZE(mesh_wire_reply), FIELD(mesh_wire_reply, piece);
     SIZE(mesh_am_header), FIELD(mesh_am_header, number), FIELD(mesh_am_header, size);
     FIELD(mesh_am_header, expires), SIZE(mesh_heartbeat), FIELD(mesh_heartbeat, echo);
     SIZE(mesh_credit), FIELD(mesh_credit, bytes);
-    SIZE(mesh_gate), FIELD(mesh_gate, nonce), FIELD(mesh_gate, slots), FIELD(mesh_gate, duplex);
+    SIZE(mesh_shm_guard), FIELD(mesh_shm_guard, nonce), FIELD(mesh_shm_guard, slots),
+        FIELD(mesh_shm_guard, duplex);
     SIZE(mesh_duplex), FIELD(mesh_duplex, from);
     SIZE(mesh_ring), FIELD(mesh_ring, consumed), FIELD(mesh_ring, bytes);
-    SIZE(mesh_device_grant), FIELD(mesh_device_grant, offset), FIELD(mesh_device_grant, handle);
+    SIZE(mesh_shm_gpu_packed_rkey), FIELD(mesh_shm_gpu_packed_rkey, offset),
+        FIELD(mesh_shm_gpu_packed_rkey, handle);
     NUMBER(MESH_READ), NUMBER(MESH_WRITE), NUMBER(MESH_WIRE_MAX_PIECES),
         NUMBER(MESH_WIRE_MAX_BYTES);
     NUMBER(MESH_WIRE_PAD_FROM), NUMBER(MESH_WIRE_PAD_TO);

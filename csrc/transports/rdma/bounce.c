@@ -2,13 +2,13 @@
 
 #include <stdlib.h>
 
-#include "base/copy.h"
+#include "base/cpu_quirks.h"
 #include "transports/rdma/memory.h"
 
 static void discard(struct mesh_rdma_bounce *bounce)
 {
     if (bounce)
-        mesh_region_leave(bounce->region);
+        mesh_region_release(bounce->region);
     free(bounce);
 }
 
@@ -17,11 +17,11 @@ bool mesh_rdma_bounce_open(struct mesh_rdma_link *link, struct mesh_error *error
     if (atomic_load(&link->bounce))
         return true;
     struct mesh_rdma_bounce *bounce = mesh_alloc_zeroed(sizeof *bounce), *none = NULL;
-    bounce->region = mesh_region_enter_passing(bounce->bytes, sizeof bounce->bytes, true, 0);
-    bool is_pinned = mesh_rdma_pin(&link->link, bounce->region, error);
-    if (!is_pinned || !atomic_compare_exchange_strong(&link->bounce, &none, bounce))
+    bounce->region = mesh_region_new_temporary(bounce->bytes, sizeof bounce->bytes, true, 0);
+    bool is_registered = mesh_rdma_register(&link->link, bounce->region, error);
+    if (!is_registered || !atomic_compare_exchange_strong(&link->bounce, &none, bounce))
         discard(bounce);
-    return is_pinned;
+    return is_registered;
 }
 
 void mesh_rdma_bounce_close(struct mesh_rdma_link *link)
@@ -33,7 +33,7 @@ void mesh_rdma_bounce_copy(struct mesh_rdma_bounce *bounce, uint64_t offset,
                            const struct mesh_slice *slice)
 {
     struct mesh_piece piece;
-    for (struct mesh_walk walk = mesh_slice_walk(slice); mesh_walk_next(&walk, &piece);) {
+    for (struct mesh_iter iter = mesh_slice_iter(slice); mesh_iter_next(&iter, &piece);) {
         if (slice->transfer->plan.op == MESH_WRITE)
             mesh_copy(bounce->bytes + offset, mesh_piece_local(&piece), piece.length);
         else

@@ -2,7 +2,7 @@
  * costs less than registering them. Only a link's express lane uses it. */
 #pragma once
 
-#include "transports/rdma/rdma.h"
+#include "transports/rdma/link.h"
 
 enum { MESH_RDMA_BOUNCE_BYTES = 32 * MESH_KIB, MESH_RDMA_BOUNCE_SLOTS = 8 };
 
@@ -11,9 +11,9 @@ struct mesh_rdma_bounce {
     char bytes[MESH_RDMA_BOUNCE_SLOTS * MESH_RDMA_BOUNCE_BYTES];
 };
 
-static inline bool mesh_rdma_bounces(const struct mesh_plan *plan)
+static inline bool mesh_rdma_uses_bounce(const struct mesh_plan *plan)
 {
-    return plan->bytes <= MESH_RDMA_BOUNCE_BYTES && plan->has_passing_memory && !plan->gpus;
+    return plan->bytes <= MESH_RDMA_BOUNCE_BYTES && plan->has_temporary_region && !plan->gpus;
 }
 
 static inline uint64_t mesh_rdma_bounce_offset(unsigned serial)

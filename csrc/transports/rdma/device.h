@@ -7,8 +7,8 @@
 
 /* A page that is registered on every device, for traffic that is not the user's. */
 struct mesh_rdma_scratch {
-    uint64_t probed;  /* a peer reads this to prove that a rail works */
-    uint64_t landing; /* our own probes and flushes land here */
+    uint64_t probed; /* a peer reads this to prove that a rail works */
+    uint64_t sink;   /* our own probes and flushes land here */
 };
 
 struct mesh_rdma_device {
@@ -47,3 +47,10 @@ bool mesh_rdma_fail_to_register(struct mesh_error *error, const struct mesh_rdma
                                 const char *what, uint64_t bytes, int code);
 
 bool mesh_rdma_set_nonblocking(int fd);
+
+/* The most that one MR may cover. A larger region is registered as several, which are called
+ * chunks. */
+static inline uint64_t mesh_rdma_chunk_bytes(const struct mesh_rdma_device *device)
+{
+    return MESH_MIN(device->limits.max_mr_size, UINT64_C(1) << 62);
+}

@@ -44,19 +44,19 @@ static struct ibv_mr *register_dma_buf(struct ibv_pd *pd, char *start, uint64_t 
     return chunk;
 }
 
-static bool register_all(struct mesh_rdma_pin *pin, const struct mesh_region *region,
+static bool register_all(struct mesh_rdma_memh *memh, const struct mesh_region *region,
                          unsigned access, bool by_dma_buf)
 {
-    for (uint64_t at = 0; at < region->length; at += pin->chunk_bytes) {
-        struct ibv_pd *pd = pin->device->pd;
-        uint64_t length = MESH_MIN(pin->chunk_bytes, region->length - at);
+    for (uint64_t at = 0; at < region->length; at += memh->chunk_bytes) {
+        struct ibv_pd *pd = memh->device->pd;
+        uint64_t length = MESH_MIN(memh->chunk_bytes, region->length - at);
         struct ibv_mr *chunk = by_dma_buf ? register_dma_buf(pd, region->base + at, length, access)
                                           : ibv_reg_mr(pd, region->base + at, length, access);
         if (!chunk) {
-            mesh_rdma_drop_chunks(pin);
+            mesh_rdma_drop_chunks(memh);
             return false;
         }
-        pin->chunks[pin->chunk_count++] = chunk;
+        memh->chunks[memh->chunk_count++] = chunk;
     }
     return true;
 }
@@ -64,50 +64,51 @@ static bool register_all(struct mesh_rdma_pin *pin, const struct mesh_region *re
 /* How many levels of the PCI tree the two share. */
 static unsigned closeness(const struct mesh_rdma_device *device, const struct mesh_gpu *gpu)
 {
-    char link[PATH_MAX], nic[PATH_MAX], card[PATH_MAX];
+    char link[PATH_MAX], nic[PATH_MAX], gpu_folder[PATH_MAX];
     snprintf(link, sizeof link, "%s/device", device->context->device->ibdev_path);
     if (!realpath(link, nic))
         return 0;
     int length = snprintf(link, sizeof link, "/sys/bus/pci/devices/%s", gpu->bus_id);
     for (int i = 0; i < length; i++)
         link[i] = (char)tolower(link[i]);
-    if (!realpath(link, card))
+    if (!realpath(link, gpu_folder))
         return 0;
     unsigned levels = 0;
-    for (size_t i = 0; nic[i] && nic[i] == card[i]; i++)
+    for (size_t i = 0; nic[i] && nic[i] == gpu_folder[i]; i++)
         levels += nic[i] == '/';
     return levels;
 }
 
-void mesh_rdma_gpu_pin(struct mesh_rdma_pin *pin, const struct mesh_region *region, unsigned access)
+void mesh_rdma_gpu_register(struct mesh_rdma_memh *memh, const struct mesh_region *region,
+                            unsigned access)
 {
-    pin->reach = MESH_RDMA_STAGED;
-    const struct mesh_gpu *gpu = mesh_gpu_enter(region->gpu, &(struct mesh_error){0});
+    memh->access_path = MESH_RDMA_STAGED;
+    const struct mesh_gpu *gpu = mesh_gpu_push(region->gpu, &(struct mesh_error){0});
     if (!gpu)
         return; /* staging meets the same error, and reports it */
     if ((gpu->orders_writes || gpu->can_flush_writes) && !is_managed(region) &&
         make_copies_synchronous(region)) {
-        if (gpu->has_dma_buf && register_all(pin, region, access, true))
-            pin->reach = MESH_RDMA_DMA_BUF;
-        else if (register_all(pin, region, access, false))
-            pin->reach = MESH_RDMA_PEER_MEMORY;
-        pin->closeness = closeness(pin->device, gpu);
+        if (gpu->has_dma_buf && register_all(memh, region, access, true))
+            memh->access_path = MESH_RDMA_DMA_BUF;
+        else if (register_all(memh, region, access, false))
+            memh->access_path = MESH_RDMA_PEER_MEMORY;
+        memh->closeness = closeness(memh->device, gpu);
     }
-    mesh_gpu_leave();
+    mesh_cuda_pop();
 }
 
 bool mesh_rdma_gpu_flush(uint32_t gpus, struct mesh_error *error)
 {
     bool ok = true;
     for (; ok && gpus; gpus &= gpus - 1) {
-        const struct mesh_gpu *gpu = mesh_gpu_enter((unsigned)__builtin_ctz(gpus), error);
+        const struct mesh_gpu *gpu = mesh_gpu_push((unsigned)__builtin_ctz(gpus), error);
         if (!gpu)
             return false;
         ok =
             gpu->orders_writes || MESH_CUDA(error, cuFlushGPUDirectRDMAWrites,
                                             MESH_CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TARGET_CURRENT_CTX,
                                             MESH_CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_OWNER);
-        mesh_gpu_leave();
+        mesh_cuda_pop();
     }
     return ok;
 }

@@ -1,9 +1,11 @@
-/* Turns each slice into one chain of work requests, of which only the last is signalled. */
+#include "transports/rdma/lane.h"
+
 #include <string.h>
 
 #include "link/peer.h"
 #include "transports/rdma/bounce.h"
 #include "transports/rdma/gpu.h"
+#include "transports/rdma/memory.h"
 
 enum {
     SLICE_BYTES = 512 * MESH_KIB,
@@ -65,15 +67,15 @@ static uint64_t locate(uint64_t offset, uint64_t chunk_bytes, uint64_t *length)
 static void append_piece(struct rdma_lane *self, enum ibv_wr_opcode opcode, struct mesh_piece piece,
                          struct mesh_region *local)
 {
-    const struct mesh_rdma_pin *pin = (void *)mesh_region_pin(local, self->pair->device);
-    const struct mesh_rdma_binding *remote = (void *)piece.pair->remote->binding;
+    const struct mesh_rdma_memh *memh = (void *)mesh_region_memh(local, self->pair->device);
+    const struct mesh_rdma_rkey *remote = (void *)piece.pair->remote->rkey;
     while (piece.length) {
         uint64_t length = piece.length;
-        uint64_t here = locate(piece.local_offset, pin->chunk_bytes, &length);
+        uint64_t here = locate(piece.local_offset, memh->chunk_bytes, &length);
         uint64_t there =
             locate(piece.remote_offset, remote->rails[self->rail].chunk_bytes, &length);
         struct ibv_sge buffer = {(uintptr_t)local->base + piece.local_offset, (uint32_t)length,
-                                 pin->chunks[here]->lkey};
+                                 memh->chunks[here]->lkey};
         append(self, opcode, buffer, remote->address + piece.remote_offset,
                remote->rails[self->rail].rkeys[there]);
         if (local->gpu) /* inlining is a copy by the CPU */
@@ -89,15 +91,15 @@ static void append_flush(struct rdma_lane *self)
 {
     const struct mesh_rdma_device *device = self->pair->device;
     const struct ibv_send_wr *last = &self->chain[self->chained - 1];
-    struct ibv_sge landing = {(uintptr_t)&device->scratch->landing, 1, device->scratch_mr->lkey};
-    append(self, IBV_WR_RDMA_READ, landing, last->wr.rdma.remote_addr + last->sg_list->length - 1,
+    struct ibv_sge sink = {(uintptr_t)&device->scratch->sink, 1, device->scratch_mr->lkey};
+    append(self, IBV_WR_RDMA_READ, sink, last->wr.rdma.remote_addr + last->sg_list->length - 1,
            last->wr.rdma.rkey);
 }
 
 static struct mesh_rdma_bounce *bounce_for(struct rdma_lane *self, const struct mesh_slice *slice)
 {
     struct mesh_rdma_link *link = (struct mesh_rdma_link *)self->lane.link;
-    return mesh_rdma_bounces(&slice->transfer->plan) ? atomic_load(&link->bounce) : NULL;
+    return mesh_rdma_uses_bounce(&slice->transfer->plan) ? atomic_load(&link->bounce) : NULL;
 }
 
 static void append_slice(struct rdma_lane *self, enum ibv_wr_opcode opcode,
@@ -109,7 +111,7 @@ static void append_slice(struct rdma_lane *self, enum ibv_wr_opcode opcode,
         mesh_rdma_bounce_copy(bounce, bounced, slice);
     struct mesh_piece piece;
     const struct mesh_remote *last = NULL;
-    for (struct mesh_walk walk = mesh_slice_walk(slice); mesh_walk_next(&walk, &piece);) {
+    for (struct mesh_iter iter = mesh_slice_iter(slice); mesh_iter_next(&iter, &piece);) {
         const struct mesh_remote *next = piece.pair->remote;
         /* A read pushes only the writes to its own device, and the next region may be another's. */
         if (opcode == IBV_WR_RDMA_WRITE && last && last != next &&
@@ -130,7 +132,7 @@ static void complete_oldest(struct rdma_lane *self)
     if (bounce && slice->transfer->plan.op == MESH_READ)
         mesh_rdma_bounce_copy(bounce, mesh_rdma_bounce_offset(self->bounces_ended), slice);
     self->bounces_ended += bounce != NULL;
-    self->free_slots += (uint32_t)slice->mark;
+    self->free_slots += (uint32_t)slice->transport_data;
     const struct mesh_plan *plan = &slice->transfer->plan;
     struct mesh_error error;
     bool ok = !plan->gpus || plan->op != MESH_READ || mesh_rdma_gpu_flush(plan->gpus, &error);
@@ -149,7 +151,7 @@ static bool post_slice(struct rdma_lane *self, struct mesh_slice *slice)
     struct ibv_send_wr *refused, *last = &self->chain[self->chained - 1];
     last->next = NULL;
     last->send_flags |= IBV_SEND_SIGNALED;
-    slice->mark = self->chained;
+    slice->transport_data = self->chained;
     self->free_slots -= self->chained;
     /* Part of a refused chain may be live, so the slice ends only when the queue pair does. */
     int code = ibv_post_send(self->pair->qp, self->chain, &refused);
@@ -212,7 +214,7 @@ static bool reap_completions(struct rdma_lane *self)
     return count;
 }
 
-static bool pump(struct mesh_lane *lane)
+static bool progress(struct mesh_lane *lane)
 {
     struct rdma_lane *self = (struct rdma_lane *)lane;
     bool reaped = (lane->in_flight || self->is_fencing) && reap_completions(self);
@@ -240,7 +242,7 @@ static void close_lane(struct mesh_lane *lane)
 
 struct mesh_lane *mesh_rdma_lane(struct mesh_rdma_queue_pair *pair, unsigned rail)
 {
-    static const struct mesh_lane_ops ops = {pump, post, arm, NULL, close_lane};
+    static const struct mesh_lane_ops ops = {progress, post, arm, NULL, close_lane};
     /* A slice within every limit needs no more splitting for size, and crosses one seam a side. */
     uint64_t largest = MESH_MIN(MESH_MIN(pair->here.max_message, pair->there.max_message),
                                 MESH_MIN(pair->here.chunk_bytes, pair->there.chunk_bytes));

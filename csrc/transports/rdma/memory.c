@@ -4,52 +4,33 @@
 
 #include <errno.h>
 #include <linux/mempolicy.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include "transports/rdma/bounce.h"
 #include "transports/rdma/gpu.h"
 
-struct grant {
-    uint64_t address, reach;
+struct packed_rkey {
+    uint64_t address, access_path;
     uint32_t rkeys[];
 };
-
-uint64_t mesh_rdma_chunk_bytes(const struct mesh_rdma_device *device)
-{
-    return MESH_MIN(device->limits.max_mr_size, UINT64_C(1) << 62);
-}
 
 static uint64_t count_chunks(uint64_t length, uint64_t chunk_bytes)
 {
     return length / chunk_bytes + (length % chunk_bytes != 0);
 }
 
-void mesh_rdma_drop_chunks(struct mesh_rdma_pin *pin)
+static void release_memh(struct mesh_memh *base)
 {
-    for (size_t i = 0; i < pin->chunk_count; i++) {
-        /* This fails only with memory windows bound, which we never make, or a dead device. */
-        int code = ibv_dereg_mr(pin->chunks[i]);
-        if (code)
-            fprintf(stderr, "meshrdma: ibv_dereg_mr on %s failed: %s\n",
-                    mesh_rdma_device_name(pin->device), strerror(code));
-    }
-    pin->chunk_count = 0;
+    struct mesh_rdma_memh *memh = (struct mesh_rdma_memh *)base;
+    mesh_rdma_drop_chunks(memh);
+    mesh_rdma_device_unref(memh->device);
+    free(memh);
 }
 
-static void release_pin(struct mesh_pin *base)
-{
-    struct mesh_rdma_pin *pin = (struct mesh_rdma_pin *)base;
-    mesh_rdma_drop_chunks(pin);
-    mesh_rdma_device_unref(pin->device);
-    free(pin);
-}
-
-static struct mesh_rdma_pin *make_pin(struct mesh_rdma_device *device, struct mesh_region *region,
-                                      struct mesh_error *error)
+static struct mesh_rdma_memh *make_memh(struct mesh_rdma_device *device, struct mesh_region *region,
+                                        struct mesh_error *error)
 {
     /* Relaxed ordering is safe: a write counts as done only after a read has flushed it. */
     unsigned access = (unsigned)IBV_ACCESS_RELAXED_ORDERING |
@@ -58,150 +39,127 @@ static struct mesh_rdma_pin *make_pin(struct mesh_rdma_device *device, struct me
                       (region->access & MESH_WRITE ? IBV_ACCESS_REMOTE_WRITE : 0);
     uint64_t chunk_bytes = mesh_rdma_chunk_bytes(device);
     uint64_t count = count_chunks(region->length, chunk_bytes);
-    struct mesh_rdma_pin *pin = mesh_alloc_zeroed(sizeof *pin + count * sizeof *pin->chunks);
-    pin->pin = (struct mesh_pin){.owner = device, .release = release_pin};
-    pin->device = mesh_rdma_device_ref(device);
-    pin->chunk_bytes = chunk_bytes;
+    struct mesh_rdma_memh *memh = mesh_alloc_zeroed(sizeof *memh + count * sizeof *memh->chunks);
+    memh->memh = (struct mesh_memh){.owner = device, .release = release_memh};
+    memh->device = mesh_rdma_device_ref(device);
+    memh->chunk_bytes = chunk_bytes;
     if (region->gpu) {
-        pin->numa_node = -1;
-        mesh_rdma_gpu_pin(pin, region, access);
-        return pin;
+        memh->numa_node = -1;
+        mesh_rdma_gpu_register(memh, region, access);
+        return memh;
     }
     for (uint64_t at = 0; at < region->length; at += chunk_bytes) {
         struct ibv_mr *chunk = ibv_reg_mr(device->pd, region->base + at,
                                           MESH_MIN(chunk_bytes, region->length - at), access);
         if (!chunk) {
             mesh_rdma_fail_to_register(error, device, region->name, region->length, errno);
-            release_pin(&pin->pin);
+            release_memh(&memh->memh);
             return NULL;
         }
-        pin->chunks[pin->chunk_count++] = chunk;
+        memh->chunks[memh->chunk_count++] = chunk;
     }
-    if (syscall(SYS_get_mempolicy, &pin->numa_node, NULL, 0, region->base,
+    if (syscall(SYS_get_mempolicy, &memh->numa_node, NULL, 0, region->base,
                 MPOL_F_NODE | MPOL_F_ADDR))
-        pin->numa_node = -1;
-    return pin;
+        memh->numa_node = -1;
+    return memh;
 }
 
-bool mesh_rdma_pin(struct mesh_link *base, struct mesh_region *region, struct mesh_error *error)
+bool mesh_rdma_register(struct mesh_link *base, struct mesh_region *region,
+                        struct mesh_error *error)
 {
     struct mesh_rdma_link *link = (struct mesh_rdma_link *)base;
-    struct mesh_rdma_pin *made[MESH_RDMA_MAX_RAILS];
+    struct mesh_rdma_memh *made[MESH_RDMA_MAX_RAILS];
     unsigned count = 0;
     bool ok = true;
-    pthread_mutex_lock(&region->pinning);
+    pthread_mutex_lock(&region->memh_lock);
     for (unsigned rail = 0; ok && rail < link->rail_count; rail++) {
         struct mesh_rdma_device *device = link->rails[rail].device;
-        if (mesh_region_pin(region, device))
+        if (mesh_region_memh(region, device))
             continue;
-        made[count] = make_pin(device, region, error);
+        made[count] = make_memh(device, region, error);
         ok = made[count] != NULL;
         count += ok;
     }
     /* All rails or none, so that a failure leaves nothing half registered. */
     for (unsigned i = 0; i < count; i++) {
         if (ok)
-            mesh_region_add_pin(region, &made[i]->pin);
+            mesh_region_add_memh(region, &made[i]->memh);
         else
-            release_pin(&made[i]->pin);
+            release_memh(&made[i]->memh);
     }
-    pthread_mutex_unlock(&region->pinning);
+    pthread_mutex_unlock(&region->memh_lock);
     return ok &&
-           (link->can_stage || mesh_rdma_reach_of(link, region) != MESH_RDMA_STAGED ||
+           (link->can_stage || mesh_rdma_access_path_of(link, region) != MESH_RDMA_STAGED ||
             mesh_fail(error, MESH_REGISTRATION_FAILED,
                       "the NIC cannot reach the device memory of '%s', and this link was made "
                       "when neither end had a GPU; disconnect, and connect again",
                       region->name));
 }
 
-enum mesh_rdma_reach mesh_rdma_reach_of(const struct mesh_rdma_link *link,
-                                        struct mesh_region *region)
+enum mesh_rdma_access_path mesh_rdma_access_path_of(const struct mesh_rdma_link *link,
+                                                    struct mesh_region *region)
 {
-    enum mesh_rdma_reach reach = MESH_RDMA_HOST;
+    enum mesh_rdma_access_path access_path = MESH_RDMA_HOST;
     for (unsigned rail = 0; region->gpu && rail < link->rail_count; rail++)
-        reach = MESH_MAX(
-            reach,
-            ((struct mesh_rdma_pin *)mesh_region_pin(region, link->rails[rail].device))->reach);
-    return reach;
+        access_path =
+            MESH_MAX(access_path,
+                     ((struct mesh_rdma_memh *)mesh_region_memh(region, link->rails[rail].device))
+                         ->access_path);
+    return access_path;
 }
 
-bool mesh_rdma_prepare(struct mesh_link *base, const struct mesh_plan *plan,
-                       struct mesh_error *error)
-{
-    if (mesh_rdma_bounces(plan))
-        return mesh_rdma_bounce_open((struct mesh_rdma_link *)base, error);
-    for (size_t i = 0; i < plan->pair_count; i++)
-        if (!mesh_rdma_pin(base, plan->pairs[i].local, error))
-            return false;
-    return true;
-}
-
-bool mesh_rdma_is_ready(struct mesh_link *base, const struct mesh_plan *plan)
+void *mesh_rdma_pack_rkey(struct mesh_link *base, struct mesh_region *region, size_t *length)
 {
     struct mesh_rdma_link *link = (struct mesh_rdma_link *)base;
-    if (mesh_rdma_bounces(plan))
-        return atomic_load(&link->bounce);
-    for (size_t i = 0; i < plan->pair_count; i++)
-        for (unsigned rail = 0; rail < link->rail_count; rail++)
-            if (!mesh_region_pin(plan->pairs[i].local, link->rails[rail].device))
-                return false;
-    for (size_t i = 0; plan->gpus && !link->can_stage && i < plan->pair_count; i++)
-        if (mesh_rdma_reach_of(link, plan->pairs[i].local) == MESH_RDMA_STAGED)
-            return false; /* for `prepare` to refuse */
-    return true;
-}
-
-void *mesh_rdma_grant(struct mesh_link *base, struct mesh_region *region, size_t *length)
-{
-    struct mesh_rdma_link *link = (struct mesh_rdma_link *)base;
-    const struct mesh_rdma_pin *pins[MESH_RDMA_MAX_RAILS];
-    enum mesh_rdma_reach reach = mesh_rdma_reach_of(link, region);
-    unsigned rails = reach == MESH_RDMA_STAGED ? 0 : link->rail_count;
-    *length = sizeof(struct grant);
+    const struct mesh_rdma_memh *memhs[MESH_RDMA_MAX_RAILS];
+    enum mesh_rdma_access_path access_path = mesh_rdma_access_path_of(link, region);
+    unsigned rails = access_path == MESH_RDMA_STAGED ? 0 : link->rail_count;
+    *length = sizeof(struct packed_rkey);
     for (unsigned rail = 0; rail < rails; rail++) {
-        pins[rail] = (struct mesh_rdma_pin *)mesh_region_pin(region, link->rails[rail].device);
-        *length += pins[rail]->chunk_count * sizeof(uint32_t);
+        memhs[rail] = (struct mesh_rdma_memh *)mesh_region_memh(region, link->rails[rail].device);
+        *length += memhs[rail]->chunk_count * sizeof(uint32_t);
     }
-    struct grant *grant = mesh_alloc_zeroed(*length);
-    *grant = (struct grant){(uintptr_t)region->base, reach};
-    uint32_t *rkey = grant->rkeys;
+    struct packed_rkey *packed = mesh_alloc_zeroed(*length);
+    *packed = (struct packed_rkey){(uintptr_t)region->base, access_path};
+    uint32_t *next = packed->rkeys;
     for (unsigned rail = 0; rail < rails; rail++)
-        for (size_t i = 0; i < pins[rail]->chunk_count; i++)
-            *rkey++ = pins[rail]->chunks[i]->rkey;
-    return grant;
+        for (size_t i = 0; i < memhs[rail]->chunk_count; i++)
+            *next++ = memhs[rail]->chunks[i]->rkey;
+    return packed;
 }
 
-static void release_binding(struct mesh_binding *binding)
+static void release_rkey(struct mesh_rkey *rkey)
 {
-    free(binding);
+    free(rkey);
 }
 
-struct mesh_binding *mesh_rdma_bind(struct mesh_link *base, const struct mesh_remote *remote,
-                                    const void *grant, size_t length, struct mesh_error *error)
+struct mesh_rkey *mesh_rdma_unpack_rkey(struct mesh_link *base, const struct mesh_remote *remote,
+                                        const void *packed, size_t length, struct mesh_error *error)
 {
     struct mesh_rdma_link *link = (struct mesh_rdma_link *)base;
-    struct grant head = {0};
-    memcpy(&head, grant, MESH_MIN(length, sizeof head));
-    unsigned rails = head.reach == MESH_RDMA_STAGED ? 0 : link->rail_count;
+    struct packed_rkey head = {0};
+    memcpy(&head, packed, MESH_MIN(length, sizeof head));
+    unsigned rails = head.access_path == MESH_RDMA_STAGED ? 0 : link->rail_count;
     uint64_t key_count = 0;
     for (unsigned rail = 0; rail < rails; rail++)
         key_count += count_chunks(remote->length, link->rails[rail].remote_chunk_bytes);
     size_t key_bytes = key_count * sizeof(uint32_t);
-    if (length != sizeof head + key_bytes || head.reach > MESH_RDMA_STAGED ||
+    if (length != sizeof head + key_bytes || head.access_path > MESH_RDMA_STAGED ||
         (!rails && !link->can_stage)) {
-        mesh_fail(error, MESH_REGISTRATION_FAILED, "the grant of '%s' is malformed", remote->name);
+        mesh_fail(error, MESH_REGISTRATION_FAILED, "the packed rkey of '%s' is malformed",
+                  remote->name);
         return NULL;
     }
-    struct mesh_rdma_binding *binding = mesh_alloc_zeroed(sizeof *binding + key_bytes);
-    binding->binding.release = release_binding;
-    binding->address = head.address;
-    binding->reach = (enum mesh_rdma_reach)head.reach;
-    memcpy(binding->keys, (const char *)grant + sizeof head, key_bytes);
-    const uint32_t *rkeys = binding->keys;
+    struct mesh_rdma_rkey *rkey = mesh_alloc_zeroed(sizeof *rkey + key_bytes);
+    rkey->rkey.release = release_rkey;
+    rkey->address = head.address;
+    rkey->access_path = (enum mesh_rdma_access_path)head.access_path;
+    memcpy(rkey->keys, (const char *)packed + sizeof head, key_bytes);
+    const uint32_t *rkeys = rkey->keys;
     for (unsigned rail = 0; rail < rails; rail++) {
-        binding->rails[rail].chunk_bytes = link->rails[rail].remote_chunk_bytes;
-        binding->rails[rail].rkeys = rkeys;
-        rkeys += count_chunks(remote->length, binding->rails[rail].chunk_bytes);
+        rkey->rails[rail].chunk_bytes = link->rails[rail].remote_chunk_bytes;
+        rkey->rails[rail].rkeys = rkeys;
+        rkeys += count_chunks(remote->length, rkey->rails[rail].chunk_bytes);
     }
-    return &binding->binding;
+    return &rkey->rkey;
 }

@@ -1,8 +1,15 @@
 /* meshrdma._transports._rdma: the only part of the package that is linked to libibverbs. */
-#include "transports/rdma/objects.h"
+#include "transports/rdma/module_device.h"
 
-const struct mesh_python_api *api;
-PyTypeObject *device_type;
+#include "transports/rdma/rdma.h"
+
+/* It leaves the queue pair alone in a forked child. `pair` is null once a link has taken it. */
+typedef struct {
+    PyObject ob_base;
+    struct mesh_rdma_queue_pair *pair;
+    unsigned fork_depth;
+} QueuePairObject;
+
 static PyTypeObject *queue_pair_type;
 
 static PyObject *queue_pair_new(PyTypeObject *type, PyObject *arguments, PyObject *keywords)

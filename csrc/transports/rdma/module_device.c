@@ -1,5 +1,7 @@
-/* Reports what a device says of itself. Choosing among ports and GIDs is the agent's business. */
-#include "transports/rdma/objects.h"
+#include "transports/rdma/module_device.h"
+
+const struct mesh_python_api *api;
+PyTypeObject *device_type;
 
 PyObject *list_devices(PyObject *module, PyObject *unused)
 {

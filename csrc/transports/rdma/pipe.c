@@ -3,7 +3,7 @@
 #include <errno.h>
 #include <stdlib.h>
 
-#include "base/copy.h"
+#include "base/cpu_quirks.h"
 
 enum {
     MESSAGE_BYTES = 128 * MESH_KIB,
@@ -26,7 +26,7 @@ struct rdma_pipe {
     unsigned arrived, emptied; /* index `inbox` */
     struct {
         uint32_t slot, start, end;
-    } inbox[WINDOW];
+    } pending[WINDOW];
     char receiving[RECEIVES][MESSAGE_BYTES], sending[WINDOW][MESSAGE_BYTES];
 };
 
@@ -70,9 +70,9 @@ static void take_completion(struct rdma_pipe *self, const struct ibv_wc *done)
     } else if (self->arrived - self->emptied == WINDOW) {
         note(self, EPROTO);
     } else {
-        self->inbox[self->arrived % WINDOW].slot = slot;
-        self->inbox[self->arrived % WINDOW].start = 0;
-        self->inbox[self->arrived++ % WINDOW].end = done->byte_len;
+        self->pending[self->arrived % WINDOW].slot = slot;
+        self->pending[self->arrived % WINDOW].start = 0;
+        self->pending[self->arrived++ % WINDOW].end = done->byte_len;
     }
 }
 
@@ -136,11 +136,11 @@ static ssize_t receive_parts(struct mesh_pipe *pipe, struct iovec *parts, unsign
     reap(self);
     while (!self->error && self->emptied != self->arrived && at.part < at.end) {
         unsigned oldest = self->emptied % WINDOW;
-        uint32_t slot = self->inbox[oldest].slot, *start = &self->inbox[oldest].start;
+        uint32_t slot = self->pending[oldest].slot, *start = &self->pending[oldest].start;
         uint32_t length =
-            copy(&at, self->receiving[slot] + *start, self->inbox[oldest].end - *start, false);
+            copy(&at, self->receiving[slot] + *start, self->pending[oldest].end - *start, false);
         total += length;
-        if ((*start += length) < self->inbox[oldest].end)
+        if ((*start += length) < self->pending[oldest].end)
             break;
         post_receive(self, slot);
         if (++self->emptied % CREDIT_LUMP == 0)

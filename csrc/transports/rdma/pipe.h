@@ -4,7 +4,7 @@
  * emptied, so a slow one never causes a receiver-not-ready stall. */
 #pragma once
 
-#include "bytestream/stream.h"
+#include "bytestream/pipe.h"
 #include "transports/rdma/queue_pair.h"
 
 /* Takes over the queue pair in any case. The other end must not send until this has returned. */

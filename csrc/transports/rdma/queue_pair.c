@@ -7,7 +7,6 @@
 #include <sys/random.h>
 
 #include "base/fork.h"
-#include "transports/rdma/memory.h"
 
 enum {
     SEND_SLOTS = 1024,
@@ -47,15 +46,15 @@ static bool create_queues(struct mesh_rdma_queue_pair *pair, struct mesh_error *
 
     /* The inline limit cannot be queried, and advertised depths may be out of reach: back off. */
     for (uint32_t inline_bytes = INLINE_BYTES; slots >= MIN_SEND_SLOTS;) {
-        struct ibv_qp_init_attr wish = {
+        struct ibv_qp_init_attr attributes = {
             .send_cq = pair->cq,
             .recv_cq = pair->cq,
             .qp_type = IBV_QPT_RC,
             .cap = {(uint32_t)slots, MESH_RDMA_RECEIVES, 1, 1, inline_bytes},
         };
-        if ((pair->qp = ibv_create_qp(device->pd, &wish))) {
+        if ((pair->qp = ibv_create_qp(device->pd, &attributes))) {
             pair->send_slots = (uint32_t)slots;
-            pair->inline_bytes = MESH_MIN(wish.cap.max_inline_data, inline_bytes);
+            pair->inline_bytes = MESH_MIN(attributes.cap.max_inline_data, inline_bytes);
             return true;
         }
         if (inline_bytes)
@@ -227,12 +226,12 @@ static bool await_completion(struct mesh_rdma_queue_pair *pair, uint64_t deadlin
 int mesh_rdma_queue_pair_post_probe(struct mesh_rdma_queue_pair *pair, uint64_t id)
 {
     struct mesh_rdma_device *device = pair->device;
-    struct ibv_sge landing = {(uintptr_t)&device->scratch->landing, sizeof(uint64_t),
-                              device->scratch_mr->lkey};
+    struct ibv_sge sink = {(uintptr_t)&device->scratch->sink, sizeof(uint64_t),
+                           device->scratch_mr->lkey};
     struct ibv_send_wr *refused;
     struct ibv_send_wr read = {
         .wr_id = id,
-        .sg_list = &landing,
+        .sg_list = &sink,
         .num_sge = 1,
         .opcode = IBV_WR_RDMA_READ,
         .send_flags = IBV_SEND_SIGNALED,

@@ -2,8 +2,11 @@
 
 #include <stdio.h>
 
+#include "bytestream/client.h"
+#include "bytestream/server.h"
 #include "link/peer.h"
 #include "transports/rdma/bounce.h"
+#include "transports/rdma/lane.h"
 #include "transports/rdma/memory.h"
 #include "transports/rdma/pipe.h"
 
@@ -27,24 +30,25 @@ static uint32_t bit_of_node(int node)
     return node >= 0 && node < NUMA_QUEUES ? 1u << node : 0;
 }
 
-static enum mesh_rdma_reach reach_of(const struct mesh_rdma_link *link,
-                                     const struct mesh_plan *plan)
+static enum mesh_rdma_access_path access_path_of(const struct mesh_rdma_link *link,
+                                                 const struct mesh_plan *plan)
 {
-    enum mesh_rdma_reach reach = MESH_RDMA_HOST;
+    enum mesh_rdma_access_path access_path = MESH_RDMA_HOST;
     for (const struct mesh_pair *pair = plan->pairs; pair < plan->pairs + plan->pair_count;
          pair++) {
-        reach = MESH_MAX(reach, mesh_rdma_reach_of(link, pair->local));
-        reach = MESH_MAX(reach, ((struct mesh_rdma_binding *)pair->remote->binding)->reach);
+        access_path = MESH_MAX(access_path, mesh_rdma_access_path_of(link, pair->local));
+        access_path =
+            MESH_MAX(access_path, ((struct mesh_rdma_rkey *)pair->remote->rkey)->access_path);
     }
-    return reach;
+    return access_path;
 }
 
 static const char *gpu_path(struct mesh_link *link, const struct mesh_plan *plan, int queue)
 {
     if (queue == QUEUE_STAGED_EXPRESS || queue == QUEUE_STAGED_BULK)
         return NULL;
-    return reach_of((struct mesh_rdma_link *)link, plan) == MESH_RDMA_DMA_BUF ? "dma-buf"
-                                                                              : "peer-memory";
+    return access_path_of((struct mesh_rdma_link *)link, plan) == MESH_RDMA_DMA_BUF ? "dma-buf"
+                                                                                    : "peer-memory";
 }
 
 /* Traffic between a GPU and a distant NIC crosses the CPU's root complex, at a fraction of the
@@ -55,7 +59,8 @@ static int queue_near_gpu(const struct mesh_rdma_link *link, struct mesh_region 
     unsigned best = 0;
     for (unsigned rail = 0; rail < link->rail_count; rail++) {
         unsigned closeness =
-            ((struct mesh_rdma_pin *)mesh_region_pin(region, link->rails[rail].device))->closeness;
+            ((struct mesh_rdma_memh *)mesh_region_memh(region, link->rails[rail].device))
+                ->closeness;
         if (closeness >= best)
             queue = closeness > best ? FIRST_RAIL_QUEUE + (int)rail : MESH_QUEUE_BULK;
         best = MESH_MAX(best, closeness);
@@ -66,17 +71,42 @@ static int queue_near_gpu(const struct mesh_rdma_link *link, struct mesh_region 
 static int route(struct mesh_link *base, const struct mesh_plan *plan)
 {
     struct mesh_rdma_link *link = (struct mesh_rdma_link *)base;
-    if (plan->involves_gpu && reach_of(link, plan) == MESH_RDMA_STAGED)
+    if (plan->involves_gpu && access_path_of(link, plan) == MESH_RDMA_STAGED)
         return plan->bytes <= EXPRESS_BYTES ? QUEUE_STAGED_EXPRESS : QUEUE_STAGED_BULK;
     if (plan->bytes <= EXPRESS_BYTES)
         return MESH_QUEUE_EXPRESS;
     if (plan->pieces->pair->local->gpu)
         return queue_near_gpu(link, plan->pieces->pair->local);
     int node =
-        ((struct mesh_rdma_pin *)mesh_region_pin(plan->pieces->pair->local, link->rails->device))
+        ((struct mesh_rdma_memh *)mesh_region_memh(plan->pieces->pair->local, link->rails->device))
             ->numa_node;
     bool has_near_rail = link->numa_nodes & bit_of_node(node);
     return has_near_rail && plan->bytes <= NEAR_BYTES ? FIRST_NUMA_QUEUE + node : MESH_QUEUE_BULK;
+}
+
+static bool prepare(struct mesh_link *base, const struct mesh_plan *plan, struct mesh_error *error)
+{
+    if (mesh_rdma_uses_bounce(plan))
+        return mesh_rdma_bounce_open((struct mesh_rdma_link *)base, error);
+    for (size_t i = 0; i < plan->pair_count; i++)
+        if (!mesh_rdma_register(base, plan->pairs[i].local, error))
+            return false;
+    return true;
+}
+
+static bool is_ready(struct mesh_link *base, const struct mesh_plan *plan)
+{
+    struct mesh_rdma_link *link = (struct mesh_rdma_link *)base;
+    if (mesh_rdma_uses_bounce(plan))
+        return atomic_load(&link->bounce);
+    for (size_t i = 0; i < plan->pair_count; i++)
+        for (unsigned rail = 0; rail < link->rail_count; rail++)
+            if (!mesh_region_memh(plan->pairs[i].local, link->rails[rail].device))
+                return false;
+    for (size_t i = 0; plan->gpus && !link->can_stage && i < plan->pair_count; i++)
+        if (mesh_rdma_access_path_of(link, plan->pairs[i].local) == MESH_RDMA_STAGED)
+            return false; /* for `prepare` to refuse */
+    return true;
 }
 
 static void close_link(struct mesh_link *base)
@@ -92,11 +122,11 @@ struct mesh_link *mesh_rdma_link_new(struct mesh_peer *peer)
     static const struct mesh_transport rdma = {
         .route = route,
         .gpu_path = gpu_path,
-        .pin = mesh_rdma_pin,
-        .prepare = mesh_rdma_prepare,
-        .is_ready = mesh_rdma_is_ready,
-        .grant = mesh_rdma_grant,
-        .bind = mesh_rdma_bind,
+        .register_memory = mesh_rdma_register,
+        .prepare = prepare,
+        .is_ready = is_ready,
+        .pack_rkey = mesh_rdma_pack_rkey,
+        .unpack_rkey = mesh_rdma_unpack_rkey,
         .close = close_link,
     };
     return mesh_link_new(sizeof(struct mesh_rdma_link), &rdma, peer);
@@ -127,7 +157,7 @@ bool mesh_rdma_link_add(struct mesh_link *base, struct mesh_rdma_queue_pair *pai
     lane->queues = 1u << MESH_QUEUE_BULK | bit_of_node(numa_node) << FIRST_NUMA_QUEUE |
                    1u << (FIRST_RAIL_QUEUE + index) |
                    (base->lane_count ? 0 : 1u << MESH_QUEUE_EXPRESS);
-    lane->thread = index;
+    lane->thread_index = index;
     mesh_link_add_lane(base, lane);
     return true;
 }
@@ -138,8 +168,8 @@ bool mesh_rdma_link_add_pipe(struct mesh_link *link, struct mesh_rdma_queue_pair
     struct mesh_pipe *pipe = mesh_rdma_pipe(pair, error);
     if (!pipe)
         return false;
-    struct mesh_lane *lane =
-        is_client ? mesh_stream_client(pipe, STAGED_SLICE_PIECES) : mesh_stream_server(pipe);
+    struct mesh_lane *lane = is_client ? mesh_bytestream_client(pipe, STAGED_SLICE_PIECES)
+                                       : mesh_bytestream_server(pipe);
     if (!lane)
         return mesh_fail(error, MESH_TRANSPORT_UNAVAILABLE, "no memory for a lane's buffers");
     if (is_client) {

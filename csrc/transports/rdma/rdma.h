@@ -4,23 +4,8 @@
  * large transfers are striped over all lanes. */
 #pragma once
 
-#include "link/link.h"
+#include "transports/rdma/link.h"
 #include "transports/rdma/queue_pair.h"
-
-enum { MESH_RDMA_MAX_RAILS = 16 };
-
-struct mesh_rdma_link {
-    struct mesh_link link;
-    unsigned rail_count;
-    bool can_stage;
-    struct mesh_rdma_rail {
-        struct mesh_rdma_device *device;
-        uint64_t remote_chunk_bytes;
-        char label[160]; /* names both NICs, for errors */
-    } rails[MESH_RDMA_MAX_RAILS];
-    _Atomic(struct mesh_rdma_bounce *) bounce; /* made on first need */
-    uint32_t numa_nodes;                       /* a bit for each node that has a rail */
-};
 
 struct mesh_link *mesh_rdma_link_new(struct mesh_peer *peer);
 
@@ -33,6 +18,3 @@ bool mesh_rdma_link_add(struct mesh_link *link, struct mesh_rdma_queue_pair *pai
  * and a server. */
 bool mesh_rdma_link_add_pipe(struct mesh_link *link, struct mesh_rdma_queue_pair *pair,
                              bool is_client, struct mesh_error *error);
-
-/* Takes over the queue pair. The caller sets the lane's queues. */
-struct mesh_lane *mesh_rdma_lane(struct mesh_rdma_queue_pair *pair, unsigned rail);

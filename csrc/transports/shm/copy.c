@@ -1,28 +1,28 @@
-/* Lanes that reach into the peer's memory themselves, with no help from its threads. */
+#include "transports/shm/copy.h"
+
 #include <errno.h>
 #include <limits.h>
 #include <string.h>
 
-#include "base/copy.h"
-#include "link/peer.h"
-#include "transports/shm/detour.h"
-#include "transports/shm/life.h"
-#include "transports/shm/shm.h"
+#include "base/cpu_quirks.h"
+#include "transports/shm/gpu.h"
+#include "transports/shm/liveness.h"
 
 enum { SLICE_BYTES = MESH_INLINE_BYTES, SLICE_PIECES = 512, DEVICE_SLICE_PIECES = 4096 };
 enum { AT_ONCE_BYTES = 4 * MESH_KIB, AT_ONCE_PIECES = 16 }; /* other threads wait for these */
 
-_Static_assert(SLICE_BYTES <= MESH_INLINE_BYTES, "a slice must fit in the detour");
+_Static_assert((int)SLICE_BYTES <= MESH_BOUNCE_SLICE_BYTES,
+               "a slice must fit in the bounce buffer");
 
 struct copy_lane {
     struct mesh_lane lane;
     unsigned slot;
     struct iovec here[SLICE_PIECES], there[SLICE_PIECES];
-    struct mesh_detour detour;
+    struct mesh_bounce bounce;
 };
 
 /* Returns 0 or an errno value. */
-static int copy_across(pid_t pid, enum mesh_op op, struct iovec *here, struct iovec *there,
+static int copy_by_cma(pid_t pid, enum mesh_op op, struct iovec *here, struct iovec *there,
                        size_t count)
 {
     while (count) {
@@ -44,7 +44,7 @@ static int copy_across(pid_t pid, enum mesh_op op, struct iovec *here, struct io
 
 static void copy_mapped(enum mesh_op op, const struct mesh_piece *piece)
 {
-    char *there = mesh_shm_binding_of(piece->pair)->mapping + piece->remote_offset;
+    char *there = mesh_shm_rkey_of(piece->pair)->mapping + piece->remote_offset;
     if (op == MESH_READ)
         mesh_copy(mesh_piece_local(piece), there, piece->length);
     else
@@ -55,39 +55,39 @@ static int copy_slice(struct copy_lane *self, pid_t pid, const struct mesh_slice
                       struct mesh_error *error)
 {
     if (mesh_lane_serves(&self->lane, MESH_QUEUE_DEVICE_BULK))
-        return mesh_device_copy(slice, error) ? 0 : ENODEV;
+        return mesh_shm_gpu_copy(slice, error) ? 0 : ENODEV;
     enum mesh_op op = slice->transfer->plan.op;
     size_t unmapped = 0;
     struct mesh_piece piece;
-    for (struct mesh_walk walk = mesh_slice_walk(slice); mesh_walk_next(&walk, &piece);) {
-        const struct mesh_shm_binding *remote = mesh_shm_binding_of(piece.pair);
+    for (struct mesh_iter iter = mesh_slice_iter(slice); mesh_iter_next(&iter, &piece);) {
+        const struct mesh_shm_rkey *remote = mesh_shm_rkey_of(piece.pair);
         if (remote->mapping) {
             copy_mapped(op, &piece);
         } else {
             void *there = (void *)(uintptr_t)(remote->address + piece.remote_offset);
-            char *here =
-                mesh_detour_place(&self->detour, op, mesh_piece_local(&piece), there, piece.length);
+            char *here = mesh_bounce_place(&self->bounce, op == MESH_READ, mesh_piece_local(&piece),
+                                           there, piece.length);
             self->here[unmapped] = (struct iovec){here, piece.length};
             self->there[unmapped++] = (struct iovec){there, piece.length};
         }
     }
-    int code = copy_across(pid, op, self->here, self->there, unmapped);
-    mesh_detour_finish(&self->detour, !code);
+    int code = copy_by_cma(pid, op, self->here, self->there, unmapped);
+    mesh_bounce_finish(&self->bounce, !code);
     return code;
 }
 
 /* Returns 0, or why nothing may be copied. In either case the slot must be left. */
-static int enter_slot(struct mesh_shm_link *link, unsigned slot)
+static int acquire_slot(struct mesh_shm_link *link, unsigned slot)
 {
-    atomic_store(&link->gate->slots[slot].in_use, 1);
-    return atomic_load(&link->gate->closed) ? ECONNRESET
-           : mesh_life_is_over(link->life)  ? ESRCH
-                                            : 0;
+    atomic_store(&link->guard->slots[slot].in_use, 1);
+    return atomic_load(&link->guard->closed)       ? ECONNRESET
+           : mesh_liveness_is_dead(link->liveness) ? ESRCH
+                                                   : 0;
 }
 
-static void leave_slot(struct mesh_shm_link *link, unsigned slot)
+static void release_slot(struct mesh_shm_link *link, unsigned slot)
 {
-    atomic_store_explicit(&link->gate->slots[slot].in_use, 0, memory_order_release);
+    atomic_store_explicit(&link->guard->slots[slot].in_use, 0, memory_order_release);
 }
 
 bool mesh_shm_copy_at_once(struct mesh_link *base, const struct mesh_plan *plan)
@@ -97,16 +97,16 @@ bool mesh_shm_copy_at_once(struct mesh_link *base, const struct mesh_plan *plan)
         return false;
     /* With no slice in flight, no lane is using its slot. A lane will report a shut gate. */
     struct mesh_shm_link *link = (struct mesh_shm_link *)base;
-    bool is_open = !enter_slot(link, 0);
-    struct mesh_walk walk =
-        mesh_walk_from((struct mesh_cursor){plan->pieces, 0}, (uint32_t)plan->bytes);
-    for (struct mesh_piece piece; is_open && mesh_walk_next(&walk, &piece);)
+    bool is_open = !acquire_slot(link, 0);
+    struct mesh_iter iter =
+        mesh_iter_from((struct mesh_cursor){plan->pieces, 0}, (uint32_t)plan->bytes);
+    for (struct mesh_piece piece; is_open && mesh_iter_next(&iter, &piece);)
         copy_mapped(plan->op, &piece);
-    leave_slot(link, 0);
+    release_slot(link, 0);
     return is_open;
 }
 
-static bool pump(struct mesh_lane *lane)
+static bool progress(struct mesh_lane *lane)
 {
     struct copy_lane *self = (struct copy_lane *)lane;
     struct mesh_shm_link *link = (struct mesh_shm_link *)lane->link;
@@ -116,10 +116,10 @@ static bool pump(struct mesh_lane *lane)
         return false;
 
     struct mesh_error error;
-    int code = enter_slot(link, self->slot);
+    int code = acquire_slot(link, self->slot);
     if (!code)
         code = copy_slice(self, link->pid, slice, &error);
-    leave_slot(link, self->slot);
+    release_slot(link, self->slot);
 
     if (code == EFAULT) {
         mesh_fail(&error, MESH_ACCESS_DENIED,
@@ -143,18 +143,19 @@ static bool pump(struct mesh_lane *lane)
 
 static void post(struct mesh_lane *lane)
 {
-    pump(lane);
+    progress(lane);
 }
 
 static void close_lane(struct mesh_lane *lane)
 {
-    mesh_detour_free(&((struct copy_lane *)lane)->detour);
+    mesh_bounce_free(&((struct copy_lane *)lane)->bounce);
 }
 
 struct mesh_lane *mesh_shm_copy_lane(unsigned slot, bool posts)
 {
-    static const struct mesh_lane_ops posting = {.pump = pump, .post = post, .close = close_lane};
-    static const struct mesh_lane_ops plain = {.pump = pump, .close = close_lane};
+    static const struct mesh_lane_ops posting = {
+        .progress = progress, .post = post, .close = close_lane};
+    static const struct mesh_lane_ops plain = {.progress = progress, .close = close_lane};
     struct copy_lane *self = mesh_alloc_zeroed(sizeof *self);
     self->slot = slot;
     self->lane.ops = posts ? &posting : &plain;

@@ -1,50 +1,50 @@
 /* meshrdma._transports._shm */
 #include "python/api.h"
 
-#include "transports/shm/life.h"
+#include "transports/shm/liveness.h"
 #include "transports/shm/shm.h"
 
 static const struct mesh_python_api *api;
-static PyTypeObject *life_type;
+static PyTypeObject *liveness_type;
 
 typedef struct {
     PyObject ob_base;
-    struct mesh_life *life; /* null once ended */
+    struct mesh_liveness *liveness; /* null once ended */
     unsigned fork_depth;
-} LifeObject;
+} LivenessObject;
 
-static PyObject *life_new(PyTypeObject *type, PyObject *arguments, PyObject *keywords)
+static PyObject *liveness_new(PyTypeObject *type, PyObject *arguments, PyObject *keywords)
 {
-    LifeObject *self = (LifeObject *)PyType_GenericAlloc(type, 0);
+    LivenessObject *self = (LivenessObject *)PyType_GenericAlloc(type, 0);
     if (!self)
         return NULL;
     struct mesh_error error;
     self->fork_depth = mesh_fork_depth;
-    if ((self->life = mesh_life_begin(&error)))
+    if ((self->liveness = mesh_liveness_start(&error)))
         return (PyObject *)self;
     Py_DECREF(self);
     return api->raise(&error);
 }
 
-static void end(LifeObject *self)
+static void end(LivenessObject *self)
 {
-    if (self->life && self->fork_depth == mesh_fork_depth)
-        mesh_life_end(self->life);
-    self->life = NULL;
+    if (self->liveness && self->fork_depth == mesh_fork_depth)
+        mesh_liveness_stop(self->liveness);
+    self->liveness = NULL;
 }
 
-static PyObject *life_end(LifeObject *self, PyObject *unused)
+static PyObject *liveness_end(LivenessObject *self, PyObject *unused)
 {
     end(self);
     Py_RETURN_NONE;
 }
 
-static PyObject *life_fileno(LifeObject *self, PyObject *unused)
+static PyObject *liveness_fileno(LivenessObject *self, PyObject *unused)
 {
-    return PyLong_FromLong(self->life ? self->life->fd : -1);
+    return PyLong_FromLong(self->liveness ? self->liveness->fd : -1);
 }
 
-static void life_dealloc(LifeObject *self)
+static void liveness_dealloc(LivenessObject *self)
 {
     end(self);
     mesh_python_free(self);
@@ -63,7 +63,7 @@ static PyObject *open_link(PyObject *module, PyObject *owner)
         Py_XDECREF(wrapped);
         return wrapped ? api->raise(&error) : NULL;
     }
-    return Py_BuildValue("N[iii]", wrapped, link->own_gate_fd,
+    return Py_BuildValue("N[iii]", wrapped, link->own_guard_fd,
                          link->own_doorbells[MESH_RING_CLIENT],
                          link->own_doorbells[MESH_RING_SERVER]);
 }
@@ -73,9 +73,9 @@ static PyObject *join_link(PyObject *module, PyObject *arguments)
     PyObject *wrapped;
     struct mesh_link *link;
     int socket, fds[MESH_SHM_FDS], pid, probe_error;
-    if (!PyArg_ParseTuple(arguments, "Oi(iiiii)i", &wrapped, &socket, &fds[MESH_SHM_GATE],
+    if (!PyArg_ParseTuple(arguments, "Oi(iiiii)i", &wrapped, &socket, &fds[MESH_SHM_GUARD],
                           &fds[MESH_SHM_CLIENT_DOORBELL], &fds[MESH_SHM_SERVER_DOORBELL],
-                          &fds[MESH_SHM_LIFE], &fds[MESH_SHM_ARENA], &pid) ||
+                          &fds[MESH_SHM_LIVENESS], &fds[MESH_SHM_ARENA], &pid) ||
         !(link = api->link_of(wrapped)))
         return NULL;
     struct mesh_error error;
@@ -86,19 +86,19 @@ static PyObject *join_link(PyObject *module, PyObject *arguments)
 
 PyMODINIT_FUNC PyInit__shm(void)
 {
-    static PyMethodDef life_methods[] = {
-        {"fileno", MESH_METHOD(life_fileno), METH_NOARGS, NULL},
-        {"end", MESH_METHOD(life_end), METH_NOARGS, NULL},
+    static PyMethodDef liveness_methods[] = {
+        {"fileno", MESH_METHOD(liveness_fileno), METH_NOARGS, NULL},
+        {"end", MESH_METHOD(liveness_end), METH_NOARGS, NULL},
         {0},
     };
-    static PyType_Slot life_slots[] = {
-        {Py_tp_new, life_new},
-        {Py_tp_dealloc, life_dealloc},
-        {Py_tp_methods, life_methods},
+    static PyType_Slot liveness_slots[] = {
+        {Py_tp_new, liveness_new},
+        {Py_tp_dealloc, liveness_dealloc},
+        {Py_tp_methods, liveness_methods},
         {0},
     };
-    static PyType_Spec life_spec = {"meshrdma._transports._shm.Life", sizeof(LifeObject), 0,
-                                    Py_TPFLAGS_DEFAULT, life_slots};
+    static PyType_Spec liveness_spec = {"meshrdma._transports._shm.Life", sizeof(LivenessObject), 0,
+                                        Py_TPFLAGS_DEFAULT, liveness_slots};
     static PyMethodDef functions[] = {
         {"open_link", open_link, METH_O, NULL},
         {"join_link", join_link, METH_VARARGS, NULL},
@@ -107,7 +107,7 @@ PyMODINIT_FUNC PyInit__shm(void)
     static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "meshrdma._transports._shm",
                                      .m_size = -1, .m_methods = functions};
     PyObject *module = (api = mesh_python_import_api()) ? PyModule_Create(&definition) : NULL;
-    if (module && !mesh_python_add_type(module, &life_spec, &life_type))
+    if (module && !mesh_python_add_type(module, &liveness_spec, &liveness_type))
         Py_CLEAR(module);
     return module;
 }

@@ -3,12 +3,11 @@
 #include <errno.h>
 #include <stdlib.h>
 
-#include "base/copy.h"
-#include "transports/shm/uncached.h"
+#include "base/cpu_quirks.h"
 
 /* Progress is published this often, so that the two ends copy at the same time. */
 enum { STRIDE = 16 * MESH_KIB, READ_AHEAD = 64 };
-enum { UNCACHED_PARTS = 160 }; /* at most, in a stride */
+enum { NON_TEMPORAL_PARTS = 160 }; /* at most, in a stride */
 
 struct ring_pipe {
     struct mesh_pipe pipe;
@@ -21,17 +20,17 @@ struct ring_pipe {
 };
 
 static inline void publish(struct ring_pipe *self, _Atomic uint64_t *shared, uint64_t position,
-                           struct mesh_uncached *run)
+                           struct mesh_non_temporal *writer)
 {
-    if (run)
-        mesh_uncached_flush(run);
+    if (writer)
+        mesh_non_temporal_flush(writer);
     atomic_store(shared, position);
     /* Pairs with `arm`: either the other end sees our progress, or we see its wish. */
     if (atomic_load(self->other_wants_doorbell) && atomic_exchange(self->other_wants_doorbell, 0))
         mesh_doorbell_ring(self->other_doorbell);
 }
 
-enum way { OUT_OF_RING, INTO_RING, INTO_RING_UNCACHED };
+enum way { OUT_OF_RING, INTO_RING, INTO_RING_NON_TEMPORAL };
 
 /* Copies up to `limit` bytes between `parts` and the ring, and moves `*position` and `*shared`. */
 static inline __attribute__((always_inline)) ssize_t
@@ -40,7 +39,7 @@ copy(struct ring_pipe *self, struct mesh_ring *ring, uint64_t *position, _Atomic
 {
     const uint64_t start = *position, end = start + limit;
     uint64_t at = start;
-    struct mesh_uncached run = {0};
+    struct mesh_non_temporal writer = {0};
     for (unsigned i = 0; i < count && at < end; i++) {
         char *memory = parts[i].iov_base;
         if (way != OUT_OF_RING && i + MESH_PREFETCH_AHEAD < count)
@@ -53,25 +52,25 @@ copy(struct ring_pipe *self, struct mesh_ring *ring, uint64_t *position, _Atomic
             else if (way == INTO_RING)
                 mesh_copy(ring->bytes + index, memory, length);
             else
-                mesh_uncached_write(&run, ring->bytes + index, memory, length);
+                mesh_non_temporal_write(&writer, ring->bytes + index, memory, length);
             memory += length;
             left -= length;
             at += length;
             if (at % STRIDE == 0)
-                publish(self, shared, at, way == INTO_RING_UNCACHED ? &run : NULL);
+                publish(self, shared, at, way == INTO_RING_NON_TEMPORAL ? &writer : NULL);
         }
     }
     if (at != start && at % STRIDE)
-        publish(self, shared, at, way == INTO_RING_UNCACHED ? &run : NULL);
+        publish(self, shared, at, way == INTO_RING_NON_TEMPORAL ? &writer : NULL);
     *position = at;
     return (ssize_t)(at - start);
 }
 
 /* A short message would only be delayed, and tiny pieces seldom fill a line by themselves. */
-static bool suits_uncached(const struct iovec *parts, unsigned count)
+static bool suits_non_temporal(const struct iovec *parts, unsigned count)
 {
     size_t bytes = 0;
-    for (unsigned i = 0; i < MESH_MIN(count, UNCACHED_PARTS) && bytes < STRIDE; i++)
+    for (unsigned i = 0; i < MESH_MIN(count, NON_TEMPORAL_PARTS) && bytes < STRIDE; i++)
         bytes += parts[i].iov_len;
     return bytes >= STRIDE;
 }
@@ -86,9 +85,9 @@ static ssize_t send_parts(struct mesh_pipe *pipe, struct iovec *parts, unsigned 
     if (held > MESH_RING_BYTES)
         return -EPROTO;
     uint64_t room = MESH_RING_BYTES - held;
-    if (mesh_uncached_pays() && suits_uncached(parts, count))
+    if (mesh_cpu_quirks.has_split_cache && suits_non_temporal(parts, count))
         return copy(self, ring, &self->produced, &ring->produced, room, parts, count,
-                    INTO_RING_UNCACHED);
+                    INTO_RING_NON_TEMPORAL);
     return copy(self, ring, &self->produced, &ring->produced, room, parts, count, INTO_RING);
 }
 

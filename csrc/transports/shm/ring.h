@@ -1,7 +1,7 @@
 /* A byte pipe made of two rings in shared memory, each with one producer and one consumer. */
 #pragma once
 
-#include "bytestream/stream.h"
+#include "bytestream/pipe.h"
 
 enum { MESH_RING_BYTES = 256 * MESH_KIB };
 

@@ -9,7 +9,9 @@
 #include <sys/socket.h>
 
 #include "base/fork.h"
-#include "bytestream/stream.h"
+#include "base/socket.h"
+#include "bytestream/client.h"
+#include "bytestream/server.h"
 #include "link/peer.h"
 
 enum {
@@ -24,28 +26,14 @@ enum {
     NEAR_MICROSECONDS = 500,
 };
 
-static ssize_t outcome(ssize_t result)
-{
-    if (result >= 0)
-        return result;
-    return errno == EAGAIN ? 0 : -errno;
-}
-
 static ssize_t send_parts(struct mesh_pipe *pipe, struct iovec *parts, unsigned count)
 {
-    const int flags = MSG_DONTWAIT | MSG_NOSIGNAL;
-    if (count == 1)
-        return outcome(send(pipe->fd, parts->iov_base, parts->iov_len, flags));
-    struct msghdr message = {.msg_iov = parts, .msg_iovlen = count};
-    return outcome(sendmsg(pipe->fd, &message, flags));
+    return mesh_socket_send(pipe->fd, parts, count);
 }
 
 static ssize_t receive_parts(struct mesh_pipe *pipe, struct iovec *parts, unsigned count)
 {
-    struct msghdr message = {.msg_iov = parts, .msg_iovlen = count};
-    ssize_t got = count == 1 ? recv(pipe->fd, parts->iov_base, parts->iov_len, MSG_DONTWAIT)
-                             : recvmsg(pipe->fd, &message, MSG_DONTWAIT);
-    return got ? outcome(got) : -ECONNRESET;
+    return mesh_socket_receive(pipe->fd, parts, count);
 }
 
 static void close_socket(struct mesh_pipe *pipe)
@@ -83,7 +71,7 @@ static struct mesh_lane *open_lane(int socket, bool is_client, struct mesh_error
     struct mesh_pipe model = {&ops, fd, true, PACK_BELOW, READ_AHEAD, WORTH_RECEIVING};
     struct mesh_pipe *pipe = mesh_alloc_copy(&model, sizeof model);
     struct mesh_lane *lane =
-        is_client ? mesh_stream_client(pipe, SLICE_PIECES) : mesh_stream_server(pipe);
+        is_client ? mesh_bytestream_client(pipe, SLICE_PIECES) : mesh_bytestream_server(pipe);
     if (!lane)
         mesh_fail(error, MESH_TRANSPORT_UNAVAILABLE, "no memory for a lane's buffers");
     return lane;
@@ -98,7 +86,7 @@ bool mesh_tcp_add_sockets(struct mesh_link *link, int outbound, int inbound,
         return false;
     client->queues = 1u << (pair ? MESH_QUEUE_BULK : MESH_QUEUE_EXPRESS);
     client->by_caller = pair < 2;
-    client->thread = pair;
+    client->thread_index = pair;
     client->depth = SLICES_IN_FLIGHT;
     client->window = WINDOW;
     client->slice_bytes = SLICE_BYTES;
@@ -107,7 +95,7 @@ bool mesh_tcp_add_sockets(struct mesh_link *link, int outbound, int inbound,
     struct mesh_lane *server = open_lane(inbound, false, error);
     if (!server)
         return false;
-    server->thread = pair;
+    server->thread_index = pair;
     mesh_link_add_lane(link, server);
     return true;
 }

@@ -4,7 +4,7 @@
 #include "python/api.h"
 
 #include "base/fork.h"
-#include "transports/rdma/rdma.h"
+#include "transports/rdma/device.h"
 
 /* Both hold null once closed, and leave the resources alone in a forked child. */
 typedef struct {
@@ -12,12 +12,6 @@ typedef struct {
     struct mesh_rdma_device *device;
     unsigned fork_depth;
 } DeviceObject;
-
-typedef struct {
-    PyObject ob_base;
-    struct mesh_rdma_queue_pair *pair;
-    unsigned fork_depth;
-} QueuePairObject;
 
 extern const struct mesh_python_api *api;
 extern PyType_Spec device_spec;

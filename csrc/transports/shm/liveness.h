@@ -8,7 +8,7 @@
 
 #include "base/system.h"
 
-struct mesh_life {
+struct mesh_liveness {
     int fd; /* a file of one page that starts with the word; for peers to map */
     _Atomic uint32_t *word;
     _Atomic uint32_t phase;
@@ -18,10 +18,10 @@ struct mesh_life {
     struct robust_list entry;
 };
 
-struct mesh_life *mesh_life_begin(struct mesh_error *error);
-void mesh_life_end(struct mesh_life *life);
+struct mesh_liveness *mesh_liveness_start(struct mesh_error *error);
+void mesh_liveness_stop(struct mesh_liveness *liveness);
 
-static inline bool mesh_life_is_over(const _Atomic uint32_t *word)
+static inline bool mesh_liveness_is_dead(const _Atomic uint32_t *word)
 {
     return atomic_load_explicit(word, memory_order_acquire) & FUTEX_OWNER_DIED;
 }

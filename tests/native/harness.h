@@ -6,8 +6,12 @@
 #include <string.h>
 
 #include "engine/engine.h"
+#include "engine/inbox.h"
+#include "engine/monitor.h"
+#include "engine/submit.h"
 #include "link/link.h"
 #include "link/peer.h"
+#include "link/remotes.h"
 
 #define CHECK(condition)                                                                           \
     do {                                                                                           \
@@ -17,16 +21,16 @@
         }                                                                                          \
     } while (0)
 
-static inline struct mesh_engine *start_engine(unsigned threads)
+static inline struct mesh_context *start_engine(unsigned threads)
 {
     struct mesh_error error;
-    struct mesh_engine *engine = mesh_engine_start(threads, 60 * MESH_SECOND, &error);
-    CHECK(engine);
-    return engine;
+    struct mesh_context *context = mesh_engine_start(threads, 60 * MESH_SECOND, &error);
+    CHECK(context);
+    return context;
 }
 
 /* Its bytes come from malloc, so that AddressSanitizer guards both ends. */
-static inline struct mesh_region *add_region(struct mesh_engine *engine, size_t length,
+static inline struct mesh_region *add_region(struct mesh_context *context, size_t length,
                                              unsigned access, int fill)
 {
     struct mesh_region model = {.name = "region",
@@ -35,7 +39,7 @@ static inline struct mesh_region *add_region(struct mesh_engine *engine, size_t 
                                 .access = access,
                                 .writable = true,
                                 .arena_offset = -1};
-    return mesh_region_add(&engine->regions, &model);
+    return mesh_region_add(&context->regions, &model);
 }
 
 static inline void remove_region(struct mesh_region *region)
@@ -84,8 +88,8 @@ static inline void discard_link(struct mesh_link *link)
     mesh_link_unref(link);
 }
 
-static inline void discard_events(struct mesh_engine *engine)
+static inline void discard_events(struct mesh_context *context)
 {
-    for (struct mesh_event *event; (event = mesh_events_take(&engine->events));)
+    for (struct mesh_event *event; (event = mesh_events_take(&context->events));)
         free(event);
 }

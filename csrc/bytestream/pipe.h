@@ -4,7 +4,7 @@
 #include <sys/types.h>
 #include <sys/uio.h>
 
-#include "link/lane.h"
+#include "base/system.h"
 
 struct mesh_pipe;
 
@@ -24,7 +24,3 @@ struct mesh_pipe {
     size_t read_ahead; /* how far a receive may reach beyond what is known to be coming */
     size_t worth_receiving; /* of a long frame; after a smaller receive, bytes are left to gather */
 };
-
-/* Each takes over the pipe. A client still needs its queues, its driver and its limits set. */
-struct mesh_lane *mesh_stream_client(struct mesh_pipe *pipe, uint32_t slice_pieces);
-struct mesh_lane *mesh_stream_server(struct mesh_pipe *pipe);

@@ -1,33 +1,33 @@
-#include "memory/remote_region.h"
+#include "link/remotes.h"
 
 #include <stdlib.h>
 #include <string.h>
 
-#include "engine/engine.h"
+#include "link/context.h"
 #include "link/link.h"
 #include "link/peer.h"
 
-static void release_nothing(struct mesh_binding *binding)
+static void release_nothing(struct mesh_rkey *rkey)
 {
-    (void)binding;
+    (void)rkey;
 }
 
-static struct mesh_binding by_id_alone = {release_nothing};
+static struct mesh_rkey empty_rkey = {release_nothing};
 
-static void unbind(struct mesh_remote *remote)
+static void drop_rkey(struct mesh_remote *remote)
 {
-    if (remote->binding)
-        remote->binding->release(remote->binding);
-    remote->binding = NULL;
+    if (remote->rkey)
+        remote->rkey->release(remote->rkey);
+    remote->rkey = NULL;
     atomic_store(&remote->is_current, false);
 }
 
 /* Does whatever was waiting for the last transfer to leave. */
-static void settle(struct mesh_remote *remote)
+static void try_release(struct mesh_remote *remote)
 {
     if (remote->users || !remote->revoked)
         return;
-    unbind(remote);
+    drop_rkey(remote);
     struct mesh_link *link = remote->peer->newest_link;
     if (remote->release_due && link)
         mesh_fence_release(link, remote->id);
@@ -44,7 +44,8 @@ static struct mesh_remote *find_or_add(struct mesh_peer *peer, uint64_t id)
     struct mesh_remote *remote = mesh_map_get(&peer->remotes, id);
     if (!remote) {
         remote = mesh_alloc_zeroed(sizeof *remote);
-        *remote = (struct mesh_remote){.peer = peer, .id = id, .refs = 1};
+        *remote =
+            (struct mesh_remote){.peer = peer, .peer_alias = peer->alias, .id = id, .refs = 1};
         mesh_map_add(&peer->remotes, id, remote);
     }
     return remote;
@@ -70,31 +71,31 @@ void mesh_remote_unref(struct mesh_remote *remote)
     struct mesh_peer *peer = remote->peer;
     pthread_mutex_lock(&peer->lock);
     remote->refs--;
-    settle(remote);
+    try_release(remote);
     pthread_mutex_unlock(&peer->lock);
 }
 
-bool mesh_remote_bind(struct mesh_remote *remote, struct mesh_link *link, const void *grant,
-                      size_t grant_length, struct mesh_error *error)
+bool mesh_remote_unpack_rkey(struct mesh_remote *remote, struct mesh_link *link, const void *packed,
+                             size_t packed_length, struct mesh_error *error)
 {
-    if (!mesh_link_enter(link))
+    if (!mesh_link_acquire(link))
         return true;
-    struct mesh_binding *binding =
-        remote->access && link->transport->bind
-            ? link->transport->bind(link, remote, grant, grant_length, error)
-            : &by_id_alone;
-    mesh_link_leave(link);
-    if (!binding)
+    struct mesh_rkey *rkey =
+        remote->access && link->transport->unpack_rkey
+            ? link->transport->unpack_rkey(link, remote, packed, packed_length, error)
+            : &empty_rkey;
+    mesh_link_release(link);
+    if (!rkey)
         return false;
     pthread_mutex_lock(&remote->peer->lock);
-    bool wanted = !remote->binding && !remote->revoked && !atomic_load(&link->failed);
+    bool wanted = !remote->rkey && !remote->revoked && !atomic_load(&link->failed);
     if (wanted) {
-        remote->binding = binding;
+        remote->rkey = rkey;
         atomic_store(&remote->is_current, true);
     }
     pthread_mutex_unlock(&remote->peer->lock);
     if (!wanted)
-        binding->release(binding);
+        rkey->release(rkey);
     return true;
 }
 
@@ -105,10 +106,10 @@ void mesh_remote_revoke(struct mesh_link *link, uint64_t id)
     struct mesh_remote *remote = find_or_add(peer, id);
     remote->revoked = remote->release_due = true;
     atomic_store(&remote->is_current, false);
-    mesh_events_post(&peer->engine->events, MESH_EVENT_REVOKED, peer->id, id, NULL, 0);
+    mesh_events_post(&peer->context->events, MESH_EVENT_REVOKED, peer->id, id, NULL, 0);
     if (remote->users)
         mesh_peer_purge_locked(peer);
-    settle(remote);
+    try_release(remote);
     pthread_mutex_unlock(&peer->lock);
 }
 
@@ -116,7 +117,7 @@ static void drop_from_table(struct mesh_remote *remote)
 {
     remote->revoked = true;
     remote->refs--;
-    settle(remote);
+    try_release(remote);
 }
 
 void mesh_remote_forget(struct mesh_peer *peer, uint64_t id)
@@ -128,17 +129,17 @@ void mesh_remote_forget(struct mesh_peer *peer, uint64_t id)
     pthread_mutex_unlock(&peer->lock);
 }
 
-void mesh_remote_leave(struct mesh_remote *remote)
+void mesh_remote_release(struct mesh_remote *remote)
 {
     remote->users--;
-    settle(remote);
+    try_release(remote);
 }
 
-void mesh_remotes_unbind(struct mesh_peer *peer)
+void mesh_remotes_drop_rkeys(struct mesh_peer *peer)
 {
     for (size_t i = 0; i < peer->remotes.capacity; i++)
         if (peer->remotes.slots[i].value)
-            unbind(peer->remotes.slots[i].value);
+            drop_rkey(peer->remotes.slots[i].value);
 }
 
 void mesh_remotes_forget(struct mesh_peer *peer)

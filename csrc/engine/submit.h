@@ -1,0 +1,8 @@
+/* The entry point of every read, write and outgoing active message. */
+#pragma once
+
+#include "engine/wait.h"
+
+/* Never waits for the peer. On failure nothing has moved. */
+bool mesh_transfer_start(struct mesh_transfer *transfer, struct mesh_peer *peer,
+                         struct mesh_caller *caller, struct mesh_error *error);

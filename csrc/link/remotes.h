@@ -1,0 +1,25 @@
+/* A peer's table of remote regions: adding them, unpacking their rkeys, and revoking them. */
+#pragma once
+
+#include "memory/remote_region.h"
+
+struct mesh_link;
+
+/* Returns a reference for the handle, which must itself keep the peer alive. */
+struct mesh_remote *mesh_remote_adopt(struct mesh_peer *peer, uint64_t id, const char *name,
+                                      uint64_t length, unsigned access);
+void mesh_remote_unref(struct mesh_remote *remote);
+
+/* Binds it to `link` from what the owner's transport granted. Does nothing on a failed link. */
+bool mesh_remote_unpack_rkey(struct mesh_remote *remote, struct mesh_link *link, const void *packed,
+                             size_t packed_length, struct mesh_error *error);
+
+/* Fails the transfers that need the region, and tells the owner once they have drained.
+ * The id stays known, as revoked, until it is forgotten: its grant may still be on the way up. */
+void mesh_remote_revoke(struct mesh_link *link, uint64_t id);
+void mesh_remote_forget(struct mesh_peer *peer, uint64_t id);
+
+/* These need the peer's lock. */
+void mesh_remote_release(struct mesh_remote *remote);
+void mesh_remotes_drop_rkeys(struct mesh_peer *peer);
+void mesh_remotes_forget(struct mesh_peer *peer);

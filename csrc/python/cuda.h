@@ -1,0 +1,10 @@
+/* The CUDA functions that the agent needs outside a lane: devices, their memory, and streams. */
+#pragma once
+
+#include "python/types.h"
+
+struct mesh_cuda_event;
+
+bool add_cuda_functions(PyObject *module);
+/* Of `stream`, or if that is None, of the current stream on each of `gpus`. */
+bool record_on_streams(PyObject *stream, uint32_t gpus, struct mesh_cuda_event **cuda_events);

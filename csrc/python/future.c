@@ -1,0 +1,74 @@
+#include "python/future.h"
+
+#include "engine/inbox.h"
+#include "python/errors.h"
+#include "python/transfer_lifetime.h"
+
+/* (canceller, uses_memory, recipient[, undoer, keeper]). The last two make it a fetch. */
+PyObject *engine_new_future(EngineObject *self, PyObject *arguments)
+{
+    PyObject *canceller, *undoer = NULL, *keeper = NULL;
+    int uses_memory;
+    const char *recipient;
+    if (!PyArg_ParseTuple(arguments, "Opz|OO", &canceller, &uses_memory, &recipient, &undoer,
+                          &keeper))
+        return NULL;
+    TransferObject *future =
+        new_peerless_transfer(self, undoer ? ROLE_RECEIVE_FUTURE : ROLE_FUTURE);
+    if (!future)
+        return NULL;
+    future->canceller = Py_NewRef(canceller);
+    future->undoer = Py_XNewRef(undoer);
+    future->keepalive = Py_XNewRef(keeper);
+    future->uses_memory = uses_memory;
+    if (recipient) {
+        future->recipient = Py_NewRef(PyTuple_GetItem(arguments, 2)); /* which owns the text */
+        future->transfer->recipient = recipient;
+        future->transfer->is_delivery = true;
+        mesh_deliveries_begin(&self->context->deliveries, future->transfer);
+    }
+    return (PyObject *)future;
+}
+
+/* (result, failure). False if the promise had been finished before. */
+PyObject *transfer_finish(TransferObject *self, PyObject *arguments)
+{
+    PyObject *result, *failure;
+    if (!PyArg_ParseTuple(arguments, "OO", &result, &failure))
+        return NULL;
+    struct mesh_error error;
+    if (failure != Py_None && self->recipient) {
+        PyObject *exception = PyObject_CallNoArgs(failure);
+        bool is_known = exception && error_from(exception, &error);
+        Py_XDECREF(exception);
+        if (!is_known)
+            return NULL;
+    }
+    if (!is_future(self) || is_done(self))
+        Py_RETURN_FALSE;
+    self->result = Py_NewRef(result);
+    self->failure = failure == Py_None ? NULL : Py_NewRef(failure);
+    if (self->failure && self->recipient)
+        self->transfer->error = mesh_alloc_copy(&error, sizeof error);
+    mesh_transfer_finish(self->transfer);
+    Py_CLEAR(self->canceller);
+    Py_RETURN_TRUE;
+}
+
+/* Cancels a fetch that has its message, unless somebody knows that. The undoer saves the bytes
+ * from the buffer, and returns the receiver that has the letter. */
+PyObject *undo_fetch(TransferObject *self)
+{
+    PyObject *undoer = self->undoer, *keepalive = Py_XNewRef(self->keepalive);
+    self->undoer = NULL;
+    TransferObject *arrival = (TransferObject *)PyObject_CallNoArgs(undoer);
+    bool is_undone = arrival && !self->is_seen &&
+                     mesh_inbox_end_claim(arrival->transfer, MESH_CLAIM_GIVE_BACK, NULL);
+    if (is_undone)
+        self->transfer->error =
+            mesh_alloc_copy(arrival->transfer->error, sizeof(struct mesh_error));
+    Py_XDECREF((PyObject *)arrival);
+    Py_XDECREF(keepalive);
+    Py_DECREF(undoer);
+    return arrival ? PyBool_FromLong(is_undone) : NULL;
+}

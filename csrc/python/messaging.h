@@ -1,0 +1,18 @@
+/* The Notification type, and the Engine and Transfer methods that send and receive active messages.
+ */
+#pragma once
+
+#include "python/types.h"
+
+bool add_notification_type(PyObject *module);
+PyObject *result_of_am(const struct mesh_am *am); /* as the result of its receiver */
+PyObject *engine_post(EngineObject *self, PyObject *arguments);
+PyObject *engine_receive(EngineObject *self, PyObject *arguments);
+PyObject *engine_poll_notifications(EngineObject *self, PyObject *unused);
+PyObject *engine_has_receivers(EngineObject *self, PyObject *arguments);
+PyObject *engine_fail_receivers(EngineObject *self, PyObject *arguments);
+PyObject *engine_unread(EngineObject *self, PyObject *unused);
+PyObject *transfer_rts(TransferObject *self, void *unused);
+PyObject *transfer_fetch_rts(TransferObject *self, PyObject *unused);
+PyObject *transfer_end_claim(TransferObject *self, PyObject *gives_back);
+PyObject *transfer_pass_claim(TransferObject *self, PyObject *unused);

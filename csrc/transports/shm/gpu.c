@@ -1,0 +1,146 @@
+#include "transports/shm/gpu.h"
+
+#include <string.h>
+#include <sys/auxv.h>
+#include <unistd.h>
+
+#include "cuda/copier.h"
+
+/* The kernel's random bytes tell programs apart, and the pid a forked child from its parent. */
+static uint64_t this_process(void)
+{
+    uint64_t words[2];
+    memcpy(words, (const void *)getauxval(AT_RANDOM), sizeof words);
+    return ((words[0] ^ words[1]) * UINT64_C(0x9e3779b97f4a7c15) >> 24 << 24) + (uint64_t)getpid();
+}
+
+void mesh_shm_gpu_pack_rkey(const struct mesh_region *region,
+                            struct mesh_shm_gpu_packed_rkey *packed)
+{
+    struct mesh_error unused; /* without a handle, as of remappable memory, the region is staged */
+    cu_pointer address = (uintptr_t)region->base, base;
+    size_t length;
+    packed->process = this_process();
+    if (!region->length || !mesh_gpu_push(region->gpu, &unused))
+        return;
+    packed->has_handle = !mesh_cuda.cuMemGetAddressRange_v2(&base, &length, address) &&
+                         mesh_range_fits(address - base, region->length, length) &&
+                         !mesh_cuda.cuIpcGetMemHandle(&packed->handle, base);
+    packed->offset = packed->has_handle ? address - base : 0;
+    mesh_cuda_pop();
+}
+
+static void unmap(unsigned gpu, cu_pointer base)
+{
+    if (base && mesh_gpu_push(gpu, &(struct mesh_error){0})) { /* or it died with its context */
+        mesh_cuda.cuIpcCloseMemHandle(base);
+        mesh_cuda_pop();
+    }
+}
+
+void mesh_shm_gpu_unmap(struct mesh_shm_gpu_rkey *rkey)
+{
+    unmap(rkey->gpu, rkey->base);
+}
+
+/* Null unless both sides are on a device. */
+static struct mesh_shm_rkey *rkey_of(const struct mesh_pair *pair)
+{
+    bool both = pair->local->gpu && pair->remote->is_on_gpu;
+    return both ? (struct mesh_shm_rkey *)pair->remote->rkey : NULL;
+}
+
+static bool is_own(const struct mesh_shm_rkey *rkey)
+{
+    return rkey->device.packed.process == this_process();
+}
+
+static bool needs_mapping(const struct mesh_shm_rkey *rkey)
+{
+    return rkey && rkey->device.packed.has_handle && !rkey->device.gpu && !is_own(rkey);
+}
+
+bool mesh_shm_gpu_is_ready(struct mesh_link *link, const struct mesh_plan *plan)
+{
+    (void)link;
+    for (size_t i = 0; plan->gpus && i < plan->pair_count; i++)
+        if (needs_mapping(rkey_of(&plan->pairs[i])))
+            return false;
+    return true;
+}
+
+/* The binding may end whenever the peer's lock is not held. */
+static void map(struct mesh_link *link, const struct mesh_pair *pair)
+{
+    struct mesh_peer *peer = link->peer;
+    unsigned gpu = pair->local->gpu;
+    struct cu_ipc_handle handle;
+    cu_pointer base = 0;
+    pthread_mutex_lock(&peer->lock);
+    bool is_due = peer->link == link && needs_mapping(rkey_of(pair));
+    if (is_due)
+        handle = rkey_of(pair)->device.packed.handle;
+    pthread_mutex_unlock(&peer->lock);
+    if (!is_due)
+        return;
+
+    if (mesh_gpu_push(gpu, &(struct mesh_error){0})) {
+        if (mesh_cuda.cuIpcOpenMemHandle_v2(&base, handle, MESH_CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS))
+            base = 0;
+        mesh_cuda_pop();
+    }
+    pthread_mutex_lock(&peer->lock);
+    if ((is_due = peer->link == link && needs_mapping(rkey_of(pair)))) {
+        rkey_of(pair)->device.gpu = gpu;
+        rkey_of(pair)->device.base = base;
+    }
+    pthread_mutex_unlock(&peer->lock);
+    if (!is_due)
+        unmap(gpu, base);
+}
+
+bool mesh_shm_gpu_prepare(struct mesh_link *link, const struct mesh_plan *plan,
+                          struct mesh_error *error)
+{
+    (void)error;
+    for (size_t i = 0; plan->gpus && i < plan->pair_count; i++)
+        map(link, &plan->pairs[i]);
+    return true;
+}
+
+bool mesh_shm_gpu_can_copy(const struct mesh_plan *plan)
+{
+    for (const struct mesh_pair *pair = plan->pairs; pair < plan->pairs + plan->pair_count;
+         pair++) {
+        const struct mesh_shm_rkey *rkey = rkey_of(pair);
+        if (!rkey || !(is_own(rkey) || (rkey->device.base && rkey->device.gpu == pair->local->gpu)))
+            return false;
+    }
+    return true;
+}
+
+const char *mesh_shm_gpu_path(struct mesh_link *link, const struct mesh_plan *plan, int queue)
+{
+    (void)link;
+    if (queue != MESH_QUEUE_DEVICE_EXPRESS && queue != MESH_QUEUE_DEVICE_BULK)
+        return NULL;
+    return is_own(rkey_of(plan->pairs)) ? "cuda-direct" : "cuda-ipc";
+}
+
+bool mesh_shm_gpu_copy(const struct mesh_slice *slice, struct mesh_error *error)
+{
+    struct mesh_copier *copier = mesh_copier_acquire();
+    bool reads = slice->transfer->plan.op == MESH_READ;
+    struct mesh_piece piece;
+    for (struct mesh_iter iter = mesh_slice_iter(slice); mesh_iter_next(&iter, &piece);) {
+        const struct mesh_shm_rkey *remote = rkey_of(piece.pair);
+        uint64_t start = remote->device.base ? remote->device.base + remote->device.packed.offset
+                                             : remote->address;
+        char *here = mesh_piece_local(&piece), *there = (char *)(start + piece.remote_offset);
+        mesh_copier_add(copier, piece.pair->local->gpu, reads ? here : there, reads ? there : here,
+                        piece.length, true);
+    }
+    bool ok = mesh_copier_finish(copier, error);
+    mesh_copier_release(copier);
+    return ok;
+}
