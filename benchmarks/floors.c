@@ -1,5 +1,5 @@
 /*
- * What this machine can do with no transfer engine in the way. floors.py is the front.
+ * Measures what this machine can do with no transfer engine in the way. floors.py runs it.
  *
  *   floors KIND SECONDS PIECES PIECE_BYTES huge|small
  *

@@ -47,7 +47,7 @@ static inline void mesh_copy(void *to, const void *from, size_t length)
         memcpy(to, from, length);
         return;
     }
-    /* Not memcpy, which the compiler would turn into `rep movs` once it knows a bound. */
+    /* This avoids memcpy, which the compiler would turn into `rep movs` once it knows a bound. */
     for (size_t at = 0; at < length; at += MESH_COPY_SHORT)
         memmove((char *)to + at, (const char *)from + at, MESH_MIN(length - at, MESH_COPY_SHORT));
 }
@@ -142,7 +142,8 @@ static inline void mesh_non_temporal_fence(void)
 }
 #endif
 
-/* Only whole lines bypass the caches, so the start of one is held until its end comes. */
+/* Writes a contiguous range with non-temporal stores. Only whole cache lines bypass the caches, so
+ * the start of a line is held here until its end arrives. Zeroed memory is a new writer. */
 struct mesh_non_temporal {
     char *line;
     size_t held;
@@ -169,7 +170,7 @@ static inline void mesh_non_temporal_write(struct mesh_non_temporal *writer, cha
     memcpy(writer->bytes, from + at, writer->held);
 }
 
-/* Afterwards all that was written is ordered as ordinary stores are. */
+/* After this call, everything that was written is ordered as ordinary stores are. */
 static inline void mesh_non_temporal_flush(struct mesh_non_temporal *writer)
 {
     if (writer->held)

@@ -4,7 +4,8 @@
 #include <stdarg.h>
 #include <stdbool.h>
 
-/* One for each public error class, since the agent fails transfers with errors of its own too. */
+/* There is a status for each public error class, since the agent also fails transfers with errors
+ * of its own. */
 enum mesh_status {
     MESH_OK,
     MESH_PEER_UNAVAILABLE,
@@ -13,7 +14,7 @@ enum mesh_status {
     MESH_OUT_OF_BOUNDS,
     MESH_ACCESS_DENIED,
     MESH_REGISTRATION_FAILED,
-    MESH_TIMED_OUT, /* before its base class */
+    MESH_TIMED_OUT, /* This must come before the status of its Python base class. */
     MESH_CANCELLED,
     MESH_INBOX_FULL,
     MESH_AUTH_FAILED,

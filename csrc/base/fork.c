@@ -42,7 +42,8 @@ static void after_fork_in_child(void)
             continue;
         for (uint64_t bits = atomic_exchange(&owned[word], 0); bits; bits &= bits - 1) {
             int fd = word * 64 + __builtin_ctzll(bits);
-            /* The number stays taken, so that a late close cannot hit a file of the child's. */
+            /* The number stays in use, so that a late close cannot hit a file that the child
+             * opened. */
             if (null < 0 || dup3(null, fd, O_CLOEXEC) < 0)
                 close(fd);
         }

@@ -5,9 +5,12 @@
  * /dev/null, and objects made before the fork are left untouched: their locks may be held. */
 #pragma once
 
-/* Grows by one in each child. An object that noted another value belongs to an ancestor. */
+/* Grows by one in each forked child. An object that recorded another value belongs to an ancestor
+ * process. */
 extern unsigned mesh_fork_depth;
 
-int mesh_fd_own(int fd); /* returns `fd`; ignores -1 and keeps errno */
+/* Marks a descriptor as owned, and returns it. It ignores -1 and preserves errno. */
+int mesh_fd_own(int fd);
 void mesh_fd_disown(int fd);
-void mesh_fd_close(int *fd); /* ignores -1, and leaves -1 */
+/* Disowns and closes a descriptor, and sets it to -1. It ignores -1. */
+void mesh_fd_close(int *fd);

@@ -9,7 +9,7 @@ static size_t home_of(const struct mesh_map *map, uint64_t key)
     return (size_t)(key * UINT64_C(0x9e3779b97f4a7c15) >> 32) & (map->capacity - 1);
 }
 
-/* The slot that holds `key`, or the free one where it would go. */
+/* Returns the slot that holds `key`, or the free slot where it would go. */
 static size_t probe(const struct mesh_map *map, uint64_t key)
 {
     size_t at = home_of(map, key);

@@ -1,4 +1,5 @@
-/* A hash map from 64-bit ids to non-null pointers. Zeroed memory is an empty map. Not locked. */
+/* A hash map from 64-bit ids to non-null pointers. Zeroed memory is an empty map. The caller does
+ * any locking. */
 #pragma once
 
 #include <stddef.h>
@@ -13,6 +14,7 @@ struct mesh_map {
 };
 
 void *mesh_map_get(const struct mesh_map *map, uint64_t key);
-void mesh_map_add(struct mesh_map *map, uint64_t key, void *value); /* `key` must be new */
+/* `key` must not be in the map yet. */
+void mesh_map_add(struct mesh_map *map, uint64_t key, void *value);
 void *mesh_map_remove(struct mesh_map *map, uint64_t key);
 void mesh_map_clear(struct mesh_map *map);

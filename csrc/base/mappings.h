@@ -1,4 +1,4 @@
-/* What the kernel says of this process's memory. */
+/* Asks the kernel about this process's memory mappings. */
 #pragma once
 
 #include <stdint.h>

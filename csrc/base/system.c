@@ -76,13 +76,13 @@ int mesh_doorbell_open(struct mesh_error *error)
 
 void mesh_doorbell_ring(int doorbell)
 {
-    eventfd_write(doorbell, 1); /* fails only on a full counter, which has rung already */
+    eventfd_write(doorbell, 1); /* This fails only on a full counter, which has rung already. */
 }
 
 void mesh_doorbell_clear(int doorbell)
 {
     eventfd_t rings;
-    eventfd_read(doorbell, &rings); /* fails only on a silent bell */
+    eventfd_read(doorbell, &rings); /* This fails only if the doorbell has not rung. */
 }
 
 bool mesh_poller_open(int *poller, int *doorbell, struct mesh_error *error)
@@ -107,7 +107,7 @@ bool mesh_poller_add(int poller, int fd, bool writes, void *tag, struct mesh_err
 
 void mesh_poller_remove(int poller, int fd)
 {
-    epoll_ctl(poller, EPOLL_CTL_DEL, fd, NULL); /* fails only if it was not there */
+    epoll_ctl(poller, EPOLL_CTL_DEL, fd, NULL); /* This fails only if `fd` was not there. */
 }
 
 int mesh_poller_timeout(uint64_t now, uint64_t deadline)

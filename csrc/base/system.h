@@ -14,7 +14,7 @@
 
 #define MESH_KIB 1024u
 #define MESH_MIB (1024u * MESH_KIB)
-#define MESH_CACHE_LINE 128 /* x86 prefetches lines in pairs */
+#define MESH_CACHE_LINE 128 /* two lines, since x86 prefetches them in pairs */
 
 #define MESH_MICROSECOND UINT64_C(1000)
 #define MESH_MILLISECOND (1000 * MESH_MICROSECOND)
@@ -35,34 +35,37 @@ static inline void mesh_count(_Atomic uint64_t *counter, int64_t change)
     atomic_store_explicit(counter, value + (uint64_t)change, memory_order_relaxed);
 }
 
-/* For small bookkeeping, where failure could not be reported: these abort when memory is out.
- * Whatever is sized by a caller or a peer uses malloc, and fails with an error. */
+/* These three are for small bookkeeping, where a failure could not be reported, and they abort when
+ * memory is out. Anything whose size a caller or a peer chooses uses malloc and fails with an
+ * error. */
 void *mesh_alloc_zeroed(size_t bytes);
 void *mesh_alloc_copy(const void *source, size_t bytes);
-void *mesh_grow(void *array, size_t *capacity, size_t item_bytes); /* frees the old array */
+/* Returns a larger copy of the array, and frees the old one. */
+void *mesh_grow(void *array, size_t *capacity, size_t item_bytes);
 
 /* Sleeps while `*word == expected`. May return early, for instance on a signal. */
 void mesh_futex_wait(_Atomic uint32_t *word, uint32_t expected, uint64_t deadline);
 void mesh_futex_wake(_Atomic uint32_t *word);
 
-/* The thread blocks all signals, so that they reach the application's own threads. */
+/* Starts a thread that blocks all signals, so that they reach the application's own threads. */
 bool mesh_thread_start(pthread_t *thread, const char *name, void *(*thread_main)(void *),
                        void *argument, struct mesh_error *error);
 
-/* A bell is an eventfd. Opening returns -1 on failure. */
+/* A doorbell is an eventfd by which one thread wakes another. Opening returns -1 on failure. */
 int mesh_doorbell_open(struct mesh_error *error);
 void mesh_doorbell_ring(int doorbell);
 void mesh_doorbell_clear(int doorbell);
 
-/* Opens an edge-triggered epoll set with a bell, whose events carry a null pointer. */
+/* A poller is an edge-triggered epoll set. This opens one with a doorbell in it, whose events carry
+ * a null tag. */
 bool mesh_poller_open(int *poller, int *doorbell, struct mesh_error *error);
 bool mesh_poller_add(int poller, int fd, bool writes, void *tag, struct mesh_error *error);
 void mesh_poller_remove(int poller, int fd);
 int mesh_poller_timeout(uint64_t now, uint64_t deadline);
 
-enum { MESH_PREFETCH_AHEAD = 3 }; /* pieces */
+enum { MESH_PREFETCH_AHEAD = 3 }; /* how many pieces ahead to prefetch */
 
-/* For a later one of many scattered pieces: the CPU cannot guess where it begins. */
+/* Prefetches the start of a later piece. The CPU cannot guess where scattered pieces begin. */
 static inline void mesh_prefetch(const char *bytes, size_t length)
 {
     enum { LINE = 64, MOST = 2 * MESH_KIB };

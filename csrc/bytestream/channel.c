@@ -22,7 +22,8 @@ struct mesh_channel *mesh_channel_open(struct mesh_pipe *pipe)
         pipe->ops->close(pipe);
         return NULL;
     }
-    madvise(channel, sizeof *channel, MADV_NOHUGEPAGE); /* a hint; it may be refused */
+    /* This is only a hint, and may be refused. */
+    madvise(channel, sizeof *channel, MADV_NOHUGEPAGE);
     channel->pipe = pipe;
     return channel;
 }
@@ -160,7 +161,8 @@ void mesh_channel_flush(struct mesh_channel *channel)
     }
 }
 
-/* The pause counts as movement: a lane that rested now would not be woken for what has come. */
+/* The pause counts as work, since a lane that slept now would not be woken for the bytes that have
+ * already arrived. */
 static bool is_paused(struct mesh_channel *channel)
 {
     if (channel->paused_until && mesh_now() < channel->paused_until)
@@ -175,8 +177,8 @@ static size_t receive(struct mesh_channel *channel, struct iovec *parts, unsigne
         return 0;
     channel->may_receive = false;
     size_t got = note_result(channel, channel->pipe->ops->receive(channel->pipe, parts, count));
-    /* Taking each packet of a long frame as it comes slows the sender. A short frame, or the end
-     * of a long one, only loses by waiting. */
+    /* Taking each packet of a long frame as it comes slows the sender, so pause after a small
+     * receive. A short frame, or the end of a long one, would only lose by that. */
     size_t worth = channel->pipe->worth_receiving;
     if (got && got < worth && channel->frame_bytes > LONG_FRAME &&
         channel->bytes_expected >= got + worth)
@@ -225,7 +227,7 @@ static void unpack_receive_buffer(struct mesh_channel *channel)
     channel->first_target = (unsigned)(target - channel->targets);
 }
 
-/* Receives into the targets themselves, and whatever follows them into the empty inbox. */
+/* Receives straight into the targets, and whatever follows them into the empty receive buffer. */
 static void receive_in_place(struct mesh_channel *channel)
 {
     struct iovec *targets = channel->targets + channel->first_target;

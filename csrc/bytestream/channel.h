@@ -1,5 +1,6 @@
-/* Buffering over a pipe, for both ends of a stream. Small pieces are packed; large ones go
- * straight between the pipe and registered memory, which must stay entered meanwhile. */
+/* A channel buffers the frames of wire.h over a pipe, for both the client and the server. Small
+ * pieces are packed into its buffers. Large ones go straight between the pipe and a region, which
+ * must stay acquired meanwhile. */
 #pragma once
 
 #include "bytestream/pipe.h"
@@ -9,36 +10,38 @@
 
 enum {
     MESH_CHANNEL_BUFFER = 320 * MESH_KIB,
-    MESH_CHANNEL_BATCH_BYTES =
-        32 * MESH_KIB, /* frames are sent together until there is this much */
+    /* Frames are sent together until there are this many bytes or parts. */
+    MESH_CHANNEL_BATCH_BYTES = 32 * MESH_KIB,
     MESH_CHANNEL_BATCH_PARTS = 256,
 };
 
 struct mesh_channel {
     struct mesh_pipe *pipe;
-    int error; /* an errno value; the pipe is then left alone */
+    int error; /* An errno value. Once it is set, the pipe is not used again. */
     bool moved, may_receive;
-    uint64_t paused_until; /* or 0 */
+    uint64_t paused_until; /* the end of a pause in receiving, or 0 */
 
     uint64_t bytes_added, bytes_sent;
-    uint64_t batch_start; /* `bytes_added` when the outbox was last empty */
+    uint64_t batch_start; /* `bytes_added` when everything had last been sent */
     size_t packed;
     unsigned first_part, part_count;
     char *unsent; /* from malloc, or null; see mesh_channel_copy_unsent */
 
     size_t in_start, in_end;
-    uint64_t bytes_expected, frame_bytes; /* of the frame being received: still, and in all */
+    /* what is left of the incoming frame, and its whole size */
+    uint64_t bytes_expected, frame_bytes;
     unsigned first_target, target_count;
 
     struct iovec parts[MESH_CHANNEL_BATCH_PARTS + MESH_WIRE_MAX_PIECES + 2];
     struct iovec targets[MESH_WIRE_MAX_PIECES + 1];
     struct mesh_staging outgoing, incoming;
-    bool is_fetching;            /* `outgoing` has yet to be settled */
-    struct mesh_error gpu_error; /* if `error` is ENODEV */
+    bool is_fetching;            /* The copies of `outgoing` have not been waited for yet. */
+    struct mesh_error gpu_error; /* the cause, if `error` is ENODEV */
     char send_buffer[MESH_CHANNEL_BUFFER], receive_buffer[MESH_CHANNEL_BUFFER];
 };
 
-/* The channel is large, and only the pages that traffic touches become resident. */
+/* Takes over the pipe in any case. The channel is large, but only the pages that traffic touches
+ * become resident. */
 struct mesh_channel *mesh_channel_open(struct mesh_pipe *pipe);
 void mesh_channel_close(struct mesh_channel *channel);
 
@@ -63,22 +66,24 @@ static inline bool mesh_channel_is_flushed(const struct mesh_channel *channel)
     return channel->bytes_sent == channel->bytes_added;
 }
 
-/* Where the next head will lie, for one whose length is known only once it is written. */
+/* Returns where the next head will lie, so that it can be written before its length is known. */
 static inline char *mesh_channel_next_head(struct mesh_channel *channel)
 {
     return channel->send_buffer + channel->packed;
 }
 
-/* When it has room, one frame may be added: first its head, then `bytes` in pieces. */
+/* When the channel has room, one frame may be added: first its head, and then pieces that total
+ * `bytes`. */
 char *mesh_channel_add_head(struct mesh_channel *channel, size_t length, uint64_t bytes);
 void mesh_channel_add_piece(struct mesh_channel *channel, char *bytes, size_t length);
 void mesh_channel_add_staged(struct mesh_channel *channel, unsigned gpu, char *bytes,
                              size_t length);
 void mesh_channel_flush(struct mesh_channel *channel);
-/* Afterwards the memory of the pieces that were added is not touched again. */
+/* Copies everything that is unsent, so that the memory of the added pieces is not touched again. */
 void mesh_channel_copy_unsent(struct mesh_channel *channel);
 
-/* The next `length` bytes, unaligned and not consumed, or null if they have not all come. */
+/* Returns the next `length` bytes, which may be unaligned, without consuming them. Returns null if
+ * they have not all arrived. */
 const char *mesh_channel_peek(struct mesh_channel *channel, size_t length);
 
 static inline void mesh_channel_consume(struct mesh_channel *channel, size_t length)
@@ -99,7 +104,7 @@ static inline void mesh_channel_expect(struct mesh_channel *channel, char *targe
     channel->frame_bytes += length;
 }
 
-/* As `mesh_channel_add_piece` and `mesh_channel_expect`, for memory that may be a device's. */
+/* These two are mesh_channel_add_piece and mesh_channel_expect for memory that may be on a GPU. */
 static inline void mesh_channel_add_memory(struct mesh_channel *channel, unsigned gpu, char *bytes,
                                            size_t length)
 {
@@ -121,5 +126,5 @@ static inline void mesh_channel_expect_memory(struct mesh_channel *channel, unsi
 /* Discards the rest of the frame. Afterwards its targets are not touched again. */
 void mesh_channel_discard_rest(struct mesh_channel *channel);
 
-/* True once all the expected bytes are in place. */
+/* Receives into the expected targets. Returns true once all their bytes are in place. */
 bool mesh_channel_scatter(struct mesh_channel *channel);

@@ -11,7 +11,7 @@ struct client {
     struct mesh_lane lane;
     struct mesh_channel *channel;
     uint32_t slice_pieces;
-    bool is_receiving; /* the oldest slice's bytes are arriving */
+    bool is_receiving; /* The oldest slice's bytes are arriving. */
 };
 
 static bool extends(struct mesh_wire_stride_run *stride_run, uint64_t region,
@@ -25,7 +25,8 @@ static bool extends(struct mesh_wire_stride_run *stride_run, uint64_t region,
     return distance == (int64_t)stride_run->stride * stride_run->count;
 }
 
-/* Evenly spaced pieces share a row, so a strided transfer stays compact on the wire. */
+/* Writes a request's descriptors, and returns their number. Evenly spaced pieces share a stride
+ * run, so a strided transfer stays compact on the wire. */
 static uint32_t describe(const struct mesh_slice *slice, struct mesh_wire_stride_run *stride_runs)
 {
     struct mesh_wire_stride_run *end = stride_runs;
@@ -118,7 +119,8 @@ static bool receive_reply(struct client *client, struct mesh_slice *slice)
         if (!head)
             return false;
         memcpy(&reply, head, sizeof reply);
-        /* Believing a reply that beat its request would free bytes that are still being sent. */
+        /* Believing a reply that came before its request was sent would free bytes that are still
+         * being sent. `transport_data` is where the request ends in the stream. */
         if (reply.status > MESH_WIRE_EXPIRED || channel->bytes_sent < slice->transport_data) {
             channel->error = EPROTO;
             return false;
@@ -156,7 +158,7 @@ static void post(struct mesh_lane *lane)
     struct client *client = (struct client *)lane;
     mesh_channel_begin_turn(client->channel);
     send_requests(client);
-    /* A short send that did not fill the pipe brings no wake-up of its own. */
+    /* A short send that did not fill the pipe causes no wake-up, so ask for one. */
     if (!mesh_channel_is_flushed(client->channel) && !atomic_load(&lane->pollable.borrowed))
         mesh_lane_wake(lane);
     mesh_channel_end_turn(client->channel, lane);

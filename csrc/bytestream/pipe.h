@@ -1,4 +1,5 @@
-/* Lanes that speak wire.h over any byte pipe: a TCP socket, or a ring in shared memory. */
+/* A pipe is a reliable, ordered, two-way stream of bytes, such as a TCP socket or a pair of rings
+ * in shared memory. client.h and server.h make a lane out of any pipe. */
 #pragma once
 
 #include <sys/types.h>
@@ -9,18 +10,20 @@
 struct mesh_pipe;
 
 struct mesh_pipe_ops {
-    /* Neither blocks. They return the bytes moved, which may be 0, or a negative errno value. */
+    /* These two never block. They return the bytes moved, which may be 0, or a negative errno
+     * value. */
     ssize_t (*send)(struct mesh_pipe *pipe, struct iovec *parts, unsigned count);
     ssize_t (*receive)(struct mesh_pipe *pipe, struct iovec *parts, unsigned count);
-    void (*arm)(struct mesh_pipe *pipe);   /* optional; as for a lane */
-    void (*close)(struct mesh_pipe *pipe); /* and frees it */
+    void (*arm)(struct mesh_pipe *pipe);   /* optional; see mesh_lane_ops */
+    void (*close)(struct mesh_pipe *pipe); /* This also frees the pipe. */
 };
 
 struct mesh_pipe {
     const struct mesh_pipe_ops *ops;
     int fd;
     bool fd_writes;
-    size_t pack_below; /* smaller pieces are cheaper to copy together than to list one by one */
-    size_t read_ahead; /* how far a receive may reach beyond what is known to be coming */
-    size_t worth_receiving; /* of a long frame; after a smaller receive, bytes are left to gather */
+    size_t pack_below; /* Smaller pieces are cheaper to copy together than to list one by one. */
+    /* how many bytes a receive may take beyond those that are known to be coming */
+    size_t read_ahead;
+    size_t worth_receiving; /* In a long frame, a receive of fewer bytes is followed by a pause. */
 };

@@ -8,7 +8,7 @@
 #include "link/link.h"
 #include "link/peer.h"
 
-/* Regions that stay entered because the channel points into them. */
+/* The regions that stay acquired because the channel points into them. */
 struct acquired {
     unsigned count;
     struct mesh_region *regions[MESH_CHANNEL_BATCH_PARTS + MESH_WIRE_MAX_PIECES];
@@ -17,14 +17,14 @@ struct acquired {
 struct server {
     struct mesh_lane lane;
     struct mesh_channel *channel;
-    bool is_receiving;              /* a write's bytes are arriving */
-    struct mesh_wire_reply verdict; /* on that write */
+    bool is_receiving;              /* A write's bytes are arriving. */
+    struct mesh_wire_reply verdict; /* the reply that this write will get */
     uint64_t expires;
     struct acquired sending, receiving;
     struct place {
         char *first;
         unsigned gpu;
-    } places[MESH_WIRE_MAX_PIECES]; /* of each row of the request being checked */
+    } places[MESH_WIRE_MAX_PIECES]; /* where each stride run of the current request starts */
 };
 
 static void release(struct acquired *acquired)
@@ -52,7 +52,7 @@ static struct mesh_region *acquire(struct server *server, struct acquired *acqui
     return region;
 }
 
-/* If its first and last pieces are in range, so are those between. */
+/* If a stride run's first and last pieces are in range, so are those between. */
 static bool fits(const struct mesh_wire_stride_run *stride_run, const struct mesh_region *region)
 {
     uint64_t stride = (uint64_t)(int64_t)stride_run->stride;
@@ -82,7 +82,7 @@ static struct mesh_wire_reply check(struct server *server, struct mesh_wire_requ
     return (struct mesh_wire_reply){MESH_WIRE_OK, 0};
 }
 
-/* Returns false if they break the protocol's limits. */
+/* Returns false if the stride runs exceed the protocol's limits. */
 static bool sum_lengths(const struct mesh_wire_stride_run *stride_runs, uint32_t count,
                         uint64_t *sum)
 {
@@ -110,7 +110,7 @@ static void send_stride_run(struct mesh_channel *channel,
     }
 }
 
-/* Without an address, the bytes are discarded. */
+/* If `place` has no address, the bytes are discarded. */
 static void expect_stride_run(struct mesh_channel *channel,
                               const struct mesh_wire_stride_run *stride_run, struct place place)
 {
@@ -131,7 +131,7 @@ static bool malformed(struct mesh_channel *channel)
     return false;
 }
 
-/* This and the next return false when they have to wait for more bytes. */
+/* This and finish_write return false when they have to wait for more bytes. */
 static bool begin_request(struct server *server)
 {
     struct mesh_channel *channel = server->channel;

@@ -1,6 +1,7 @@
 #include "bytestream/staging.h"
 
-enum { LEAST_START = 256 * MESH_KIB }; /* fewer bytes are not worth a driver call before the end */
+/* Fewer bytes are not worth a driver call before the end of the frame. */
+enum { LEAST_START = 256 * MESH_KIB };
 
 static char *reserve(struct mesh_staging *staging, unsigned gpu, size_t length)
 {
@@ -55,8 +56,8 @@ void mesh_staging_release(struct mesh_staging *staging)
 {
     if (!staging->copier)
         return;
-    mesh_copier_finish(staging->copier,
-                       &(struct mesh_error){0}); /* any that are left have failed */
+    /* Any copies that are left belong to a failed frame, so their errors do not matter. */
+    mesh_copier_finish(staging->copier, &(struct mesh_error){0});
     mesh_copier_release(staging->copier);
     staging->copier = NULL;
     staging->used = staging->started = staging->count = 0;

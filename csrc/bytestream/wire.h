@@ -1,20 +1,19 @@
-/* The protocol by which a target serves reads and writes over a byte pipe. Little-endian.
+/* The protocol by which a target serves reads and writes over a byte pipe. It is little-endian.
  *
- *   request:  header, `rows` descriptors, and for a write their bytes
- *   reply:    status, and for a read that succeeded its bytes
+ * - A request is a mesh_wire_request, its stride runs, and for a write their bytes.
+ * - A reply is a mesh_wire_reply, and for a read that succeeded its bytes.
  *
- * Zeros pad a head that many bytes follow; see `mesh_wire_padded`.
- * Replies come in the order of the requests. The reply to a write means that it has landed. */
+ * The part of a frame before those bytes is its head. Replies come in the order of the requests.
+ * The reply to a write means that its bytes have landed. */
 #pragma once
 
 #include "base/cpu_quirks.h"
 
-/* Of one request, over all its rows. */
+/* The limits of one request, over all its stride runs. */
 enum { MESH_WIRE_MAX_PIECES = 1024, MESH_WIRE_MAX_BYTES = 2 * MESH_MIB };
 
-/* The length on the wire of a head that `bytes` follow. A drained socket starts a page anew, and
- * large tensors start near a page's start too. A bare head would put the two at a distance that the
- * kernel copies slowly (see base/cpu_quirks.h). */
+/* Returns the length on the wire of a head that `bytes` follow. Zeros pad the head of a long frame,
+ * and base/cpu_quirks.h says why. */
 static inline size_t mesh_wire_padded(size_t head, uint64_t bytes)
 {
     if (bytes < MESH_WIRE_PAD_FROM)
@@ -25,7 +24,7 @@ static inline size_t mesh_wire_padded(size_t head, uint64_t bytes)
 struct mesh_wire_request {
     uint32_t op; /* enum mesh_op */
     uint32_t stride_runs;
-    uint64_t expires; /* by the target's clock; no byte of a write lands from then on */
+    uint64_t expires; /* A time on the target's clock. No byte of a write lands from then on. */
 };
 
 /* `count` pieces of `length` bytes, each `stride` bytes after the start of the last. */
@@ -46,5 +45,5 @@ enum mesh_wire_status {
 
 struct mesh_wire_reply {
     uint32_t status;
-    uint32_t piece; /* the first one of the row that was refused */
+    uint32_t piece; /* the index of the first piece of the stride run that was refused */
 };

@@ -1,5 +1,5 @@
 /* The part of CUDA's driver API that is used, declared here so that building needs no toolkit.
- * tests/cuda holds every name, number and layout to NVIDIA's cuda.h. */
+ * tests/cuda checks every name, number and layout against NVIDIA's cuda.h. */
 #pragma once
 
 #include <stddef.h>
@@ -10,7 +10,7 @@ typedef struct CUevent_st *cu_event;
 typedef unsigned long long cu_pointer;
 typedef unsigned cu_enum; /* also the result of every call, where 0 is success */
 
-/* MESH_ and a name of cuda.h. */
+/* Each constant is defined as MESH_ followed by its name in cuda.h. */
 #define MESH_CUDA_CONSTANTS(X)                                                                     \
     X(CUDA_ERROR_INVALID_CONTEXT, 201)                                                             \
     X(CUDA_ERROR_NOT_READY, 600)                                                                   \
@@ -62,7 +62,7 @@ struct cu_copy_attributes {
     unsigned flags;
 };
 
-/* By exported symbol. Drivers before CUDA 12.8 lack some of the optional ones. */
+/* The calls go by their exported symbols. Drivers before CUDA 12.8 lack some optional ones. */
 #define MESH_CUDA_CALLS(X, OPTIONAL)                                                               \
     X(cuInit, unsigned)                                                                            \
     X(cuGetErrorName, cu_enum, const char **)                                                      \

@@ -4,20 +4,20 @@
 #include <stdlib.h>
 
 enum {
-    MOST_PINNED = 64, /* stages; only as many lanes as are in mid-frame hold one */
+    MOST_PINNED = 64, /* Staging buffers. A lane holds one only in the middle of a frame. */
     BATCH = 1024,
-    LEAST_HEIGHT = 8, /* evenly spaced pieces that are worth a call of their own */
+    LEAST_HEIGHT = 8, /* the fewest evenly spaced pieces that are worth a 2D copy */
 };
 
 struct mesh_copier {
-    struct mesh_copier *next; /* in its pool */
+    struct mesh_copier *next; /* the next in its pool */
     char *staging_buffer;
     bool is_pinned, has_failed;
     struct mesh_error error;
     cu_stream streams[MESH_MAX_GPUS];
     uint32_t busy_gpus;
 
-    /* Not started yet. */
+    /* The copies that have not been started yet. */
     unsigned gpu;
     bool on_device;
     size_t count, lengths[BATCH];
@@ -25,8 +25,10 @@ struct mesh_copier {
 };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static struct mesh_copier *pools[2]; /* those without a pinned stage, and with */
-static atomic_uint pinned_count;     /* never freed: that would wait for the whole device */
+/* pools[true] holds the copiers with a pinned staging buffer, and pools[false] the others. */
+static struct mesh_copier *pools[2];
+/* Pinned buffers are never freed, because that would wait for the whole device. */
+static atomic_uint pinned_count;
 
 struct mesh_copier *mesh_copier_acquire(void)
 {
@@ -52,7 +54,7 @@ void mesh_copier_release(struct mesh_copier *copier)
 
 static bool allocate_pinned(struct mesh_copier *copier, unsigned gpu)
 {
-    struct mesh_error unused; /* pageable memory does as well, more slowly */
+    struct mesh_error unused; /* Pageable memory also works, only more slowly. */
     void *memory;
     if (!mesh_gpu_push(gpu, &unused))
         return false;
@@ -67,7 +69,7 @@ char *mesh_copier_staging_buffer(struct mesh_copier *copier, unsigned gpu)
 {
     if (copier->staging_buffer)
         return copier->staging_buffer;
-    /* Waiting for one instead would let frozen peers, which hold theirs, stall all others. */
+    /* Waiting for a pinned buffer would let frozen peers, which keep theirs, stall all others. */
     copier->is_pinned =
         atomic_fetch_add(&pinned_count, 1) < MOST_PINNED && allocate_pinned(copier, gpu);
     if (!copier->is_pinned) {
@@ -89,7 +91,8 @@ void mesh_copier_add(struct mesh_copier *copier, unsigned gpu, char *target, con
     copier->lengths[copier->count++] = length;
 }
 
-/* How many pieces from `first` on make a rectangle. Within a device the driver may refuse one. */
+/* Returns how many pieces from `first` on form the rows of one 2D copy. Between two ranges of
+ * device memory the driver may refuse such a copy, so none is tried. */
 static size_t rectangle_height(const struct mesh_copier *copier, size_t first)
 {
     const cu_pointer *targets = copier->targets + first, *sources = copier->sources + first;
@@ -145,7 +148,7 @@ static bool issue(struct mesh_copier *copier)
     if (!*stream && !MESH_CUDA(&copier->error, cuStreamCreate, stream, MESH_CU_STREAM_NON_BLOCKING))
         return false;
     copier->busy_gpus |= 1u << copier->gpu;
-    size_t scattered = 0; /* gathered at the front */
+    size_t scattered = 0; /* The pieces of no rectangle are gathered at the front. */
     for (size_t at = 0; at < copier->count;) {
         size_t count = rectangle_height(copier, at);
         if (count >= LEAST_HEIGHT && copy_rectangle(copier, at, count, *stream)) {

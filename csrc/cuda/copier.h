@@ -1,5 +1,6 @@
-/* Copies to, from and between devices, gathered into few driver calls; and the host buffers that
- * staged bytes pass through. Both come from pools, and belong to one thread at a time. */
+/* A copier batches copies to, from and between GPUs into few driver calls. It can also have a
+ * staging buffer, which is the host memory that GPU data passes through when a transport cannot
+ * reach the GPU. Copiers come from a pool, and each belongs to one thread at a time. */
 #pragma once
 
 #include "cuda/driver.h"
@@ -9,17 +10,19 @@ enum { MESH_STAGING_BYTES = 2 * MESH_MIB + 64 * MESH_KIB };
 struct mesh_copier;
 
 struct mesh_copier *mesh_copier_acquire(void);
-/* Only after a finish. */
+/* Returns the copier to the pool. Call mesh_copier_finish first. */
 void mesh_copier_release(struct mesh_copier *copier);
 
-/* The copy happens at some time before the next finish, in no order with the others. `gpu` is the
- * device of one side. `on_device` says that both sides are device memory. */
+/* Adds a copy, which happens at some time before mesh_copier_finish returns, in no particular
+ * order. `gpu` is the device of one side. `on_device` says that both sides are device memory. */
 void mesh_copier_add(struct mesh_copier *copier, unsigned gpu, char *target, const char *source,
                      size_t length, bool on_device);
-/* Sets going those that were added. */
+/* Starts the copies that have been added. */
 void mesh_copier_start(struct mesh_copier *copier);
-/* Afterwards they are visible to every kernel, and none is under way, even if it has failed. */
+/* Waits for the copies, which are then visible to every kernel. Even if this fails, no copy is
+ * under way afterwards. */
 bool mesh_copier_finish(struct mesh_copier *copier, struct mesh_error *error);
 
-/* MESH_STAGING_BYTES that are the copier's until it is given back. Pinned while the pool lasts. */
+/* Returns a buffer of MESH_STAGING_BYTES that is valid until the copier is released. It is pinned,
+ * unless too many others are. */
 char *mesh_copier_staging_buffer(struct mesh_copier *copier, unsigned gpu);

@@ -10,7 +10,7 @@ struct mesh_cuda_calls mesh_cuda;
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static atomic_bool is_loaded, is_open[MESH_MAX_GPUS];
-static struct mesh_gpu gpus[MESH_MAX_GPUS]; /* contexts are kept until the process ends */
+static struct mesh_gpu gpus[MESH_MAX_GPUS]; /* Their contexts are kept until the process ends. */
 
 bool mesh_cuda_check(cu_enum result, const char *call, struct mesh_error *error)
 {
@@ -76,7 +76,7 @@ bool mesh_cuda_is_in_process(void)
     return has_started;
 }
 
-/* 0 from a driver that is older than the attribute. */
+/* Returns 0 if the driver is older than the attribute. */
 static int attribute_of(int device, cu_enum attribute)
 {
     int value;
@@ -129,8 +129,10 @@ static bool open_gpu(unsigned gpu, struct mesh_error *error)
     return true;
 }
 
-/* While a program captures a graph, a wait by any thread that has not opted out would spoil it. */
-static _Thread_local cu_enum capture_mode; /* the thread's own, while `depth` is not 0 */
+/* While a program captures a CUDA graph, a wait by any thread that is not in relaxed capture mode
+ * would spoil the capture. */
+/* This holds the thread's own mode while `depth` is not 0. */
+static _Thread_local cu_enum capture_mode;
 static _Thread_local unsigned depth;
 
 bool mesh_cuda_push(cu_context context, struct mesh_error *error)
@@ -139,7 +141,8 @@ bool mesh_cuda_push(cu_context context, struct mesh_error *error)
         return false;
     if (!depth++) {
         capture_mode = MESH_CU_STREAM_CAPTURE_MODE_RELAXED;
-        mesh_cuda.cuThreadExchangeStreamCaptureMode(&capture_mode); /* fails only on a bad mode */
+        /* This fails only on an invalid mode. */
+        mesh_cuda.cuThreadExchangeStreamCaptureMode(&capture_mode);
     }
     return true;
 }
@@ -154,7 +157,8 @@ void mesh_cuda_pop(void)
 {
     if (!--depth)
         mesh_cuda.cuThreadExchangeStreamCaptureMode(&capture_mode);
-    mesh_cuda.cuCtxPopCurrent_v2(&(cu_context){NULL}); /* fails only if there is none to pop */
+    /* This fails only if there is no context to pop. */
+    mesh_cuda.cuCtxPopCurrent_v2(&(cu_context){NULL});
 }
 
 static bool locate_byte(const char *address, unsigned *gpu, struct mesh_error *error)

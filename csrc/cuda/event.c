@@ -4,7 +4,8 @@
 
 enum { LAST_DEFAULT_STREAM = 2 }; /* null, legacy and per-thread */
 
-/* Leaves it null for a default stream of a thread without a context, which has queued nothing. */
+/* Leaves `*context` null for a default stream of a thread without a context, which has queued
+ * nothing. */
 static bool context_of(uintptr_t stream, unsigned gpu, cu_context *context,
                        struct mesh_error *error)
 {
@@ -53,8 +54,8 @@ bool mesh_cuda_event_record(struct mesh_cuda_event **events, uintptr_t stream, u
 static struct mesh_cuda_event *drop(struct mesh_cuda_event *entry)
 {
     struct mesh_cuda_event *next = entry->next;
-    if (mesh_cuda_push(entry->context,
-                       &(struct mesh_error){0})) { /* or the event died with its context */
+    /* If the push fails, the event has died with its context. */
+    if (mesh_cuda_push(entry->context, &(struct mesh_error){0})) {
         mesh_cuda.cuEventDestroy_v2(entry->event);
         mesh_cuda_pop();
     }

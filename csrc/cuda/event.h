@@ -1,4 +1,4 @@
-/* The work that some CUDA streams had queued at one moment. */
+/* A list of CUDA events, which stands for the work that some streams had queued at one moment. */
 #pragma once
 
 #include "cuda/driver.h"
@@ -9,14 +9,15 @@ struct mesh_cuda_event {
     cu_event event;
 };
 
-/* Adds to the list `*marks`, unless the stream is idle. `gpu` matters only for a default stream,
- * where 0 means the thread's current one. Call it on the thread that named the stream, since one
- * default stream is per thread. */
+/* Records an event on the stream and adds it to `*events`, unless the stream is idle. `gpu` matters
+ * only for a default stream, where 0 means the thread's current GPU. Call this on the thread that
+ * named the stream, since one of the default streams is per thread. */
 bool mesh_cuda_event_record(struct mesh_cuda_event **events, uintptr_t stream, unsigned gpu,
                             struct mesh_error *error);
-/* Drops those that have been reached, so an empty list means all. False if the work has failed. */
+/* Drops the events that have completed, so an empty list means that all have. Returns false if the
+ * work has failed. */
 bool mesh_cuda_event_poll(struct mesh_cuda_event **events, struct mesh_error *error);
 void mesh_cuda_event_free(struct mesh_cuda_event *events);
 
-/* Between polls. A callback from the driver would never come after a failed kernel. */
+/* Sleeps between two polls. We poll because a driver callback never comes after a failed kernel. */
 void mesh_cuda_event_pause(void);

@@ -14,7 +14,7 @@ static bool is_cancelled_by(const struct mesh_am *am, const struct mesh_am *noti
 
 static void cancel_rts(struct mesh_receive_queue *queue, const struct mesh_am *notice)
 {
-    if (queue->claimant) { /* no other receiver takes a ticket */
+    if (queue->claimant) { /* Only a receive that claims takes an RTS. */
         struct mesh_am *claimed = queue->claimant->am
                                       ? queue->claimant->am
                                       : MESH_OWNER(queue->reserved.prev, struct mesh_am, node);
@@ -29,7 +29,8 @@ static void cancel_rts(struct mesh_receive_queue *queue, const struct mesh_am *n
     }
 }
 
-/* A letter that a receiver awaits never counts against the limit, so a full inbox still works. */
+/* Decides whether to accept a message. One that a receive awaits never counts against the limit, so
+ * a full inbox still works. */
 static enum mesh_am_ack admit(struct mesh_inbox *inbox, struct mesh_receive_queue *queue,
                               const struct mesh_am *am)
 {
@@ -54,13 +55,15 @@ static void enqueue(struct mesh_inbox *inbox, struct mesh_link *link, struct mes
         mesh_receive_queue_open(&inbox->queues, mesh_match_key_of(am));
     uint64_t kind = am->header.kind;
     uint32_t ack = admit(inbox, queue, am);
-    /* Before the program can see it, since that may exit the moment it does; and under the inbox's
-     * lock, so that whoever hears of the arrival finds it filed. */
+    /* The ack is sent before the program can see the message, since the program may exit the moment
+     * it does. It is sent under the inbox's lock, so that whoever hears of the ack finds the
+     * message in the inbox. */
     mesh_control_send(&link->control, MESH_FRAME_ARRIVED, &ack, sizeof ack);
     am->serial = ++inbox->queues.arrivals;
     if (kind == MESH_AM_RNDV_CANCEL)
         cancel_rts(queue, am);
-    /* A sender waits for a receipt from before its ticket leaves, or never will. */
+    /* A sender posts its receive for a FIN before it sends the RTS, so no later receive will want
+     * it. */
     if (ack != MESH_AM_ACCEPTED || kind == MESH_AM_RNDV_CANCEL ||
         (kind == MESH_AM_RNDV_FIN && mesh_list_is_empty(&queue->receives)))
         mesh_am_free(mesh_am_return_credit(am));

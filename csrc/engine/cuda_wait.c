@@ -35,7 +35,7 @@ static void release(struct waiter *waiter, const struct mesh_error *error)
     free(waiter);
 }
 
-/* False, and the thread must end, if none is left. */
+/* Returns false if no waiter is left, and the thread must then end. */
 static bool take_arrivals(struct mesh_list *waiters)
 {
     pthread_mutex_lock(&lock);

@@ -18,7 +18,7 @@ void mesh_inbox_free(struct mesh_inbox *inbox)
     free(inbox->queues.ended);
 }
 
-/* A message's buffer has its payload, so the transfer need not keep a second copy alive. */
+/* The receive's buffer holds the payload, so the transfer need not keep a second copy alive. */
 static void drop_payload(struct mesh_transfer *receive)
 {
     struct mesh_am *am = receive->am;
@@ -75,7 +75,7 @@ void mesh_inbox_commit(struct mesh_transfer *transfer)
     pthread_mutex_unlock(&inbox->lock);
 }
 
-/* Needs the lock. False unless it was waiting, or its letter was only reserved. */
+/* Fails a receive that is waiting or matched, and otherwise returns false. Needs the lock. */
 static bool withdraw(struct mesh_transfer *receive, const struct mesh_error *error)
 {
     struct mesh_receive_queue *queue = receive->receive_queue;
@@ -195,7 +195,8 @@ void mesh_inbox_end(struct mesh_inbox *inbox, const struct mesh_error *error)
         inbox->queues.ended = mesh_alloc_copy(error, sizeof *error);
     MESH_LIST_EACH(struct mesh_receive_queue, queue, &inbox->queues.all, node)
     {
-        while (!mesh_list_is_empty(&queue->matched)) /* so that no buffer is written later */
+        /* Commit them all, so that no buffer is written later. */
+        while (!mesh_list_is_empty(&queue->matched))
             mesh_receive_queue_commit_oldest(queue);
         if (queue->last_claimant)
             mesh_receive_detach(queue->last_claimant);

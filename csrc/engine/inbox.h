@@ -1,10 +1,13 @@
-/* Letters that have arrived, and the transfers that wait for one. Letters outlast their link.
+/* The inbox holds the active messages that have arrived, which outlast their link, and the receives
+ * that wait for one. A receive goes through these states:
  *
- * A receiver is done as soon as a letter is reserved for it, but which one it gets is settled only
- * when the program looks. Until then an earlier receiver can be cancelled, and the later ones move
- * up.
+ * - Waiting: no message has come for it.
+ * - Matched: a message is reserved for it, and it counts as done. If an earlier receive is
+ *   cancelled now, the later ones move up, and so get other messages.
+ * - Committed: the program has looked at it, so its message is final.
  *
- * Any thread may call these, holding no peer's lock: the inbox's own comes before those. */
+ * Any thread may call these functions. It must not hold a peer's lock, which comes after the
+ * inbox's. */
 #pragma once
 
 #include "engine/receive_queue.h"
@@ -19,43 +22,46 @@ struct mesh_inbox {
 
 void mesh_inbox_init(struct mesh_inbox *inbox);
 void mesh_inbox_free(struct mesh_inbox *inbox);
-/* Fails every receiver, now and later, and drops the letters. */
+/* Fails every receive, now and later, and drops the messages. */
 void mesh_inbox_end(struct mesh_inbox *inbox, const struct mesh_error *error);
 
-/* Makes a transfer of mesh_transfer_new_peerless wait for the next letter, until its deadline. A
- * message's payload is also copied to `buffer`. One too large for it fails the transfer, and stays.
+/* Makes a transfer from mesh_transfer_new_peerless wait for the next matching message, until its
+ * deadline. The payload of a MESH_AM_MESSAGE is also copied to `buffer`. A message that is too
+ * large for the buffer fails the receive, and stays in the inbox.
  *
- * A transfer that `claims` has more to do once it has its letter, and may yet give that back. So no
- * later receiver is served until mesh_inbox_end_claim. */
+ * A receive that `claims` has more to do once it has its message, such as fetching the bytes of an
+ * RTS, and may yet give the message back. So no later receive is matched until
+ * mesh_inbox_end_claim. */
 void mesh_inbox_receive(struct mesh_transfer *transfer, struct mesh_match_key key, char *buffer,
                         uint64_t capacity);
-/* Makes `letters` a list of those that have arrived, which the caller frees. */
+/* Makes `ams` a list of the notifications that have arrived. The caller frees them. */
 void mesh_inbox_take_notifications(struct mesh_inbox *inbox, struct mesh_list *ams);
 
-/* Every receiver needs one of these three before it is freed. Until then its outcome may change. */
+/* Every receive needs one of the next three calls before it is freed. Until then its outcome may
+ * change. */
 
-/* For a receiver that is done: its letter is its own, and so are those of the earlier receivers. */
+/* Commits a receive that is done, and all the earlier receives of its queue. */
 void mesh_inbox_commit(struct mesh_transfer *transfer);
-/* Ends a receiver that is waiting or whose letter is only reserved. False if it is too late. */
+/* Cancels a receive that is waiting or matched. Returns false if it is too late for that. */
 bool mesh_inbox_cancel(struct mesh_transfer *transfer);
-/* The same for one that nobody will look at, so its letter goes back however late it is. */
+/* Cancels a receive that nobody will look at. Its message goes back even if it was committed. */
 void mesh_inbox_discard(struct mesh_transfer *transfer);
 
 enum mesh_claim_end {
-    MESH_CLAIM_KEEP, /* it can still give the letter back, until a later receiver is kept */
+    MESH_CLAIM_KEEP, /* It keeps the message, but may give it back until a later receive commits. */
     MESH_CLAIM_GIVE_BACK,
-    MESH_CLAIM_NEXT, /* if the letter is recalled or has expired, `successor` is first to be served
-                      */
-    MESH_CLAIM_DROP, /* before it is freed: gives back a letter that it has not said that it keeps
-                      */
+    /* If the message is cancelled or has expired, `successor` gets the next one. */
+    MESH_CLAIM_NEXT,
+    MESH_CLAIM_DROP, /* It is about to be freed. The message goes back unless KEEP came first. */
 };
 
-/* For a claimant that has been kept. False, and nothing changes, if `how` does not apply. */
+/* Ends the claim of a committed receive. Returns false, and changes nothing, if `how` does not
+ * apply. */
 bool mesh_inbox_end_claim(struct mesh_transfer *transfer, enum mesh_claim_end how,
                           struct mesh_transfer *successor);
 
 void mesh_inbox_expire(struct mesh_transfer *transfer);
 bool mesh_inbox_is_awaited(struct mesh_inbox *inbox, const char *sender);
-/* Spares as many as there are letters for. */
+/* Fails the receives that wait for `sender`, except for as many as there are unread messages. */
 void mesh_inbox_fail_receives(struct mesh_inbox *inbox, const char *sender,
                               const struct mesh_error *error);

@@ -71,7 +71,8 @@ static void dispatch(struct mesh_link *link, const struct mesh_frame *frame)
                    frame->type, frame->length);
 }
 
-/* The poller reports edges, and adding a socket again makes a new one. */
+/* Makes the poller report the socket again. It is edge-triggered, and adding a socket makes an
+ * edge. */
 static void come_back_later(struct mesh_monitor *monitor, struct mesh_link *link)
 {
     struct mesh_error error;
@@ -121,7 +122,7 @@ static void check_liveness(struct mesh_monitor *monitor, struct mesh_link *link,
         for (unsigned i = 0; i < link->lane_count; i++)
             link->lanes[i]->stalled_since = 0;
     }
-    /* Links with the same period beat together, in one wake-up. */
+    /* Links with the same period send their heartbeats together, in one wake-up. */
     link->next_heartbeat = (now / link->heartbeat_period + 1) * link->heartbeat_period;
     mesh_heartbeat_send(link);
 
@@ -133,7 +134,7 @@ static void check_liveness(struct mesh_monitor *monitor, struct mesh_link *link,
             mesh_link_fail(link, "a transfer made no progress for %g s", seconds);
 }
 
-/* A peer that takes a letter and exits at once may break a lane before its answer has been read. */
+/* A peer that takes a message and exits at once may break a lane before we have read its ack. */
 static void read_last_acks(struct mesh_link *link)
 {
     struct mesh_frame frame;

@@ -1,5 +1,6 @@
-/* The thread that serves every control socket: heartbeats, revocations, deadlines and teardown.
- * It moves no bulk data and runs no Python, so neither can make a healthy agent look dead. */
+/* The monitor thread serves every control socket: heartbeats, active messages, revocations,
+ * deadlines and teardown. It moves no bulk data and runs no Python, so neither of those can make a
+ * healthy agent look dead. */
 #pragma once
 
 #include "base/list.h"
@@ -14,16 +15,19 @@ struct mesh_monitor {
     int poller;
     pthread_t thread;
 
-    pthread_mutex_t lock; /* guards what follows */
+    pthread_mutex_t lock; /* guards `is_stopping` and `arrivals`, which holds newly started links */
     bool is_stopping;
     struct mesh_list arrivals;
 
-    struct mesh_list links; /* the thread's; each holds a reference */
+    /* Only the monitor thread uses this. It has a reference to each link. */
+    struct mesh_list links;
 };
 
 bool mesh_monitor_start(struct mesh_context *context, uint64_t timeout, struct mesh_error *error);
-void mesh_monitor_stop(struct mesh_monitor *monitor); /* closes any link that is left */
+/* Closes any link that is left, and ends the thread. */
+void mesh_monitor_stop(struct mesh_monitor *monitor);
 
-/* Takes over `control_fd` in any case. The peer's earlier link must be closed. */
+/* Starts a new link's lanes and heartbeats, and hands the link to the monitor thread. This takes
+ * over `control_fd` even if it fails. The peer's earlier link must be closed. */
 bool mesh_monitor_start_link(struct mesh_link *link, int control_fd, uint64_t heartbeat_period,
                              struct mesh_error *error);

@@ -8,7 +8,8 @@
 #include "link/context.h"
 #include "link/peer.h"
 
-/* What a message overwrote that a shorter one, were its receiver to move up, would leave alone. */
+/* The bytes of a receive's buffer that its message overwrote, and that a shorter message would
+ * leave alone. They are restored if the receive moves up. */
 struct mesh_backup {
     uint64_t offset, length;
     char bytes[];
@@ -67,7 +68,7 @@ struct mesh_match_key mesh_match_key_of(const struct mesh_am *am)
                                    am->sender->alias, am->header.number};
 }
 
-/* Where a letter that has come back belongs. That is at the front, or close to it. */
+/* Returns the position for a message that has been given back. That is at or near the front. */
 static struct mesh_list *place_in(struct mesh_list *ams, const struct mesh_am *am)
 {
     struct mesh_list *place = ams->next;
@@ -98,7 +99,8 @@ static void unreserve_last(struct mesh_receive_queue *queue)
 {
     struct mesh_am *am = MESH_OWNER(queue->reserved.prev, struct mesh_am, node);
     mesh_list_remove(&am->node);
-    am->is_cancelled |= queue->kind == MESH_AM_RNDV_FIN; /* nobody else will wait for it */
+    /* No other receive will wait for this FIN. */
+    am->is_cancelled |= queue->kind == MESH_AM_RNDV_FIN;
     mesh_receive_queue_store(queue, place_in(&queue->ams, am), am);
 }
 
@@ -124,7 +126,8 @@ void mesh_receive_fail(struct mesh_transfer *receive, const struct mesh_error *e
         mesh_transfer_finish(receive);
 }
 
-/* False, and the receiver has failed, if it is a message that does not fit. */
+/* Copies a message into the receive's buffer. If it does not fit, fails the receive and returns
+ * false. */
 static bool copy_in(struct mesh_transfer *receive, const struct mesh_am *am)
 {
     if (am->header.kind != MESH_AM_MESSAGE || receive->copied == am->serial)

@@ -6,7 +6,7 @@
 #include "link/am.h"
 #include "link/transfer.h"
 
-/* Which letters a receiver takes. Only receipts are told apart by `ticket`. */
+/* Says which messages a receive takes. `rts_id` matters only for MESH_AM_RNDV_FIN. */
 struct mesh_match_key {
     enum mesh_am_kind kind;
     const char *sender; /* an alias; ignored for notifications, which come from anyone */
@@ -27,12 +27,16 @@ struct mesh_receive_queue {
     uint64_t hash;
     struct mesh_receive_queues *table;
 
-    /* All four are oldest first. `reserved` has one letter for each of `served`. */
+    /* All four lists are oldest first. `ams` are unread messages and `receives` are waiting.
+     * `reserved` has one message for each receive in `matched`. */
     struct mesh_list ams, receives;
     struct mesh_list reserved, matched;
+    /* The receive that has an open claim, which holds back the later ones; or null. */
     struct mesh_transfer *claimant;
-    struct mesh_transfer *last_claimant; /* while it can still give its letter back */
-    uint64_t least_size;                 /* of the letters that a receiver could move up to */
+    /* The receive whose claim ended with MESH_CLAIM_KEEP, while it can still give its message
+     * back. */
+    struct mesh_transfer *last_claimant;
+    uint64_t least_size; /* the size of the smallest message that a receive could move up to */
 
     enum mesh_am_kind kind;
     int64_t rts_id;

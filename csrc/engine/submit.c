@@ -5,7 +5,8 @@
 #include "link/link.h"
 #include "link/peer.h"
 
-/* The peer's lock stands in for entering the regions: none is retired until a purge has had it. */
+/* The regions need not be acquired here, because the peer's lock is held. No region is retired
+ * until mesh_peer_purge has taken that lock. */
 static bool move_at_once(struct mesh_transfer *transfer, struct mesh_peer *peer)
 {
     struct mesh_link *link = peer->link;
@@ -33,7 +34,7 @@ bool mesh_transfer_start(struct mesh_transfer *transfer, struct mesh_peer *peer,
     if (move_at_once(transfer, peer)) {
         pthread_mutex_unlock(&peer->lock);
         if (plan->strided_list)
-            mesh_plan_free(plan); /* which leaves the regions that it has entered */
+            mesh_plan_free(plan); /* This releases the regions that the plan acquired. */
         return true;
     }
     transfer->peer = mesh_peer_ref(peer);
@@ -42,7 +43,8 @@ bool mesh_transfer_start(struct mesh_transfer *transfer, struct mesh_peer *peer,
         mesh_region_acquire(plan->pairs[i].local);
         plan->pairs[i].remote->users++;
     }
-    atomic_store_explicit(&transfer->refs, 2, memory_order_relaxed); /* one until it is done */
+    /* One reference lasts until the transfer is done. */
+    atomic_store_explicit(&transfer->refs, 2, memory_order_relaxed);
     if (transfer->is_delivery)
         mesh_deliveries_begin(&peer->context->deliveries, transfer);
     if (transfer->deadline != MESH_NEVER)

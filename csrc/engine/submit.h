@@ -3,6 +3,7 @@
 
 #include "engine/wait.h"
 
-/* Never waits for the peer. On failure nothing has moved. */
+/* Moves a tiny transfer at once if the transport can, and otherwise queues it and starts its lanes.
+ * This never waits for the peer. On failure nothing has moved. */
 bool mesh_transfer_start(struct mesh_transfer *transfer, struct mesh_peer *peer,
                          struct mesh_caller *caller, struct mesh_error *error);

@@ -4,10 +4,10 @@
 #include "link/peer.h"
 #include "progress/spin.h"
 
-/* A caller that comes to wait later than this was doing other work, and will do so again. */
+/* A caller that starts to wait later than this after submitting was doing other work, and will do
+ * so again. It does not keep the lanes. */
 #define PROMPT_CALLER (50 * MESH_MICROSECOND)
-/* How long a small transfer may keep the interpreter lock: winning it back can cost milliseconds.
- */
+/* How long a small transfer may keep the GIL. Getting the GIL back can cost milliseconds. */
 #define BRIEF_WAIT (25 * MESH_MICROSECOND)
 
 #define BRIEF_BYTES (32 * MESH_KIB)
@@ -80,7 +80,8 @@ static void drive(struct mesh_transfer *transfer, struct mesh_link *link, int qu
         mesh_spin_end(&caller_spin, paid_off);
 }
 
-/* Sets `flag` unless the transfer is done. While any flag is set, no caller keeps a lane. */
+/* Sets `flag`, or returns false if the transfer is done. While any transfer with a peer has such a
+ * flag, no caller keeps that peer's lanes between calls. */
 static bool rely_on_others(struct mesh_transfer *transfer, uint32_t flag)
 {
     if (!transfer->peer)

@@ -8,7 +8,7 @@
 
 _Static_assert(offsetof(struct mesh_am, payload) ==
                    offsetof(struct mesh_am, header) + sizeof(struct mesh_am_header),
-               "the envelope and the payload are sent as one");
+               "the header and the payload are sent as one");
 
 struct mesh_am *mesh_am_new(struct mesh_am_header header, const void *payload, uint32_t length)
 {
@@ -40,7 +40,7 @@ bool mesh_am_take_credit(struct mesh_link *link, const struct mesh_am *am)
     return fits;
 }
 
-/* Credit goes back in lumps, but early enough that the largest letter always comes to fit. */
+/* Credit goes back in batches, but early enough that the largest message always comes to fit. */
 struct mesh_am *mesh_am_return_credit(struct mesh_am *am)
 {
     struct mesh_peer *peer = am->sender;

@@ -37,7 +37,7 @@ static bool make_room(struct mesh_backlog *backlog, size_t more)
 {
     size_t held = backlog->end - backlog->start;
     if (!held && backlog->capacity > 16 * READ_AHEAD)
-        discard(backlog); /* one large message should not cost memory for good */
+        discard(backlog); /* One large message should not cost memory for good. */
     if (backlog->capacity - backlog->end >= more)
         return true;
     if (held + more > MAX_BACKLOG)

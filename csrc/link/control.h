@@ -1,5 +1,6 @@
-/* Frames on a link's control socket: an 8-byte little-endian header (type, length), then a body.
- * No bulk data passes here, so a heartbeat never waits behind a transfer. */
+/* The framing of a link's control socket: an 8-byte little-endian header (type, length), then a
+ * body. No bulk data passes here, so a heartbeat never waits behind a transfer. The bytes go
+ * through base/socket.h. */
 #pragma once
 
 #include "base/system.h"
@@ -9,11 +10,11 @@
 enum mesh_frame_type {
     MESH_FRAME_HEARTBEAT = 1, /* struct mesh_heartbeat */
     MESH_FRAME_GOODBYE,       /* text: why the sender is closing the link */
-    MESH_FRAME_REVOKE,        /* a region id: stop using it, then answer with RELEASED */
+    MESH_FRAME_REVOKE,        /* a region id; the receiver stops using it, then answers RELEASED */
     MESH_FRAME_RELEASED,      /* a region id */
-    MESH_FRAME_MESSAGE,       /* from agent to agent; opaque here */
-    MESH_FRAME_AM,            /* an envelope and its payload; see letter.h */
-    MESH_FRAME_ARRIVED,       /* the verdict on the oldest letter that was not yet answered */
+    MESH_FRAME_MESSAGE,       /* a message between the two agents' Python code, opaque here */
+    MESH_FRAME_AM,            /* an active message; see am.h */
+    MESH_FRAME_ARRIVED,       /* enum mesh_am_ack, for the oldest unacknowledged active message */
     MESH_FRAME_CREDIT,        /* struct mesh_credit */
 };
 
@@ -22,6 +23,7 @@ struct mesh_frame {
     const char *body; /* valid until the next receive */
 };
 
+/* A growing buffer of the bytes that are not yet sent, or not yet parsed. */
 struct mesh_backlog {
     char *bytes;
     size_t start, end, capacity;
@@ -32,16 +34,18 @@ struct mesh_control {
     int fd;
     struct mesh_backlog outgoing;
     int send_error;
-    struct mesh_backlog incoming; /* the monitor's */
+    struct mesh_backlog incoming; /* Only the monitor thread may use this. */
 };
 
 void mesh_control_init(struct mesh_control *control, int fd);
 void mesh_control_close(struct mesh_control *control);
 
-/* Any thread; never blocks. A failure breaks the socket, which the monitor then reports. */
+/* Any thread may call this, and it never blocks. A failure breaks the socket, which the monitor
+ * thread then reports. */
 void mesh_control_send(struct mesh_control *control, enum mesh_frame_type type, const void *body,
                        size_t length);
 
-/* The monitor's. These return 0 or an errno value; EAGAIN means that no whole frame has come. */
+/* Only the monitor thread may call these two. They return 0 or an errno value. EAGAIN means that no
+ * whole frame has arrived. */
 int mesh_control_flush(struct mesh_control *control);
 int mesh_control_receive(struct mesh_control *control, struct mesh_frame *frame);

@@ -5,9 +5,9 @@
 #include "link/peer.h"
 
 enum {
-    LEASE_PERIODS = 8,    /* which is no longer than either agent's timeout */
-    STALE_PERIODS = 3,    /* a healthy link's echo lags by two at most */
-    DRIFT_DIVISOR = 1000, /* NTP may slew each of the two clocks by 0.05 % */
+    LEASE_PERIODS = 8,    /* This many periods are no longer than either agent's timeout. */
+    STALE_PERIODS = 3,    /* A healthy link's echo lags by two periods at most. */
+    DRIFT_DIVISOR = 1000, /* NTP may slew each of the two clocks by 0.05 %. */
 };
 
 void mesh_heartbeat_start(struct mesh_link *link)
@@ -22,7 +22,8 @@ void mesh_heartbeat_send(struct mesh_link *link)
     mesh_control_send(&link->control, MESH_FRAME_HEARTBEAT, &heartbeat, sizeof heartbeat);
 }
 
-/* Each reading is too low by its time in transit, so the highest is the best until it ages. */
+/* Updates the estimate of the peer's clock. Each reading is too low by its time in transit, so the
+ * highest one is the best, less an allowance for drift since it was taken. */
 static void sample(struct mesh_clocks *clocks, uint64_t sent_at, uint64_t now)
 {
     uint64_t drift = (now - clocks->sampled_at) / DRIFT_DIVISOR;

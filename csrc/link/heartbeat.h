@@ -3,9 +3,10 @@
  * Bytes that a failed write has sent may wait in the buffers of a frozen target. Two rules keep
  * them from landing, and neither needs the clocks to be synchronised:
  *
- * - A write or letter with a deadline carries it in the target's time, and is dropped after it.
- * - A target serves writes only for a lease after the latest of its own heartbeats that the
- *   initiator has echoed. A link that has failed echoes none. */
+ * - A write or active message with a deadline carries it in the target's time, and the target drops
+ *   it after that time.
+ * - A target serves writes only during a lease, which runs from the latest of its own heartbeats
+ *   that the initiator has echoed. A link that has failed echoes none. */
 #pragma once
 
 #include "base/system.h"
@@ -14,23 +15,25 @@ struct mesh_link;
 
 struct mesh_heartbeat {
     uint64_t sent_at;
-    uint64_t echo; /* the `sent_at` of the latest one from the other end, or 0 */
+    uint64_t echo; /* the `sent_at` of the latest heartbeat from the other end, or 0 */
 };
 
-/* Part of a link. Only the monitor writes it once the link has started. */
+/* Part of a link. Once the link has started, only the monitor thread writes to this. */
 struct mesh_clocks {
-    _Atomic int64_t offset; /* the peer's clock is at least this far ahead of ours */
+    _Atomic int64_t offset; /* The peer's clock is at least this far ahead of ours. */
     _Atomic uint64_t lease_end;
-    bool is_known; /* whether `lead` has been measured; guarded by the peer's lock */
+    bool is_known; /* whether `offset` has been measured; guarded by the peer's lock */
     uint64_t sampled_at, heard, echoed;
 };
 
-void mesh_heartbeat_start(struct mesh_link *link); /* before the monitor has the link */
+/* Call this before the monitor thread has the link. */
+void mesh_heartbeat_start(struct mesh_link *link);
 void mesh_heartbeat_send(struct mesh_link *link);
 void mesh_heartbeat_receive(struct mesh_link *link, struct mesh_heartbeat heartbeat);
 
-/* A reading that the peer's clock will have reached by our time `at`. It must be known, as it is
- * once a region has been bound, since the first heartbeat precedes every grant. */
+/* Returns a time that the peer's clock will have reached by our time `at`. The offset must be
+ * known. It is once an rkey has been unpacked, since the first heartbeat precedes every packed
+ * rkey. */
 static inline uint64_t mesh_clocks_convert(struct mesh_clocks *clocks, uint64_t at)
 {
     if (at == MESH_NEVER)

@@ -58,8 +58,8 @@ void mesh_lane_free(struct mesh_lane *lane)
     free(lane);
 }
 
-/* Needs the peer's lock. A target that froze in mid-copy finishes that copy when it resumes, which
- * must not undo a later write. */
+/* Needs the peer's lock. No write starts while an abandoned one is in flight. A target that froze
+ * in the middle of a copy finishes it when it resumes, and that must not undo a later write. */
 static struct mesh_transfer *next_transfer(struct mesh_lane *lane)
 {
     struct mesh_peer *peer = lane->link->peer;
@@ -73,7 +73,7 @@ static struct mesh_transfer *next_transfer(struct mesh_lane *lane)
         if (transfer->deadline == MESH_NEVER || mesh_now() < transfer->deadline)
             return lane->link->abandoned_writes && transfer->plan.op == MESH_WRITE ? NULL
                                                                                    : transfer;
-        /* After a freeze, a lane may run before the monitor does. */
+        /* After this process was frozen, a lane may run before the monitor thread does. */
         struct mesh_error error;
         mesh_fail_timed_out(&error, peer);
         mesh_transfer_abort(transfer, &error);
@@ -87,7 +87,7 @@ struct mesh_slice *mesh_lane_take(struct mesh_lane *lane, uint32_t max_pieces)
         lane->in_flight == lane->depth || lane->bytes_in_flight >= lane->window)
         return NULL;
     if (lane->is_striped && lane->bytes_this_turn >= lane->slice_bytes)
-        return NULL; /* leave some for the other lanes */
+        return NULL; /* Leave some work for the other lanes. */
 
     struct mesh_slice *slice = NULL;
     pthread_mutex_lock(&peer->lock);
@@ -193,7 +193,7 @@ void mesh_lane_post(struct mesh_lane *lane)
     pthread_mutex_unlock(&lane->lock);
 }
 
-/* Both need `lending`. */
+/* These two need `borrow_lock`. */
 static bool start_polling(struct mesh_lane *lane, struct mesh_error *error)
 {
     if (lane->fd < 0 || lane->is_polled || atomic_load(&lane->link->failed))
@@ -220,7 +220,8 @@ bool mesh_lane_drive(struct mesh_lane *lane, bool may_borrow)
             stop_polling(lane);
             atomic_store(&lane->pollable.borrowed, true);
             pthread_mutex_unlock(&lane->borrow_lock);
-            mesh_progress_notify(&lane->pollable); /* so that it starts to look for neglect */
+            /* The progress thread must learn of this, so that it can reclaim the lane later. */
+            mesh_progress_notify(&lane->pollable);
         }
         atomic_store_explicit(&lane->pollable.touched, true, memory_order_relaxed);
     }
@@ -228,7 +229,8 @@ bool mesh_lane_drive(struct mesh_lane *lane, bool may_borrow)
         return false;
     bool moved = take_turn(lane, false);
     pthread_mutex_unlock(&lane->lock);
-    /* If it was handed back meanwhile, this turn may have eaten the progress thread's wake-up. */
+    /* If the lane was handed back meanwhile, this turn may have consumed the event that would have
+     * woken the progress thread. */
     if (moved && lane->fd >= 0 && !atomic_load(&lane->pollable.borrowed))
         mesh_progress_notify(&lane->pollable);
     return moved;

@@ -41,7 +41,8 @@ void mesh_link_fail_with_goodbye(struct mesh_link *link, const char *reason, con
     pthread_mutex_lock(&peer->lock);
     bool is_first = !atomic_load(&link->failed);
     if (is_first) {
-        /* Under the lock, or the peer's reaction to it could be taken for the cause. */
+        /* This is sent under the lock. Otherwise the peer's reaction to it could be recorded as the
+         * cause of the failure. */
         if (goodbye)
             mesh_control_send(&link->control, MESH_FRAME_GOODBYE, goodbye, strlen(goodbye));
         mesh_fail(&link->error, MESH_PEER_UNAVAILABLE, "lost the link to peer '%s': %s",
@@ -64,8 +65,9 @@ void mesh_link_fail(struct mesh_link *link, const char *format, ...)
     mesh_link_fail_with_goodbye(link, cause.message, NULL);
 }
 
-/* The transport's state is released by whoever is last: the closer, or a visitor that is still
- * pinning memory. That can take seconds, for which the monitor must not wait. */
+/* This bit of `users` says that the link is closed. The transport's `close` is run by whichever
+ * thread finishes last: the closing one, or a user that is still registering memory. Registering
+ * can take seconds, and the monitor thread must not wait for it. */
 #define CLOSING (UINT32_C(1) << 31)
 
 static void close_transport(struct mesh_link *link)
@@ -149,7 +151,7 @@ bool mesh_link_pack_rkey(struct mesh_link *link, struct mesh_region *region, voi
     bool ok =
         !atomic_load(&region->withdrawn) ||
         mesh_fail(error, MESH_STALE_REGION, "region '%s' has been unregistered", region->name);
-    /* A region that peers may not touch has nothing to grant: its key must not travel. */
+    /* A region that peers may not access has no packed rkey, since its key must not leave here. */
     if (ok && region->access && transport->register_memory)
         ok = transport->register_memory(link, region, error);
     if (ok && region->access && transport->pack_rkey)

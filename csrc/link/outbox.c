@@ -39,7 +39,7 @@ bool mesh_outbox_must_wait(struct mesh_transfer *transfer)
     uint64_t kind = am->header.kind;
     bool must_wait = !transfer->error && am->state != MESH_AM_ARRIVED;
     if (!must_wait && am->state == MESH_AM_SENT) {
-        am->transfer = NULL; /* it keeps its place, since its answer will still come */
+        am->transfer = NULL; /* The message stays in `ams_sent`, since its ack will still come. */
         transfer->am = NULL;
     } else if (!must_wait) {
         mesh_list_remove(&am->node);
@@ -71,7 +71,7 @@ void mesh_outbox_detach(struct mesh_link *link, const struct mesh_error *error)
     }
 }
 
-/* Ends a letter that has left. `error` is null if it was accepted. */
+/* Ends a message that has been sent. `error` is null if it was accepted. */
 static void finish_sent(struct mesh_am *am, const struct mesh_error *error)
 {
     am->state = MESH_AM_ARRIVED;

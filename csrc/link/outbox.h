@@ -1,5 +1,5 @@
-/* Letters on their way to one peer. Each kind leaves in the order of submission, and a letter
- * leaves only once its transfer's bytes have landed. */
+/* The sending end of the active-message protocol (am.h). The messages of each kind leave in the
+ * order of submission, and each leaves only once the bytes of its transfer have landed. */
 #pragma once
 
 #include "link/am.h"
@@ -7,18 +7,18 @@
 
 struct mesh_link;
 
-/* These need the peer's lock. */
+/* These four need the peer's lock. */
 
-/* Sends those that may leave. */
+/* Sends the messages that may leave. */
 void mesh_outbox_flush(struct mesh_peer *peer);
-/* Call it when a transfer has no bytes under way. True: it must now wait for its letter. */
+/* Call this when a transfer with an active message has no bytes under way. It returns true if the
+ * transfer must now wait for that message to be acknowledged. */
 bool mesh_outbox_must_wait(struct mesh_transfer *transfer);
-/* For a link that has failed: ends the letters that it has not sent, or parks them if it drained.
- */
+/* Fails the messages that a failed link has not sent, or parks them if the link was draining. */
 void mesh_outbox_detach(struct mesh_link *link, const struct mesh_error *error);
-/* For a link that is closed: fails the letters whose fate is unknown. */
+/* Fails the messages that a closed link had sent, and that were not acknowledged. */
 void mesh_outbox_close(struct mesh_link *link);
 
-/* The monitor's. False if the frame makes no sense. */
+/* Only the monitor thread may call these two. They return false if the frame is invalid. */
 bool mesh_outbox_note_ack(struct mesh_link *link, const struct mesh_frame *frame);
 bool mesh_outbox_add_credit(struct mesh_link *link, struct mesh_credit credit);

@@ -45,7 +45,8 @@ bool mesh_peer_check(struct mesh_peer *peer, const struct mesh_plan *plan, struc
     }
     for (const struct mesh_pair *pair = plan->pairs; pair < plan->pairs + plan->pair_count;
          pair++) {
-        /* A caller that named no region is not failed by the end of one: that waits instead. */
+        /* A transfer that found its region by address does not fail when that region is withdrawn.
+         * Retiring the region waits for the transfer instead. */
         if (!pair->has_acquired_local && atomic_load(&pair->local->withdrawn))
             return mesh_fail(error, MESH_STALE_REGION,
                              "local region '%s' was unregistered after this handle was made; "
@@ -186,7 +187,8 @@ void mesh_peer_resume(struct mesh_peer *peer)
             mesh_peer_place(peer, transfer);
         pthread_mutex_unlock(&peer->lock);
 
-        /* Its waiter, if there is one, is asleep. */
+        /* A thread that waits for this transfer is asleep, so the progress threads must drive
+         * it. */
         for (unsigned i = 0; i < link->lane_count; i++)
             mesh_lane_wake(link->lanes[i]);
         mesh_link_unref(link);

@@ -1,9 +1,10 @@
-/* One run of another agent: the regions it granted us and our transfers with it.
+/* A peer is one run of another agent. It holds the remote regions that we have access to, and our
+ * transfers with that agent.
  *
- * Transfers wait in queues, from which the current link's lanes cut slices. While there is no link
- * they are parked, until the agent attaches a new one or gives up.
- *
- * Lock order: a link's `lifecycle`, a lane's locks, the inbox's, the peer's, then leaf locks. */
+ * Transfers wait in the peer's queues, from which the current link's lanes cut slices. The
+ * transport chooses the queue, and each lane serves some of the queues. While there is no link,
+ * transfers are parked until the agent attaches a new one or gives up. link.h has the lock
+ * order. */
 #pragma once
 
 #include "link/stats.h"
@@ -12,11 +13,11 @@
 enum {
     MESH_QUEUE_EXPRESS, /* small transfers, which must not wait behind large ones */
     MESH_QUEUE_BULK,
-    MESH_QUEUE_CUSTOM, /* this one and those above it are the transport's to define */
+    MESH_QUEUE_CUSTOM, /* The transport defines this queue and those above it. */
     MESH_QUEUE_COUNT = 32,
 };
 
-/* The most that a submitting thread copies without letting other threads run. */
+/* The most bytes that a submitting thread copies without releasing the GIL. */
 #define MESH_INLINE_BYTES (256 * MESH_KIB)
 
 struct mesh_peer {
@@ -25,18 +26,19 @@ struct mesh_peer {
     uint64_t id;
     char *alias;
 
-    atomic_uint waiting;    /* a bit for each queue that holds transfers; written under the lock */
-    atomic_uint unattended; /* transfers that somebody awaits without driving them */
+    atomic_uint waiting; /* a bit for each queue that holds transfers; written under the lock */
+    /* the number of transfers that somebody awaits without driving their lanes */
+    atomic_uint unattended;
 
     pthread_mutex_t lock;
-    struct mesh_link *link;        /* attached and healthy, or null */
-    struct mesh_link *newest_link; /* healthy, but perhaps not attached yet; or null */
+    struct mesh_link *link;        /* the attached link, if it has not failed; or null */
+    struct mesh_link *newest_link; /* the same, but it may be started and not yet attached */
     struct mesh_list queues[MESH_QUEUE_COUNT], parked;
-    struct mesh_list cuda_waiting; /* until a CUDA stream has done its work */
+    struct mesh_list cuda_waiting; /* transfers that wait for the work on a CUDA stream */
     struct mesh_list outbox[MESH_AM_KINDS];
     struct mesh_map remotes;
     struct mesh_stats stats;
-    struct mesh_error *ended; /* why this run's handles are refused for good */
+    struct mesh_error *ended; /* why this peer's handles are refused for good, or null */
 };
 
 struct mesh_peer *mesh_peer_new(struct mesh_context *context, const char *alias);
@@ -48,24 +50,27 @@ static inline struct mesh_peer *mesh_peer_ref(struct mesh_peer *peer)
     return peer;
 }
 
-/* Sends transfers over `link`, whose remotes must be bound by now. Follow it with a resume. */
+/* Makes `link` carry the peer's transfers. The rkeys of the remote regions must have been unpacked
+ * by now. Follow this with mesh_peer_resume. */
 void mesh_peer_attach(struct mesh_link *link);
 /* Parks new transfers from now on, and tells whether the link has finished the earlier ones. */
 bool mesh_peer_drain(struct mesh_link *link);
-/* Queues the parked transfers. Pins their regions first, which can take long. */
+/* Queues the parked transfers. It first prepares their memory, which can take long. */
 void mesh_peer_resume(struct mesh_peer *peer);
 void mesh_peer_fail_parked(struct mesh_peer *peer, const struct mesh_error *error);
-/* Refuses all later transfers. Its link must be closed. */
+/* Refuses all later transfers. The peer's link must be closed. */
 void mesh_peer_end(struct mesh_peer *peer, const struct mesh_error *error);
 /* Fails the waiting transfers that need a withdrawn or revoked region. */
 void mesh_peer_purge(struct mesh_peer *peer);
 
-/* These need the lock. */
+/* The rest need the peer's lock. This one fails if the peer or a region of the plan has ended. */
 bool mesh_peer_check(struct mesh_peer *peer, const struct mesh_plan *plan,
                      struct mesh_error *error);
-/* Queues, parks or finishes the transfer. False: it is parked until its regions are pinned. */
+/* Queues, parks or finishes the transfer. Returns false if it is parked only because its memory is
+ * not prepared. The caller must then drop the lock and call mesh_peer_resume. */
 bool mesh_peer_place(struct mesh_peer *peer, struct mesh_transfer *transfer);
 void mesh_peer_park(struct mesh_peer *peer, struct mesh_transfer *transfer);
 void mesh_peer_dequeue(struct mesh_peer *peer, struct mesh_transfer *transfer);
 void mesh_peer_purge_locked(struct mesh_peer *peer);
+/* Takes a failed link away from its peer, and fails the queued transfers. */
 void mesh_peer_detach(struct mesh_link *link, const struct mesh_error *error);

@@ -22,7 +22,8 @@ static void drop_rkey(struct mesh_remote *remote)
     atomic_store(&remote->is_current, false);
 }
 
-/* Does whatever was waiting for the last transfer to leave. */
+/* Once a revoked region has no users, drops its rkey, tells its owner, and frees it if no reference
+ * is left. */
 static void try_release(struct mesh_remote *remote)
 {
     if (remote->users || !remote->revoked)

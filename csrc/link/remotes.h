@@ -5,17 +5,20 @@
 
 struct mesh_link;
 
-/* Returns a reference for the handle, which must itself keep the peer alive. */
+/* Finds or adds the remote region. Returns a reference for a handle, which must itself keep the
+ * peer alive. */
 struct mesh_remote *mesh_remote_adopt(struct mesh_peer *peer, uint64_t id, const char *name,
                                       uint64_t length, unsigned access);
 void mesh_remote_unref(struct mesh_remote *remote);
 
-/* Binds it to `link` from what the owner's transport granted. Does nothing on a failed link. */
+/* Unpacks the rkey that the owner packed, for use on `link`. Does nothing if the link has
+ * failed. */
 bool mesh_remote_unpack_rkey(struct mesh_remote *remote, struct mesh_link *link, const void *packed,
                              size_t packed_length, struct mesh_error *error);
 
-/* Fails the transfers that need the region, and tells the owner once they have drained.
- * The id stays known, as revoked, until it is forgotten: its grant may still be on the way up. */
+/* Fails the waiting transfers that need the region, and tells the owner once the others have
+ * finished. The id stays in the table, as revoked, until mesh_remote_forget, because its packed
+ * rkey may still be on its way through the agent's Python code. */
 void mesh_remote_revoke(struct mesh_link *link, uint64_t id);
 void mesh_remote_forget(struct mesh_peer *peer, uint64_t id);
 

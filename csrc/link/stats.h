@@ -1,4 +1,5 @@
-/* Counts of the transfers with one peer, since the agent last took them. Guarded by its lock. */
+/* Statistics of the transfers with one peer, since the agent last took them. The peer's lock guards
+ * them. */
 #pragma once
 
 #include "base/error.h"
@@ -9,7 +10,7 @@
 enum { MESH_LATENCY_BUCKETS = 14 };
 
 struct mesh_counts {
-    uint64_t transfers[2], bytes[2]; /* that succeeded: reads, then writes */
+    uint64_t transfers[2], bytes[2]; /* successful reads, then successful writes */
     uint64_t errors[MESH_STATUS_COUNT];
     uint64_t latencies[MESH_LATENCY_BUCKETS];
     uint64_t nanoseconds;
@@ -18,11 +19,12 @@ struct mesh_counts {
 struct mesh_stats {
     struct mesh_counts counts;
     unsigned small_begun;
-    uint64_t small_latency; /* of the last one that was timed */
+    uint64_t small_latency; /* the latency of the last small transfer that was timed */
 };
 
 /* Reading the clock twice would slow the quickest reads by a sixth. So only some small transfers
- * are timed, and each stands for those that follow it. Returns the time, or 0. */
+ * are timed, and each stands for those that follow it. Returns the time, or 0 if this one is not
+ * timed. */
 static inline uint64_t mesh_stats_begin(struct mesh_stats *stats, uint64_t bytes)
 {
     bool is_timed = bytes > 4 * MESH_KIB || !stats->small_latency || ++stats->small_begun % 16 == 0;

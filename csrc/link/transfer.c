@@ -44,7 +44,7 @@ struct mesh_transfer *mesh_transfer_new_peerless(struct mesh_context *context)
 {
     struct mesh_transfer *transfer = mesh_transfer_new();
     if (transfer) {
-        atomic_init(&transfer->refs, 2); /* one until it is done */
+        atomic_init(&transfer->refs, 2); /* One reference lasts until it is done. */
         transfer->context = mesh_context_ref(context);
         transfer->receive_queue = NULL;
         transfer->copied = 0;
@@ -120,7 +120,8 @@ void mesh_transfer_abort(struct mesh_transfer *transfer, const struct mesh_error
         transfer->error = mesh_alloc_copy(error, sizeof *error);
     else if (transfer->plan.op == MESH_WRITE && error->status == MESH_PEER_UNAVAILABLE &&
              transfer->error->status != MESH_TIMED_OUT)
-        *transfer->error = *error; /* any other error would promise that the target is quiet */
+        /* Any other error would tell the caller that no more bytes can land. */
+        *transfer->error = *error;
     for (unsigned i = 0; transfer->users && link && i < link->lane_count; i++) {
         struct mesh_lane *lane = link->lanes[i];
         if (lane->ops->abandon && !atomic_exchange(&lane->must_abandon, true) &&

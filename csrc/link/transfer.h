@@ -1,6 +1,9 @@
-/* One batch of reads or writes, from submission until its local bytes are the caller's again.
- * An idle transfer has no peer and no plan: it waits for a letter, or for the agent to finish it.
- */
+/* A transfer is one batch of reads or writes, from its submission until its local bytes are the
+ * caller's again. It may be followed by an active message, or consist of only that.
+ *
+ * The same structure serves for two things that have no peer and an empty plan: a receive, which
+ * waits for an active message (engine/inbox.h), and a future, which the agent's Python code
+ * completes. */
 #pragma once
 
 #include "base/list.h"
@@ -9,8 +12,8 @@
 
 enum {
     MESH_TRANSFER_DONE = 1,
-    MESH_TRANSFER_SLEPT_ON = 2, /* a thread needs a futex wake-up */
-    MESH_TRANSFER_WATCHED = 4,  /* the agent needs an event */
+    MESH_TRANSFER_SLEPT_ON = 2, /* A thread needs a futex wake-up. */
+    MESH_TRANSFER_WATCHED = 4,  /* The agent needs a MESH_EVENT_DONE. */
 };
 
 #define MESH_NO_QUEUE (-1)
@@ -19,55 +22,59 @@ struct mesh_transfer {
     _Atomic uint32_t state;
     atomic_uint refs;
     struct mesh_peer *peer;
-    struct mesh_context *context; /* an idle one's reference */
-    uint64_t started_at;          /* set and read by callers only */
+    struct mesh_context *context; /* a reference; only a receive or a future has it */
+    uint64_t started_at;          /* Only submitting and waiting threads use this. */
 
-    /* Set before it starts. */
-    uint64_t deadline;     /* or MESH_NEVER */
-    bool is_delivery;      /* a write or a letter, which a shutdown waits for */
-    bool claims;           /* see mesh_inbox_receive */
-    const char *recipient; /* an alias that outlives it; if set, a failure counts as a loss */
+    /* These are set before the transfer starts. */
+    uint64_t deadline; /* MESH_NEVER if it has none */
+    bool is_delivery;  /* A shutdown waits for it; see deliveries.h. */
+    bool claims;       /* See mesh_inbox_receive. */
+    /* If set, a failure counts as a loss to this alias, which outlives it. */
+    const char *recipient;
 
     size_t heap_index; /* guarded by the lock of the deadlines */
-    uint64_t serial;   /* among deliveries */
-    bool is_loss;      /* a failure that its program has yet to acknowledge */
+    uint64_t serial;   /* its position among the deliveries */
+    bool is_loss;      /* It has failed, and the program has not seen the error yet. */
 
-    /* Guarded by the peer's lock, or the inbox's, until done. */
-    struct mesh_error *error; /* null while all is well */
-    struct mesh_list node;    /* in a queue while it has uncut pieces, or parked */
+    /* Until it is done, the peer's lock guards the rest, or for a receive the inbox's lock. */
+    struct mesh_error *error; /* null unless it has failed */
+    /* It is in a queue while it has uncut pieces, or else in a list of waiting transfers. */
+    struct mesh_list node;
     int queue;
-    uint64_t timed_from;                 /* or 0 */
-    const char *path;                    /* null until it is queued */
-    struct mesh_cuda_event *cuda_events; /* what must be reached first; taken over by the start */
-    unsigned users;     /* slices in flight, and a thread that is pinning its regions */
-    struct mesh_am *am; /* to follow its bytes, or the one that it has received */
-    char *buffer;       /* for a message that it awaits */
+    uint64_t timed_from; /* when it began, or 0 if it is not timed */
+    const char *path;    /* the value of Transfer.path; null until it is queued */
+    /* The events that must complete before it moves a byte. mesh_transfer_start takes them over. */
+    struct mesh_cuda_event *cuda_events;
+    unsigned users;     /* slices in flight, and a thread that is preparing its memory */
+    struct mesh_am *am; /* the active message that follows its bytes, or that it has received */
+    char *buffer;       /* where a receive puts a message */
     uint64_t capacity;
-    uint64_t copied;                          /* the serial of the letter that is in the buffer */
-    struct mesh_backup *backup;               /* owned; of what that letter overwrote */
-    struct mesh_receive_queue *receive_queue; /* where it waits, was served or has a claim */
-    bool is_overdue; /* its deadline has passed, and the wait for the target's answers too */
+    uint64_t copied;            /* the serial number of the message that is in `buffer` */
+    struct mesh_backup *backup; /* owned; the bytes that this message overwrote */
+    struct mesh_receive_queue *receive_queue; /* where a receive waits, is matched or has a claim */
+    bool is_overdue; /* Its deadline has passed, and so has the time for the target's answer. */
     struct mesh_cursor uncut;
     struct mesh_plan plan;
 };
 
-/* Returns a transfer whose plan the caller must initialise and fill before starting it. The caller
- * may also give it a letter, and marks. */
+/* Returns a transfer whose plan the caller must initialise and fill before mesh_transfer_start. The
+ * caller may also set its `am` and `cuda_events`. */
 struct mesh_transfer *mesh_transfer_new(void);
-/* The same, in the memory of a transfer that owns nothing. */
+/* The same, but it reuses the memory of a transfer that owns nothing. */
 struct mesh_transfer *mesh_transfer_init(struct mesh_transfer *transfer);
-/* Returns one that is under way until `mesh_transfer_finish`. */
+/* Returns a receive or a future, which is under way until mesh_transfer_finish. */
 struct mesh_transfer *mesh_transfer_new_peerless(struct mesh_context *context);
 void mesh_transfer_finish(struct mesh_transfer *transfer);
 void mesh_transfer_unref(struct mesh_transfer *transfer);
 
-/* False if it had finished or failed, or its letter has left. It is done only once no lane uses its
- * memory, and for a write, once the target is quiet. */
+/* Returns false if the transfer has finished or failed, or its active message has been sent. A
+ * cancelled transfer is done only once no lane uses its memory, and for a write, once no more of
+ * its bytes can land. */
 bool mesh_transfer_cancel(struct mesh_transfer *transfer);
-/* The monitor's, for one whose time has come. */
+/* The monitor thread calls this when the transfer's deadline has come. */
 void mesh_transfer_expire(struct mesh_transfer *transfer, uint64_t now);
 void mesh_fail_timed_out(struct mesh_error *error, const struct mesh_peer *peer);
-/* Whether a lane may still touch its local memory. */
+/* Whether a lane may still touch the transfer's local memory. */
 bool mesh_transfer_uses_memory(struct mesh_transfer *transfer);
 
 static inline bool mesh_transfer_is_done(struct mesh_transfer *transfer)
@@ -75,6 +82,8 @@ static inline bool mesh_transfer_is_done(struct mesh_transfer *transfer)
     return atomic_load_explicit(&transfer->state, memory_order_acquire) & MESH_TRANSFER_DONE;
 }
 
-/* These need the peer's lock, and may finish and free the transfer. */
+/* These two need the peer's lock, and may finish and free the transfer. The first gives it an error
+ * and dequeues it. The second finishes it unless it is still queued, in use, or waiting for an
+ * ack. */
 void mesh_transfer_abort(struct mesh_transfer *transfer, const struct mesh_error *error);
 void mesh_transfer_try_finish(struct mesh_transfer *transfer);

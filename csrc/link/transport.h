@@ -1,5 +1,6 @@
-/* All that a transport implements: these operations for a link, and those of lane.h for its lanes.
- * It embeds `struct mesh_link` and `struct mesh_lane` at the start of its own structures. */
+/* The interface of a transport: these operations for a link, and those of lane.h for its lanes. A
+ * transport embeds `struct mesh_link` and `struct mesh_lane` at the start of its own structures.
+ * docs/writing-a-transport.md is the guide. */
 #pragma once
 
 #include "plan/plan.h"
@@ -7,25 +8,28 @@
 struct mesh_link;
 
 struct mesh_transport {
-    /* Picks the queue for a transfer, and so the lanes. Runs under the peer's lock. */
+    /* Picks the peer's queue for a transfer, and so the lanes that carry it. Runs under the peer's
+     * lock. */
     int (*route)(struct mesh_link *link, const struct mesh_plan *plan);
 
     /* Optional: moves a tiny plan of host memory without a queue or a lane. Runs under the peer's
-     * lock, with no slice in flight on the link. False: nothing has moved, and it is queued. */
+     * lock, with no slice in flight on the link. If it returns false, nothing has moved and the
+     * transfer is queued. */
     bool (*move_at_once)(struct mesh_link *link, const struct mesh_plan *plan);
 
-    /* Optional: names the way that device memory takes in that queue. Null: it is staged. */
+    /* Optional: names the path that device memory takes in that queue. Null means "staged". */
     const char *(*gpu_path)(struct mesh_link *link, const struct mesh_plan *plan, int queue);
 
-    /* Optional: `pin` readies a region for the peer, and `prepare`, which goes with `is_ready`, a
-     * plan's memory for this link's lanes. Both may take long. */
+    /* Optional: `register_memory` makes a region accessible to the peer. `prepare` makes a plan's
+     * memory usable by this link's lanes. Both may take long, and run without locks. `is_ready`
+     * runs under the peer's lock, and says whether `prepare` can be skipped. */
     bool (*register_memory)(struct mesh_link *link, struct mesh_region *region,
                             struct mesh_error *error);
     bool (*prepare)(struct mesh_link *link, const struct mesh_plan *plan, struct mesh_error *error);
     bool (*is_ready)(struct mesh_link *link, const struct mesh_plan *plan);
 
-    /* Optional: `grant` describes a pinned region, in memory that the caller frees, and the other
-     * end's `bind` reads that. */
+    /* Optional: `pack_rkey` describes a registered region, in memory that the caller frees. The
+     * other end's `unpack_rkey` reads those bytes, and must check them. */
     void *(*pack_rkey)(struct mesh_link *link, struct mesh_region *region, size_t *length);
     struct mesh_rkey *(*unpack_rkey)(struct mesh_link *link, const struct mesh_remote *remote,
                                      const void *packed, size_t length, struct mesh_error *error);

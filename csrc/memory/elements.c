@@ -18,7 +18,7 @@ struct mesh_elements *mesh_elements_new(uint64_t length, struct mesh_stride *axe
         span -= (axes[i].count - 1) * axes[i].bytes;
     qsort(axes, rank, sizeof *axes, by_stride);
 
-    uint64_t dense_bytes = span; /* by now the size of one element */
+    uint64_t dense_bytes = span; /* By now this is the size of one element. */
     unsigned kept = 0;
     for (unsigned i = 0; i < rank; i++) {
         struct mesh_stride axis = {axes[i].count, axes[i].bytes, span};
@@ -36,8 +36,8 @@ struct mesh_elements *mesh_elements_new(uint64_t length, struct mesh_stride *axe
     return elements;
 }
 
-/* How many bytes from `offset` on lie in one run, or 0 in a gap. Only the steps of a view that
- * interleaves with itself make the loop go round again. */
+/* Returns how many bytes from `offset` on lie in one dense block, or 0 in a gap. The loop repeats
+ * only for a view whose steps interleave with each other. */
 static uint64_t dense_bytes_at(const struct mesh_elements *elements, unsigned rank, uint64_t offset)
 {
     if (!rank)

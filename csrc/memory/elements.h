@@ -1,20 +1,22 @@
-/* Which bytes of a region are elements of the strided view that was registered, and not gaps. */
+/* For a region that was registered as a strided view, tells its elements from the gaps between
+ * them. */
 #pragma once
 
 #include "base/system.h"
 
 struct mesh_elements {
-    uint64_t dense_bytes; /* bytes that lie side by side */
+    uint64_t dense_bytes; /* the length of each block of adjacent elements */
     unsigned rank;
     struct mesh_stride {
         uint64_t count, bytes;
-        uint64_t span; /* from the start of one step to the end of its last run */
-    } axes[];          /* the shortest stride first */
+        /* from the start of one step along this axis to the end of its last element */
+        uint64_t span;
+    } axes[]; /* sorted, with the shortest stride first */
 };
 
-/* For a view that spans `length` bytes. It reads `count` and `bytes` of each axis, and reorders
- * them. Null if the view has no gaps. The caller frees it. */
+/* Describes a view that spans `length` bytes. It reads `count` and `bytes` of each axis, and
+ * reorders the axes. Returns null if the view has no gaps. The caller frees the result. */
 struct mesh_elements *mesh_elements_new(uint64_t length, struct mesh_stride *axes, unsigned rank);
 
-/* For a range within the region. */
+/* Whether a range, which must lie within the region, touches no gap. */
 bool mesh_elements_cover(const struct mesh_elements *elements, uint64_t offset, uint64_t length);

@@ -3,7 +3,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define RETIRING (UINT32_C(1) << 31) /* in `users`: wake the retirer when the last one leaves */
+/* This bit of `users` asks the last user to wake the thread that is retiring the region. */
+#define RETIRING (UINT32_C(1) << 31)
 
 /* Tensors may overlap, so the nearest region below an address need not be the one that covers it.
  */
@@ -114,7 +115,7 @@ void mesh_region_acquire(struct mesh_region *region)
 void mesh_region_release(struct mesh_region *region)
 {
     bool is_temporary = mesh_region_is_temporary(region);
-    /* The region may be freed from here on; a wake-up uses only its address. */
+    /* Another thread may free the region after this line. The wake-up uses only its address. */
     uint32_t users = atomic_fetch_sub(&region->users, 1);
     if (users == (RETIRING | 1)) {
         mesh_futex_wake(&region->users);

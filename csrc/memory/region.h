@@ -1,7 +1,10 @@
-/* Memory that this agent has registered, and the table in which a target looks it up.
+/* A region is a range of memory that this agent has registered. This file also has the table in
+ * which a target looks regions up.
  *
- * A region ends in three steps: withdraw (it starts no more transfers of ours), revoke over each
- * link that holds it, and retire (nobody is using it; the caller may free the bytes). */
+ * A region ends in three steps:
+ * - Withdraw: it starts no more transfers of ours.
+ * - Revoke: each peer that has its rkey is told to stop using it (link/remotes.h).
+ * - Retire: once no user is left, the owner may free the bytes. */
 #pragma once
 
 #include "base/map.h"
@@ -9,7 +12,8 @@
 
 enum mesh_op { MESH_READ = 1, MESH_WRITE = 2 }; /* also the bits of an access mask */
 
-/* A transport's hold on a region, such as a registration with one NIC. Lasts until retirement. */
+/* A memory handle is a transport's state for one region, such as its registration with one NIC. It
+ * lasts until the region is retired. Transports extend this structure. */
 struct mesh_memh {
     struct mesh_memh *next;
     const void *owner;
@@ -17,18 +21,20 @@ struct mesh_memh {
 };
 
 struct mesh_region {
-    uint64_t id; /* never reused within a run */
+    uint64_t id; /* never reused by this agent */
     char *base;
     uint64_t length;
-    unsigned access;      /* what peers may do */
-    bool writable;        /* whether our own reads may land here */
-    bool is_private;      /* the agent ends it when it likes, so no transfer may borrow it */
-    unsigned gpu;         /* as in cuda/driver.h; if not 0, the CPU must never touch `base` */
-    int64_t arena_offset; /* its place in the file that same-host peers can map, or -1 */
+    unsigned access; /* what peers may do */
+    bool writable;   /* whether our own reads may land here */
+    bool is_private; /* The agent may end it at any time, so no lookup by address may use it. */
+    unsigned gpu;    /* As in cuda/driver.h. If it is not 0, the CPU must never touch `base`. */
+    int64_t arena_offset; /* its offset in the file that same-host peers can map, or -1 */
     char *name;
     struct mesh_elements *elements; /* null unless it has gaps */
 
-    struct mesh_regions *table; /* null in a passing region, which its last leave frees */
+    /* Null in a temporary region. Such a region stands for unregistered memory during one transfer,
+     * and its last release frees it. */
+    struct mesh_regions *table;
     atomic_bool withdrawn;
     _Atomic uint32_t users;
     pthread_mutex_t memh_lock;
@@ -39,18 +45,21 @@ struct mesh_regions {
     pthread_mutex_t lock;
     struct mesh_map by_id;
     uint64_t last_id;
-    struct mesh_region **by_address; /* sorted */
+    struct mesh_region **by_address; /* sorted by `base` */
     size_t count, capacity;
 };
 
 /* Takes the descriptive fields from `model`, copies its name, and takes over its elements. */
 struct mesh_region *mesh_region_add(struct mesh_regions *table, const struct mesh_region *model);
-bool mesh_region_retire(struct mesh_region *region, uint64_t deadline); /* false: still in use */
-void mesh_region_free(struct mesh_region *region);                      /* only once retired */
+/* Waits until the region has no users. Returns false if it still has some at the deadline. */
+bool mesh_region_retire(struct mesh_region *region, uint64_t deadline);
+/* The region must have been retired. */
+void mesh_region_free(struct mesh_region *region);
 
-/* The bytes may be touched only between an enter and its leave. Null: no such region. */
+/* A region's bytes may be touched only between an acquire and its release. This one returns null if
+ * there is no such region. */
 struct mesh_region *mesh_regions_acquire(struct mesh_regions *table, uint64_t id);
-/* A registered region that covers the range, or else a passing one made for it. */
+/* Acquires a registered region that covers the range, or else makes a temporary one for it. */
 struct mesh_region *mesh_regions_acquire_range(struct mesh_regions *table, char *base,
                                                uint64_t length, bool writable, unsigned gpu);
 struct mesh_region *mesh_region_new_temporary(char *base, uint64_t length, bool writable,
@@ -58,7 +67,8 @@ struct mesh_region *mesh_region_new_temporary(char *base, uint64_t length, bool 
 void mesh_region_acquire(struct mesh_region *region);
 void mesh_region_release(struct mesh_region *region);
 
-void mesh_region_add_memh(struct mesh_region *region, struct mesh_memh *memh); /* hold `pinning` */
+/* The caller must hold `memh_lock`. */
+void mesh_region_add_memh(struct mesh_region *region, struct mesh_memh *memh);
 
 static inline struct mesh_memh *mesh_region_memh(struct mesh_region *region, const void *owner)
 {

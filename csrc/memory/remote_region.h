@@ -1,11 +1,13 @@
-/* A peer's region, as granted to us. It outlives links: each new link binds it afresh. */
+/* A region of a peer, which that peer has given us access to. It outlives links, and each new link
+ * unpacks its rkey again. link/remotes.h has the functions that manage it. */
 #pragma once
 
 #include "memory/elements.h"
 
 struct mesh_peer;
 
-/* How one link reaches the region: keys, an address, a mapping. Transports extend it. */
+/* An unpacked rkey says how one link reaches the region: by NIC keys, an address or a mapping.
+ * Transports extend this structure. */
 struct mesh_rkey {
     void (*release)(struct mesh_rkey *rkey);
 };
@@ -16,16 +18,18 @@ struct mesh_remote {
     uint64_t id, length;
     unsigned access;
     char *name;
-    /* These three are set before it is first bound. */
+    /* These three are set before the first rkey is unpacked. */
     bool is_on_gpu;
-    uint64_t address;               /* in the peer */
+    uint64_t address;               /* in the peer's address space */
     struct mesh_elements *elements; /* null unless it has gaps */
-    atomic_bool is_current;         /* bound and not revoked, so its name still means this region */
+    /* It has an rkey and is not revoked, so its name still means this region. */
+    atomic_bool is_current;
 
-    /* Guarded by the peer's lock. A lane with a slice in flight may read `binding` without it. */
+    /* The peer's lock guards these. A lane with a slice in flight may read `rkey` without the
+     * lock. */
     struct mesh_rkey *rkey;
-    unsigned refs;  /* the handle, and the peer's table */
+    unsigned refs;  /* one for each Python handle, and one for the peer's table */
     unsigned users; /* unfinished transfers */
     bool revoked;
-    bool release_due; /* the owner is waiting to hear that we have let go */
+    bool release_due; /* The owner is waiting for our RELEASED frame. */
 };

@@ -1,4 +1,4 @@
-/* How a transport visits the pieces of a slice. */
+/* The iterator by which a transport visits the contiguous pieces of a slice. */
 #pragma once
 
 #include "plan/plan.h"
@@ -6,7 +6,8 @@
 struct mesh_iter {
     struct mesh_cursor cursor;
     uint32_t bytes_left;
-    struct mesh_stride_run stride_run; /* what remains of one, in a grid */
+    /* The rest of the current stride run, if the cursor is in a strided descriptor. */
+    struct mesh_stride_run stride_run;
 };
 
 static inline struct mesh_iter mesh_iter_from(struct mesh_cursor cursor, uint32_t bytes)
@@ -14,7 +15,8 @@ static inline struct mesh_iter mesh_iter_from(struct mesh_cursor cursor, uint32_
     return (struct mesh_iter){.cursor = cursor, .bytes_left = bytes};
 }
 
-/* A slice may begin in the middle of a piece, whose rest then makes a row of its own. */
+/* Returns the stride run that starts `at` bytes into the descriptor. A slice may begin in the
+ * middle of a piece, and the rest of that piece is then a stride run of its own. */
 static inline struct mesh_stride_run mesh_iter_run_at(const struct mesh_strided *strided,
                                                       uint64_t at, uint32_t enough)
 {
@@ -29,7 +31,8 @@ static inline struct mesh_stride_run mesh_iter_run_at(const struct mesh_strided 
     return stride_run;
 }
 
-/* False at the end. The piece is a contiguous one, even where the plan holds a grid. */
+/* Returns false at the end. Each piece is contiguous, even if it comes from a strided
+ * descriptor. */
 static inline bool mesh_iter_next(struct mesh_iter *iter, struct mesh_piece *piece)
 {
     if (!iter->bytes_left)

@@ -1,5 +1,6 @@
-/* Cheap proofs come first: a map of cells for a batch, and arithmetic on strides for grids. Only
- * what they cannot clear is listed piece by piece, sorted and swept. */
+/* Cheap proofs come first: a map of cells for a batch of pieces, and arithmetic on strides for
+ * strided descriptors. Only what these cannot prove disjoint is listed piece by piece, sorted and
+ * swept. */
 #include "plan/overlap.h"
 
 #include <inttypes.h>
@@ -9,15 +10,15 @@
 #include "plan/iter.h"
 
 enum {
-    MOST_CELLS_PER_PIECE = 128, /* clearing a sparser one costs more than sorting */
+    MOST_CELLS_PER_PIECE = 128, /* Clearing a sparser map costs more than sorting. */
     LEAST_RADIX_SORTED = 64,
     RADIX_BITS = 9,
-    MOST_LISTED = 1 << 24, /* pieces of grids, which take no memory otherwise */
+    MOST_LISTED = 1 << 24, /* pieces of strided descriptors, which otherwise take no memory */
 };
 
 struct range {
-    uint64_t start, end; /* at the destination */
-    uint64_t shift;      /* from the source to there */
+    uint64_t start, end; /* addresses at the destination */
+    uint64_t shift;      /* the destination address minus the source address */
     const struct mesh_piece *piece;
 };
 
@@ -50,7 +51,7 @@ static int by_start(const void *one, const void *other)
     return (a->start > b->start) - (a->start < b->start);
 }
 
-/* `ranges` must have room for twice as many. Returns the half that holds them in order. */
+/* `ranges` must have room for 2 * `count` entries. Returns the half that holds the sorted ones. */
 static struct range *sort(struct range *ranges, size_t count)
 {
     uint64_t varying = 0;
@@ -87,7 +88,7 @@ static struct range *allocate(size_t count)
     return reallocarray(NULL, count, 2 * sizeof(struct range));
 }
 
-/* Frees the ranges. Those that overlap in a chain must all have one shift. */
+/* Checks that ranges which overlap all have the same shift, and then frees `ranges`. */
 static enum verdict sweep(struct range *ranges, size_t count, const struct mesh_piece **culprit)
 {
     const struct range *sorted = sort(ranges, count);
@@ -101,9 +102,9 @@ static enum verdict sweep(struct range *ranges, size_t count, const struct mesh_
     return i < count ? OVERLAPPING : DISJOINT;
 }
 
-/* A cell is the largest power of two that divides every address and length. The pieces are disjoint
- * if they mark as many cells as they are long. Marking only stores, so no piece waits for another.
- */
+/* The size of a cell is the largest power of two that divides every address and length. The pieces
+ * are disjoint if the cells that they touch add up to their total length. Setting a cell is only a
+ * store, so no piece waits for another. */
 static inline __attribute__((always_inline)) bool cells_are_disjoint(const struct mesh_plan *plan,
                                                                      enum mesh_side side)
 {
@@ -126,7 +127,7 @@ static inline __attribute__((always_inline)) bool cells_are_disjoint(const struc
     }
     uint64_t marked = 0;
     for (uint64_t at = 0; at < count; at += UINT16_MAX) {
-        uint16_t some = 0; /* narrow, so that it is summed in vectors */
+        uint16_t some = 0; /* A narrow type lets the compiler vectorise the sum. */
         for (uint64_t i = at; i < MESH_MIN(count, at + UINT16_MAX); i++)
             some += cells[i];
         marked += some;
@@ -154,7 +155,7 @@ static uint64_t stride_of(const struct mesh_axis *axis, enum mesh_side side)
     return (uint64_t)llabs(axis->strides[side]);
 }
 
-/* From its lowest index to its highest. */
+/* Returns the distance from the axis's lowest index to its highest. */
 static uint64_t steps_of(const struct mesh_axis *axis, enum mesh_side side)
 {
     const int64_t *blocks = axis->blocks[side];
@@ -181,7 +182,8 @@ static enum verdict search_blocks(const struct mesh_axis *axis, enum mesh_side s
     return sweep(ranges, axis->count, &(const struct mesh_piece *){NULL});
 }
 
-/* Whether each axis steps over all that the shorter ones span, and lists no block twice. */
+/* Whether each axis steps over everything that the axes of shorter stride span, and lists no block
+ * twice. If so, the descriptor does not overlap itself. */
 static bool is_nested(const struct mesh_strided *strided, enum mesh_side side)
 {
     uint64_t steps[MESH_MAX_AXES];
@@ -200,8 +202,8 @@ static bool is_nested(const struct mesh_strided *strided, enum mesh_side side)
     return true;
 }
 
-/* Fills in the part of a period that each grid keeps to, with its extent's start as the shift.
- * False if one does not keep to any. */
+/* Finds each descriptor's phase, which is the part of a period that it stays within. The start of
+ * its extent is saved in `shift`. Returns false if a descriptor has no phase. */
 static bool find_phases(const struct range *extents, size_t count, enum mesh_side side,
                         uint64_t period, struct range *phases)
 {
@@ -222,8 +224,9 @@ static bool find_phases(const struct range *extents, size_t count, enum mesh_sid
     return true;
 }
 
-/* Whether the grids keep to different parts of a period, as the columns of one matrix do. The
- * periods are the strides of `axes`, and each parts the grids that those before it did not. */
+/* Whether the descriptors stay in different parts of a period, as the columns of one matrix do. The
+ * periods are the strides of `axes`. Each is tried on the descriptors that the earlier ones did not
+ * separate. */
 static bool phases_are_disjoint(const struct range *extents, size_t count, enum mesh_side side,
                                 const struct mesh_axis *axes, unsigned rank)
 {
@@ -257,7 +260,8 @@ static bool is_repeat(const struct range *one, const struct range *other)
            !memcmp(a->axes, b->axes, a->rank * sizeof *a->axes);
 }
 
-/* For pieces whose extents overlap in a chain. `nested` is the latest grid found to be so. */
+/* Tries to prove disjoint a group of pieces whose extents overlap. `*nested` remembers the latest
+ * descriptor that passed is_nested. */
 static bool strides_are_disjoint(const struct range *extents, size_t count, enum mesh_side side,
                                  const struct mesh_strided **nested)
 {

@@ -8,7 +8,7 @@
 
 bool mesh_overlap_search(const struct mesh_plan *plan, struct mesh_error *error);
 
-/* False if the plan must be refused. */
+/* Returns false if the plan must be refused. */
 static inline bool mesh_overlap_check(const struct mesh_plan *plan, struct mesh_error *error)
 {
     return plan->fragments < 2 || mesh_overlap_search(plan, error);

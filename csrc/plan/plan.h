@@ -1,17 +1,23 @@
-/* The descriptor pipeline that every transport shares: pieces go in, are checked once and merged
- * with their neighbours, and come out as slices cut to a lane's limits. */
+/* A plan holds the descriptors of one transfer, and every transport shares this code.
+ *
+ * A piece is one contiguous range to copy between a local and a remote region. Pieces go in, are
+ * checked once and merged with their neighbours, and come out as slices. A slice is as much of a
+ * plan as one lane takes at a time. */
 #pragma once
 
 #include "memory/region.h"
 #include "memory/remote_region.h"
 #include "plan/strided.h"
 
+/* The two regions that some pieces go between. */
 struct mesh_pair {
     struct mesh_region *local;
     struct mesh_remote *remote;
     const struct mesh_strided
-        *strided;            /* if set, its one piece is all of this, from the two origins */
-    bool has_acquired_local; /* no handle keeps that region, so the plan does */
+        /* If this is set, the pair has a single entry in `pieces`, which stands for the whole
+         * descriptor. That entry's offsets are the two origins. */
+        *strided;
+    bool has_acquired_local; /* No handle keeps the local region alive, so the plan does. */
 };
 
 struct mesh_piece {
@@ -21,25 +27,26 @@ struct mesh_piece {
 
 struct mesh_plan {
     enum mesh_op op;
-    bool has_temporary_region; /* some of its local memory is not registered */
-    bool involves_gpu;         /* at either end */
-    uint32_t gpus;             /* a bit for each that has some of its local memory */
+    bool has_temporary_region; /* Some of its local memory is not registered. */
+    bool involves_gpu;         /* Some memory at either end is on a GPU. */
+    uint32_t gpus;             /* a bit for each GPU that holds some of its local memory */
     uint64_t bytes;
-    uint64_t fragments; /* contiguous pieces, with those of its grids counted */
+    uint64_t fragments; /* the number of contiguous pieces, counting those in strided descriptors */
     struct mesh_bounds {
-        uint64_t low, high; /* addresses, perhaps well beyond the pieces */
-        uint64_t bits;      /* the lowest one set divides every length and distance from `low` */
-    } destinations;         /* of the pieces of mesh_plan_add, for overlap.h */
+        uint64_t low, high; /* addresses, which may lie well beyond the pieces */
+        uint64_t bits; /* Its lowest set bit divides every length and every distance from `low`. */
+    } destinations;    /* bounds on the pieces of mesh_plan_add, for overlap.h */
     size_t piece_count, pair_count;
     struct mesh_piece *pieces;
-    struct mesh_pair *pairs; /* one for each run of pieces between the same two regions */
+    struct mesh_pair *pairs; /* one for each sequence of pieces between the same two regions */
     struct mesh_strided *strided_list;
-    int64_t *blocks; /* from malloc; its grids point into this */
+    int64_t *blocks; /* block indexes, from malloc, which the strided descriptors point into */
     struct mesh_piece only_piece;
     struct mesh_pair only_pair;
 };
 
-/* A place in a plan. Transports read pieces only through walk.h, so the layout above is private. */
+/* A position in a plan. Transports read pieces only through iter.h, so the layout above is
+ * private. */
 struct mesh_cursor {
     const struct mesh_piece *piece;
     uint64_t offset;
@@ -48,25 +55,28 @@ struct mesh_cursor {
 /* The counts are upper bounds. A plan points into itself and must not be moved. */
 bool mesh_plan_init(struct mesh_plan *plan, enum mesh_op op, size_t pieces, size_t pairs,
                     struct mesh_error *error);
-void mesh_plan_free(struct mesh_plan *plan); /* leaves it empty, but for `op` and `bytes` */
+/* Leaves the plan empty, except for `op` and `bytes`. */
+void mesh_plan_free(struct mesh_plan *plan);
 
 /* Names the regions of the pieces that follow, and checks that they allow the operation. */
 bool mesh_plan_select(struct mesh_plan *plan, struct mesh_region *local, struct mesh_remote *remote,
                       struct mesh_error *error);
 
-/* Makes a grid that lasts as long as the plan. */
+/* Makes a strided descriptor that lasts as long as the plan. */
 const struct mesh_strided *mesh_plan_new_strided(struct mesh_plan *plan, uint64_t itemsize,
                                                  struct mesh_axis *axes, unsigned rank,
                                                  struct mesh_error *error);
 
-/* Adds a grid's pieces. The local side is any memory that the caller keeps alive, and whose bounds
- * the caller has checked. It takes one piece and one pair of the plan's room. */
+/* Adds the pieces of a strided descriptor, and uses up one piece and one pair of the plan's room.
+ * The local side is any memory that the caller keeps alive and whose bounds it has checked. That
+ * memory is looked up in `regions`. */
 bool mesh_plan_add_strided(struct mesh_plan *plan, struct mesh_regions *regions,
                            const struct mesh_strided *strided, char *local_origin,
                            unsigned local_gpu, struct mesh_remote *remote, int64_t remote_origin,
                            struct mesh_error *error);
 
-/* Moves `cursor` over at most that many pieces and bytes, and says how far it went. */
+/* Cuts a slice: advances `cursor` by at most `*pieces` and `*bytes`, and sets those two to how far
+ * it went. */
 void mesh_plan_cut(const struct mesh_plan *plan, struct mesh_cursor *cursor, uint32_t *pieces,
                    uint32_t *bytes);
 
@@ -75,7 +85,7 @@ static inline bool mesh_plan_is_end(const struct mesh_plan *plan, struct mesh_cu
     return cursor.piece == plan->pieces + plan->piece_count;
 }
 
-/* By no more than the rest of its piece. */
+/* `bytes` must not exceed the rest of the cursor's piece. */
 static inline void mesh_cursor_advance(struct mesh_cursor *cursor, uint64_t bytes)
 {
     cursor->offset += bytes;
@@ -88,7 +98,8 @@ static inline uint64_t mesh_pair_base(const struct mesh_pair *pair, enum mesh_si
     return side == MESH_LOCAL ? (uintptr_t)pair->local->base : pair->remote->address;
 }
 
-/* For mesh_plan_add. The first says why a piece does not fit, and returns false. */
+/* These are helpers of mesh_plan_add. The first says why a piece does not fit, and returns
+ * false. */
 bool mesh_plan_refuse(const struct mesh_piece *piece, size_t index, struct mesh_error *error);
 bool mesh_plan_check_gaps(const struct mesh_piece *piece, struct mesh_error *error);
 
@@ -101,7 +112,8 @@ mesh_plan_add_towards(enum mesh_side destination, struct mesh_plan *plan, size_t
     const uint64_t local_limit = pair->local->length, remote_limit = pair->remote->length;
     struct mesh_piece *const first = plan->pieces, *end = first + plan->piece_count;
     uint64_t bytes = plan->bytes, local_end = UINT64_MAX, remote_end = UINT64_MAX;
-    uint64_t in_all = UINT64_MAX, in_any = 0, in_lengths = 0; /* bits */
+    /* The AND and the OR of the destination offsets, and the OR of the lengths. */
+    uint64_t in_all = UINT64_MAX, in_any = 0, in_lengths = 0;
     if (end != first && end[-1].pair == pair) {
         local_end = end[-1].local_offset + end[-1].length;
         remote_end = end[-1].remote_offset + end[-1].length;
@@ -133,7 +145,7 @@ mesh_plan_add_towards(enum mesh_side destination, struct mesh_plan *plan, size_t
         if (!mesh_plan_check_gaps(&piece, error))
             return false;
     }
-    /* No number is below the bits that all have, or above those that any has. */
+    /* No offset is less than the AND of them all, or more than their OR. */
     if (in_lengths) {
         struct mesh_bounds *bounds = &plan->destinations;
         uint64_t base = mesh_pair_base(pair, destination), low = base + in_all;

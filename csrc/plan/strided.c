@@ -2,8 +2,8 @@
 
 #include <string.h>
 
-/* A row should hold at least this many pieces or bytes, or describing it costs more than moving it.
- */
+/* A stride run should hold at least this many pieces or bytes. Otherwise describing it costs more
+ * than moving it. */
 enum { LONG_RUN_PIECES = 8, LONG_RUN_BYTES = 256 };
 
 static bool is_listed(const struct mesh_axis *axis)
@@ -16,7 +16,7 @@ static uint64_t magnitude(int64_t stride)
     return stride < 0 ? -(uint64_t)stride : (uint64_t)stride;
 }
 
-/* Widens the grid's range by one axis. False on overflow. */
+/* Widens the descriptor's range by one axis. Returns false on overflow. */
 static bool extend(struct mesh_strided *strided, const struct mesh_axis *axis, enum mesh_side side)
 {
     const int64_t *blocks = axis->blocks[side];
@@ -91,6 +91,7 @@ static bool is_dense(const struct mesh_axis *axis, uint64_t length)
            axis->strides[MESH_REMOTE] == (int64_t)length;
 }
 
+/* Makes a longer axis the last one if the stride runs would be too short. */
 static void lengthen_runs(struct mesh_axis *axes, unsigned rank, uint64_t length)
 {
     struct mesh_axis *last = &axes[rank - 1];

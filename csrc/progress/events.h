@@ -1,17 +1,21 @@
-/* What the data plane tells the agent. Any thread posts; one thread takes, in order. */
+/* The queue of events from the data plane to the agent's Python code. Any thread may post, and one
+ * thread takes them in order. An event's `subject` is the id of the link or peer that it
+ * concerns. */
 #pragma once
 
 #include "base/list.h"
 #include "base/system.h"
 
 enum mesh_event_kind {
-    MESH_EVENT_MESSAGE,    /* link: the payload came from the agent at the other end */
-    MESH_EVENT_LINK_DOWN,  /* link: its lanes are closed; the payload says why */
-    MESH_EVENT_RELEASED,   /* link: the other end has let go of our region `detail` */
-    MESH_EVENT_REVOKED,    /* peer: its region `detail` is gone */
-    MESH_EVENT_PARKED,     /* peer: transfers are waiting for a link */
-    MESH_EVENT_INBOX_FULL, /* letters of kind `detail` are being refused; the payload is a sender */
-    MESH_EVENT_DONE,       /* the cookie of a watched transfer */
+    MESH_EVENT_MESSAGE,   /* The agent at the other end of a link sent the payload. */
+    MESH_EVENT_LINK_DOWN, /* A link's lanes are closed. The payload says why. */
+    MESH_EVENT_RELEASED,  /* The other end of a link has stopped using our region `detail`. */
+    MESH_EVENT_REVOKED,   /* A peer's region `detail` is gone. */
+    MESH_EVENT_PARKED,    /* Transfers with a peer are waiting for a link. */
+    /* Active messages of kind `detail` are being refused. The payload is the alias of one
+     * sender. */
+    MESH_EVENT_INBOX_FULL,
+    MESH_EVENT_DONE, /* A watched transfer is done. The subject is its address. */
 };
 
 struct mesh_event {
@@ -30,7 +34,9 @@ struct mesh_events {
 };
 
 bool mesh_events_init(struct mesh_events *events, struct mesh_error *error);
-void mesh_events_close(struct mesh_events *events); /* later events are dropped */
+/* Events that are posted after this are dropped. */
+void mesh_events_close(struct mesh_events *events);
 void mesh_events_post(struct mesh_events *events, enum mesh_event_kind kind, uint64_t subject,
                       uint64_t detail, const void *payload, size_t length);
-struct mesh_event *mesh_events_take(struct mesh_events *events); /* the caller frees it */
+/* Returns the oldest event, which the caller frees, or null. */
+struct mesh_event *mesh_events_take(struct mesh_events *events);

@@ -11,7 +11,8 @@ unsigned mesh_usable_cores(void)
 {
     cpu_set_t allowed;
     if (sched_getaffinity(0, sizeof allowed, &allowed))
-        return (unsigned)sysconf(_SC_NPROCESSORS_ONLN); /* more cores than cpu_set_t holds */
+        /* The machine has more cores than cpu_set_t holds. */
+        return (unsigned)sysconf(_SC_NPROCESSORS_ONLN);
     return (unsigned)CPU_COUNT(&allowed);
 }
 
@@ -49,5 +50,5 @@ static void reset(void)
 __attribute__((constructor)) static void start(void)
 {
     reset();
-    pthread_atfork(NULL, NULL, reset); /* the spinners do not exist in a child */
+    pthread_atfork(NULL, NULL, reset); /* The spinning threads do not exist in a child. */
 }

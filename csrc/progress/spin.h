@@ -10,17 +10,18 @@
 
 #define MESH_SPIN_TIME (60 * MESH_MICROSECOND)
 #define MESH_SPIN_TIME_BULK (250 * MESH_MICROSECOND) /* while a stream of slices is under way */
-/* For a caller that has been missing. Where a wake-up takes longer than a spin, as on a busy
- * hypervisor, two ends that both sleep would otherwise never find each other polling again. */
+/* For a caller whose recent spins have run out. Where a wake-up takes longer than a spin, as on a
+ * busy hypervisor, two ends that both sleep would otherwise never find each other polling again. */
 #define MESH_SPIN_TIME_AFTER_MISS (600 * MESH_MICROSECOND)
 
-/* One thread's history. Zeroed memory is a fresh one. */
+/* One thread's record of spins that ran out. Zeroed memory is an empty record. */
 struct mesh_spin {
     unsigned misses, skips;
 };
 
 bool mesh_spin_begin(struct mesh_spin *spin);
-void mesh_spin_end(struct mesh_spin *spin, bool paid_off); /* only after a begin that said yes */
+/* Call this only after mesh_spin_begin has returned true. */
+void mesh_spin_end(struct mesh_spin *spin, bool paid_off);
 unsigned mesh_usable_cores(void);
 
 static inline void mesh_spin_pause(void)

@@ -4,12 +4,13 @@
 
 #include "base/fork.h"
 
-/* A borrowed lane that nobody touches for a whole period is taken back. */
+/* A borrowed pollable that its caller does not touch for a whole period is reclaimed. */
 #define RECLAIM_PERIOD (2 * MESH_MILLISECOND)
-/* With no core to spare, each audit stalls a few calls, which is a small read's 99th percentile.
- * So the period doubles, this often, while only lanes for small transfers are kept busy. */
+/* With no core to spare, each check for unused pollables stalls a few calls, which sets a small
+ * read's 99th percentile. So the period doubles, up to this many times, while only express
+ * pollables are borrowed and all are in use. */
 #define MOST_DOUBLINGS 3
-/* While some lanes are hot, the others are checked this often. */
+/* While some pollables are active, the descriptors of the others are checked this often. */
 #define POLL_PERIOD (10 * MESH_MICROSECOND)
 enum { MAX_LINGERING = 4, EVENT_BATCH = 64 };
 
@@ -29,7 +30,7 @@ void mesh_progress_init(struct mesh_progress_thread *thread)
     mesh_list_init(&thread->borrowed_list);
 }
 
-/* Needs the lock, which keeps the bell open. */
+/* Needs the lock, which keeps the doorbell open. */
 static void ring_doorbell(struct mesh_progress_thread *thread)
 {
     atomic_store(&thread->has_wakeups, true);
@@ -106,7 +107,7 @@ static bool wants_to_linger(struct mesh_pollable *pollable, uint64_t now)
     return pollable->lingers && now - pollable->moved_at < MESH_SPIN_TIME;
 }
 
-/* Gives each active lane a turn. */
+/* Gives each active pollable a turn, and returns whether any did work. */
 static bool progress_active(struct mesh_progress_thread *thread)
 {
     bool any_moved = false;
@@ -119,14 +120,15 @@ static bool progress_active(struct mesh_progress_thread *thread)
                 thread->next_reclaim = MESH_MIN(thread->next_reclaim, mesh_now() + RECLAIM_PERIOD);
             }
         } else if (pollable->ops->progress(pollable, false)) {
-            pollable->moved_at = MESH_NEVER; /* stamped by the next sift, to read the clock once */
+            /* deactivate_idle fills in the time, so that the clock is read only once. */
+            pollable->moved_at = MESH_NEVER;
             any_moved = true;
         }
     }
     return any_moved;
 }
 
-/* Puts idle lanes to rest, but for a few that may be polled a little longer. */
+/* Arms and deactivates the idle pollables, except for a few that may be polled a little longer. */
 static void deactivate_idle(struct mesh_progress_thread *thread, bool any_moved, uint64_t now)
 {
     unsigned lingering = 0;

@@ -1,4 +1,5 @@
-/* A progress thread: pumps the lanes that have work, polls for a moment, then sleeps. */
+/* A progress thread makes progress on the pollables that have work, polls for a moment, and then
+ * sleeps on their descriptors. It knows nothing of links or peers. */
 #pragma once
 
 #include "base/list.h"
@@ -46,25 +47,26 @@ struct mesh_progress_thread {
 
     pthread_mutex_t lock;
     bool is_running, is_stopping;
-    struct mesh_list wake_list; /* lanes that need a look */
+    struct mesh_list wake_list; /* the pollables that the thread has been asked to look at */
     atomic_bool has_wakeups, is_asleep;
 
-    /* The thread's own. */
+    /* Only the thread itself uses these. */
     struct mesh_list active, borrowed_list;
     struct mesh_spin spin;
     bool is_spinning;
     uint64_t polled_at, next_reclaim;
-    unsigned doublings; /* of the period between audits */
+    unsigned doublings; /* how often the reclaim period has been doubled */
 };
 
 void mesh_pollable_init(struct mesh_pollable *pollable);
 
 void mesh_progress_init(struct mesh_progress_thread *thread);
-bool mesh_progress_start(struct mesh_progress_thread *thread,
-                         struct mesh_error *error);           /* if it is not running yet */
-void mesh_progress_stop(struct mesh_progress_thread *thread); /* its lanes must be retired */
+/* Starts the thread, unless it is running already. */
+bool mesh_progress_start(struct mesh_progress_thread *thread, struct mesh_error *error);
+/* Every pollable of the thread must have been retired. */
+void mesh_progress_stop(struct mesh_progress_thread *thread);
 
-/* Any thread may call these. */
+/* Makes the thread look at the pollable soon. Any thread may call this and the next. */
 void mesh_progress_notify(struct mesh_pollable *pollable);
-/* The thread forgets the closed lane. It holds the lane's link until then. */
+/* Makes the thread forget a pollable that has been closed. The thread retains it until then. */
 void mesh_progress_retire(struct mesh_pollable *pollable);

@@ -1,4 +1,4 @@
-/* What meshrdma._core lends to the transports' extension modules. */
+/* The functions and helpers that meshrdma._core shares with the transports' extension modules. */
 #pragma once
 
 #include <Python.h>
@@ -12,9 +12,9 @@ struct mesh_peer;
 
 #define MESH_API_CAPSULE "meshrdma._core._api"
 
-/* All need the GIL. Those that return null have set an exception. */
+/* All of these need the GIL. One that returns null has set an exception. */
 struct mesh_python_api {
-    PyObject *(*raise)(const struct mesh_error *error); /* always null */
+    PyObject *(*raise)(const struct mesh_error *error); /* It always returns null. */
     struct mesh_peer *(*peer_of)(PyObject *object);
     struct mesh_link *(*link_of)(PyObject *object);
     /* Takes over the reference. Dropping the object closes the link. */
@@ -47,7 +47,7 @@ static inline bool mesh_python_add_type(PyObject *module, PyType_Spec *spec, PyT
     return *type && !PyModule_AddType(module, *type);
 }
 
-/* Messages can quote a peer, or be cut in the middle of a character. */
+/* Decodes leniently, since a message can quote a peer or be cut in the middle of a character. */
 static inline PyObject *mesh_python_text(const char *text)
 {
     return PyUnicode_DecodeUTF8(text, (Py_ssize_t)strlen(text), "replace");
@@ -56,6 +56,6 @@ static inline PyObject *mesh_python_text(const char *text)
 static inline const struct mesh_python_api *mesh_python_import_api(void)
 {
     PyObject *core = PyImport_ImportModule("meshrdma._core");
-    Py_XDECREF(core); /* a capsule is found only in a module that has been imported */
+    Py_XDECREF(core); /* PyCapsule_Import finds only a module that has been imported. */
     return core ? PyCapsule_Import(MESH_API_CAPSULE, 0) : NULL;
 }

@@ -6,7 +6,7 @@ typedef struct {
     PyObject ob_base;
     void *bytes;
     Py_ssize_t length;
-    PyObject *on_unmapped; /* called once this process has let go of the pages */
+    PyObject *on_unmapped; /* called once this process has unmapped the pages */
 } ArenaBufferObject;
 
 static PyObject *arena_buffer_new(PyTypeObject *type, PyObject *arguments, PyObject *keywords)
@@ -20,7 +20,8 @@ static PyObject *arena_buffer_new(PyTypeObject *type, PyObject *arguments, PyObj
     void *bytes = mmap(NULL, (size_t)length, PROT_READ | PROT_WRITE, MAP_SHARED, fd, offset);
     if (bytes == MAP_FAILED)
         return PyErr_SetFromErrno(PyExc_OSError);
-    madvise(bytes, (size_t)length, MADV_HUGEPAGE); /* a hint; most systems ignore it for shmem */
+    /* This is only a hint, and most systems ignore it for shared memory. */
+    madvise(bytes, (size_t)length, MADV_HUGEPAGE);
     ArenaBufferObject *self = (ArenaBufferObject *)PyType_GenericAlloc(type, 0);
     if (!self) {
         munmap(bytes, (size_t)length);

@@ -5,7 +5,7 @@
 
 #include "base/system.h"
 
-/* Far beyond any real wait, and far from overflowing. */
+/* The limit is far beyond any real wait, and far from overflowing. */
 static inline uint64_t to_nanoseconds(double seconds)
 {
     return seconds > 0 ? (uint64_t)(MESH_MIN(seconds, 1e9) * MESH_SECOND) : 0;

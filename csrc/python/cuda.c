@@ -91,7 +91,8 @@ static bool copy_strided(const struct mesh_strided *strided, char *target, unsig
     return ok;
 }
 
-/* (target, its gpu, source, its gpu, itemsize, [(count, target's stride, source's), ...]) */
+/* Arguments: target, target_gpu, source, source_gpu, itemsize, and a list of (count, target stride,
+ * source stride). */
 static PyObject *copy_with_gpu(PyObject *module, PyObject *arguments)
 {
     unsigned long long target, source, itemsize;

@@ -45,7 +45,7 @@ static void engine_dealloc(EngineObject *self)
         mesh_engine_stop(self->context);
         mesh_context_unref(self->context);
     }
-    mesh_map_clear(&self->orphans); /* the agent's shutdown has released them */
+    mesh_map_clear(&self->orphans); /* The agent's shutdown has released its values. */
     mesh_map_clear(&self->with_listeners);
     Py_DECREF(self->locals);
     Py_DECREF(self->remotes);
@@ -73,7 +73,7 @@ static PyObject *engine_deliveries(EngineObject *self, PyObject *unused)
     return Py_BuildValue("KK", deliveries->begun - ended, succeeded);
 }
 
-/* For an engine that has stopped, whose list no longer changes. */
+/* The engine must have stopped, so that the list no longer changes. */
 static PyObject *engine_losses(EngineObject *self, PyObject *unused)
 {
     struct mesh_deliveries *deliveries = &self->context->deliveries;

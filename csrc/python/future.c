@@ -4,7 +4,8 @@
 #include "python/errors.h"
 #include "python/transfer_lifetime.h"
 
-/* (canceller, uses_memory, recipient[, undoer, keeper]). The last two make it a fetch. */
+/* Arguments: canceller, uses_memory, recipient[, undoer, keeper]. The last two make it a
+ * ROLE_RECEIVE_FUTURE. */
 PyObject *engine_new_future(EngineObject *self, PyObject *arguments)
 {
     PyObject *canceller, *undoer = NULL, *keeper = NULL;
@@ -22,7 +23,8 @@ PyObject *engine_new_future(EngineObject *self, PyObject *arguments)
     future->keepalive = Py_XNewRef(keeper);
     future->uses_memory = uses_memory;
     if (recipient) {
-        future->recipient = Py_NewRef(PyTuple_GetItem(arguments, 2)); /* which owns the text */
+        /* This object owns the text that `recipient` points to. */
+        future->recipient = Py_NewRef(PyTuple_GetItem(arguments, 2));
         future->transfer->recipient = recipient;
         future->transfer->is_delivery = true;
         mesh_deliveries_begin(&self->context->deliveries, future->transfer);
@@ -30,7 +32,7 @@ PyObject *engine_new_future(EngineObject *self, PyObject *arguments)
     return (PyObject *)future;
 }
 
-/* (result, failure). False if the promise had been finished before. */
+/* Arguments: result, failure. Returns False if the future had been finished before. */
 PyObject *transfer_finish(TransferObject *self, PyObject *arguments)
 {
     PyObject *result, *failure;
@@ -55,8 +57,8 @@ PyObject *transfer_finish(TransferObject *self, PyObject *arguments)
     Py_RETURN_TRUE;
 }
 
-/* Cancels a fetch that has its message, unless somebody knows that. The undoer saves the bytes
- * from the buffer, and returns the receiver that has the letter. */
+/* Cancels a ROLE_RECEIVE_FUTURE that has fetched its message, unless the program has seen that. The
+ * undoer saves the bytes from the buffer, and returns the receive that has the message. */
 PyObject *undo_fetch(TransferObject *self)
 {
     PyObject *undoer = self->undoer, *keepalive = Py_XNewRef(self->keepalive);

@@ -4,15 +4,16 @@
 
 typedef struct {
     PyObject ob_base;
-    PyObject *keeper; /* null once released */
-    PyObject *guard;  /* whose existence keeps `keeper` from being resized, or null */
-    bool *resizable;  /* in a torch storage that `keeper` keeps, or null */
+    PyObject *keeper; /* the object that owns the bytes; null once released */
+    PyObject *guard;  /* an object whose existence keeps `keeper` from being resized, or null */
+    bool *resizable;  /* the flag in a torch storage that `keeper` keeps alive, or null */
     unsigned generation;
 } HoldObject;
 
-/* By the address of a `resizable` flag: twice the number of holds, plus its value before them. */
+/* Maps the address of a `resizable` flag to twice the number of its holds, plus the flag's value
+ * before the first hold. */
 static struct mesh_map counts;
-static unsigned generation; /* of `counts` */
+static unsigned generation; /* how often forget_holds has cleared `counts` */
 
 static uintptr_t add_to_count(bool *resizable, int change)
 {
@@ -37,13 +38,13 @@ static PyObject *new_hold(PyObject *keeper, PyObject *guard, bool *resizable)
     return (PyObject *)self;
 }
 
-/* (keeper[, guard]) */
+/* Arguments: keeper[, guard]. */
 static PyObject *hold(PyObject *module, PyObject *const *arguments, Py_ssize_t count)
 {
     return count ? new_hold(arguments[0], count > 1 ? arguments[1] : NULL, NULL) : wrong_count();
 }
 
-/* (storage, the address of its flag) */
+/* Arguments: a torch storage, and the address of its `resizable` flag. */
 static PyObject *hold_storage(PyObject *module, PyObject *const *arguments, Py_ssize_t count)
 {
     if (count != 2)
@@ -80,7 +81,7 @@ static PyObject *is_held(PyObject *module, PyObject *address)
                             : PyBool_FromLong(mesh_map_get(&counts, (uintptr_t)flag) != NULL);
 }
 
-/* For a forked child, whose copies no transfer uses. */
+/* A forked child calls this, since no transfer uses its copies of the tensors. */
 static PyObject *forget_holds(PyObject *module, PyObject *unused)
 {
     for (size_t i = 0; i < counts.capacity; i++)

@@ -37,7 +37,7 @@ PyObject *result_of_am(const struct mesh_am *am)
                                  payload);
 }
 
-/* (peer, letter, deadline, is_reported) */
+/* Arguments: peer, am, deadline, is_reported. */
 PyObject *engine_post(EngineObject *self, PyObject *arguments)
 {
     PyObject *peer, *am, *deadline;
@@ -52,7 +52,7 @@ PyObject *engine_post(EngineObject *self, PyObject *arguments)
     return finish_submission(&work, PLANNED);
 }
 
-/* (kind, sender, deadline[, ticket, buffer, capacity, keeper, claims]) */
+/* Arguments: kind, sender, deadline[, rts_id, buffer, capacity, keeper, claims]. */
 PyObject *engine_receive(EngineObject *self, PyObject *arguments)
 {
     unsigned kind;
@@ -65,7 +65,7 @@ PyObject *engine_receive(EngineObject *self, PyObject *arguments)
     if (!PyArg_ParseTuple(arguments, "IsO&|LKKOp", &kind, &sender, to_deadline, &deadline, &rts_id,
                           &buffer, &capacity, &keeper, &claims))
         return NULL;
-    /* These have nowhere to put their letter but the Transfer itself. */
+    /* These kinds have no buffer, so the Transfer's result is the only copy of the message. */
     bool is_only_result = kind == MESH_AM_NOTIFICATION || kind == MESH_AM_IMMEDIATE;
     TransferObject *receive =
         new_peerless_transfer(self, is_only_result ? ROLE_RECEIVE_RESULT : ROLE_RECEIVE);
@@ -79,7 +79,7 @@ PyObject *engine_receive(EngineObject *self, PyObject *arguments)
     return (PyObject *)receive;
 }
 
-/* These four are for a receiver that claims, and that has been seen to be done. */
+/* The next four are for a receive that claims, and that has been seen to be done. */
 
 PyObject *transfer_rts(TransferObject *self, void *unused)
 {
@@ -93,7 +93,8 @@ PyObject *transfer_rts(TransferObject *self, void *unused)
                          PyLong_FromVoidPtr(am->fetched));
 }
 
-/* Gives a ticket room for its bytes, which the caller must fill. 0 if the letter needs none. */
+/* Allocates room for the bytes of an RTS, which the caller must fill. Returns the address, or 0 if
+ * the message needs no room. */
 PyObject *transfer_fetch_rts(TransferObject *self, PyObject *unused)
 {
     struct mesh_am *am = self->role == ROLE_RECEIVE ? self->transfer->am : NULL;
@@ -164,7 +165,7 @@ PyObject *engine_has_receivers(EngineObject *self, PyObject *arguments)
     return PyBool_FromLong(mesh_inbox_is_awaited(self->context->inbox, sender));
 }
 
-/* (sender, exception). Without a sender, the whole inbox ends. */
+/* Arguments: sender, exception. If the sender is None, the whole inbox ends. */
 PyObject *engine_fail_receivers(EngineObject *self, PyObject *arguments)
 {
     const char *sender;

@@ -5,7 +5,8 @@
 #include "python/types.h"
 
 bool add_notification_type(PyObject *module);
-PyObject *result_of_am(const struct mesh_am *am); /* as the result of its receiver */
+/* Returns the result of the receive that got this message. */
+PyObject *result_of_am(const struct mesh_am *am);
 PyObject *engine_post(EngineObject *self, PyObject *arguments);
 PyObject *engine_receive(EngineObject *self, PyObject *arguments);
 PyObject *engine_poll_notifications(EngineObject *self, PyObject *unused);

@@ -59,7 +59,7 @@ static PyObject *peer_adopt(PeerObject *self, PyObject *arguments)
         mesh_remote_adopt(mesh_peer_ref(self->peer), id, name, length, access);
     remote->is_on_gpu = is_on_gpu;
     remote->address = address;
-    free(remote->elements); /* only a thread with the GIL reads them */
+    free(remote->elements); /* Only a thread with the GIL reads them. */
     remote->elements = elements;
     *handle = (RemoteRegionObject){handle->ob_base, remote, Py_NewRef(self->alias),
                                    Py_NewRef(description), NULL};

@@ -87,7 +87,7 @@ PyObject *engine_retire(EngineObject *self, PyObject *arguments)
                          mesh_region_retire(handle->region, mesh_now() + to_nanoseconds(timeout)));
     handle->is_retired |= is_retired;
     if (is_retired)
-        Py_CLEAR(handle->tensor); /* torch will not swap a tensor that has a weak reference */
+        Py_CLEAR(handle->tensor); /* torch will not swap a tensor that has a weak reference. */
     return PyBool_FromLong(is_retired);
 }
 
@@ -121,7 +121,7 @@ static PyObject *local_has_moved(LocalRegionObject *self, void *unused)
 static void local_dealloc(LocalRegionObject *self)
 {
     Py_XDECREF(self->tensor);
-    /* One that could not be retired may still be in use, so it is left allocated. */
+    /* A region that could not be retired may still be in use, so it is left allocated. */
     if (self->is_retired && !mesh_context_is_inherited(self->context)) {
         mesh_region_free(self->region);
         mesh_context_unref(self->context);

@@ -9,7 +9,9 @@ PyObject *engine_add_region(EngineObject *self, PyObject *arguments);
 PyObject *engine_owns(EngineObject *self, PyObject *handle);
 PyObject *engine_withdraw(EngineObject *self, PyObject *arguments);
 PyObject *engine_retire(EngineObject *self, PyObject *arguments);
-/* Whether its tensor has been given other memory; -1 with an exception set. May run Python code. */
+/* Whether the region's tensor has been given other memory, or -1 with an exception set. This may
+ * run Python code. */
 int region_has_moved(LocalRegionObject *handle);
-/* From a region's description. False, with an exception set, if that is malformed. */
+/* Reads the gaps from a region's description. Returns false, with an exception set, if the
+ * description is malformed. */
 bool elements_from(PyObject *description, uint64_t length, struct mesh_elements **elements);

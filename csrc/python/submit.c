@@ -80,14 +80,14 @@ static enum outcome add_assignment(struct submission *work, PyObject *alias, PyO
     enum outcome outcome = select_pair(work, local, remote);
     if (outcome != PLANNED)
         return outcome;
-    /* By name the local offset comes first, and by handle the remote one. */
+    /* In an assignment by name the local offset comes first, and by handle the remote one does. */
     return mesh_plan_add(&work->transfer->plan, index, 1, by_name ? &first_offset : &second_offset,
                          by_name ? &second_offset : &first_offset, &length, 0, &work->error)
                ? PLANNED
                : REFUSED;
 }
 
-/* (op, alias, assignments[, options...]) */
+/* Arguments: op, alias, assignments[, options...]. */
 PyObject *engine_submit(EngineObject *self, PyObject *const *arguments, Py_ssize_t count)
 {
     if (count != 3 && count != 3 + OPTION_COUNT)
@@ -108,7 +108,7 @@ PyObject *engine_submit(EngineObject *self, PyObject *const *arguments, Py_ssize
     return finish_submission(&work, outcome);
 }
 
-/* (op, local, remote, local_offsets, remote_offsets, lengths, options...) */
+/* Arguments: op, local, remote, local_offsets, remote_offsets, lengths, options... */
 PyObject *engine_submit_arrays(EngineObject *self, PyObject *const *arguments, Py_ssize_t count)
 {
     if (count != 6 + OPTION_COUNT)

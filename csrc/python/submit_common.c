@@ -165,7 +165,8 @@ bool view_integers(PyObject *array, Py_buffer *view)
     if (!PyObject_CheckBuffer(array))
         return false;
     if (PyObject_GetBuffer(array, view, PyBUF_ND | PyBUF_FORMAT)) {
-        PyErr_Clear(); /* not contiguous, say; the agent's conversion reports any real fault */
+        /* It may not be contiguous, for instance. The agent's conversion reports any real fault. */
+        PyErr_Clear();
         return false;
     }
     if (view->ndim == 1 && view->itemsize == sizeof(int64_t) &&

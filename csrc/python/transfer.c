@@ -14,14 +14,14 @@
 /* A wait looks for Ctrl-C this often, in case another thread took the signal. */
 #define SIGNAL_CHECK_PERIOD (100 * MESH_MILLISECOND)
 
-/* As `is_done`, for when the caller will be told. */
+/* The same as is_done, for when the program will be told the answer. It commits a receive. */
 static bool see_done(TransferObject *self)
 {
     if (!is_done(self))
         return false;
     if (is_receive(self) && !self->is_seen) {
         if (mesh_context_is_inherited(self->engine->context))
-            return false; /* which letter it gets is the parent's to settle */
+            return false; /* Only the parent process can decide which message it gets. */
         mesh_inbox_commit(self->transfer);
     }
     self->is_seen = true;
@@ -30,7 +30,7 @@ static bool see_done(TransferObject *self)
     return true;
 }
 
-/* For one that is done, whose program has its error or does not want it. */
+/* Records that the program has the error of a finished transfer, or does not want it. */
 static void acknowledge(TransferObject *self)
 {
     struct mesh_context *context = self->engine->context;
@@ -38,7 +38,8 @@ static void acknowledge(TransferObject *self)
         mesh_deliveries_acknowledge(&context->deliveries, self->transfer);
 }
 
-/* These need it to be done. A new exception each time, or its traceback would keep the transfer. */
+/* These three need the transfer to be done. The exception is made anew each time, since the
+ * traceback of a stored one would keep the transfer alive. */
 static bool has_failed(TransferObject *self)
 {
     return self->failure || (self->transfer && self->transfer->error);
@@ -176,7 +177,8 @@ static PyObject *transfer_cancel(TransferObject *self, PyObject *unused)
         return PyBool_FromLong(mesh_transfer_cancel(self->transfer));
     if (is_receive(self))
         return PyBool_FromLong(mesh_inbox_cancel(self->transfer));
-    PyObject *canceller = Py_NewRef(self->canceller); /* it may finish the promise */
+    /* The call may finish the future, which drops its own reference. */
+    PyObject *canceller = Py_NewRef(self->canceller);
     PyObject *in_time = PyObject_CallNoArgs(canceller);
     Py_DECREF(canceller);
     return in_time;

@@ -4,8 +4,8 @@
 #include "python/errors.h"
 #include "python/watching.h"
 
-/* The last object to die, and the last transfer that finished as it started, are kept for the next
- * call. Allocating them would be a tenth of the quickest read. The GIL guards both. */
+/* The last Transfer object to be freed, and the last transfer that finished as it started, are kept
+ * for the next call. Allocating them would be a tenth of the quickest read. The GIL guards both. */
 static PyObject *spare;
 static struct mesh_transfer *spare_transfer;
 
@@ -28,8 +28,8 @@ TransferObject *wrap_transfer(EngineObject *engine, struct mesh_transfer *transf
 {
     TransferObject *self = allocate();
     if (self) {
-        /* One by one: the compiler would clear the whole with `rep stos`, which is slow to start.
-         */
+        /* The fields are set one by one. The compiler would clear the whole structure with `rep
+         * stos`, which is slow to start. */
         self->engine = engine;
         self->transfer = transfer;
         self->role = ROLE_MOVE;
@@ -97,7 +97,8 @@ void transfer_dealloc(TransferObject *self)
     Py_DECREF((PyObject *)transfer_type);
 }
 
-/* Under way it hides its tensors, so that the collector cannot clear them. */
+/* A transfer that is under way hides its tensors, so that the garbage collector cannot clear
+ * them. */
 int transfer_traverse(TransferObject *self, visitproc visit, void *arg)
 {
     if (is_done(self)) {

@@ -1,4 +1,5 @@
-/* The objects of meshrdma._core. Their Python signatures are in meshrdma/_core.pyi. */
+/* The structures of the objects that several files of meshrdma._core use. module.c creates the
+ * types. Their Python signatures are in meshrdma/_core.pyi. */
 #pragma once
 
 #include "python/api.h"
@@ -11,12 +12,12 @@ typedef struct {
     PyObject ob_base;
     struct mesh_context *context;
     PyObject *locals;      /* {name: LocalRegion}, kept by the agent */
-    PyObject *remotes;     /* {alias: {name: RemoteRegion}}, likewise */
-    PyObject *completions; /* runs callbacks and awaits for transfers */
-    /* These two go by the address of the `struct mesh_transfer`. */
-    struct mesh_map orphans;        /* the keepers of transfers that were dropped under way */
-    struct mesh_map with_listeners; /* the transfers that have listeners */
-    bool is_closing; /* it finishes what it has, and takes no more from the program */
+    PyObject *remotes;     /* {alias: {name: RemoteRegion}}, kept by the agent */
+    PyObject *completions; /* the Python object that runs callbacks and implements `await` */
+    /* The key of these two maps is the address of a `struct mesh_transfer`. */
+    struct mesh_map orphans; /* the `keepalive` of each transfer that was dropped while under way */
+    struct mesh_map with_listeners; /* a reference to each Transfer that has listeners */
+    bool is_closing; /* The engine finishes what it has, and takes no more from the program. */
 } EngineObject;
 
 typedef struct {
@@ -29,17 +30,18 @@ typedef struct {
 
 typedef struct {
     PyObject ob_base;
-    struct mesh_remote *remote; /* with a reference to its peer */
+    struct mesh_remote *remote; /* The handle also holds a reference to its peer. */
     PyObject *alias, *description;
     PyObject *weak_references;
 } RemoteRegionObject;
 
 enum transfer_role {
-    ROLE_MOVE,           /* bytes, or a letter, to or from a peer */
-    ROLE_RECEIVE,        /* a letter */
-    ROLE_RECEIVE_RESULT, /* a letter that would be lost if nobody looked at the result */
-    ROLE_FUTURE,         /* whatever the agent finishes it with */
-    ROLE_RECEIVE_FUTURE, /* a promise of a message */
+    ROLE_MOVE,    /* It reads, writes or sends an active message. */
+    ROLE_RECEIVE, /* It receives an active message into a buffer, or a FIN. */
+    /* It receives a notification or immediate, which exists only as its result. */
+    ROLE_RECEIVE_RESULT,
+    ROLE_FUTURE,         /* The agent's Python code finishes it. */
+    ROLE_RECEIVE_FUTURE, /* It is a future for a `recv`, which may have to fetch an RTS. */
 };
 
 typedef struct {
@@ -47,16 +49,16 @@ typedef struct {
     EngineObject *engine;
     struct mesh_transfer *transfer; /* null if there was nothing to do */
     enum transfer_role role;
-    bool is_seen;     /* somebody knows that it is done */
-    bool uses_memory; /* of a promise: until it is done, it may touch its caller's tensors */
-    /* Each may be null. */
-    PyObject *keepalive; /* of its local memory, until it is done */
+    bool is_seen;     /* The program knows that it is done. */
+    bool uses_memory; /* A future may touch its caller's tensors until it is done. */
+    /* Each of these may be null. */
+    PyObject *keepalive; /* what keeps its local memory alive until it is done */
     PyObject *result;    /* what `wait` returns */
-    PyObject *failure;   /* a promise's: called to make its exception */
-    PyObject *canceller; /* a promise's: called by `cancel`, until it is done */
-    PyObject *undoer;    /* a fetch's, until it is seen: see `undo_fetch` */
-    PyObject *recipient; /* a promise's: the alias that it delivers to */
-    PyObject *listeners; /* a list, while the engine's `listened` has it */
+    PyObject *failure;   /* for a future: called to make its exception */
+    PyObject *canceller; /* for a future: called by `cancel`, until it is done */
+    PyObject *undoer;    /* for a receive future, until it is seen; see undo_fetch */
+    PyObject *recipient; /* for a future: the alias that it delivers to */
+    PyObject *listeners; /* a list, while the transfer is in the engine's `with_listeners` */
 } TransferObject;
 
 extern PyTypeObject *engine_type, *local_region_type, *remote_region_type, *peer_type, *link_type,

@@ -4,7 +4,7 @@
 #include "python/arguments.h"
 #include "python/submit_common.h"
 
-/* The fields of a view's tuple. Those from SHAPE on make its grid. */
+/* The fields of a view's tuple. Those from SHAPE on determine its strided descriptor. */
 enum {
     REMOTE,
     REMOTE_ORIGIN,
@@ -19,9 +19,9 @@ enum {
     VIEW_FIELDS,
 };
 
-/* The steps of one axis, where they are chosen blocks. */
+/* The axis, if there is one, whose steps are a list of block indexes. */
 struct blocks {
-    int axis; /* or -1 */
+    int axis; /* -1 if there is none */
     uint64_t count;
 };
 
@@ -126,7 +126,7 @@ static enum outcome add_views(struct submission *work, PyObject *views, struct b
     return PLANNED;
 }
 
-/* (op, views, blocks, result, options...[, is_internal]) */
+/* Arguments: op, views, blocks, result, options...[, is_internal]. */
 PyObject *engine_submit_views(EngineObject *self, PyObject *const *arguments, Py_ssize_t count)
 {
     if (count < 4 + OPTION_COUNT || !PyList_CheckExact(arguments[1]))

@@ -23,7 +23,8 @@ PyObject *transfer_listen(TransferObject *self, PyObject *listener)
 {
     if (!check_not_inherited(self->engine->context))
         return NULL;
-    PyObject *fresh = PyList_New(0); /* first, since allocating may run a finalizer */
+    /* This comes first, since allocating may run a finalizer. */
+    PyObject *fresh = PyList_New(0);
     if (!fresh)
         return NULL;
     bool is_under_way = self->transfer && mesh_transfer_watch(self->transfer);
@@ -53,7 +54,7 @@ PyObject *transfer_unlisten(TransferObject *self, PyObject *listener)
         if (PyList_GetItem(self->listeners, i) == listener &&
             PyList_SetSlice(self->listeners, i, i + 1, NULL))
             return NULL;
-    /* Or a receiver that its program has dropped would live on and take a letter. */
+    /* Otherwise a receive that the program has dropped would live on and take a message. */
     if (self->listeners && !PyList_Size(self->listeners)) {
         Py_DECREF(take_listeners(self));
         Py_DECREF(self);

@@ -5,10 +5,11 @@
 
 #include "python/types.h"
 
-bool adopt_orphan(TransferObject *self); /* if true, it has taken over the `struct mesh_transfer` */
-void commit_dropped_receive(struct mesh_transfer *receive); /* of a message, once it is done */
+/* Returns true if the transfer is under way and has tensors. The engine then takes over the
+ * reference to its `struct mesh_transfer`. */
+bool adopt_orphan(TransferObject *self);
+/* Commits a ROLE_RECEIVE that is done and has been dropped, and ends its claim. */
+void commit_dropped_receive(struct mesh_transfer *receive);
 void announce_done(EngineObject *engine, uint64_t cookie);
 PyObject *transfer_listen(TransferObject *self, PyObject *listener);
 PyObject *transfer_unlisten(TransferObject *self, PyObject *listener);
-
-/* A caller that gives up the GIL only when told to. */

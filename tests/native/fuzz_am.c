@@ -1,4 +1,5 @@
-/* Mixes a peer's arbitrary letters, answers and credit with our own sends, waits and cancels. */
+/* Mixes a peer's arbitrary active messages, acks and credit with our own sends, waits and
+ * cancels. */
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -68,7 +69,7 @@ static void end(struct mesh_transfer *transfer, uint8_t how)
         let_go(transfer, how % 2 ? MESH_CLAIM_GIVE_BACK : MESH_CLAIM_KEEP);
 }
 
-/* False where the monitor would end the link. */
+/* Returns false where the monitor thread would fail the link. */
 static bool take(struct mesh_link *link, struct step step)
 {
     switch (step.action % 6) {

@@ -1,5 +1,5 @@
-/* A run written past the caches must equal one written by memcpy, however it is cut. The ring does
- * that on some processors only; this runs on all. */
+/* Non-temporal stores must write the same bytes as memcpy, however the range is cut. The ring uses
+ * them on some processors only, but this runs on all. */
 #include "base/cpu_quirks.h"
 #include "harness.h"
 

@@ -29,7 +29,7 @@ static inline struct mesh_context *start_engine(unsigned threads)
     return context;
 }
 
-/* Its bytes come from malloc, so that AddressSanitizer guards both ends. */
+/* The region's bytes come from malloc, so that AddressSanitizer guards both ends. */
 static inline struct mesh_region *add_region(struct mesh_context *context, size_t length,
                                              unsigned access, int fill)
 {
@@ -59,8 +59,8 @@ static inline void ignore_blocking(struct mesh_caller *caller)
     (void)caller;
 }
 
-/* Moves `count` pieces of `length` bytes, at every other multiple of that from the two offsets.
- * Null if it was refused. It takes over `letter`, which may be null. */
+/* Moves `count` pieces of `length` bytes, with a gap of `length` after each, from the two offsets
+ * on. Returns null if the transfer was refused. It takes over `am`, which may be null. */
 static inline struct mesh_transfer *start_transfer(enum mesh_op op, struct mesh_region *local,
                                                    struct mesh_remote *remote, int64_t here,
                                                    int64_t there, int64_t length, size_t count,

@@ -110,10 +110,10 @@ static void *work(void *argument)
         size_t length = (size_t)shapes[shape].length;
         bool writes = rand_r(&seed) % 3 == 0;
         bool notifies = rand_r(&seed) % 3 == 0;
-        /* A letter may arrive just as its transfer times out, which would spoil the count. */
-        bool is_hurried = !notifies && rand_r(&seed) % 4 == 0;
+        /* A notification may arrive just as its transfer times out, which would spoil the count. */
+        bool has_deadline = !notifies && rand_r(&seed) % 4 == 0;
         uint64_t deadline =
-            is_hurried ? mesh_now() + (uint64_t)rand_r(&seed) % MESH_MILLISECOND : MESH_NEVER;
+            has_deadline ? mesh_now() + (uint64_t)rand_r(&seed) % MESH_MILLISECOND : MESH_NEVER;
         memset(local->base + start, 0, length);
         struct mesh_transfer *transfer = start_transfer(
             writes ? MESH_WRITE : MESH_READ, local, remote, start, start + writes * SHARE / 2,
@@ -131,7 +131,7 @@ static void *work(void *argument)
     }
 }
 
-/* Its waits are brief, so that cancelling them races with arrivals. */
+/* Receives notifications. Its waits are brief, so that cancelling them races with arrivals. */
 static void *collect(void *context)
 {
     struct mesh_caller caller = {ignore_blocking};

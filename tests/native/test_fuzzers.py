@@ -48,5 +48,8 @@ def test_no_input_crashes_leaks_or_touches_a_forbidden_byte(name, objects, tmp_p
     findings = ROOT / "build" / "fuzz"
     findings.mkdir(parents=True, exist_ok=True)
     options = [f"-max_total_time={SECONDS}", f"-artifact_prefix={findings}/{name}-", "-timeout=40"]
-    output = run_checked([program, *options, tmp_path], timeout=SECONDS + 100)
+    # The workarounds for particular processors are fuzzed on every machine.
+    output = run_checked(
+        [program, *options, tmp_path], timeout=SECONDS + 100, MESHRDMA_CPU_QUIRKS="1"
+    )
     assert int(re.search(r"Done (\d+) runs", output)[1]) > 10 * len(SEEDS[name])

@@ -1,5 +1,5 @@
-/* Registered memory that small transfers of unregistered tensors pass through, since copying them
- * costs less than registering them. Only a link's express lane uses it. */
+/* The bounce buffer is registered memory that small transfers of unregistered tensors pass through,
+ * since copying them costs less than registering them. Only a link's express lane uses it. */
 #pragma once
 
 #include "transports/rdma/link.h"
@@ -21,7 +21,8 @@ static inline uint64_t mesh_rdma_bounce_offset(unsigned serial)
     return serial % MESH_RDMA_BOUNCE_SLOTS * MESH_RDMA_BOUNCE_BYTES;
 }
 
-/* Any thread that has entered the link. Does nothing if it is open. */
+/* Does nothing if the buffer is open already. Any thread that has acquired the link may call
+ * this. */
 bool mesh_rdma_bounce_open(struct mesh_rdma_link *link, struct mesh_error *error);
 void mesh_rdma_bounce_close(struct mesh_rdma_link *link);
 

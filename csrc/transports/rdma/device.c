@@ -104,7 +104,7 @@ static bool set_up(struct mesh_rdma_device *device, struct mesh_error *error)
     if (!(device->pd = ibv_alloc_pd(device->context)))
         return mesh_rdma_fail(error, device, "ibv_alloc_pd", errno);
 
-    /* A page of its own, since fork protection hides whole pages from a child. */
+    /* It gets a page of its own, since fork protection hides whole pages from a child. */
     void *page = mmap(NULL, sizeof *device->scratch, PROT_READ | PROT_WRITE,
                       MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (page == MAP_FAILED)

@@ -1,4 +1,5 @@
-/* An open RDMA device, shared by one agent's links. It lives as long as any pin or lane on it. */
+/* An open RDMA device, shared by one agent's links. It lives as long as any memory handle or lane
+ * on it. */
 #pragma once
 
 #include <infiniband/verbs.h>
@@ -7,8 +8,8 @@
 
 /* A page that is registered on every device, for traffic that is not the user's. */
 struct mesh_rdma_scratch {
-    uint64_t probed; /* a peer reads this to prove that a rail works */
-    uint64_t sink;   /* our own probes and flushes land here */
+    uint64_t probed; /* A peer reads this to prove that a rail works. */
+    uint64_t sink;   /* Our own probe and flush reads land here. */
 };
 
 struct mesh_rdma_device {
@@ -20,8 +21,7 @@ struct mesh_rdma_device {
     struct ibv_mr *scratch_mr;
 };
 
-/* The result must go to ibv_free_device_list. A kernel without RDMA gives an empty list, as null.
- */
+/* Free the result with ibv_free_device_list. It is null on a kernel without RDMA. */
 struct ibv_device **mesh_rdma_list_devices(int *count);
 
 struct mesh_rdma_device *mesh_rdma_device_open(const char *name, struct mesh_error *error);

@@ -8,19 +8,20 @@
 
 #include "cuda/driver.h"
 
-/* Or the program's own "synchronous" copies could return before they land, and race the NIC. */
+/* Without this, the program's own "synchronous" copies could return before they land, and race with
+ * the NIC. */
 static bool make_copies_synchronous(const struct mesh_region *region)
 {
     unsigned yes = 1, flags;
     if (!mesh_cuda.cuPointerSetAttribute(&yes, MESH_CU_POINTER_ATTRIBUTE_SYNC_MEMOPS,
                                          (uintptr_t)region->base))
         return true;
-    /* Remappable memory takes no attributes, so the whole context must. */
+    /* Remappable memory takes no attributes, so set the flag on the whole context. */
     return mesh_cuda.cuCtxSetFlags && !mesh_cuda.cuCtxGetFlags(&flags) &&
            !mesh_cuda.cuCtxSetFlags(flags | MESH_CU_CTX_SYNC_MEMOPS);
 }
 
-/* Its pages migrate, and a NIC would go on using the old ones. */
+/* The pages of managed memory migrate, and a NIC would go on using the old ones. */
 static bool is_managed(const struct mesh_region *region)
 {
     unsigned answer = 0;
@@ -40,7 +41,7 @@ static struct ibv_mr *register_dma_buf(struct ibv_pd *pd, char *start, uint64_t 
         return NULL;
     struct ibv_mr *chunk =
         ibv_reg_dmabuf_mr(pd, skipped, length, (uintptr_t)start, fd, (int)access);
-    close(fd); /* the registration holds the buffer */
+    close(fd); /* The MR keeps the buffer alive. */
     return chunk;
 }
 
@@ -61,7 +62,7 @@ static bool register_all(struct mesh_rdma_memh *memh, const struct mesh_region *
     return true;
 }
 
-/* How many levels of the PCI tree the two share. */
+/* Returns how many levels of the PCI tree the NIC and the GPU share. */
 static unsigned closeness(const struct mesh_rdma_device *device, const struct mesh_gpu *gpu)
 {
     char link[PATH_MAX], nic[PATH_MAX], gpu_folder[PATH_MAX];
@@ -85,7 +86,7 @@ void mesh_rdma_gpu_register(struct mesh_rdma_memh *memh, const struct mesh_regio
     memh->access_path = MESH_RDMA_STAGED;
     const struct mesh_gpu *gpu = mesh_gpu_push(region->gpu, &(struct mesh_error){0});
     if (!gpu)
-        return; /* staging meets the same error, and reports it */
+        return; /* Staging meets the same error, and reports it. */
     if ((gpu->orders_writes || gpu->can_flush_writes) && !is_managed(region) &&
         make_copies_synchronous(region)) {
         if (gpu->has_dma_buf && register_all(memh, region, access, true))

@@ -9,24 +9,24 @@
 
 enum {
     SLICE_BYTES = 512 * MESH_KIB,
-    WINDOW = 2 * MESH_MIB, /* fills 400 Gb/s across 40 microseconds */
+    WINDOW = 2 * MESH_MIB, /* enough for 400 Gb/s with 40 microseconds of delay */
     SLICES_IN_FLIGHT = 256,
     MAX_CHAIN = 128,
-    /* A piece may cross a seam between chunks on each side, and be followed by a flush. */
+    /* A piece may cross a chunk boundary on each side, and be followed by a flush. */
     REQUESTS_PER_PIECE = 4,
     POLL_BATCH = 16,
-    FENCE_ID = 1, /* a slice's work requests have 0 */
+    FENCE_ID = 1, /* The work requests of a slice have id 0. */
 };
 
 struct rdma_lane {
     struct mesh_lane lane;
     struct mesh_rdma_queue_pair *pair;
     unsigned rail;
-    uint32_t free_slots; /* of the send queue; a slice's `mark` says how many it holds */
+    uint32_t free_slots; /* in the send queue; a slice's `transport_data` is how many it holds */
     unsigned chained;
-    uint64_t fence; /* the latest that it has begun */
+    uint64_t fence; /* the latest fence that it has begun */
     bool is_fencing, has_posted_since_fence;
-    unsigned bounces_begun, bounces_ended; /* slices take the bounce buffer's slots in turn */
+    unsigned bounces_begun, bounces_ended; /* Slices take the bounce buffer's slots in turn. */
     struct ibv_send_wr chain[MAX_CHAIN * REQUESTS_PER_PIECE + 1];
     struct ibv_sge buffers[MAX_CHAIN * REQUESTS_PER_PIECE + 1];
 };
@@ -63,7 +63,7 @@ static uint64_t locate(uint64_t offset, uint64_t chunk_bytes, uint64_t *length)
     return chunk;
 }
 
-/* `local` holds the piece: its own region, or the bounce buffer. */
+/* `local` is the region that holds the piece: its own, or the bounce buffer. */
 static void append_piece(struct rdma_lane *self, enum ibv_wr_opcode opcode, struct mesh_piece piece,
                          struct mesh_region *local)
 {
@@ -78,7 +78,7 @@ static void append_piece(struct rdma_lane *self, enum ibv_wr_opcode opcode, stru
                                  memh->chunks[here]->lkey};
         append(self, opcode, buffer, remote->address + piece.remote_offset,
                remote->rails[self->rail].rkeys[there]);
-        if (local->gpu) /* inlining is a copy by the CPU */
+        if (local->gpu) /* Inlining is a copy by the CPU, which cannot read GPU memory. */
             self->chain[self->chained - 1].send_flags = 0;
         piece.local_offset += length;
         piece.remote_offset += length;
@@ -86,7 +86,8 @@ static void append_piece(struct rdma_lane *self, enum ibv_wr_opcode opcode, stru
     }
 }
 
-/* A write's completion says only that the other NIC has it. A read behind it makes it land. */
+/* A write's completion says only that the other NIC has the bytes. A read behind the write forces
+ * them into memory. */
 static void append_flush(struct rdma_lane *self)
 {
     const struct mesh_rdma_device *device = self->pair->device;
@@ -113,7 +114,8 @@ static void append_slice(struct rdma_lane *self, enum ibv_wr_opcode opcode,
     const struct mesh_remote *last = NULL;
     for (struct mesh_iter iter = mesh_slice_iter(slice); mesh_iter_next(&iter, &piece);) {
         const struct mesh_remote *next = piece.pair->remote;
-        /* A read pushes only the writes to its own device, and the next region may be another's. */
+        /* A read flushes only the writes to the device that it reads, and the next region may be on
+         * another device. */
         if (opcode == IBV_WR_RDMA_WRITE && last && last != next &&
             (last->is_on_gpu || next->is_on_gpu))
             append_flush(self);
@@ -161,7 +163,7 @@ static bool post_slice(struct rdma_lane *self, struct mesh_slice *slice)
 static bool post_slices(struct rdma_lane *self)
 {
     bool posted = false;
-    /* Waiting for a fair share of the queue keeps chains long. */
+    /* Waiting until a quarter of the send queue is free keeps the chains long. */
     while (self->free_slots > MESH_MAX(self->pair->send_slots / 4, REQUESTS_PER_PIECE) &&
            self->bounces_begun - self->bounces_ended < MESH_RDMA_BOUNCE_SLOTS) {
         uint32_t pieces = MESH_MIN((self->free_slots - 1) / REQUESTS_PER_PIECE, MAX_CHAIN);
@@ -243,7 +245,8 @@ static void close_lane(struct mesh_lane *lane)
 struct mesh_lane *mesh_rdma_lane(struct mesh_rdma_queue_pair *pair, unsigned rail)
 {
     static const struct mesh_lane_ops ops = {progress, post, arm, NULL, close_lane};
-    /* A slice within every limit needs no more splitting for size, and crosses one seam a side. */
+    /* A slice within all these limits needs no more splitting for size, and each of its pieces
+     * crosses at most one chunk boundary on each side. */
     uint64_t largest = MESH_MIN(MESH_MIN(pair->here.max_message, pair->there.max_message),
                                 MESH_MIN(pair->here.chunk_bytes, pair->there.chunk_bytes));
     struct rdma_lane *self = mesh_alloc_zeroed(sizeof *self);

@@ -1,4 +1,5 @@
-/* Turns each slice into one chain of work requests, of which only the last is signalled. */
+/* A lane on one queue pair. It turns each slice into one chain of work requests, of which only the
+ * last is signalled. */
 #pragma once
 
 #include "link/lane.h"

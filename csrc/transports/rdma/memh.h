@@ -4,7 +4,7 @@
 #include "memory/region.h"
 #include "transports/rdma/device.h"
 
-/* How a NIC gets at memory, best first. */
+/* How a NIC accesses a region, best first. It cannot access a staged one, which takes pipe.h. */
 enum mesh_rdma_access_path {
     MESH_RDMA_HOST,
     MESH_RDMA_DMA_BUF,
@@ -12,13 +12,13 @@ enum mesh_rdma_access_path {
     MESH_RDMA_STAGED
 };
 
-/* A region on one device, split into chunks where it exceeds max_mr_size. */
+/* A region's MRs on one device. There are several chunks if the region exceeds max_mr_size. */
 struct mesh_rdma_memh {
-    struct mesh_memh memh; /* its owner is the device */
+    struct mesh_memh memh; /* Its `owner` is the device. */
     struct mesh_rdma_device *device;
-    int numa_node;                          /* of the region's first page, or -1 */
-    enum mesh_rdma_access_path access_path; /* a staged pin has no chunks */
-    unsigned closeness;                     /* of the NIC to the region's GPU */
+    int numa_node;                          /* the node of the region's first page, or -1 */
+    enum mesh_rdma_access_path access_path; /* A staged handle has no chunks. */
+    unsigned closeness; /* the levels of the PCI tree that the NIC shares with the region's GPU */
     uint64_t chunk_bytes;
     size_t chunk_count;
     struct ibv_mr *chunks[];

@@ -1,5 +1,5 @@
-/* A grant is the region's address and reach, then unless it is staged, for each rail in turn one
- * rkey for each chunk. */
+/* A packed rkey holds the region's address and access path. Unless the region is staged, one key
+ * for each chunk follows, for each rail in turn. */
 #include "transports/rdma/memory.h"
 
 #include <errno.h>
@@ -80,7 +80,8 @@ bool mesh_rdma_register(struct mesh_link *base, struct mesh_region *region,
         ok = made[count] != NULL;
         count += ok;
     }
-    /* All rails or none, so that a failure leaves nothing half registered. */
+    /* Keep the handles of all rails or of none, so that a failure leaves nothing half
+     * registered. */
     for (unsigned i = 0; i < count; i++) {
         if (ok)
             mesh_region_add_memh(region, &made[i]->memh);

@@ -1,10 +1,11 @@
-/* Registering regions with NICs, and the keys by which a peer reaches them. */
+/* Registers regions with a link's NICs, and packs and unpacks the rkeys that give access to
+ * them. */
 #pragma once
 
 #include "transports/rdma/link.h"
 #include "transports/rdma/memh.h"
 
-/* A peer's region, as reached over each rail. */
+/* The unpacked rkey of a peer's region, with the NIC's keys for each rail. */
 struct mesh_rdma_rkey {
     struct mesh_rkey rkey;
     uint64_t address;
@@ -16,7 +17,7 @@ struct mesh_rdma_rkey {
     uint32_t keys[];
 };
 
-/* The memory operations of `struct mesh_transport`. */
+/* These three are operations of `struct mesh_transport`. */
 bool mesh_rdma_register(struct mesh_link *link, struct mesh_region *region,
                         struct mesh_error *error);
 void *mesh_rdma_pack_rkey(struct mesh_link *link, struct mesh_region *region, size_t *length);
@@ -24,6 +25,6 @@ struct mesh_rkey *mesh_rdma_unpack_rkey(struct mesh_link *link, const struct mes
                                         const void *packed, size_t length,
                                         struct mesh_error *error);
 
-/* For a pinned region: the worst over the link's rails. */
+/* Returns the worst access path over the link's rails. The region must be registered with them. */
 enum mesh_rdma_access_path mesh_rdma_access_path_of(const struct mesh_rdma_link *link,
                                                     struct mesh_region *region);

@@ -1,4 +1,5 @@
-/* meshrdma._transports._rdma: the only part of the package that is linked to libibverbs. */
+/* The extension module meshrdma._transports._rdma, which is the only part of the package that is
+ * linked to libibverbs. */
 #include "transports/rdma/module_device.h"
 
 #include "transports/rdma/rdma.h"
@@ -159,7 +160,7 @@ PyMODINIT_FUNC PyInit__rdma(void)
         (!mesh_python_add_type(module, &device_spec, &device_type) ||
          !mesh_python_add_type(module, &queue_pair_spec, &queue_pair_type) ||
          PyModule_AddIntConstant(module, "MAX_RAILS", MESH_RDMA_MAX_RAILS) ||
-         PyModule_AddIntConstant(module, "MAX_LANES", MESH_MAX_LANES - 2 /* the pipes */)))
+         PyModule_AddIntConstant(module, "MAX_LANES", MESH_MAX_LANES - 2 /* less the two pipes */)))
         Py_CLEAR(module);
     return module;
 }

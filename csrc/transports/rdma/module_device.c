@@ -88,7 +88,7 @@ static PyObject *describe_gids(struct mesh_rdma_device *device, uint8_t port, in
         struct ibv_gid_entry entry;
         int code = ibv_query_gid_ex(device->context, port, (uint32_t)index, &entry, 0);
         if (code == ENODATA || code == EINVAL)
-            continue; /* a hole, or another network namespace's entry */
+            continue; /* This is a hole in the table, or another network namespace's entry. */
         if (!append(gids, code ? raise_call(device, "ibv_query_gid_ex", code)
                                : Py_BuildValue("iNII", index,
                                                PyBytes_FromStringAndSize((char *)entry.gid.raw,
@@ -130,7 +130,7 @@ static PyObject *device_take_events(DeviceObject *self, PyObject *unused)
     PyObject *names = device_of(self) ? PyList_New(0) : NULL;
     struct ibv_async_event event;
     while (names && !ibv_get_async_event(self->device->context, &event)) {
-        ibv_ack_async_event(&event); /* at once: an unacknowledged one blocks destruction */
+        ibv_ack_async_event(&event); /* An unacknowledged event would block destruction. */
         if (!append(names, PyUnicode_FromString(ibv_event_type_str(event.event_type))))
             Py_CLEAR(names);
     }

@@ -1,4 +1,5 @@
-/* The objects of meshrdma._transports._rdma. */
+/* The Device type of meshrdma._transports._rdma. It reports what a device says of itself, and the
+ * agent's Python code chooses among the ports and GIDs. */
 #pragma once
 
 #include "python/api.h"
@@ -6,7 +7,7 @@
 #include "base/fork.h"
 #include "transports/rdma/device.h"
 
-/* Both hold null once closed, and leave the resources alone in a forked child. */
+/* It leaves the device alone in a forked child. `device` is null once it has been closed. */
 typedef struct {
     PyObject ob_base;
     struct mesh_rdma_device *device;
@@ -17,5 +18,6 @@ extern const struct mesh_python_api *api;
 extern PyType_Spec device_spec;
 extern PyTypeObject *device_type;
 
-struct mesh_rdma_device *device_of(DeviceObject *self); /* raises if it is closed */
+/* Raises, and returns null, if the device has been closed. */
+struct mesh_rdma_device *device_of(DeviceObject *self);
 PyObject *list_devices(PyObject *module, PyObject *unused);

@@ -7,10 +7,10 @@
 
 enum {
     MESSAGE_BYTES = 128 * MESH_KIB,
-    WINDOW = 4,      /* messages with bytes, in flight or unread */
-    CREDIT_LUMP = 2, /* an empty message returns this many, so at most two are in flight */
+    WINDOW = 4,      /* the most data messages that are in flight or unread */
+    CREDIT_LUMP = 2, /* An empty message returns this much credit, so at most two are in flight. */
     RECEIVES = WINDOW + WINDOW / CREDIT_LUMP,
-    CREDIT_ID = RECEIVES, /* work requests below this are receives, by slot */
+    CREDIT_ID = RECEIVES, /* The ids below this one are those of receives, by slot. */
     BYTES_ID,
 };
 
@@ -23,7 +23,7 @@ struct rdma_pipe {
     int error;
     unsigned credit;
     unsigned sent, sends_done;
-    unsigned arrived, emptied; /* index `inbox` */
+    unsigned arrived, emptied; /* counters that index `pending` */
     struct {
         uint32_t slot, start, end;
     } pending[WINDOW];
@@ -86,7 +86,7 @@ static void reap(struct rdma_pipe *self)
         take_completion(self, &completions[i]);
 }
 
-/* A place in a list of parts. */
+/* A position in a list of parts. */
 struct cursor {
     const struct iovec *part, *end;
     size_t offset;
@@ -161,7 +161,7 @@ static void close_pipe(struct mesh_pipe *pipe)
     struct mesh_rdma_device *device = mesh_rdma_device_ref(self->pair->device);
     mesh_rdma_queue_pair_close(self->pair);
     if (self->mr)
-        ibv_dereg_mr(self->mr); /* it fails only with a dead device */
+        ibv_dereg_mr(self->mr); /* This fails only with a dead device. */
     mesh_rdma_device_unref(device);
     free(self);
 }

@@ -1,7 +1,7 @@
-/* A byte pipe over a queue pair of its own, for device memory that a NIC cannot reach.
+/* A byte pipe over a queue pair of its own, for GPU memory that a NIC cannot access.
  *
- * Bytes go as SENDs between registered buffers. The receiver returns credit for each that it has
- * emptied, so a slow one never causes a receiver-not-ready stall. */
+ * Bytes go as SENDs between registered buffers. The receiver returns credit for each buffer that it
+ * has emptied, so a slow receiver never causes a receiver-not-ready stall. */
 #pragma once
 
 #include "bytestream/pipe.h"

@@ -11,9 +11,9 @@
 enum {
     SEND_SLOTS = 1024,
     MIN_SEND_SLOTS = 8,
-    MIN_SPAN = 4096, /* the least that we accept as a largest message or region */
+    MIN_SPAN = 4096, /* the least that we accept as a peer's largest message or MR */
     INLINE_BYTES = 128,
-    RETRIES = 6,    /* the most that is finite everywhere: soft-RoCE takes 7 to mean for ever */
+    RETRIES = 6, /* the most that is finite everywhere, since soft-RoCE takes 7 to mean for ever */
     RNR_TIMER = 12, /* 0.64 ms */
     HOP_LIMIT = 255,
     MODIFY_ATTEMPTS = 2,
@@ -22,7 +22,7 @@ enum {
 static int modify(struct ibv_qp *qp, struct ibv_qp_attr *attributes, int mask)
 {
     int code, attempts = MODIFY_ATTEMPTS;
-    do /* resolving a neighbour can time out */
+    do /* Resolving a neighbour can time out. */
         code = ibv_modify_qp(qp, attributes, IBV_QP_STATE | mask);
     while (code == ETIMEDOUT && --attempts);
     return code;
@@ -37,7 +37,7 @@ static bool create_queues(struct mesh_rdma_queue_pair *pair, struct mesh_error *
         return mesh_rdma_fail(error, device, "ibv_create_comp_channel", errno);
     if (!mesh_rdma_set_nonblocking(mesh_fd_own(pair->channel->fd)))
         return mesh_rdma_fail(error, device, "fcntl", errno);
-    static atomic_uint queues_made; /* spreads their interrupts over the cores */
+    static atomic_uint queues_made; /* This spreads the queues' interrupts over the cores. */
     int vector = (int)(queues_made++ % (unsigned)MESH_MAX(device->context->num_comp_vectors, 1));
     /* After an error even unsignalled requests complete, so each slot needs an entry. */
     if (!(pair->cq = ibv_create_cq(device->context, slots + MESH_RDMA_RECEIVES, NULL, pair->channel,

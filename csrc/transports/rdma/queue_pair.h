@@ -15,11 +15,11 @@ struct mesh_rdma_endpoint {
     uint8_t reserved[3];
 };
 
-enum { MESH_RDMA_RECEIVES = 6 }; /* only a pipe posts any */
+enum { MESH_RDMA_RECEIVES = 6 }; /* Only a pipe posts receives. */
 
 struct mesh_rdma_path {
     uint8_t port, gid_index, service_level, traffic_class, pkey_index;
-    uint8_t ack_timeout; /* each attempt waits 4.096 microseconds times 2 to this power */
+    uint8_t ack_timeout; /* Each attempt waits 4.096 microseconds times 2 to this power. */
 };
 
 struct mesh_rdma_queue_pair {
@@ -36,7 +36,7 @@ struct mesh_rdma_queue_pair *mesh_rdma_queue_pair_open(struct mesh_rdma_device *
                                                        struct mesh_rdma_path path,
                                                        struct mesh_error *error);
 
-/* Afterwards the NIC touches no memory on this queue pair's behalf, for either end. */
+/* After this call the NIC touches no memory on this queue pair's behalf, for either end. */
 void mesh_rdma_queue_pair_close(struct mesh_rdma_queue_pair *pair);
 
 /* May block for seconds while the address is resolved. */
@@ -47,7 +47,7 @@ bool mesh_rdma_queue_pair_connect(struct mesh_rdma_queue_pair *pair,
 bool mesh_rdma_queue_pair_probe(struct mesh_rdma_queue_pair *pair, uint64_t timeout,
                                 struct mesh_error *error);
 
-/* Starts that read, as a signalled work request. Returns 0 or an errno value. */
+/* Posts that same read as a signalled work request. Returns 0 or an errno value. */
 int mesh_rdma_queue_pair_post_probe(struct mesh_rdma_queue_pair *pair, uint64_t id);
 
 /* Makes the channel signal the next completion. Returns 0 or an errno value. */

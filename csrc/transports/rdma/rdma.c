@@ -12,7 +12,8 @@
 
 enum {
     EXPRESS_BYTES = 64 * MESH_KIB,
-    /* Up to here a transfer keeps to the NICs beside its memory; beyond, it wants all of them. */
+    /* Up to this size a transfer uses only the NICs on its memory's NUMA node. A larger one uses
+     * all. */
     NEAR_BYTES = 16 * MESH_MIB,
     QUEUE_STAGED_EXPRESS = MESH_QUEUE_CUSTOM,
     QUEUE_STAGED_BULK,
@@ -105,7 +106,7 @@ static bool is_ready(struct mesh_link *base, const struct mesh_plan *plan)
                 return false;
     for (size_t i = 0; plan->gpus && !link->can_stage && i < plan->pair_count; i++)
         if (mesh_rdma_access_path_of(link, plan->pairs[i].local) == MESH_RDMA_STAGED)
-            return false; /* for `prepare` to refuse */
+            return false; /* `prepare` will refuse it. */
     return true;
 }
 

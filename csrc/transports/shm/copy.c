@@ -9,7 +9,8 @@
 #include "transports/shm/liveness.h"
 
 enum { SLICE_BYTES = MESH_INLINE_BYTES, SLICE_PIECES = 512, DEVICE_SLICE_PIECES = 4096 };
-enum { AT_ONCE_BYTES = 4 * MESH_KIB, AT_ONCE_PIECES = 16 }; /* other threads wait for these */
+/* These are small, because the copy holds the peer's lock. */
+enum { AT_ONCE_BYTES = 4 * MESH_KIB, AT_ONCE_PIECES = 16 };
 
 _Static_assert((int)SLICE_BYTES <= MESH_BOUNCE_SLICE_BYTES,
                "a slice must fit in the bounce buffer");
@@ -21,7 +22,7 @@ struct copy_lane {
     struct mesh_bounce bounce;
 };
 
-/* Returns 0 or an errno value. */
+/* Copies by cross-memory attach, and returns 0 or an errno value. */
 static int copy_by_cma(pid_t pid, enum mesh_op op, struct iovec *here, struct iovec *there,
                        size_t count)
 {
@@ -76,7 +77,8 @@ static int copy_slice(struct copy_lane *self, pid_t pid, const struct mesh_slice
     return code;
 }
 
-/* Returns 0, or why nothing may be copied. In either case the slot must be left. */
+/* Returns 0, or an errno value if nothing may be copied. The slot must be released in either
+ * case. */
 static int acquire_slot(struct mesh_shm_link *link, unsigned slot)
 {
     atomic_store(&link->guard->slots[slot].in_use, 1);
@@ -95,7 +97,8 @@ bool mesh_shm_copy_at_once(struct mesh_link *base, const struct mesh_plan *plan)
     if (plan->bytes > AT_ONCE_BYTES || plan->fragments > AT_ONCE_PIECES ||
         !mesh_shm_is_all_mapped(plan))
         return false;
-    /* With no slice in flight, no lane is using its slot. A lane will report a shut gate. */
+    /* With no slice in flight, no lane is using slot 0. If the guard is closed, the transfer is
+     * queued and a lane reports that. */
     struct mesh_shm_link *link = (struct mesh_shm_link *)base;
     bool is_open = !acquire_slot(link, 0);
     struct mesh_iter iter =

@@ -6,7 +6,8 @@
 
 #include "cuda/copier.h"
 
-/* The kernel's random bytes tell programs apart, and the pid a forked child from its parent. */
+/* Identifies this process. The kernel's random bytes tell programs apart, and the pid tells a
+ * forked child from its parent. */
 static uint64_t this_process(void)
 {
     uint64_t words[2];
@@ -17,7 +18,8 @@ static uint64_t this_process(void)
 void mesh_shm_gpu_pack_rkey(const struct mesh_region *region,
                             struct mesh_shm_gpu_packed_rkey *packed)
 {
-    struct mesh_error unused; /* without a handle, as of remappable memory, the region is staged */
+    /* A region without an IPC handle, such as remappable memory, is staged. */
+    struct mesh_error unused;
     cu_pointer address = (uintptr_t)region->base, base;
     size_t length;
     packed->process = this_process();
@@ -32,7 +34,8 @@ void mesh_shm_gpu_pack_rkey(const struct mesh_region *region,
 
 static void unmap(unsigned gpu, cu_pointer base)
 {
-    if (base && mesh_gpu_push(gpu, &(struct mesh_error){0})) { /* or it died with its context */
+    /* If the push fails, the mapping has died with its context. */
+    if (base && mesh_gpu_push(gpu, &(struct mesh_error){0})) {
         mesh_cuda.cuIpcCloseMemHandle(base);
         mesh_cuda_pop();
     }
@@ -43,7 +46,7 @@ void mesh_shm_gpu_unmap(struct mesh_shm_gpu_rkey *rkey)
     unmap(rkey->gpu, rkey->base);
 }
 
-/* Null unless both sides are on a device. */
+/* Returns null unless both sides are on a GPU. */
 static struct mesh_shm_rkey *rkey_of(const struct mesh_pair *pair)
 {
     bool both = pair->local->gpu && pair->remote->is_on_gpu;
@@ -69,7 +72,7 @@ bool mesh_shm_gpu_is_ready(struct mesh_link *link, const struct mesh_plan *plan)
     return true;
 }
 
-/* The binding may end whenever the peer's lock is not held. */
+/* Opens the region's IPC handle. The rkey may be dropped whenever the peer's lock is not held. */
 static void map(struct mesh_link *link, const struct mesh_pair *pair)
 {
     struct mesh_peer *peer = link->peer;

@@ -9,19 +9,24 @@
 #include "link/peer.h"
 #include "transports/shm/ring.h"
 
+/* The copy lanes are the express one, the caller's bulk one, the GPU one, and one for each thread.
+ */
 enum { MESH_SHM_COPY_LANES = 3 + MESH_MAX_PROGRESS_THREADS };
 
-/* Each end creates one, which governs access to its own memory. Zeroed memory is an open one.
+/* An access guard lets an agent end the peer's direct access to its memory. Each end creates one in
+ * shared memory. Zeroed memory is an open guard.
  *
- * A copier sets its slot, reads `closed`, copies one slice and clears the slot. The owner sets
- * `closed` and then reads the slots. So once it finds them clear, no copy can follow. */
+ * A copying thread sets its slot, reads `closed`, copies one slice and clears the slot. The owner
+ * sets `closed` and then reads the slots. So once the owner finds them clear, no copy can
+ * follow. */
 struct mesh_shm_guard {
     _Alignas(MESH_CACHE_LINE) _Atomic uint32_t closed;
-    uint64_t nonce, nonce_address; /* where the owner has it mapped, for the other end's probe */
+    /* A random number and its address in the owner, with which the other end tests CMA. */
+    uint64_t nonce, nonce_address;
     struct {
         _Alignas(MESH_CACHE_LINE) _Atomic uint32_t in_use;
     } slots[MESH_SHM_COPY_LANES];
-    struct mesh_duplex duplex; /* the owner is its server */
+    struct mesh_duplex duplex; /* the rings on which the owner serves requests */
 };
 
 enum {
@@ -31,7 +36,8 @@ enum {
     MESH_QUEUE_DEVICE_BULK,
 };
 
-/* Which way has lately been quicker for tiny transfers. Guarded by the peer's lock. */
+/* Tracks whether the ring or CMA has lately been quicker for tiny transfers. The peer's lock guards
+ * it. */
 struct mesh_shm_trial {
     bool uses_ring;
     unsigned calls, losses;
@@ -40,37 +46,40 @@ struct mesh_shm_trial {
 
 struct mesh_shm_link {
     struct mesh_link link;
-    int socket; /* hangs up when the other end has closed its lanes, or has exited */
+    int socket; /* It hangs up when the other end has closed its lanes, or has exited. */
 
+    /* Our guard and doorbells, by which the peer accesses our memory. */
     struct mesh_shm_guard *own_guard;
     int own_guard_fd, own_doorbells[2];
 
+    /* The peer's guard, doorbells, arena and liveness futex. */
     struct mesh_shm_guard *guard;
     int doorbells[2], arena;
     const _Atomic uint32_t *liveness;
-    pid_t pid; /* 0 if process_vm_readv does not work on the peer */
+    pid_t pid; /* the peer's pid, or 0 if CMA does not work on the peer */
     struct mesh_shm_trial trial;
 };
 
-/* Part of a grant. Zeroed memory is one that offers nothing. */
+/* The part of a packed rkey that is for GPU memory. It is all zeros for host memory. */
 struct mesh_shm_gpu_packed_rkey {
-    uint64_t process; /* a nonce of the owner's */
-    uint64_t offset;  /* of the region in the allocation that the handle is of */
+    uint64_t process; /* identifies the owner's process */
+    uint64_t offset;  /* the region's offset in the allocation that `handle` names */
     uint64_t has_handle;
     struct cu_ipc_handle handle;
 };
 
-/* Part of a binding. Guarded by the peer's lock; constant once `gpu` is set. */
+/* The part of an rkey that is for GPU memory. The peer's lock guards it, and it is constant once
+ * `gpu` is set. */
 struct mesh_shm_gpu_rkey {
     struct mesh_shm_gpu_packed_rkey packed;
-    unsigned gpu;    /* the one that has tried to map it, or 0 */
-    cu_pointer base; /* of the mapped allocation, or 0 */
+    unsigned gpu;    /* the GPU that has tried to map it, or 0 */
+    cu_pointer base; /* the address of the mapped allocation, or 0 */
 };
 
 struct mesh_shm_rkey {
     struct mesh_rkey rkey;
-    uint64_t address; /* in the peer */
-    char *mapping;    /* here, or null */
+    uint64_t address; /* in the peer's address space */
+    char *mapping;    /* in our address space, or null */
     uint64_t length;
     struct mesh_shm_gpu_rkey device;
 };

@@ -1,7 +1,9 @@
-/* Shows a same-host peer, without a system call, whether this agent is still there.
+/* The liveness futex shows a same-host peer, without a system call, whether this agent still
+ * exists.
  *
  * A thread registers one shared word as a robust futex that it owns, and then only sleeps. However
- * that thread ends, the kernel marks the word, and does so before the process id can be reused. */
+ * that thread ends, the kernel sets a bit in the word, and does so before the process id can be
+ * reused. */
 #pragma once
 
 #include <linux/futex.h>
@@ -9,7 +11,7 @@
 #include "base/system.h"
 
 struct mesh_liveness {
-    int fd; /* a file of one page that starts with the word; for peers to map */
+    int fd; /* a file of one page that starts with the word, for peers to map */
     _Atomic uint32_t *word;
     _Atomic uint32_t phase;
     int start_error;

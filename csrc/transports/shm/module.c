@@ -1,4 +1,4 @@
-/* meshrdma._transports._shm */
+/* The extension module meshrdma._transports._shm. */
 #include "python/api.h"
 
 #include "transports/shm/liveness.h"

@@ -5,16 +5,16 @@
 
 #include "base/cpu_quirks.h"
 
-/* Progress is published this often, so that the two ends copy at the same time. */
+/* Progress is published every STRIDE bytes, so that the two ends copy at the same time. */
 enum { STRIDE = 16 * MESH_KIB, READ_AHEAD = 64 };
-enum { NON_TEMPORAL_PARTS = 160 }; /* at most, in a stride */
+enum { NON_TEMPORAL_PARTS = 160 }; /* the most parts in a stride for which such stores pay */
 
 struct ring_pipe {
     struct mesh_pipe pipe;
     struct mesh_ring *out, *in;
-    /* Private copies: the other process can write anything to the shared ones. */
+    /* These are private copies, since the other process can write anything to the shared ones. */
     uint64_t produced, consumed;
-    uint64_t consumed_by_other; /* as last seen; it only grows */
+    uint64_t consumed_by_other; /* the value last seen, which only grows */
     _Atomic uint32_t *wants_doorbell, *other_wants_doorbell;
     int other_doorbell;
 };
@@ -25,7 +25,7 @@ static inline void publish(struct ring_pipe *self, _Atomic uint64_t *shared, uin
     if (writer)
         mesh_non_temporal_flush(writer);
     atomic_store(shared, position);
-    /* Pairs with `arm`: either the other end sees our progress, or we see its wish. */
+    /* This pairs with `arm`: either the other end sees our progress, or we see its request. */
     if (atomic_load(self->other_wants_doorbell) && atomic_exchange(self->other_wants_doorbell, 0))
         mesh_doorbell_ring(self->other_doorbell);
 }
@@ -66,7 +66,8 @@ copy(struct ring_pipe *self, struct mesh_ring *ring, uint64_t *position, _Atomic
     return (ssize_t)(at - start);
 }
 
-/* A short message would only be delayed, and tiny pieces seldom fill a line by themselves. */
+/* Non-temporal stores would only delay a short message, and tiny pieces seldom fill a cache
+ * line. */
 static bool suits_non_temporal(const struct iovec *parts, unsigned count)
 {
     size_t bytes = 0;

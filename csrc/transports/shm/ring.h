@@ -13,7 +13,7 @@ struct mesh_ring {
 
 enum mesh_ring_end { MESH_RING_CLIENT, MESH_RING_SERVER };
 
-/* Shared by the two processes. Zeroed memory is an empty one. */
+/* The two rings, which both processes map. Zeroed memory is an empty pair. */
 struct mesh_duplex {
     struct {
         _Alignas(MESH_CACHE_LINE) _Atomic uint32_t wants_doorbell;
@@ -21,6 +21,6 @@ struct mesh_duplex {
     struct mesh_ring from[2];
 };
 
-/* `duplex` and both bells, which are indexed by end, must outlive the pipe. */
+/* `duplex` and both doorbells, which are indexed by end, must outlive the pipe. */
 struct mesh_pipe *mesh_ring_pipe(struct mesh_duplex *duplex, enum mesh_ring_end end,
                                  const int doorbells[2]);

@@ -3,9 +3,9 @@
 #include "transports/shm/gpu.h"
 
 enum {
-    /* process_vm_readv pays for each piece about what the ring pays for this many bytes, */
+    /* CMA costs about as much for each piece as the ring does for this many bytes. */
     CMA_PIECE = 4 * MESH_KIB,
-    /* but for a few pieces that is less than waking the target. */
+    /* For up to this many pieces, CMA still costs less than waking the target. */
     CMA_FEW = 16,
     EXPRESS_PIECES = 512,
     RING_EXPRESS_BYTES = 32 * MESH_KIB,
@@ -17,8 +17,9 @@ enum {
 
 #define BURST_PACE (5 * MESH_MICROSECOND)
 
-/* A target that is polling answers a tiny request sooner than the system call returns, but only
- * while it has a core of its own. So in a burst the two take turns, and the quicker one stays. */
+/* A target that is polling answers a tiny request on the ring sooner than a CMA call returns, but
+ * only while it has a core of its own. So during a burst the two are tried in turn, and the quicker
+ * one stays. */
 static bool ring_is_winning(struct mesh_shm_link *link)
 {
     struct mesh_shm_trial *trial = &link->trial;

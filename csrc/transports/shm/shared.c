@@ -33,6 +33,7 @@ void *mesh_shared_map(int fd, uint64_t offset, uint64_t length, bool writable,
         mesh_fail_call(error, MESH_TRANSPORT_UNAVAILABLE, "mapping shared memory", errno);
         return NULL;
     }
-    madvise(memory, length, MADV_DONTFORK); /* a hint: a child never uses the mapping */
+    /* This is only a hint: a child never uses the mapping. */
+    madvise(memory, length, MADV_DONTFORK);
     return memory;
 }

@@ -73,7 +73,8 @@ static void close_link(struct mesh_link *base)
     if (link->own_guard)
         atomic_store(&link->own_guard->closed, 1);
     if (link->socket >= 0)
-        shutdown(link->socket, SHUT_WR); /* our copy lanes are closed, so we are quiet */
+        /* Our copy lanes are closed, so this tells the peer that we no longer touch its memory. */
+        shutdown(link->socket, SHUT_WR);
     if (link->guard)
         munmap(link->guard, sizeof *link->guard);
     if (link->liveness)
@@ -96,8 +97,8 @@ static bool is_quiesced(struct mesh_link *base)
     bool in_use = false;
     for (int slot = 0; slot < MESH_SHM_COPY_LANES; slot++)
         in_use |= atomic_load(&link->own_guard->slots[slot].in_use) != 0;
-    /* A peer that was killed in mid-copy leaves its slot set. Its socket hangs up only when its
-     * last thread is gone, which the life word would not tell. */
+    /* A peer that was killed in the middle of a copy leaves its slot set. Its socket hangs up only
+     * when its last thread is gone, which the liveness futex would not show. */
     struct pollfd hangup = {link->socket, POLLRDHUP, 0};
     return !in_use || poll(&hangup, 1, 0) == 1;
 }
@@ -141,7 +142,7 @@ bool mesh_shm_link_new(struct mesh_peer *peer, struct mesh_shm_link **made,
            (link->own_doorbells[1] = mesh_doorbell_open(error)) >= 0;
 }
 
-/* Proves that both calls work, and that `pid` is the process that owns the gate. */
+/* Proves that both CMA calls work, and that `pid` is the process that owns the guard. */
 static int probe_cma(pid_t pid, struct mesh_shm_guard *guard)
 {
     uint64_t seen;
@@ -209,7 +210,7 @@ static bool add_ring_lanes(struct mesh_shm_link *link)
 bool mesh_shm_link_join(struct mesh_shm_link *link, int socket, const int fds[MESH_SHM_FDS],
                         pid_t pid, int *probe_error, struct mesh_error *error)
 {
-    mesh_fd_close(&link->own_guard_fd); /* the peer has it by now */
+    mesh_fd_close(&link->own_guard_fd); /* The peer has its own copy by now. */
     if (!keep(&link->socket, socket, error) || !keep(&link->arena, fds[MESH_SHM_ARENA], error) ||
         !keep(&link->doorbells[MESH_RING_CLIENT], fds[MESH_SHM_CLIENT_DOORBELL], error) ||
         !keep(&link->doorbells[MESH_RING_SERVER], fds[MESH_SHM_SERVER_DOORBELL], error) ||

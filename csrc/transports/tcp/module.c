@@ -1,4 +1,4 @@
-/* meshrdma._transports._tcp */
+/* The extension module meshrdma._transports._tcp. */
 #include "python/api.h"
 
 #include "transports/tcp/tcp.h"

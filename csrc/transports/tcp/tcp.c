@@ -19,7 +19,7 @@ enum {
     SLICE_BYTES = 2 * MESH_MIB,
     SLICE_PIECES = 512,
     SLICES_IN_FLIGHT = 256,
-    WINDOW = 16 * MESH_MIB, /* fills 100 Gb/s across a millisecond of delay */
+    WINDOW = 16 * MESH_MIB, /* enough for 100 Gb/s with a millisecond of delay */
     PACK_BELOW = 2 * MESH_KIB,
     READ_AHEAD = 8 * MESH_KIB,
     WORTH_RECEIVING = 256 * MESH_KIB,
@@ -38,16 +38,17 @@ static ssize_t receive_parts(struct mesh_pipe *pipe, struct iovec *parts, unsign
 
 static void close_socket(struct mesh_pipe *pipe)
 {
-    /* Reset, so that bytes still in the send buffer are dropped and not delivered late. */
+    /* Reset the connection, so that bytes still in the send buffer are dropped and not delivered
+     * late. */
     struct linger at_once = {1, 0};
     setsockopt(pipe->fd, SOL_SOCKET, SO_LINGER, &at_once, sizeof at_once);
     mesh_fd_close(&pipe->fd);
     free(pipe);
 }
 
-/* BBR paces each burst at the rate of the traffic before it, which on a short path can halve a
- * transfer's speed. Reno is what any user may choose, and there it acts as Cubic does. Any other
- * choice of the administrator's stands, and so does BBR if these calls fail. */
+/* Replaces BBR by Reno on a short path. BBR paces each burst at the rate of the traffic before it,
+ * which there can halve a transfer's speed. Any user may choose Reno, and on such a path it acts as
+ * Cubic does. Any other algorithm is left alone, and so is BBR if these calls fail. */
 static void avoid_pacing_nearby(int fd)
 {
     char algorithm[16] = "";

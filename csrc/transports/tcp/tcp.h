@@ -1,7 +1,8 @@
-/* The tcp transport: a stream lane on each of a link's data sockets.
+/* The tcp transport: a bytestream lane on each of a link's data sockets.
  *
- * A socket carries one end's requests and the other's replies. Each direction has one for small
- * transfers, so that they never queue behind large ones, and one or more for the rest. */
+ * A socket carries one end's requests and the other's replies. Each direction has one socket for
+ * small transfers, so that they never queue behind large ones, and one or more for the rest. The
+ * bytes go through base/socket.h. */
 #pragma once
 
 #include "link/link.h"

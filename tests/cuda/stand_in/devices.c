@@ -1,3 +1,4 @@
+/* The devices, contexts and errors of the stand-in driver. */
 #include <stdio.h>
 
 #include "stand_in.h"

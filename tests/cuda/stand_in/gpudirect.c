@@ -1,5 +1,5 @@
-/* In front of libibverbs, as the kernel modules would be behind it. A device range is registered
- * as the host memory that holds its bytes, with the device address as its iova. */
+/* Imitates the GPUDirect kernel modules by wrapping libibverbs. A device range is registered as the
+ * host memory that holds its bytes, with the device address as its iova. */
 #include <dlfcn.h>
 #include <errno.h>
 #include <infiniband/verbs.h>

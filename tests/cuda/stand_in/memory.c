@@ -1,3 +1,4 @@
+/* The allocations, pointer attributes and IPC handles of the stand-in driver. */
 #include <errno.h>
 #include <search.h>
 #include <stdlib.h>
@@ -11,12 +12,13 @@
 
 #define CAPACITY (UINT64_C(1) << 40)
 
-/* Its address, less the device bit, is that of a mapping: the bytes, or an import's placeholder. */
+/* Without the device bit, `base` is the address of a host mapping. That holds the bytes, or is a
+ * placeholder if the allocation was imported by IPC. */
 struct allocation {
     CUdeviceptr base;
     size_t length;
     int device;
-    pid_t owner; /* of an import, else 0 */
+    pid_t owner; /* the exporting process, or 0 if it is not imported */
     CUdeviceptr owners_base;
     unsigned opens;
     struct allocation *next_import;
@@ -43,7 +45,7 @@ static struct allocation *find_locked(CUdeviceptr address)
     return node ? *node : NULL;
 }
 
-/* A copy of the entry, whose length is 0 if there is none. */
+/* Returns a copy of the allocation that holds the address. Its length is 0 if there is none. */
 static struct allocation find(CUdeviceptr address)
 {
     pthread_rwlock_rdlock(&lock);
@@ -219,7 +221,7 @@ CUresult cuIpcCloseMemHandle(CUdeviceptr address)
 }
 
 #ifndef OLD_DRIVER
-/* The file holds the range, for gpudirect.c. */
+/* The returned file holds the address range, which gpudirect.c reads. */
 CUresult cuMemGetHandleForAddressRange(void *handle, CUdeviceptr address, size_t length,
                                        CUmemRangeHandleType type, unsigned long long flags)
 {

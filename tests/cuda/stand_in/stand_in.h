@@ -18,12 +18,12 @@
 /* Towards a NIC's writes, device 0 needs a flush, 1 orders them itself, and 2 can do neither. */
 enum { FLUSHING_DEVICE, ORDERING_DEVICE, DEVICES = 3 };
 
-/* driver.py mirrors both. */
+/* driver.py mirrors the next two structures. */
 extern struct settings {
     _Atomic uint64_t is_remappable; /* as with expandable segments: no IPC, no attributes */
-    _Atomic uint64_t has_dma_buf, has_peer_memory; /* in the kernel */
+    _Atomic uint64_t has_dma_buf, has_peer_memory; /* what the kernel supports */
     _Atomic uint64_t is_managed;
-    _Atomic uint64_t is_capturing; /* a graph, in global mode */
+    _Atomic uint64_t is_capturing; /* A graph is being captured in global mode. */
     _Atomic uint64_t has_crashed;  /* as after a kernel's fault: all queued work fails */
 } stand_in_settings;
 
@@ -37,7 +37,7 @@ struct CUctx_st {
     unsigned flags;
 };
 
-/* Of this thread, or null. */
+/* Returns this thread's context, or null. */
 CUcontext current_context(void);
 /* Whether this thread may wait or allocate, which others may not during a capture. */
 bool is_safe(void);

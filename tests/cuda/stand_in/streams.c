@@ -1,3 +1,4 @@
+/* The streams, events and queued copies of the stand-in driver. */
 #include <stdlib.h>
 #include <unistd.h>
 
@@ -29,7 +30,7 @@ struct CUevent_st {
 static struct CUstream_st default_streams[DEVICES] = {
     [0 ... DEVICES - 1] = {.lock = PTHREAD_MUTEX_INITIALIZER}};
 
-/* Null unless the stream is of the current context. */
+/* Returns null unless the stream belongs to the current context. */
 static CUstream resolve(CUstream stream)
 {
     CUcontext context = current_context();
@@ -81,7 +82,7 @@ static CUresult queue_copy(CUstream stream, CUdeviceptr target, CUdeviceptr sour
 CUresult cuStreamCreate(CUstream *stream, unsigned flags)
 {
     REQUIRE(current_context(), INVALID_CONTEXT);
-    REQUIRE(flags == CU_STREAM_NON_BLOCKING, INVALID_VALUE); /* others wait for the default one */
+    REQUIRE(flags == CU_STREAM_NON_BLOCKING, INVALID_VALUE); /* Others wait for stream 0. */
     *stream = malloc(sizeof **stream);
     **stream =
         (struct CUstream_st){.lock = PTHREAD_MUTEX_INITIALIZER, .context = current_context()};
