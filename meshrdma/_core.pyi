@@ -1,3 +1,8 @@
+"""The signatures of the extension module that csrc/python builds.
+
+`help()` and docs/api.md give the whole documentation of the public classes.
+"""
+
 import weakref
 from collections.abc import Callable, Generator
 from typing import Any, NamedTuple, final
@@ -28,18 +33,18 @@ def usable_cores() -> int: ...
 def probe_memory(address: int, length: int, /) -> bool: ...
 def buffer_address(exporter: object, /) -> int: ...
 def extremes(indexes: object, /) -> tuple[int, int]:
-    """The lowest of them and 0, and the highest of them and -1."""
+    """Return the lowest of the indexes and 0, and the highest of the indexes and -1."""
 
 def view_memory(address: int, length: int, /) -> memoryview: ...
 def punch_hole(fd: int, offset: int, length: int, /) -> None: ...
 def hold(keeper: object, guard: object = None, /) -> Hold: ...
 def hold_storage(storage: object, resizable_flag: int, /) -> Hold:
-    """Also keeps the flag at that address false."""
+    """Hold a torch storage, and keep its `resizable` flag, which is at that address, false."""
 
 def is_held(resizable_flag: int, /) -> bool: ...
 def forget_holds() -> None: ...
 
-# A `gpu` is a CUDA ordinal plus one, and 0 is the host. `gpus` has a bit for each.
+# A `gpu` is a CUDA ordinal plus one, and 0 means the host. `gpus` has a bit for each `gpu`.
 def is_cuda_in_process() -> bool: ...
 def locate_gpu(address: int, length: int, /) -> int: ...
 def describe_gpu(gpu: int, /) -> tuple[str, str, bool, bool, bool]: ...
@@ -56,7 +61,7 @@ def copy_with_gpu(
 ) -> None: ...
 def set_stream_resolver(resolver: Callable[[Any, int], list[tuple[int, int]]], /) -> None: ...
 def record_events(stream: object, gpus: int, /) -> object | None:
-    """The work queued on the stream, or on each current one. None if there is none."""
+    """Record CUDA events on the stream, or on each GPU's current one. None means all are idle."""
 
 def query_events(events: object, /) -> bool: ...
 
@@ -66,11 +71,18 @@ class Notification(NamedTuple):
 
 @final
 class Transfer:
-    def wait(self, timeout: float | None = None) -> Any: ...
-    def exception(self, timeout: float | None = None) -> MeshError | None: ...
-    def done(self) -> bool: ...
-    def cancel(self) -> bool: ...
-    def add_done_callback(self, callback: Callable[[Transfer], object], /) -> None: ...
+    """An operation that is under way. Its local buffer belongs to it until it is done."""
+
+    def wait(self, timeout: float | None = None) -> Any:
+        """Block until it is done. Return its result, or raise its error."""
+    def exception(self, timeout: float | None = None) -> MeshError | None:
+        """Block as `wait` does, but return the error, or None, instead of raising it."""
+    def done(self) -> bool:
+        """Return whether it has succeeded, failed or been cancelled. It never blocks."""
+    def cancel(self) -> bool:
+        """Stop it. Return False if it is too late for that."""
+    def add_done_callback(self, callback: Callable[[Transfer], object], /) -> None:
+        """Call `callback(transfer)` once it is done."""
     def __await__(self) -> Generator[Any, None, Any]: ...
     def send(self, value: None, /) -> Any: ...
     def throw(self, error: BaseException, /) -> Any: ...
@@ -81,15 +93,16 @@ class Transfer:
     def _finish(self, result: object, failure: Callable[[], BaseException] | None, /) -> bool: ...
     @property
     def _rts(self) -> tuple[int, int, float | None, int] | None:
-        """The sender's run, its region and its deadline, and the address of a copy or 0."""
+        """The RTS that it has received: the peer's id, the region, the deadline, and the address
+        of a copy of the bytes or 0."""
 
     def _fetch_rts(self) -> int: ...
     def _end_claim(self, gives_back: bool, /) -> None: ...
     def _pass_claim(self) -> Transfer | None:
-        """A receiver to take the next message in its place, if this one is recalled or late."""
+        """If its message was cancelled or has expired, return a receive for the next message."""
 
     def _listen(self, listener: Callable[[Transfer], object], /) -> bool:
-        """It will run on the event loop. False, and it never does, if the transfer is done."""
+        """Call the listener on the event loop at the end. Return False if it is done already."""
 
     def _unlisten(self, listener: Callable[[Transfer], object], /) -> None: ...
     @property
@@ -125,10 +138,10 @@ class RemoteRegion:
     def _description(self) -> Region: ...
 
 @final
-class Block:
+class ArenaBuffer:
     def __new__(
         cls, fd: int, offset: int, length: int, on_unmapped: Callable[[], object], /
-    ) -> Block: ...
+    ) -> ArenaBuffer: ...
     def __buffer__(self, flags: int, /) -> memoryview: ...
 
 @final
@@ -186,7 +199,7 @@ class Engine:
         kind: int,
         sender: str,
         deadline: float | None,
-        ticket: int = 0,
+        rts_id: int = 0,
         buffer: int = 0,
         capacity: int = 0,
         keeper: object = None,
@@ -194,8 +207,8 @@ class Engine:
         /,
     ) -> Transfer: ...
     def poll_notifications(self) -> list[Notification]: ...
-    def has_receivers(self, sender: str, /) -> bool: ...
-    def fail_receivers(self, sender: str | None, error: MeshError, /) -> None: ...
+    def has_receives(self, sender: str, /) -> bool: ...
+    def fail_receives(self, sender: str | None, error: MeshError, /) -> None: ...
     def new_future(
         self,
         canceller: Callable[[], bool],
@@ -206,13 +219,14 @@ class Engine:
         /,
     ) -> Transfer: ...
     def unread(self) -> tuple[int, int]:
-        """The cost in bytes of the letters that nobody awaits, and how many it has refused."""
+        """Return the bytes of active messages that nobody awaits, and how many were refused."""
 
     def deliveries(self) -> tuple[int, int]:
-        """How many writes and letters are under way, and how many have succeeded."""
+        """Return how many writes and active messages are under way, and how many succeeded."""
 
     def losses(self) -> list[tuple[str, int, str, bool]]:
-        """For each peer: how many have failed unseen, the latest error, and if another was seen."""
+        """For each peer, return its alias, how many deliveries failed unseen, the latest error,
+        and whether the program has seen a later error."""
 
     def begin_closing(self) -> None: ...
     def add_region(
@@ -264,7 +278,7 @@ class Peer:
     def take_counts(
         self,
     ) -> tuple[int, int, int, int, list[tuple[str, int]], float, list[int]] | None:
-        """The fields of Counters, since the last call. None if they are all zero."""
+        """Return the fields of `Counters` since the last call, or None if all are zero."""
 
 @final
 class Link:

@@ -68,7 +68,7 @@ class Hooks:
         return self._runtime.event_loop.run(forge)
 
     def fail_receives(self, error: MeshError) -> None:
-        self._runtime.engine.fail_receivers(None, error)
+        self._runtime.engine.fail_receives(None, error)
 
     def post_to_event_loop(self, function: Callable[[], object]) -> None:
         self._runtime.event_loop.post(function)

@@ -35,15 +35,27 @@ def publish(
     dtype: Any = None,
     copy: bool = True,
 ) -> Transfer:
-    """Serve a new version. It is visible once each of `world_size` ranks has published it.
+    """Serve a new version of some weights. The transfer is done once readers can find it.
+
+    With several ranks, the version is visible once all `world_size` of them have published it.
 
     Args:
+        agent: The agent that serves the version from its memory.
+        name: The name by which readers ask for the weights.
         state: A module, a mapping of names to tensors or DTensors, or (name, tensor) pairs. It may
             change again once the transfer is done.
-        version: Above the last that this agent has published under `name`.
-        keep: How many versions this agent serves. An older one lives on while it is pinned.
-        dtype: What floating-point tensors are converted to.
-        copy: False serves the tensors in place. They must not change until `unpublish` returns.
+        version: A number above the last one that this agent has published under `name`.
+        keep: How many versions this agent serves. An older one lives on while a reader retains it.
+        rank: This agent's number among the publishers.
+        world_size: The number of publishers.
+        dtype: The dtype to which floating-point tensors are converted.
+        copy: If False, the tensors are served in place, and must not change until `unpublish`
+            returns.
+
+    Example:
+        >>> weights.publish(other, "policy", {"w": np.ones((2, 2))}, version=2).wait()
+        >>> weights.latest(agent, "policy")
+        2
     """
     runtime = _runtime_of(agent, name)
     world_size = check_integer("world_size", world_size, 1, _MOST_RANKS)
@@ -64,9 +76,13 @@ def publish(
 def latest(
     agent: PeerAgent, name: str, *, newer_than: int | None = None, timeout: float | None = None
 ) -> int:
-    """The newest version, once there is one above `newer_than`.
+    """Return the newest version's number, once there is one above `newer_than`.
 
-    When `timeout` runs out, the error is both a VersionUnavailable and a TimeoutError.
+    If `timeout` seconds run out, the error is both a `VersionUnavailable` and a `TimeoutError`.
+
+    Example:
+        >>> weights.latest(agent, "policy", newer_than=0)
+        1
     """
     runtime = _runtime_of(agent, name)
     deadline = time.monotonic() + check_seconds("timeout", timeout, if_none=FOREVER)
@@ -89,18 +105,30 @@ def pull(
     offer: bool = False,
     progress: Progress = False,
 ) -> Pulled:
-    """Fetch one whole version, by default the newest, or raise.
+    """Fetch one whole version of some weights, or raise.
 
-    If it fails after its checks, `into` holds a mix of old and new until a pull succeeds.
+    If it fails after bytes have begun to move, `into` holds a mix of old and new values until a
+    pull succeeds.
 
     Args:
-        into: A module, or a mapping of some of the names to tensors, views or DTensors.
-            Default: new tensors.
-        verify: Check every tensor against the hash that its publisher took.
-        timeout: How long to wait for the version to appear. Default: the agent's `timeout`.
-        offer: Serve the tensors to later readers, in place, until this agent's next `pull` or
-            `unpublish` of `name`. They must not change meanwhile.
-        progress: True for a bar on stderr, or a function that takes the bytes done and in all.
+        agent: The agent that reads.
+        name: The name under which the weights were published.
+        into: A module, or a mapping of some of the names to tensors, views or DTensors. By default
+            the weights arrive in new tensors.
+        version: The version to fetch. The default is the newest.
+        verify: Whether to check every tensor against the hash that its publisher took.
+        timeout: The seconds to wait for the version to appear. The default is the agent's
+            `timeout`.
+        offer: Whether to serve the tensors to later readers, in place, until this agent's next
+            `pull` or `unpublish` of `name`. They must not change meanwhile.
+        progress: True for a bar on stderr, or a function that takes the bytes done and the total.
+
+    Example:
+        >>> model = {"w": np.zeros((2, 2))}
+        >>> weights.pull(agent, "policy", into=model).version
+        1
+        >>> model["w"].tolist()
+        [[1.0, 0.0], [0.0, 1.0]]
     """
     runtime, state = _runtime_of(agent, name), as_mapping(into)
     if state is not None and not isinstance(state, Mapping):
@@ -124,7 +152,15 @@ def pull(
 def open(
     agent: PeerAgent, name: str, version: int | None = None, *, timeout: float | None = None
 ) -> Snapshot:
-    """Pin a version, to read parts of its tensors. `timeout` is as for `pull`."""
+    """Open a version as a `Snapshot`, to read parts of its tensors.
+
+    `version` and `timeout` are as for `pull`.
+
+    Example:
+        >>> with weights.open(agent, "policy") as snapshot:
+        ...     snapshot["w"][0].read().wait().tolist()
+        [1.0, 0.0]
+    """
     runtime = _runtime_of(agent, name)
     return Snapshot(runtime, _source_set(runtime, name, version, timeout))
 
@@ -132,10 +168,13 @@ def open(
 def unpublish(
     agent: PeerAgent, name: str, version: int | None = None, *, timeout: float | None = None
 ) -> None:
-    """Stop serving a version that this agent has published or offered, by default all of them.
+    """Stop serving one version that this agent has published or offered, or by default all of them.
 
-    A copy lives on while it is pinned. Tensors that were served in place are yours on return:
-    readers that have them pinned get `timeout` seconds, by default the agent's, and then fail.
+    A copy lives on while a reader retains it. Tensors that were served in place are yours again
+    when this returns: their readers get `timeout` seconds, by default the agent's, and then fail.
+
+    Example:
+        >>> weights.unpublish(other, "policy", version=1)
     """
     runtime = _runtime_of(agent, name)
     publishing.unpublish(runtime, name, _version(version), _seconds(runtime, timeout))

@@ -36,9 +36,9 @@ weights.publish(other, "policy", {"w": np.eye(2)}, version=1).wait()
 _INTRODUCTION = f"""\
 # API reference
 
-This page lists every public name of `meshrdma`, `meshrdma.weights` and `ctrlplane`. It is generated
-from the docstrings by `make docs`, so `help()` says the same. The [glossary](architecture.md#glossary)
-defines its terms. `meshrdma.__version__` is the installed version, as a string.
+This page lists every public name of `meshrdma`, `meshrdma.weights` and `ctrlplane`. `make docs`
+writes it from the docstrings, so `help()` says the same. Its terms are defined in the
+[glossary](architecture.md#glossary). `meshrdma.__version__` is the installed version, as a string.
 
 Each example starts afresh from these two agents, which would usually be in different processes:
 

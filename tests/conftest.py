@@ -30,7 +30,7 @@ def etcd():
 
 @pytest.fixture
 def mesh(ctrl_url):
-    """Its agents have the default transports. The conformance suite narrows them to each in turn."""
+    """Its agents have the default transports. The conformance suite gives them one at a time."""
     with Mesh(ctrl_url) as mesh:
         yield mesh
 

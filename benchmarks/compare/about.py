@@ -28,7 +28,7 @@ def describe(families: Collection[str], rounds: int) -> dict[str, str]:
         "Machine": f"{_processor()}, {cores} cores, {memory:.0f} GiB",
         "Kernel": f"Linux {platform.release()}, transparent huge pages: {_huge_page_mode()}",
         "Versions": ", ".join(versions),
-        "Figures": f"medians over interleaved rounds ({rounds}), each peer at its best setting",
+        "Figures": f"medians over interleaved rounds ({rounds}), other engines at their best",
     }
 
 

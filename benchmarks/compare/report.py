@@ -81,7 +81,9 @@ def _targets_table(figures: Figures) -> str:
 def _baseline_of(target: targets.Target) -> str:
     if target.baselines == (target.contender,) and target.baseline_metric:
         return METRICS[target.baseline_metric].label
-    return CONTENDERS[target.baselines[0]] if len(target.baselines) == 1 else "the best peer"
+    return (
+        CONTENDERS[target.baselines[0]] if len(target.baselines) == 1 else "the best other engine"
+    )
 
 
 def _table(header: Sequence[str], rows: Sequence[Sequence[str]], *, text_columns: int) -> str:

@@ -59,5 +59,5 @@ static PyType_Slot slots[] = {
     {0},
 };
 
-PyType_Spec arena_buffer_spec = {"meshrdma._core.Block", sizeof(ArenaBufferObject), 0,
+PyType_Spec arena_buffer_spec = {"meshrdma._core.ArenaBuffer", sizeof(ArenaBufferObject), 0,
                                  Py_TPFLAGS_DEFAULT, slots};

@@ -2,6 +2,7 @@
 
 #include "engine/inbox.h"
 #include "python/arguments.h"
+#include "python/docstrings.h"
 #include "python/errors.h"
 #include "python/peer.h"
 #include "python/submit_common.h"
@@ -12,12 +13,12 @@ static PyTypeObject *notification_type;
 bool add_notification_type(PyObject *module)
 {
     static PyStructSequence_Field fields[] = {
-        {"peer", "The alias of the agent that sent it."},
-        {"payload", "Its bytes."},
+        {"peer", DOC_NOTIFICATION_PEER},
+        {"payload", DOC_NOTIFICATION_PAYLOAD},
         {0},
     };
-    static PyStructSequence_Desc description = {
-        "meshrdma.Notification", "What a peer sent with `notify`.", fields, MESH_COUNT(fields) - 1};
+    static PyStructSequence_Desc description = {"meshrdma.Notification", DOC_NOTIFICATION, fields,
+                                                MESH_COUNT(fields) - 1};
     notification_type = PyStructSequence_NewType(&description);
     return notification_type && !PyModule_AddType(module, notification_type);
 }
@@ -157,7 +158,7 @@ PyObject *engine_poll_notifications(EngineObject *self, PyObject *unused)
     return list;
 }
 
-PyObject *engine_has_receivers(EngineObject *self, PyObject *arguments)
+PyObject *engine_has_receives(EngineObject *self, PyObject *arguments)
 {
     const char *sender;
     if (!PyArg_ParseTuple(arguments, "s", &sender))
@@ -166,7 +167,7 @@ PyObject *engine_has_receivers(EngineObject *self, PyObject *arguments)
 }
 
 /* Arguments: sender, exception. If the sender is None, the whole inbox ends. */
-PyObject *engine_fail_receivers(EngineObject *self, PyObject *arguments)
+PyObject *engine_fail_receives(EngineObject *self, PyObject *arguments)
 {
     const char *sender;
     PyObject *exception;

@@ -4,6 +4,7 @@
 
 #include "link/remotes.h"
 #include "python/arguments.h"
+#include "python/docstrings.h"
 
 bool elements_from(PyObject *description, uint64_t length, struct mesh_elements **elements)
 {
@@ -146,14 +147,14 @@ static PyObject *local_repr(LocalRegionObject *self)
 }
 
 static PyGetSetDef local_fields[] = {
-    {"name", (getter)local_name, NULL, "The name that it was registered under.", NULL},
-    {"nbytes", (getter)local_nbytes, NULL, "Its length in bytes.", NULL},
+    {"name", (getter)local_name, NULL, DOC_LOCAL_REGION_NAME, NULL},
+    {"nbytes", (getter)local_nbytes, NULL, DOC_LOCAL_REGION_NBYTES, NULL},
     {"_has_moved", (getter)local_has_moved, NULL, NULL, NULL},
     {0},
 };
 
 static PyType_Slot local_slots[] = {
-    {Py_tp_doc, "A handle on one registration by this agent."},
+    {Py_tp_doc, DOC_LOCAL_REGION},
     {Py_tp_dealloc, local_dealloc},
     {Py_tp_repr, local_repr},
     {Py_tp_getset, local_fields},
@@ -209,9 +210,9 @@ static PyObject *remote_repr(RemoteRegionObject *self)
 }
 
 static PyGetSetDef remote_fields[] = {
-    {"name", (getter)remote_name, NULL, "The name that it was registered under.", NULL},
-    {"nbytes", (getter)remote_nbytes, NULL, "Its length in bytes.", NULL},
-    {"peer", (getter)remote_peer, NULL, "The alias of the agent that owns it.", NULL},
+    {"name", (getter)remote_name, NULL, DOC_REMOTE_REGION_NAME, NULL},
+    {"nbytes", (getter)remote_nbytes, NULL, DOC_REMOTE_REGION_NBYTES, NULL},
+    {"peer", (getter)remote_peer, NULL, DOC_REMOTE_REGION_PEER, NULL},
     {"_description", (getter)remote_description, NULL, NULL, NULL},
     {"_is_current", (getter)remote_is_current, NULL, NULL, NULL},
     {0},
@@ -224,12 +225,9 @@ static PyMemberDef remote_members[] = {
 };
 
 static PyType_Slot remote_slots[] = {
-    {Py_tp_members, remote_members},
-    {Py_tp_doc, "A handle on one registration by one run of a peer."},
-    {Py_tp_dealloc, remote_dealloc},
-    {Py_tp_repr, remote_repr},
-    {Py_tp_getset, remote_fields},
-    {0},
+    {Py_tp_members, remote_members}, {Py_tp_doc, DOC_REMOTE_REGION},
+    {Py_tp_dealloc, remote_dealloc}, {Py_tp_repr, remote_repr},
+    {Py_tp_getset, remote_fields},   {0},
 };
 
 PyType_Spec remote_region_spec = {"meshrdma.RemoteRegion", sizeof(RemoteRegionObject), 0,

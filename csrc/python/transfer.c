@@ -4,6 +4,7 @@
 
 #include "engine/inbox.h"
 #include "python/arguments.h"
+#include "python/docstrings.h"
 #include "python/errors.h"
 #include "python/future.h"
 #include "python/lazy_gil.h"
@@ -253,27 +254,15 @@ static PyObject *transfer_repr(TransferObject *self)
 }
 
 static PyMethodDef methods[] = {
-    {"wait", MESH_METHOD(transfer_wait), METH_FASTCALL | METH_KEYWORDS,
-     "wait($self, /, timeout=None)\n--\n\n"
-     "Block until it is done. Return its result, or raise its error.\n\n"
-     "When `timeout` seconds run out this raises TimeoutError, and the transfer goes on."},
+    {"wait", MESH_METHOD(transfer_wait), METH_FASTCALL | METH_KEYWORDS, DOC_TRANSFER_WAIT},
     {"exception", MESH_METHOD(transfer_exception), METH_FASTCALL | METH_KEYWORDS,
-     "exception($self, /, timeout=None)\n--\n\n"
-     "Block like `wait`, but return the error, or None, instead of raising it."},
-    {"done", MESH_METHOD(transfer_done), METH_NOARGS,
-     "done($self, /)\n--\n\nWhether it has finished, failed or been cancelled. Never blocks."},
-    {"cancel", MESH_METHOD(transfer_cancel), METH_NOARGS,
-     "cancel($self, /)\n--\n\n"
-     "Stop it. False if it is too late for that.\n\n"
-     "The buffer is yours again once it is done. A read is done at once, and a write\n"
-     "when the target has answered, so that no byte of it lands later."},
+     DOC_TRANSFER_EXCEPTION},
+    {"done", MESH_METHOD(transfer_done), METH_NOARGS, DOC_TRANSFER_DONE},
+    {"cancel", MESH_METHOD(transfer_cancel), METH_NOARGS, DOC_TRANSFER_CANCEL},
     {"add_done_callback", MESH_METHOD(transfer_add_done_callback), METH_O,
-     "add_done_callback($self, callback, /)\n--\n\n"
-     "Call `callback(transfer)` once it is done: on the agent's callback thread, or at once\n"
-     "on this thread if it is done already."},
+     DOC_TRANSFER_ADD_DONE_CALLBACK},
     {"__array__", MESH_METHOD(transfer_array), METH_VARARGS | METH_KEYWORDS, NULL},
-    {"imm_data", MESH_METHOD(transfer_imm_data), METH_NOARGS,
-     "imm_data($self, /)\n--\n\nThe value that a finished `imm_recv` received."},
+    {"imm_data", MESH_METHOD(transfer_imm_data), METH_NOARGS, DOC_TRANSFER_IMM_DATA},
     {"send", MESH_METHOD(transfer_send), METH_O, "For asyncio, which runs it as a coroutine."},
     {"throw", MESH_METHOD(transfer_throw), METH_O, "For asyncio, which runs it as a coroutine."},
     {"close", MESH_METHOD(transfer_cancel), METH_NOARGS, "For asyncio; the same as `cancel`."},
@@ -287,10 +276,7 @@ static PyMethodDef methods[] = {
 };
 
 static PyGetSetDef fields[] = {
-    {"path", (getter)transfer_path, NULL,
-     "The way that a finished read or write took: \"host\", or with device memory \"staged\",\n"
-     "\"cuda-ipc\", \"cuda-direct\", \"dma-buf\" or \"peer-memory\". Otherwise None.",
-     NULL},
+    {"path", (getter)transfer_path, NULL, DOC_TRANSFER_PATH, NULL},
     {"_uses_memory", (getter)transfer_uses_memory, NULL, NULL, NULL},
     {"_is_receive", (getter)transfer_is_receive, NULL, NULL, NULL},
     {"_rts", (getter)transfer_rts, NULL, NULL, NULL},
@@ -298,8 +284,7 @@ static PyGetSetDef fields[] = {
 };
 
 static PyType_Slot slots[] = {
-    {Py_tp_doc, "Data being moved or awaited. It progresses whether or not anyone waits,\n"
-                "and its local bytes belong to it until it is done. Any thread may use it."},
+    {Py_tp_doc, DOC_TRANSFER},
     {Py_tp_dealloc, transfer_dealloc},
     {Py_tp_traverse, transfer_traverse},
     {Py_tp_repr, transfer_repr},

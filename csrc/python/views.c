@@ -15,7 +15,6 @@ enum {
     ITEMSIZE,
     REMOTE_STRIDES,
     LOCAL_STRIDES,
-    LOCAL_STRIDE_UNIT,
     VIEW_FIELDS,
 };
 
@@ -73,12 +72,12 @@ static enum outcome make_strided(struct submission *work, PyObject *view, struct
     Py_ssize_t rank = PyTuple_Size(shape);
     if (rank < 0 || rank > MESH_MAX_AXES || blocks.axis >= rank)
         return malformed();
-    int64_t itemsize = integer_at(view, ITEMSIZE), unit = integer_at(view, LOCAL_STRIDE_UNIT);
+    int64_t itemsize = integer_at(view, ITEMSIZE);
     struct mesh_axis axes[MESH_MAX_AXES];
     for (Py_ssize_t i = 0; i < rank; i++)
         axes[i] = (struct mesh_axis){
             .count = (uint64_t)integer_at(shape, i),
-            .strides[MESH_LOCAL] = integer_at(PyTuple_GetItem(view, LOCAL_STRIDES), i) * unit,
+            .strides[MESH_LOCAL] = integer_at(PyTuple_GetItem(view, LOCAL_STRIDES), i),
             .strides[MESH_REMOTE] = integer_at(PyTuple_GetItem(view, REMOTE_STRIDES), i),
         };
     if (PyErr_Occurred())

@@ -33,11 +33,17 @@ _REQUEST_TIMEOUT = 10.0
 
 
 class Client:
-    """Sees and steers the agents of one scope. Thread-safe; a context manager.
+    """A client that inspects and directs the agents of one scope, without being an agent itself.
 
-    `url` defaults to MESHRDMA_CTRL_URL, else http://127.0.0.1:3000, and may list replicas between
-    commas. `token` defaults to MESHRDMA_TOKEN. Nothing is sent until the first call. A call raises
-    ControlPlaneError if no server is reachable, or one refuses it.
+    `url` defaults to MESHRDMA_CTRL_URL, or else http://127.0.0.1:3000, and may list replicas
+    between commas. `token` defaults to MESHRDMA_TOKEN. Nothing is sent until the first call. A call
+    raises `ControlPlaneError` if no server is reachable, or if the server refuses it. Any thread
+    may use the client, and leaving a `with` block closes it.
+
+    Example:
+        >>> with ctrlplane.Client(ctrl.url) as operator:
+        ...     operator.list_agents()
+        ['decode', 'prefill']
     """
 
     def __init__(
@@ -53,10 +59,22 @@ class Client:
 
     @property
     def url(self) -> str:
+        """The control plane's URL, or its replicas' URLs between commas.
+
+        Example:
+            >>> client.url == ctrl.url
+            True
+        """
         return self._pool.url
 
     @property
     def scope(self) -> str:
+        """The scope whose agents this client sees.
+
+        Example:
+            >>> client.scope
+            'default'
+        """
         return self._scope
 
     def list_agents(
@@ -66,10 +84,14 @@ class Client:
         at_least: int = 0,
         timeout: float | None = None,
     ) -> list[str]:
-        """The sorted aliases of the live agents that carry every label in `select`.
+        """Return the sorted aliases of the live agents that have all the labels in `select`.
 
-        Waits until there are `at_least` of them: for ever, or for `timeout` seconds and then
-        raises TimeoutError.
+        The call waits until there are `at_least` of them, and raises `TimeoutError` after `timeout`
+        seconds.
+
+        Example:
+            >>> client.list_agents({"role": "prefill"})
+            ['prefill']
         """
         labels = check_labels(select)
         at_least = check_integer("at_least", at_least)
@@ -88,18 +110,27 @@ class Client:
                 )
 
     def get_resource(self, alias: str) -> dict[str, Any] | None:
-        """What an agent has published, as plain JSON, or None if nobody holds the alias.
+        """Describe an agent as plain JSON. Return None if no agent holds the alias.
 
-        The keys are alias, host, labels, nics, transports, capabilities, memory_keys (sorted region
-        names) and regions (by name), and from its last heartbeat state, status, load and counters.
+        The keys are `alias`, `host`, `labels`, `nics`, `transports`, `capabilities`, `memory_keys`
+        (the sorted names of its regions) and `regions` (by name). Its last heartbeat gives `state`,
+        `status`, `load` and `counters`.
+
+        Example:
+            >>> client.get_resource("prefill")["memory_keys"]
+            ['kv']
         """
         path = self._path("/v1/resource", alias=check_name("alias", alias))
         return self._call(path, None, dict[str, dict[str, Any] | None]).get("resource")
 
     def apply_topology(self, topology: str | os.PathLike[str] | Mapping[str, Any]) -> None:
-        """Replace the scope's topology with a YAML or JSON file's, or with `{"links": [...]}`.
+        """Replace the scope's topology, which says which agents should be linked.
 
-        A mistake in it is a ValueError that names its place, and changes nothing.
+        The argument is the path of a YAML or JSON file, or a mapping. A mistake in it raises a
+        `ValueError` that names its place, and changes nothing.
+
+        Example:
+            >>> client.apply_topology({"links": [{"kind": "full-mesh"}]})
         """
         # This is imported here because agents need no YAML parser.
         from ctrlplane._client.topology_file import read_topology
@@ -107,19 +138,47 @@ class Client:
         self._call("/v1/topology", TopologyRequest(read_topology(topology), self._scope), object)
 
     def get_topology(self) -> dict[str, Any]:
-        """The scope's topology, in the form that `apply_topology` takes."""
+        """Return the scope's topology, in the form that `apply_topology` takes.
+
+        Example:
+            >>> client.apply_topology({"links": [{"kind": "ring"}]})
+            >>> client.get_topology()["links"][0]["kind"]
+            'ring'
+        """
         return self._call(self._path("/v1/topology"), None, dict[str, Any])
 
     def topology_status(self) -> dict[str, Any]:
-        """Wanted against actual links: converged, wanted, up, rules, and links with gaps first."""
+        """Compare the links that are wanted with the links that are up.
+
+        Among the keys are `converged`, the counts `wanted` and `up`, `rules` and `links`. Links
+        that differ from the topology are listed first.
+
+        Example:
+            >>> client.apply_topology({"links": [{"kind": "full-mesh"}]})
+            >>> client.topology_status()["wanted"]
+            1
+        """
         return self._call(self._path("/v1/topology/status"), None, dict[str, Any])
 
     def drain(self, alias: str) -> None:
-        """Have an agent take no more commands, finish its work, and then wake `wait_stopped`."""
+        """Tell an agent to take no more commands and finish its work. Then its `wait_stopped`
+        returns.
+
+        Example:
+            >>> client.drain("decode")
+            >>> agent.wait_stopped()
+            True
+        """
         self._order(alias, "drain")
 
     def stop(self, alias: str) -> None:
-        """Have an agent take no more commands, and wake its `wait_stopped` now."""
+        """Tell an agent to take no more commands. Its `wait_stopped` returns at once.
+
+        Example:
+            >>> client.stop("decode")
+            >>> agent.wait_stopped()
+            True
+        """
         self._order(alias, "stop")
 
     def submit(
@@ -132,10 +191,16 @@ class Client:
         id: str | None = None,
         retries: int = 0,
     ) -> Job:
-        """Have one agent run a command: the one named by `to`, or a free one that `select` matches.
+        """Have one agent run a command, and return the job.
 
-        It waits while there is none. If its agent is lost it is tried `retries` more times.
-        Submitting an `id` again gives the same job, and runs nothing.
+        The agent is the one named by `to`, or any free one that has the labels in `select`. The job
+        waits while there is none. If its agent is lost, it is tried up to `retries` more times.
+        Submitting an `id` again returns the same job and runs nothing.
+
+        Example:
+            >>> agent.on_command("double", lambda command: 2 * command.args)
+            >>> client.submit("double", 21, to="decode").result()
+            42
         """
         request = SubmitRequest(
             secrets.token_hex(16) if id is None else check_name("id", id),
@@ -151,7 +216,13 @@ class Client:
     def broadcast(
         self, command: str, args: Any = None, *, select: Mapping[str, object] | None = None
     ) -> dict[str, Job]:
-        """Have every agent that matches now, and whose state is `running`, run a command."""
+        """Have every running agent with the labels in `select` run a command. Return jobs by alias.
+
+        Example:
+            >>> other.on_command("ping", lambda command: "pong")
+            >>> client.broadcast("ping", select={"role": "prefill"})["prefill"].result()
+            'pong'
+        """
         request = BroadcastRequest(
             secrets.token_hex(16),
             check_name("command", command),
@@ -163,13 +234,23 @@ class Client:
         return {alias: self._job(view) for alias, view in views.items()}
 
     def job(self, id: str) -> Job | None:
-        """The job with that id, or None if there was none or it has expired."""
+        """Return the job with that id, or None if there was none or it has expired.
+
+        Example:
+            >>> _ = client.submit("evaluate", id="trial-3")
+            >>> client.job("trial-3").state
+            'pending'
+        """
         request = JobRequest(check_name("id", id), self._scope)
         view = self._call("/v1/jobs/get", request, FoundJob).job
         return None if view is None else self._job(view)
 
     def close(self) -> None:
-        """Close the connections; calls in progress raise. Closing twice is harmless."""
+        """Close the client's connections. Calls in progress raise. Closing again does nothing.
+
+        Example:
+            >>> client.close()
+        """
         self._pool.close()
 
     def __enter__(self) -> Self:

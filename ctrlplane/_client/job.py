@@ -13,7 +13,15 @@ _RETRY_SECONDS = 0.1
 
 
 class Job:
-    """From `Client.submit`, `broadcast` or `job`; usable while that client is open. Thread-safe."""
+    """A submitted command, as its submitter follows it.
+
+    It comes from `Client.submit`, `Client.broadcast` or `Client.job`, and can be used while that
+    client is open. Any thread may use it.
+
+    Example:
+        >>> client.submit("evaluate", id="trial-3")
+        <Job 'trial-3' of 'evaluate', last seen pending>
+    """
 
     def __init__(self, pool: Pool, scope: str, request_timeout: float, view: JobView) -> None:
         self._pool = pool
@@ -23,28 +31,56 @@ class Job:
 
     @property
     def id(self) -> str:
+        """The id by which `Client.job` finds the job.
+
+        Example:
+            >>> client.submit("evaluate", id="trial-3").id
+            'trial-3'
+        """
         return self._view.id
 
     @property
     def state(self) -> JobState:
-        """As it stands now: "pending", "running", "succeeded", "failed" or "cancelled"."""
+        """The job's state now: "pending", "running", "succeeded", "failed" or "cancelled".
+
+        Example:
+            >>> client.submit("evaluate").state
+            'pending'
+        """
         return self._request("/v1/jobs/get").state
 
     @property
     def agent(self) -> str | None:
-        """The alias of the agent that runs it, or ran it last."""
+        """The alias of the agent that runs the job, or that ran it last.
+
+        Example:
+            >>> agent.on_command("ping", lambda command: "pong")
+            >>> _ = (job := client.submit("ping")).result()
+            >>> job.agent
+            'decode'
+        """
         return self._request("/v1/jobs/get").agent
 
     @property
     def attempts(self) -> int:
-        """How many times it has been given to an agent."""
+        """How many times the job has been given to an agent.
+
+        Example:
+            >>> client.submit("evaluate").attempts
+            0
+        """
         return self._request("/v1/jobs/get").attempts
 
     def result(self, timeout: float | None = None) -> Any:
-        """Wait for what its handler returns, even through a restart of the control plane.
+        """Wait for the handler's return value, even through a restart of the control plane.
 
-        Raises CommandFailed if it failed or was cancelled. When `timeout` seconds run out it
-        raises TimeoutError, and the job goes on.
+        It raises `CommandFailed` if the job failed or was cancelled. If `timeout` seconds run out
+        it raises `TimeoutError`, and the job goes on.
+
+        Example:
+            >>> agent.on_command("ping", lambda command: "pong")
+            >>> client.submit("ping").result(timeout=10)
+            'pong'
         """
         poll, outage_ends = LongPoll(timeout, self._request_timeout), None
         while True:
@@ -72,7 +108,14 @@ class Job:
                 raise TimeoutError(f"{self._title()} is still {where} after {poll.seconds:g} s")
 
     def cancel(self) -> bool:
-        """End it now; a running handler sees `command.cancelled`. False if it ended otherwise."""
+        """End the job now. Return False if it has already succeeded or failed.
+
+        A running handler sees `command.cancelled` become True.
+
+        Example:
+            >>> client.submit("evaluate").cancel()
+            True
+        """
         return self._request("/v1/jobs/cancel").state == "cancelled"
 
     def __repr__(self) -> str:

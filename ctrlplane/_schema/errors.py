@@ -18,7 +18,14 @@ from typing import ClassVar
 
 
 class ControlPlaneError(RuntimeError):
-    """The control plane could not be reached, or refused a request."""
+    """A `Client` could not reach the control plane, or the control plane refused its request.
+
+    Example:
+        >>> client.close()
+        >>> client.list_agents()
+        Traceback (most recent call last):
+        ctrlplane.ControlPlaneError: ...
+    """
 
     _code: ClassVar[str] = "internal"
     _status: ClassVar[int] = 500
@@ -65,4 +72,11 @@ class Conflict(ControlPlaneError):
 
 
 class CommandFailed(RuntimeError):
-    """A command's handler raised, its agent was lost, or it was cancelled."""
+    """A job's handler raised, its agent was lost, or it was cancelled.
+
+    Example:
+        >>> _ = (job := client.submit("evaluate")).cancel()
+        >>> job.result()
+        Traceback (most recent call last):
+        ctrlplane.CommandFailed: ...
+    """

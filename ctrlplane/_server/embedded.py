@@ -70,11 +70,16 @@ class ServerThread:
 
 
 def embedded(host: str = "127.0.0.1", port: int = 0, *, token: str | None = None) -> ServerThread:
-    """Start a control plane in a background thread, with its state in memory.
+    """Start a control plane on a background thread, with its state in memory.
 
-    It is serving on return, at `.url`. Stop it with `.close()`, or use it as a context manager.
-    Port 0 picks a free one. A host beyond loopback needs a token (ValueError); an address that
-    cannot be bound is a ControlPlaneError.
+    It is serving at `.url` when this returns. Stop it with `.close()`, or use it in a `with` block.
+    Port 0 picks a free port. A host other than loopback needs a token, or this raises `ValueError`.
+    An address that cannot be bound raises `ControlPlaneError`.
+
+    Example:
+        >>> with ctrlplane.embedded() as own, meshrdma.start_peer_agent(own.url, "a") as alone:
+        ...     alone.list_agents()
+        ['a']
     """
     from ctrlplane._server.settings import Settings
 

@@ -30,7 +30,19 @@ from meshrdma._transports.selection import check_transports
 
 
 class PeerAgent:
-    """One member of the mesh, from `start_peer_agent`. Any thread may call any method."""
+    """One member of a mesh. It registers tensors, and reads and writes those of its peers.
+
+    `start_peer_agent` makes one. Any thread may call any method. Leaving a `with` block shuts the
+    agent down. A `peer` argument is another agent's alias.
+
+    A call that returns a `Transfer` does not wait for it. If the call takes `timeout`, the transfer
+    is cancelled after that many seconds and fails with `TransferTimeout`. If it takes `stream`, the
+    transfer starts after the work that is queued on that CUDA stream.
+
+    Example:
+        >>> agent.remote("prefill", "kv")[1].read().wait().tolist()
+        [4, 5, 6, 7]
+    """
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
@@ -39,14 +51,27 @@ class PeerAgent:
 
     @property
     def alias(self) -> str:
+        """The name by which peers know this agent.
+
+        Example:
+            >>> agent.alias
+            'decode'
+        """
         return self._runtime.alias
 
     def shutdown(self, *, flush: bool = True) -> None:
-        """Leave the mesh and release all memory. Twice is harmless.
+        """Leave the mesh and release all registered memory. Calling it again does nothing.
 
-        It first finishes the writes, sends and notifications under way, for as long as they make
-        progress, and raises DeliveryError for any that fail unseen. With `flush=False` it cancels
-        them at once, and only logs that. Reads and receives that are left fail.
+        It first finishes the writes, sends and notifications that are under way, for as long as
+        they make progress. It raises `DeliveryError` for those that fail, unless the program has
+        already seen their errors. With `flush=False` it cancels them at once and only logs that.
+        Reads and receives that are unfinished fail.
+
+        Example:
+            >>> _ = agent.notify("prefill", b"bye")
+            >>> agent.shutdown()
+            >>> other.next_notification().wait().payload
+            b'bye'
         """
         self._runtime.shutdown(flush=bool(flush))
 
@@ -68,21 +93,40 @@ class PeerAgent:
         at_least: int = 0,
         timeout: float | None = None,
     ) -> list[str]:
-        """The aliases in this scope, this agent's included, that carry all the labels in `select`.
+        """Return the sorted aliases of this scope's agents that have all the labels in `select`.
 
-        Waits until there are `at_least`; after `timeout` seconds it raises TimeoutError.
+        This agent counts too. The call waits until there are `at_least` of them, and raises
+        `TimeoutError` after `timeout` seconds.
+
+        Example:
+            >>> agent.list_agents({"role": "prefill"}, at_least=1, timeout=10)
+            ['prefill']
         """
         with self._runtime.control_client() as client:
             return client.list_agents(select, at_least=at_least, timeout=timeout)
 
     def list_mem_keys(self, peer: str | None = None) -> list[str]:
-        """The sorted names of a peer's regions, or of this agent's. Empty for an unknown peer."""
+        """Return the sorted names of a peer's regions, or of this agent's own.
+
+        The list is empty for an unknown peer.
+
+        Example:
+            >>> agent.list_mem_keys("prefill")
+            ['kv']
+        """
         if peer is None or peer == self.alias:
             return sorted(self._live().registry.names())
         return resource["memory_keys"] if (resource := self.get_resource(peer)) else []
 
     def get_resource(self, peer: str | None = None) -> dict[str, Any] | None:
-        """A peer's host, labels, NICs, regions, status and load as plain JSON. None if unknown."""
+        """Describe a peer, or this agent, as plain JSON. Return None for an unknown peer.
+
+        The keys are those of `ctrlplane.Client.get_resource`.
+
+        Example:
+            >>> agent.get_resource("prefill")["regions"]["kv"]["shape"]
+            [3, 4]
+        """
         runtime = self._live()
         if peer is not None and peer != self.alias:
             with runtime.control_client() as client:
@@ -94,8 +138,17 @@ class PeerAgent:
         return plain
 
     def on_peer(self, callback: Callable[[str, str], object]) -> None:
-        """Call `callback(alias, "joined" | "lost")` on the callback thread, for the agents that
-        are in the scope now and for every later change."""
+        """Call `callback(alias, event)` whenever an agent joins the scope or is lost.
+
+        The event is "joined" or "lost". The agents that are there now are reported as "joined"
+        first. Callbacks run on the agent's callback thread.
+
+        Example:
+            >>> events = queue.Queue()
+            >>> agent.on_peer(lambda alias, event: events.put((alias, event)))
+            >>> events.get()
+            ('prefill', 'joined')
+        """
         runtime = self._live()
         check_callback(callback)
         runtime.callbacks.start()
@@ -107,10 +160,16 @@ class PeerAgent:
     def on_command(
         self, name: str, handler: Callable[[Command], object], concurrency: int = 1
     ) -> None:
-        """Take commands of that name, up to `concurrency` at once, each on a thread of its own.
+        """Run `handler(command)` for each job of that name that the control plane gives this agent.
 
-        What `handler(command)` returns is the job's result, and must be JSON. If it raises, the
-        job fails. A later call replaces the handler.
+        Up to `concurrency` handlers run at once, each on a thread of its own. The handler's return
+        value is the job's result, and must be JSON. If the handler raises, the job fails. A later
+        call with the same name replaces the handler.
+
+        Example:
+            >>> agent.on_command("double", lambda command: 2 * command.args)
+            >>> client.submit("double", 21).result()
+            42
         """
         if not callable(handler):
             raise TypeError(f"handler must be callable, not {type(handler).__name__}")
@@ -119,20 +178,38 @@ class PeerAgent:
         runtime.event_loop.run_soon(lambda: runtime.commands.register(name, handler, concurrency))
 
     def set_status(self, status: Mapping[str, object]) -> None:
-        """Replace the JSON object that this agent's heartbeats carry. Never blocks."""
+        """Replace the JSON object that this agent reports to the control plane. It never blocks.
+
+        Example:
+            >>> agent.set_status({"model": "ready"})
+            >>> agent.get_resource()["status"]
+            {'model': 'ready'}
+        """
         self._live().reporter.set_status(status)
 
     def wait_stopped(self, timeout: float | None = None) -> bool:
-        """Block until a `stop`, a finished `drain` or a shutdown. False if `timeout` runs out.
+        """Block until the agent is told to stop, has finished draining, or is shut down.
 
-        The agent goes on serving until you shut it down.
+        It returns True then, and False if `timeout` seconds run out first. The agent goes on
+        serving until you shut it down.
+
+        Example:
+            >>> client.stop("decode")
+            >>> agent.wait_stopped()
+            True
         """
         seconds = None if timeout is None else check_seconds("timeout", timeout)
         self._runtime.check_not_inherited()
         return self._runtime.lifecycle.await_end(seconds)
 
     def stats(self) -> dict[str, Any]:
-        """Counts of the transfers that this agent has submitted: in all, by transport, by peer."""
+        """Count the transfers that this agent has submitted: in all, by transport and by peer.
+
+        Example:
+            >>> _ = agent.remote("prefill", "kv").read().wait()
+            >>> agent.stats()["peers"]["prefill"]["bytes_read"]
+            48
+        """
         runtime = self._runtime
         runtime.check_not_inherited()
         return runtime.reporter.stats(runtime.read_locked(runtime.transfer_stats.snapshot))
@@ -149,10 +226,23 @@ class PeerAgent:
         *,
         transport: str | None = None,
     ) -> Connection:
-        """Declare a connection and return at once. The agent makes it and keeps it up.
+        """Declare a connection to a peer, and return at once. The agent makes it and keeps it up.
 
-        One side asking is enough, and the peer may start later. Naming an RDMA device asks for
-        rdma. `qp_num` is the number of queue pairs on each rail, or of tcp streams.
+        It is enough for one side to ask, and the peer may start later. The first transfer with a
+        peer connects too, so this call is needed only to connect early or to choose how.
+
+        Args:
+            peer_alias: The peer.
+            local_device: This agent's RDMA device. Naming one asks for the rdma transport.
+            peer_device: The peer's RDMA device. Naming one asks for the rdma transport.
+            ib_port: The port of the device. 1 means the first active port.
+            qp_num: The number of queue pairs on each pair of NICs, or the least number of tcp
+                streams.
+            transport: "local", "rdma" or "tcp". By default the best one that works is used.
+
+        Example:
+            >>> agent.connect_to("prefill", transport="tcp").wait().transport
+            'tcp'
         """
         runtime, alias = self._live(), self._other(peer_alias)
         if transport is not None:
@@ -170,17 +260,39 @@ class PeerAgent:
         return Connection(runtime, alias)
 
     def query_connection(self, peer: str) -> Connection | None:
-        """The connection to `peer`, if either side has declared one."""
+        """Return the connection to `peer` if either side has declared one, and otherwise None.
+
+        Example:
+            >>> agent.query_connection("prefill") is None
+            True
+        """
         connection = Connection(self._live(), check_name("peer", peer))
         return None if connection.state == "disconnected" else connection
 
     def get_connections(self) -> dict[str, dict[str, Connection]]:
-        """Each peer's connections by id, as in DLSlime. There is one, and its id is the alias."""
+        """Return every connection, as `{peer: {peer: connection}}`.
+
+        The nesting is DLSlime's, where a peer can have several. Here each peer has one.
+
+        Example:
+            >>> _ = agent.connect_to("prefill").wait()
+            >>> list(agent.get_connections())
+            ['prefill']
+        """
         found = map(self.query_connection, self._live().link_manager.reconcilers.copy())
         return {each.peer_alias: {each.peer_alias: each} for each in found if each}
 
     def disconnect(self, peer: str) -> None:
-        """End all access between the two. That run of `peer` is refused until `connect_to`."""
+        """End all access between this agent and the peer, in both directions.
+
+        The peer is refused until this agent calls `connect_to` again, or the peer restarts.
+
+        Example:
+            >>> connection = agent.connect_to("prefill").wait()
+            >>> agent.disconnect("prefill")
+            >>> connection.state
+            'disconnected'
+        """
         runtime, alias = self._live(), self._other(peer)
         runtime.call_or_postpone(
             lambda: runtime.event_loop.call(runtime.link_manager.disconnect(alias))
@@ -189,18 +301,30 @@ class PeerAgent:
     # Memory
 
     def register_tensor(self, name: str, tensor: Any, access: Access = "rw") -> LocalRegion:
-        """Offer a torch tensor, a numpy array, or a DLPack or buffer object to peers.
+        """Let peers read and write a tensor under a name, and return its handle.
 
-        Peers reach its elements and nothing between them. They stay alive and in place
-        until it is unregistered. `access` is what peers may do: "rw", "r" or "none". An earlier
-        registration of that name ends.
+        The tensor is a torch tensor, a numpy array, or a DLPack or buffer object. Peers can reach
+        its elements and nothing between them. Its memory stays alive and in place until it is
+        unregistered. `access` says what peers may do: "rw", "r" or "none". An earlier registration
+        of that name ends.
+
+        Example:
+            >>> agent.register_tensor("scores", np.ones(3), access="r").nbytes
+            24
         """
         return self.register_tensors({check_name("region name", name): tensor}, access)[name]
 
     def register_tensors(
         self, tensors: Mapping[str, Any], access: Access = "rw"
     ) -> dict[str, LocalRegion]:
-        """Register all of them in one step, or none."""
+        """Register every tensor of a mapping in one step, and return the handles by name.
+
+        If one cannot be registered, none is.
+
+        Example:
+            >>> list(agent.register_tensors({"k": np.zeros(4), "v": np.zeros(4)}))
+            ['k', 'v']
+        """
         registry = self._live().registry
         if not isinstance(access, str) or access not in ACCESS_BITS:
             raise ValueError(f'access must be "rw", "r" or "none", not {access!r}')
@@ -221,10 +345,14 @@ class PeerAgent:
     def empty(
         self, name: str, shape: int | Iterable[int], dtype: Any, *, device: Any = "cpu"
     ) -> Any:
-        """Allocate and register a tensor that same-host peers map directly, which is fastest.
+        """Allocate and register a tensor that peers on this host map directly, which is fastest.
 
-        A torch dtype gives a torch tensor, and any other a numpy array; or on "cuda", an
-        object with `__cuda_array_interface__`.
+        A torch dtype gives a torch tensor. Any other dtype gives a numpy array, or on a CUDA device
+        an object with `__cuda_array_interface__`.
+
+        Example:
+            >>> agent.empty("buffer", (2, 3), np.float32).shape
+            (2, 3)
         """
         runtime = self._live()
         check_name("region name", name)
@@ -242,9 +370,15 @@ class PeerAgent:
         return tensor
 
     def register_memory_region(self, name: str, ptr: int, offset: int, length: int) -> LocalRegion:
-        """Offer the bytes `[ptr, ptr + length)`, which you must keep alive until unregistered.
+        """Register the bytes `[ptr, ptr + length)`, which you must keep alive until you unregister.
 
-        `offset` never moves the region: a tensor's `data_ptr()` includes its storage offset.
+        `offset` is there for DLSlime's programs and never moves the region, because a tensor's
+        `data_ptr()` already includes its storage offset.
+
+        Example:
+            >>> array = np.zeros(8)
+            >>> agent.register_memory_region("raw", array.ctypes.data, 0, array.nbytes).nbytes
+            64
         """
         registry = self._live().registry
         check_name("region name", name)
@@ -252,9 +386,13 @@ class PeerAgent:
         return registry.register({name: span}, "rw" if span.writable else "r")[name]
 
     def unregister_memory_region(self, name: str) -> bool:
-        """End a registration of any kind. On return no peer touches another byte of it.
+        """End a registration of any kind. Once this returns, no peer touches the memory.
 
-        Returns True, as in DLSlime. If it raises PeerUnavailable the memory is still in use.
+        It returns True, as in DLSlime. If it raises `PeerUnavailable`, the memory is still in use.
+
+        Example:
+            >>> other.unregister_memory_region("kv")
+            True
         """
         runtime, name = self._live(), check_name("region name", name)
         current = runtime.registry.find(name)
@@ -266,7 +404,14 @@ class PeerAgent:
     @overload
     def get_handle(self, name: str, peer: str) -> RemoteRegion: ...
     def get_handle(self, name: str, peer: str | None = None) -> LocalRegion | RemoteRegion:
-        """A handle on this agent's region, or on a peer's, connecting to it if need be."""
+        """Return a handle on this agent's region, or on a peer's, for `read` and `write`.
+
+        The first use of a peer's name asks the peer, and connects to it if necessary.
+
+        Example:
+            >>> agent.get_handle("kv", "prefill").nbytes
+            48
+        """
         check_name("region name", name)
         if peer is None or peer == self.alias:
             return self._live().registry.handle(name)
@@ -279,9 +424,14 @@ class PeerAgent:
     @overload
     def remote(self, peer: str, name: list[str] | tuple[str, ...]) -> RemoteTensors: ...
     def remote(self, peer: str, name: str | Iterable[str]) -> RemoteTensor | RemoteTensors:
-        """A peer's tensor, to index, read and write; or for a list of names, all of them at once.
+        """Return a peer's tensor as a `RemoteTensor`, which you can index, read and write.
 
-        The first use of a name asks the peer, connecting to it if need be.
+        A list of names gives `RemoteTensors`, which move in one transfer. The first use of a name
+        asks the peer, and connects to it if necessary.
+
+        Example:
+            >>> agent.remote("prefill", "kv")[:2, 1].read().wait().tolist()
+            [1, 5]
         """
         names = _names(name)
         found = self._submitter.resolve(self._other(peer), names)
@@ -290,7 +440,12 @@ class PeerAgent:
     def remote_async(
         self, peer: str, name: str | Iterable[str], *, timeout: float | None = None
     ) -> Transfer:
-        """As `remote`, but it never blocks: that is the transfer's result."""
+        """Look a tensor up as `remote` does, without blocking. The transfer's result is the tensor.
+
+        Example:
+            >>> agent.remote_async("prefill", "kv").wait().shape
+            (3, 4)
+        """
         runtime, alias, names = self._live(), self._other(peer), _names(name)
 
         async def look_up() -> RemoteTensor | RemoteTensors:
@@ -309,16 +464,38 @@ class PeerAgent:
     # Notifications and messages
 
     def notify(self, peer: str, payload: bytes, *, timeout: float | None = None) -> Transfer:
-        """Send up to 1 MiB, after the notifications submitted before it. Done once it is there."""
+        """Send a notification of up to 1 MiB. The transfer is done once the peer's agent has it.
+
+        Notifications to one peer arrive in the order in which they were submitted.
+
+        Example:
+            >>> agent.notify("prefill", b"ready").wait()
+            >>> other.next_notification().wait()
+            meshrdma.Notification(peer='decode', payload=b'ready')
+        """
         messenger, am = self._live().messenger, active_messages.notification(payload)
         return messenger.post(self._other(peer), am, deadline_of(timeout))
 
     def next_notification(self, *, timeout: float | None = None) -> Transfer:
-        """The next `Notification` from any peer. Dropping or cancelling the transfer loses none."""
+        """Return a transfer whose result is the next `Notification` from any peer.
+
+        If you drop or cancel the transfer, the notification goes to the next call.
+
+        Example:
+            >>> other.notify("decode", b"ready").wait()
+            >>> agent.next_notification().wait().peer
+            'prefill'
+        """
         return self._live().engine.receive(_core.NOTIFICATION, "", deadline_of(timeout))
 
     def poll_notifications(self) -> list[Notification]:
-        """Those that have arrived, oldest first. Never blocks."""
+        """Take the notifications that have arrived, oldest first. It never blocks.
+
+        Example:
+            >>> other.notify("decode", b"ready").wait()
+            >>> [it.payload for it in agent.poll_notifications()]
+            [b'ready']
+        """
         return self._live().engine.poll_notifications()
 
     def write_with_imm(
@@ -330,12 +507,29 @@ class PeerAgent:
         *,
         timeout: float | None = None,
     ) -> Transfer:
-        """As `write`; once the bytes have landed, the peer's `imm_recv` gets a 32-bit number."""
+        """Write as `write` does, and then give the peer's `imm_recv` a 32-bit number.
+
+        The number, which is called an immediate, is sent only once all the bytes have landed.
+
+        Example:
+            >>> _ = agent.register_tensor("kv", np.zeros(12, np.int32))
+            >>> agent.write_with_imm("prefill", [("kv", 0, 0, 48)], imm_data=7).wait()
+            >>> other.imm_recv("decode").wait()
+            7
+        """
         am = active_messages.immediate(imm_data)
         return self._submitter.tuples(WRITE, peer, assignments, am, stream, timeout)
 
     def imm_recv(self, peer: str, stream: Any = None, *, timeout: float | None = None) -> Transfer:
-        """The number of that peer's next `write_with_imm`, as the result and as `imm_data()`."""
+        """Return a transfer whose result is the number of that peer's next `write_with_imm`.
+
+        Example:
+            >>> arrival = agent.imm_recv("prefill")
+            >>> _ = agent.register_tensor("kv", np.zeros(12, np.int32))
+            >>> other.write_with_imm("decode", [("kv", 0, 0, 48)], imm_data=7).wait()
+            >>> arrival.wait()
+            7
+        """
         check_stream(stream)  # No local memory is involved, so there is nothing to wait for.
         return self._live().messenger.receive_immediate(self._other(peer), deadline_of(timeout))
 
@@ -344,7 +538,13 @@ class PeerAgent:
     ) -> Transfer:
         """Send the bytes of a tensor, or of `(ptr, offset, length)`, to the peer's `recv`.
 
-        Up to 1 MiB it is done once it is there. A larger one is done once it has been received.
+        A message of up to 1 MiB is done once the peer's agent has it. A larger message is done once
+        the peer has received it, because the peer reads it from this agent's memory.
+
+        Example:
+            >>> agent.send("prefill", b"hello").wait()
+            >>> other.recv("decode", bytearray(5)).wait()
+            5
         """
         return self._live().messenger.send(self._other(peer), data, stream, deadline_of(timeout))
 
@@ -353,7 +553,15 @@ class PeerAgent:
     ) -> Transfer:
         """Receive that peer's next message into a tensor, or into `(ptr, offset, length)`.
 
-        The result is its size in bytes. If it does not fit, that is OutOfBounds and it is kept.
+        The result is the message's size in bytes. If the message does not fit, the transfer fails
+        with `OutOfBounds` and the message waits for the next `recv`.
+
+        Example:
+            >>> other.send("decode", np.arange(3)).wait()
+            >>> agent.recv("prefill", out := np.empty(3, np.int64)).wait()
+            24
+            >>> out.tolist()
+            [0, 1, 2]
         """
         return self._live().messenger.receive(self._other(peer), data, stream, deadline_of(timeout))
 
@@ -367,14 +575,20 @@ class PeerAgent:
         stream: Any = None,
         timeout: float | None = None,
     ) -> Transfer:
-        """Copy ranges of a peer's regions into this agent's. Each assignment is one of
+        """Copy byte ranges of a peer's regions into this agent's regions.
 
-        - `(local_handle, remote_handle, remote_offset, local_offset, length)`
-        - `(name, local_offset, remote_offset, length)`
-        - `(local_name, remote_name, local_offset, remote_offset, length)`
+        The whole batch is checked before any byte moves. Each assignment is one of these tuples:
 
-        The whole batch is checked before any byte moves. After `timeout` seconds the transfer is
-        cancelled, and fails with TransferTimeout; so it is for every call that takes one.
+        - `(name, local_offset, remote_offset, length)`, where both sides use the same name;
+        - `(local_name, remote_name, local_offset, remote_offset, length)`;
+        - `(local_handle, remote_handle, remote_offset, local_offset, length)`, in which the remote
+          offset comes first, as in DLSlime.
+
+        Example:
+            >>> _ = agent.register_tensor("out", out := np.zeros(2, np.int32))
+            >>> agent.read("prefill", [("out", "kv", 0, 16, 8)]).wait()
+            >>> out.tolist()
+            [4, 5]
         """
         if stream is None and timeout is None:
             transfer = self._engine.submit(READ, peer, assignments)
@@ -389,7 +603,14 @@ class PeerAgent:
         stream: Any = None,
         timeout: float | None = None,
     ) -> Transfer:
-        """Copy ranges of this agent's regions into a peer's. Assignments are as for `read`."""
+        """Copy byte ranges of this agent's regions into a peer's. Assignments are as for `read`.
+
+        Example:
+            >>> _ = agent.register_tensor("nines", np.full(2, 9, np.int32))
+            >>> agent.write("prefill", [("nines", "kv", 0, 0, 8)]).wait()
+            >>> cache[0].tolist()
+            [9, 9, 2, 3]
+        """
         if stream is None and timeout is None:
             transfer = self._engine.submit(WRITE, peer, assignments)
             if transfer is not None:
@@ -408,9 +629,20 @@ class PeerAgent:
         stream: Any = None,
         timeout: float | None = None,
     ) -> Transfer:
-        """Read many pieces of one region, given as integer arrays; `lengths` may be one number.
+        """Read many byte ranges between two regions, given as arrays of integers.
 
-        The arrays may be reused as soon as this returns. int64 ones need no conversion.
+        `lengths` may be one number for all the ranges. The arrays may be reused as soon as this
+        returns, and int64 arrays need no conversion. `notify` is sent to the peer once the bytes
+        have moved.
+
+        Example:
+            >>> local = agent.register_tensor("out", out := np.zeros(2, np.int32))
+            >>> remote = agent.get_handle("kv", "prefill")
+            >>> agent.read_many(
+            ...     local, remote, local_offsets=[0, 4], remote_offsets=[44, 8], lengths=4
+            ... ).wait()
+            >>> out.tolist()
+            [11, 2]
         """
         return self._submitter.arrays(
             READ, local, remote, (local_offsets, remote_offsets, lengths), notify, stream, timeout
@@ -428,7 +660,17 @@ class PeerAgent:
         stream: Any = None,
         timeout: float | None = None,
     ) -> Transfer:
-        """Write many pieces of one region. The arguments are as for `read_many`."""
+        """Write many byte ranges between two regions. The arguments are as for `read_many`.
+
+        Example:
+            >>> local = agent.register_tensor("nines", np.full(2, 9, np.int32))
+            >>> remote = agent.get_handle("kv", "prefill")
+            >>> agent.write_many(
+            ...     local, remote, local_offsets=[0, 4], remote_offsets=[0, 12], lengths=4
+            ... ).wait()
+            >>> cache[0].tolist()
+            [9, 1, 2, 9]
+        """
         return self._submitter.arrays(
             WRITE, local, remote, (local_offsets, remote_offsets, lengths), notify, stream, timeout
         )

@@ -8,9 +8,15 @@ from meshrdma._runtime.runtime import Runtime
 
 
 class Connection:
-    """A view of the connection to one alias, across its links and that peer's restarts.
+    """The state of this agent's connection to one alias.
 
-    It comes from `PeerAgent.connect_to`. Any thread may use it.
+    It stays valid when the link underneath is replaced and when the peer restarts. It comes from
+    `PeerAgent.connect_to`, and any thread may use it. While there is no link, the properties that
+    describe the link are None or empty.
+
+    Example:
+        >>> agent.connect_to("prefill").wait()
+        <Connection to 'prefill': connected over local>
     """
 
     def __init__(self, runtime: Runtime, alias: str) -> None:
@@ -19,11 +25,24 @@ class Connection:
 
     @property
     def peer_alias(self) -> str:
+        """The alias of the peer.
+
+        Example:
+            >>> agent.connect_to("prefill").peer_alias
+            'prefill'
+        """
         return self._alias
 
     @property
     def state(self) -> Literal["connecting", "connected", "failed", "disconnected"]:
-        """How it stands. "failed" means that trying again will not help; `wait` says why."""
+        """One of "connecting", "connected", "failed" and "disconnected".
+
+        "failed" means that trying again will not help, and `wait` then raises the reason.
+
+        Example:
+            >>> agent.connect_to("not-started-yet").state
+            'connecting'
+        """
         reconciler = self._runtime.link_manager.reconcilers.get(self._alias)
         if reconciler is not None and reconciler.healthy_link is not None:
             return "connected"
@@ -33,42 +52,83 @@ class Connection:
 
     @property
     def transport(self) -> str | None:
-        """Which one is in use. Like the properties below, None or empty without a link."""
+        """The transport in use: "local" for shared memory, "rdma" or "tcp".
+
+        Example:
+            >>> agent.connect_to("prefill").wait().transport
+            'local'
+        """
         return link.choice.transport if (link := self._link()) else None
 
     @property
     def passed_over(self) -> dict[str, str]:
-        """For each transport that would have been better, why it is not in use."""
+        """For each transport that would have been better, the reason why it is not in use.
+
+        Example:
+            >>> with meshrdma.start_peer_agent(ctrl.url, "plain", transports=["tcp"]):
+            ...     "local" in agent.connect_to("plain").wait().passed_over
+            True
+        """
         return dict(link.choice.passed_over) if (link := self._link()) else {}
 
     @property
     def note(self) -> str | None:
-        """What keeps the transport in use from its best, such as a pair of NICs that failed."""
+        """What keeps the transport from its best speed, such as a NIC that has failed, or None.
+
+        Example:
+            >>> print(agent.connect_to("prefill", transport="tcp").wait().note)
+            None
+        """
         return link.choice.lanes.note if (link := self._link()) else None
 
     @property
     def rails(self) -> list[tuple[str, str]]:
-        """Each pair of NICs that carries data: this agent's, then the peer's."""
+        """The rails, which are the pairs of NICs that carry data: this agent's, then the peer's.
+
+        Example:
+            >>> agent.connect_to("prefill", transport="tcp").wait().rails
+            [('lo', 'lo')]
+        """
         return list(link.choice.lanes.rails) if (link := self._link()) else []
 
     @property
     def local_nic(self) -> str | None:
-        """This agent's end of the first rail."""
+        """This agent's NIC on the first rail.
+
+        Example:
+            >>> agent.connect_to("prefill", transport="tcp").wait().local_nic
+            'lo'
+        """
         return rails[0][0] if (rails := self.rails) else None
 
     @property
     def remote_nic(self) -> str | None:
-        """The peer's end of the first rail."""
+        """The peer's NIC on the first rail.
+
+        Example:
+            >>> agent.connect_to("prefill", transport="tcp").wait().remote_nic
+            'lo'
+        """
         return rails[0][1] if (rails := self.rails) else None
 
     def is_connected(self) -> bool:
+        """Return whether the link is up now.
+
+        Example:
+            >>> agent.connect_to("prefill").wait().is_connected()
+            True
+        """
         return self._link() is not None
 
     def wait(self, timeout: float | None = 60) -> Self:
         """Block until the link is up, and return this connection.
 
-        Raises TransportUnavailable or AuthError as soon as that is certain. When `timeout` runs
-        out, the error is both a PeerUnavailable and a TimeoutError, and the agent keeps trying.
+        It raises `TransportUnavailable` or `AuthError` as soon as that is certain. If `timeout`
+        seconds run out it raises `ConnectTimeout`, and the agent goes on trying.
+
+        Example:
+            >>> agent.connect_to("prefill").wait(timeout=10).state
+            'connected'
         """
         seconds = None if timeout is None else check_seconds("timeout", timeout)
         self._runtime.check()

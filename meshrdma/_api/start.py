@@ -33,24 +33,34 @@ def start_peer_agent(
     timeout: float = 30.0,
     nanoctrl_url: str | None = None,
 ) -> PeerAgent:
-    """Join a mesh. The agent is serving on return; use it in a `with` block or call `shutdown`.
+    """Start an agent, which is this process's member of a mesh.
+
+    The agent is serving when this returns. Use it in a `with` block, or call `shutdown`.
 
     Args:
-        ctrl_url: The control plane, or its replicas between commas. Default: MESHRDMA_CTRL_URL,
-            else http://127.0.0.1:3000.
-        alias: This agent's name. Default: the control plane picks one.
-        device: The RDMA device or devices to use. Default: every usable one.
-        scope: Agents see only their own scope.
-        labels: For `list_agents` to select by.
-        transports: Those allowed, best first. Default: MESHRDMA_TRANSPORTS, else local, rdma, tcp.
-        host: Where to listen for links. Default: the address that routes to the control plane.
-        port: The port for links. Default: any free one.
-        advertise: The "HOST" or "HOST:PORT" that peers should dial, if it differs.
-        token: The control plane's token. Default: MESHRDMA_TOKEN.
-        replace: Take the alias even from a live agent, instead of raising AliasInUse.
-        timeout: Seconds after which a silent peer has failed, and for which this call waits for
+        ctrl_url: The control plane's URL, or its replicas' URLs between commas. The default is
+            MESHRDMA_CTRL_URL, or else http://127.0.0.1:3000.
+        alias: The name by which peers know this agent. By default the control plane picks one.
+        device: The RDMA device, or a list of them. By default the agent uses every usable one.
+        scope: A namespace. An agent sees only the agents of its own scope.
+        labels: Names and values by which `list_agents`, topologies and commands select agents.
+        transports: The transports that it may use, best first. The default is MESHRDMA_TRANSPORTS,
+            or else `["local", "rdma", "tcp"]`.
+        host: The address on which it listens for peers. The default is the address that routes to
             the control plane.
+        port: The port on which it listens. By default it takes any free one.
+        advertise: The "HOST" or "HOST:PORT" that peers should dial, if that is not where it
+            listens.
+        token: The control plane's token. The default is MESHRDMA_TOKEN.
+        replace: Whether to take the alias from a live agent, instead of raising `AliasInUse`.
+        timeout: The seconds after which a silent peer has failed. This call also waits that long
+            for the control plane.
         nanoctrl_url: DLSlime's name for `ctrl_url`.
+
+    Example:
+        >>> with meshrdma.start_peer_agent(ctrl.url, "worker-0") as worker:
+        ...     worker.list_agents()
+        ['decode', 'prefill', 'worker-0']
     """
     if None not in (ctrl_url, nanoctrl_url) and ctrl_url != nanoctrl_url:
         raise ValueError("ctrl_url and nanoctrl_url are synonyms; pass one of them")

@@ -27,7 +27,13 @@ _SHUTDOWN_TIMEOUT = 1.0
 
 @final
 class Command:
-    """One attempt at a job, as its handler sees it."""
+    """One attempt at a job, as the handler that `PeerAgent.on_command` registered sees it.
+
+    Example:
+        >>> agent.on_command("greet", lambda command: f"hello, {command.args}")
+        >>> client.submit("greet", "world").result()
+        'hello, world'
+    """
 
     def __init__(self, task: Task) -> None:
         self._task = task
@@ -36,20 +42,48 @@ class Command:
 
     @property
     def id(self) -> str:
+        """The job's id, which is the same in every attempt.
+
+        Example:
+            >>> agent.on_command("name", lambda command: command.id)
+            >>> client.submit("name", id="trial-3").result()
+            'trial-3'
+        """
         return self._task.id
 
     @property
     def args(self) -> Any:
+        """The JSON value that was submitted with the job.
+
+        Example:
+            >>> agent.on_command("rate", lambda command: command.args["lr"])
+            >>> client.submit("rate", {"lr": 0.1}).result()
+            0.1
+        """
         return self._task.args
 
     @property
     def attempt(self) -> int:
-        """1 for the first."""
+        """The number of this attempt, starting at 1.
+
+        Example:
+            >>> agent.on_command("count", lambda command: command.attempt)
+            >>> client.submit("count", retries=2).result()
+            1
+        """
         return self._task.attempt
 
     @property
     def cancelled(self) -> bool:
-        """Whether to give up: the job was cancelled or taken away, or the agent shuts down."""
+        """Whether the handler should give up.
+
+        It becomes True when the job is cancelled or taken from this agent, or the agent shuts down.
+
+        Example:
+            >>> agent.on_command("check", lambda command: command.cancelled)
+            >>> client.submit("check").result()
+            False
+        """
         self._has_seen_cancel = is_cancelled = self._is_cancelled
         return is_cancelled
 

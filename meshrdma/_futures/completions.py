@@ -132,10 +132,16 @@ def wait(
     timeout: float | None = None,
     return_when: Literal["all", "first"] = "all",
 ) -> tuple[set[Transfer], set[Transfer]]:
-    """Wait until all the transfers are done, or the first one is, or `timeout` seconds pass.
+    """Wait until all the transfers are done, or until the first is, or for `timeout` seconds.
 
-    Returns the sets `(done, pending)`, and raises for neither a timeout nor a failed transfer.
-    They may belong to different agents.
+    It returns the sets `(done, pending)`. It raises for neither a timeout nor a failed transfer.
+    The transfers may belong to different agents.
+
+    Example:
+        >>> reads = [row.read() for row in agent.remote("prefill", "kv")]
+        >>> done, pending = meshrdma.wait(reads)
+        >>> len(done), len(pending)
+        (3, 0)
     """
     if return_when not in ("all", "first"):
         raise ValueError(f'return_when must be "all" or "first", not {return_when!r}')

@@ -37,10 +37,16 @@ def start_rank_agent(
 ) -> PeerAgent:
     """Start this rank's agent in a `torchrun` or Slurm job. Every rank must call it.
 
-    It is named `rank-N`, and labelled `rank`, `local_rank` and `world_size`. Unless `ctrl_url` or
-    MESHRDMA_CTRL_URL names a control plane, rank 0 runs one until it exits, and every rank gets
-    MESHRDMA_CTRL_URL and MESHRDMA_TOKEN set. Ranks wait `launch_timeout` seconds for each other.
-    The other arguments are those of `start_peer_agent`.
+    The agent is named `rank-N`, and has the labels `rank`, `local_rank` and `world_size`. Unless
+    `ctrl_url` or MESHRDMA_CTRL_URL names a control plane, rank 0 runs one until it exits, and every
+    rank gets MESHRDMA_CTRL_URL and MESHRDMA_TOKEN in its environment. The ranks wait
+    `launch_timeout` seconds for each other. The other arguments are those of `start_peer_agent`.
+
+    Example:
+        >>> os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")  # as torchrun does
+        >>> with meshrdma.start_rank_agent(ctrl_url=ctrl.url) as rank:
+        ...     rank.alias
+        'rank-0'
     """
     launch = current_launch(check_seconds("launch_timeout", launch_timeout, allow_zero=False))
     ranks = {"rank": launch.rank, "local_rank": launch.local_rank, "world_size": launch.world_size}

@@ -65,4 +65,4 @@ class EventRouter:
             if link.is_draining:  # The link is being replaced, so receives go on waiting.
                 self._relinker.for_receives(reconciler.alias)
             elif link.was_attached:
-                self._context.engine.fail_receivers(reconciler.alias, PeerUnavailable(reason))
+                self._context.engine.fail_receives(reconciler.alias, PeerUnavailable(reason))

@@ -131,7 +131,7 @@ class LinkManager:
             if reconciler.peer is not None:
                 reconciler.peer.end(error)
         self.reconcilers.clear()
-        self._context.engine.fail_receivers(None, error)
+        self._context.engine.fail_receives(None, error)
         await self._links.until_quiesced()
 
     async def finish_transfers(self) -> None:

@@ -29,7 +29,7 @@ class Relinker:
             self._context.event_loop.spawn(self._resume_or_fail_parked(alias))
 
     def for_receives(self, alias: str) -> None:
-        if alias not in self._receiving and self._context.engine.has_receivers(alias):
+        if alias not in self._receiving and self._context.engine.has_receives(alias):
             self._receiving.add(alias)
             self._context.event_loop.spawn(self._link_or_fail_receives(alias))
 
@@ -66,11 +66,11 @@ class Relinker:
                 if alias in table.ever_linked:
                     raise
                 _log.warning("still waiting for a message, but there is %s", error)
-                while engine.has_receivers(alias) and alias not in table.ever_linked:
+                while engine.has_receives(alias) and alias not in table.ever_linked:
                     with contextlib.suppress(ConnectTimeout):
                         await table.link_for_use(alias)
         except MeshError as error:
-            engine.fail_receivers(alias, error)
+            engine.fail_receives(alias, error)
         finally:
             self._receiving.discard(alias)
 

@@ -86,7 +86,7 @@ class Arena:
         with open(f"/proc/self/fd/{self.fileno()}", "r+b", buffering=0) as own:
             fcntl.fcntl(own, fcntl.F_OFD_SETLK, _FLOCK.pack(fcntl.F_RDLCK, 0, offset, length, 0))
             on_unmapped = functools.partial(self._on_unmapped, self._file, offset, length)
-            return _core.Block(own.fileno(), offset, nbytes, on_unmapped), offset
+            return _core.ArenaBuffer(own.fileno(), offset, nbytes, on_unmapped), offset
 
     def _on_unmapped(self, file: "_File", offset: int, length: int) -> None:
         if self._pid == os.getpid() and not file.free(offset, length):

@@ -20,7 +20,7 @@ class Buffer:
     If `is_copy` is true, those bytes are a bounce buffer in host memory. One is used if the tensor
     is strided, or if it is small and the CPU may not touch it now.
 
-    Nothing may touch the tensor until the CUDA events in `events` have completed, or after `hold` has
+    Nothing may touch the tensor until its CUDA `events` have completed, or after `hold` has
     been released.
     """
 

@@ -136,7 +136,7 @@ class StagedReceive:
         reads: list[Transfer] = []
 
         def submit(handle: _core.RemoteRegion) -> None:
-            views = [(handle, 0, buffer.address, buffer.gpu, None, (nbytes,), 1, (1,), (1,), 1)]
+            views = [(handle, 0, buffer.address, buffer.gpu, None, (nbytes,), 1, (1,), (1,))]
             reads.append(
                 self._engine.submit_views(
                     _core.READ, views, None, None, None, NO_WAIT, expires, True

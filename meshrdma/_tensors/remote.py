@@ -18,9 +18,14 @@ from meshrdma._tensors.views import Blocks, View, choose_blocks, view_of
 class RemoteTensor:
     """A peer's tensor, or a view of one. It holds no data, and indexing it moves none.
 
-    Like a handle it names one registration, and raises StaleRegion once that has ended. Local
-    tensors need not be registered. `notify` is sent to the owner once the bytes have moved.
-    After `timeout` seconds a transfer is cancelled, and fails with TransferTimeout.
+    Integers, slices, None and `...` index it as in numpy. It refers to one registration, and raises
+    `StaleRegion` once that has ended. The local tensor of a read or write need not be registered.
+    `notify` is sent to the peer once the bytes have moved. `stream` and `timeout` are as for
+    `PeerAgent`.
+
+    Example:
+        >>> agent.remote("prefill", "kv")[1:, ::2]
+        <RemoteTensor 'kv' of 'prefill', int32 (2, 2)>
     """
 
     __slots__ = ("_engine", "_handle", "_layout")
@@ -32,28 +37,62 @@ class RemoteTensor:
 
     @property
     def peer(self) -> str:
+        """The alias of the agent that owns the tensor.
+
+        Example:
+            >>> agent.remote("prefill", "kv").peer
+            'prefill'
+        """
         return self._handle.peer
 
     @property
     def name(self) -> str:
+        """The name under which the tensor was registered.
+
+        Example:
+            >>> agent.remote("prefill", "kv").name
+            'kv'
+        """
         return self._handle.name
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The size of each dimension.
+
+        Example:
+            >>> agent.remote("prefill", "kv")[:2].shape
+            (2, 4)
+        """
         return self._layout.shape
 
     @property
     def ndim(self) -> int:
+        """The number of dimensions.
+
+        Example:
+            >>> agent.remote("prefill", "kv")[0].ndim
+            1
+        """
         return len(self._layout.shape)
 
     @property
     def dtype(self) -> Any:
-        """A torch dtype if the owner registered a torch tensor, else a numpy one."""
+        """A torch dtype if the peer registered a torch tensor, and otherwise a numpy dtype.
+
+        Example:
+            >>> agent.remote("prefill", "kv").dtype
+            dtype('int32')
+        """
         return dtypes.from_name(self._layout.dtype, self._layout.library)
 
     @property
     def nbytes(self) -> int:
-        """Of its elements, without the gaps between them."""
+        """The bytes in its elements, not counting any gaps between them.
+
+        Example:
+            >>> agent.remote("prefill", "kv")[:, 0].nbytes
+            12
+        """
         return math.prod(self._layout.shape) * self._layout.itemsize
 
     def __getitem__(self, key: Any) -> "RemoteTensor":
@@ -84,7 +123,15 @@ class RemoteTensor:
         stream: Any = None,
         timeout: float | None = None,
     ) -> Transfer:
-        """Copy it into `out`, or into a new contiguous tensor. That is the transfer's result."""
+        """Copy the tensor into `out`, or into a new contiguous tensor, which is the transfer's
+        result.
+
+        `out` must have the same shape and dtype, and may be strided.
+
+        Example:
+            >>> agent.remote("prefill", "kv")[:, 0].read(np.empty(3, np.int32)).wait().tolist()
+            [0, 4, 8]
+        """
         if out is None:
             out, stream = self._allocate(), _for_new_tensors(stream)
         views = [view_of(READ, self._handle, self._layout, out)]
@@ -98,7 +145,13 @@ class RemoteTensor:
         stream: Any = None,
         timeout: float | None = None,
     ) -> Transfer:
-        """Copy `src`, which has the same shape and dtype, into it."""
+        """Copy `src`, which must have the same shape and dtype, into the peer's tensor.
+
+        Example:
+            >>> agent.remote("prefill", "kv")[0].write(np.ones(4, np.int32)).wait()
+            >>> cache[0].tolist()
+            [1, 1, 1, 1]
+        """
         views = [view_of(WRITE, self._handle, self._layout, src)]
         return _submit(self._engine, WRITE, views, None, None, notify, stream, timeout)
 
@@ -113,7 +166,16 @@ class RemoteTensor:
         stream: Any = None,
         timeout: float | None = None,
     ) -> Transfer:
-        """Along `dim`, copy index `remote_blocks[i]` to the local index `local_blocks[i]`."""
+        """Read chosen blocks of a paged cache. A block is one index along `dim`.
+
+        The peer's block `remote_blocks[i]` is copied to block `local_blocks[i]` of `outs`. The two
+        tensors may differ in size only along `dim`.
+
+        Example:
+            >>> kv, out = agent.remote("prefill", "kv"), np.zeros((2, 4), np.int32)
+            >>> kv.read_blocks(out, remote_blocks=[2], local_blocks=[1], dim=0).wait().tolist()
+            [[0, 0, 0, 0], [8, 9, 10, 11]]
+        """
         blocks = choose_blocks(local_blocks, remote_blocks, dim, {self.ndim})
         views = [view_of(READ, self._handle, self._layout, _unwrap_single(outs), blocks)]
         return _submit(self._engine, READ, views, blocks, outs, notify, stream, timeout)
@@ -129,7 +191,15 @@ class RemoteTensor:
         stream: Any = None,
         timeout: float | None = None,
     ) -> Transfer:
-        """The reverse of `read_blocks`."""
+        """Copy block `local_blocks[i]` of `srcs` to the peer's block `remote_blocks[i]`, along
+        `dim`.
+
+        Example:
+            >>> kv, ones = agent.remote("prefill", "kv"), np.ones((1, 4), np.int32)
+            >>> kv.write_blocks(ones, remote_blocks=[2], local_blocks=[0], dim=0).wait()
+            >>> cache[2].tolist()
+            [1, 1, 1, 1]
+        """
         blocks = choose_blocks(local_blocks, remote_blocks, dim, {self.ndim})
         views = [view_of(WRITE, self._handle, self._layout, _unwrap_single(srcs), blocks)]
         return _submit(self._engine, WRITE, views, blocks, None, notify, stream, timeout)
@@ -143,8 +213,12 @@ class RemoteTensor:
 class RemoteTensors:
     """Several tensors of one peer, such as the layers of a KV cache, that move in one transfer.
 
-    Indexing slices each of them, and iterating yields them. Its methods are those of a
-    RemoteTensor, with a list of local tensors in place of one.
+    Indexing slices each of them, and iterating yields each as a `RemoteTensor`. The methods are
+    those of a `RemoteTensor`, with a list of local tensors in place of one.
+
+    Example:
+        >>> [layer.shape for layer in agent.remote("prefill", ["kv", "kv"])[0]]
+        [(4,), (4,)]
     """
 
     __slots__ = ("_engine", "_handles", "_layout_indexes", "_layouts")
@@ -160,18 +234,33 @@ class RemoteTensors:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """Of each one. A ValueError if they differ."""
+        """The shape of each tensor. It raises `ValueError` if they differ.
+
+        Example:
+            >>> agent.remote("prefill", ["kv", "kv"]).shape
+            (3, 4)
+        """
         shape: tuple[int, ...] = _common("shape", {layout.shape for layout in self._layouts})
         return shape
 
     @property
     def dtype(self) -> Any:
-        """Of each one. A ValueError if they differ."""
+        """The dtype of each tensor. It raises `ValueError` if they differ.
+
+        Example:
+            >>> agent.remote("prefill", ["kv", "kv"]).dtype
+            dtype('int32')
+        """
         return _common("dtype", {tensor.dtype for tensor in self})
 
     @property
     def nbytes(self) -> int:
-        """Of them all."""
+        """The bytes in the elements of all the tensors together.
+
+        Example:
+            >>> agent.remote("prefill", ["kv", "kv"]).nbytes
+            96
+        """
         return sum(tensor.nbytes for tensor in self)
 
     def __getitem__(self, key: Any) -> "RemoteTensors":
@@ -199,6 +288,14 @@ class RemoteTensors:
         stream: Any = None,
         timeout: float | None = None,
     ) -> Transfer:
+        """Copy each tensor into its place in the list `out`, or into a new list of new tensors.
+
+        That list is the transfer's result.
+
+        Example:
+            >>> [it.tolist() for it in agent.remote("prefill", ["kv"])[0].read().wait()]
+            [[0, 1, 2, 3]]
+        """
         if out is None:
             out, stream = [tensor._allocate() for tensor in self], _for_new_tensors(stream)
         return _submit(
@@ -213,6 +310,11 @@ class RemoteTensors:
         stream: Any = None,
         timeout: float | None = None,
     ) -> Transfer:
+        """Copy each tensor of the list `src` into the peer's tensor at the same position.
+
+        Example:
+            >>> agent.remote("prefill", ["kv"])[0].write([np.ones(4, np.int32)]).wait()
+        """
         views = self._views(WRITE, src, None)
         return _submit(self._engine, WRITE, views, None, None, notify, stream, timeout)
 
@@ -227,6 +329,15 @@ class RemoteTensors:
         stream: Any = None,
         timeout: float | None = None,
     ) -> Transfer:
+        """Read the same blocks of every tensor into the list `outs`, as `RemoteTensor` does for
+        one.
+
+        Example:
+            >>> layers, outs = agent.remote("prefill", ["kv"]), [np.zeros((1, 4), np.int32)]
+            >>> _ = layers.read_blocks(outs, remote_blocks=[2], local_blocks=[0], dim=0).wait()
+            >>> outs[0].tolist()
+            [[8, 9, 10, 11]]
+        """
         blocks = choose_blocks(local_blocks, remote_blocks, dim, self._ranks())
         views = self._views(READ, outs, blocks)
         return _submit(self._engine, READ, views, blocks, outs, notify, stream, timeout)
@@ -242,6 +353,12 @@ class RemoteTensors:
         stream: Any = None,
         timeout: float | None = None,
     ) -> Transfer:
+        """Write the same blocks of every tensor in the list `srcs`, as `RemoteTensor` does for one.
+
+        Example:
+            >>> layers, srcs = agent.remote("prefill", ["kv"]), [np.ones((1, 4), np.int32)]
+            >>> layers.write_blocks(srcs, remote_blocks=[2], local_blocks=[0], dim=0).wait()
+        """
         blocks = choose_blocks(local_blocks, remote_blocks, dim, self._ranks())
         views = self._views(WRITE, srcs, blocks)
         return _submit(self._engine, WRITE, views, blocks, None, notify, stream, timeout)

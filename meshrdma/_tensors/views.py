@@ -48,7 +48,7 @@ def view_of(
         _refuse_broadcast(_named(handle), layout.shape, layout.strides)
     return (
         handle, layout.origin, local.origin, local.gpu, local.hold,
-        layout.shape, local.itemsize, layout.strides, strides, 1,
+        layout.shape, local.itemsize, layout.strides, strides,
     )  # fmt: skip
 
 

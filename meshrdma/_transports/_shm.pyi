@@ -1,6 +1,6 @@
 from meshrdma._core import Link, Peer
 
-class Life:
+class LivenessFutex:
     def fileno(self) -> int: ...
     def end(self) -> None: ...
 

@@ -35,7 +35,7 @@ class _Params(Struct):
 class ShmTransport(Transport):
     def __init__(self, context: TransportContext) -> None:
         self._arena = context.arena
-        self._liveness: _shm.Life | None = None
+        self._liveness: _shm.LivenessFutex | None = None
         self._why_not: str | None = None
         try:
             boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
@@ -58,7 +58,7 @@ class ShmTransport(Transport):
         if mine.user != theirs.user:
             raise setup.decline("the two run as different users")
 
-        self._liveness = self._liveness or _shm.Life()
+        self._liveness = self._liveness or _shm.LivenessFutex()
         link, own_fds = _shm.open_link(setup.peer)
         own_fds += (self._liveness.fileno(), self._arena.fileno())
         swap = _swap_as_dialler if setup.handshake.is_dialler else _swap_as_acceptor

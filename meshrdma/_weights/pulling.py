@@ -31,7 +31,18 @@ _PROBLEMS_LISTED = 40
 
 @dataclass(frozen=True)
 class Pulled:
-    """What `pull` returns."""
+    """The result of `pull`.
+
+    Attributes:
+        version: The number of the version that was fetched.
+        state: The tensors by name. They are those of `into`, if that was given.
+        sources: How many bytes came from each agent, by alias.
+
+    Example:
+        >>> pulled = weights.pull(agent, "policy")
+        >>> pulled.version, list(pulled.state), pulled.sources
+        (1, ['w'], {'prefill': 32})
+    """
 
     version: int
     state: Mapping[str, Any] = field(repr=False)

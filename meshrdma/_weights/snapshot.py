@@ -29,7 +29,16 @@ from meshrdma._weights.source_set import SourceSet
 
 @final
 class Snapshot(Mapping[str, "ShardedTensor"]):
-    """One version by key, pinned until `close` or the end of a `with` block. Thread-safe."""
+    """One version of some weights, as a mapping of names to `ShardedTensor` objects.
+
+    It retains the version, so that its publishers keep it, until `close` or the end of a `with`
+    block. Any thread may use it.
+
+    Example:
+        >>> with weights.open(agent, "policy") as snapshot:
+        ...     list(snapshot)
+        ['w']
+    """
 
     def __init__(self, runtime: Runtime, source_set: SourceSet) -> None:
         self._runtime, self._source_set = runtime, source_set
@@ -39,9 +48,20 @@ class Snapshot(Mapping[str, "ShardedTensor"]):
 
     @property
     def version(self) -> int:
+        """The number of the version.
+
+        Example:
+            >>> weights.open(agent, "policy").version
+            1
+        """
         return self._source_set.version
 
     def close(self) -> None:
+        """Stop retaining the version, as soon as the reads that are under way have ended.
+
+        Example:
+            >>> weights.open(agent, "policy").close()
+        """
         self._is_closed = True
         if not self._reads:
             self._release()
@@ -123,7 +143,14 @@ class Snapshot(Mapping[str, "ShardedTensor"]):
 
 @final
 class ShardedTensor:
-    """A tensor of a snapshot, or a view of one. It indexes as a `RemoteTensor` does."""
+    """A tensor of a `Snapshot`, or a view of one. It holds no data.
+
+    It is indexed as a whole, like a `RemoteTensor`, however many ranks published its shards.
+
+    Example:
+        >>> weights.open(agent, "policy")["w"][:, 0]
+        <ShardedTensor 'w', float64 (2,)>
+    """
 
     def __init__(
         self, snapshot: Snapshot, key: str, ranges: Ranges, axes: tuple[int | None, ...]
@@ -136,18 +163,42 @@ class ShardedTensor:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The size of each dimension.
+
+        Example:
+            >>> weights.open(agent, "policy")["w"].shape
+            (2, 2)
+        """
         return tuple(1 if axis is None else len(self._ranges[axis]) for axis in self._axes)
 
     @property
     def ndim(self) -> int:
+        """The number of dimensions.
+
+        Example:
+            >>> weights.open(agent, "policy")["w"].ndim
+            2
+        """
         return len(self._axes)
 
     @property
     def dtype(self) -> Any:
+        """A torch dtype if a torch tensor was published, and otherwise a numpy dtype.
+
+        Example:
+            >>> weights.open(agent, "policy")["w"].dtype
+            dtype('float64')
+        """
         return dtypes.from_name(self._first_shard.dtype, self._first_shard.library)
 
     @property
     def nbytes(self) -> int:
+        """The bytes in its elements.
+
+        Example:
+            >>> weights.open(agent, "policy")["w"].nbytes
+            32
+        """
         return math.prod(self.shape) * self._first_shard.itemsize
 
     def __getitem__(self, key: Any) -> "ShardedTensor":
@@ -171,7 +222,14 @@ class ShardedTensor:
     def read(
         self, out: Any = None, *, stream: Any = None, timeout: float | None = None
     ) -> Transfer:
-        """Copy it into `out`, or into a new contiguous tensor. That is the transfer's result."""
+        """Copy the tensor into `out`, or into a new contiguous tensor, which is the transfer's
+        result.
+
+        Example:
+            >>> with weights.open(agent, "policy") as snapshot:
+            ...     snapshot["w"][1].read().wait().tolist()
+            [0.0, 1.0]
+        """
         deadline = deadline_of(timeout)
         if out is None:
             out = allocate(self.shape, self.dtype)

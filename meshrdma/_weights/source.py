@@ -47,7 +47,7 @@ class Source:
         (handle,) = await self._look_up([served.manifest])
         content = bytearray(handle.nbytes)
         size, address = (len(content),), _core.buffer_address(content)
-        views = [(handle, 0, address, 0, content, size, 1, (1,), (1,), 1)]
+        views = [(handle, 0, address, 0, content, size, 1, (1,), (1,))]
 
         def read() -> Transfer:
             return self._runtime.engine.submit_views(READ, views, None, None, None, None, None)
@@ -97,7 +97,7 @@ class Source:
             handle = self._handles[stored.region]
             views.append((
                 handle, origin, into.origin, into.gpu, into.hold,
-                into.shape, into.itemsize, strides, into.strides, 1,
+                into.shape, into.itemsize, strides, into.strides,
             ))  # fmt: skip
         return self._runtime.engine.submit_views(READ, views, None, None, None, stream, None)
 

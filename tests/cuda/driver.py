@@ -29,7 +29,7 @@ _SETTINGS = (
     "is_capturing",
     "has_crashed",
 )
-_COUNTERS = "pinned_bytes allocations imports events copy_calls flushes sync_memops"
+_COUNTERS = "pinned_bytes allocations imports events copy_calls flushes sync_memops_calls"
 
 
 @functools.cache

@@ -207,18 +207,19 @@ int ibv_get_cq_event(struct ibv_comp_channel *channel, struct ibv_cq **cq, void 
     return fails(__func__) ? -1 : REAL(ibv_get_cq_event)(channel, cq, owner);
 }
 
-struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *wish)
+struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *attributes)
 {
-    if (fails(__func__) || (EXCEEDS(wish->cap.max_send_wr, shim_limits.send_slots) && refuse()))
+    if (fails(__func__) ||
+        (EXCEEDS(attributes->cap.max_send_wr, shim_limits.send_slots) && refuse()))
         return NULL;
-    if (EXCEEDS(wish->cap.max_inline_data, shim_limits.inline_bytes)) {
+    if (EXCEEDS(attributes->cap.max_inline_data, shim_limits.inline_bytes)) {
         errno = EINVAL; /* not counted, as trying is the only way to learn this limit */
         return NULL;
     }
-    struct ibv_qp *qp = REAL(ibv_create_qp)(pd, wish);
+    struct ibv_qp *qp = REAL(ibv_create_qp)(pd, attributes);
     if (qp) {
-        CLAMP(wish->cap.max_inline_data, shim_limits.inline_bytes);
-        CLAMP(wish->cap.max_send_wr, shim_limits.send_slots);
+        CLAMP(attributes->cap.max_inline_data, shim_limits.inline_bytes);
+        CLAMP(attributes->cap.max_send_wr, shim_limits.send_slots);
         send_queues[qp->qp_num % QUEUES] = (struct send_queue){0};
     }
     return qp;

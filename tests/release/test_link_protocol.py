@@ -18,7 +18,7 @@ from meshrdma import _transports, _wireup
 from meshrdma._wireup.protocol import PROTOCOL_VERSION
 from tests.native.building import ROOT
 
-_KNOWN = (3, "")
+_KNOWN = (3, "2830267de274e1fe")
 
 
 def message_schemas():

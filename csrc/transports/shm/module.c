@@ -97,8 +97,9 @@ PyMODINIT_FUNC PyInit__shm(void)
         {Py_tp_methods, liveness_methods},
         {0},
     };
-    static PyType_Spec liveness_spec = {"meshrdma._transports._shm.Life", sizeof(LivenessObject), 0,
-                                        Py_TPFLAGS_DEFAULT, liveness_slots};
+    static PyType_Spec liveness_spec = {"meshrdma._transports._shm.LivenessFutex",
+                                        sizeof(LivenessObject), 0, Py_TPFLAGS_DEFAULT,
+                                        liveness_slots};
     static PyMethodDef functions[] = {
         {"open_link", open_link, METH_O, NULL},
         {"join_link", join_link, METH_VARARGS, NULL},

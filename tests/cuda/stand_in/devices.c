@@ -137,7 +137,7 @@ CUresult cuCtxSetFlags(unsigned flags)
 {
     REQUIRE(depth, INVALID_CONTEXT);
     current_context()->flags = flags;
-    stand_in_counters.synchronous_marks += !!(flags & CU_CTX_SYNC_MEMOPS);
+    stand_in_counters.sync_memops_calls += !!(flags & CU_CTX_SYNC_MEMOPS);
     return CUDA_SUCCESS;
 }
 

@@ -174,7 +174,7 @@ CUresult cuPointerSetAttribute(const void *value, CUpointer_attribute attribute,
 {
     REQUIRE(attribute == CU_POINTER_ATTRIBUTE_SYNC_MEMOPS && find(address).length, INVALID_VALUE);
     REQUIRE(!stand_in_settings.is_remappable, NOT_SUPPORTED);
-    stand_in_counters.synchronous_marks += *(const unsigned *)value;
+    stand_in_counters.sync_memops_calls += *(const unsigned *)value;
     return CUDA_SUCCESS;
 }
 

@@ -29,7 +29,7 @@ extern struct settings {
 
 extern struct counters {
     _Atomic uint64_t pinned_bytes, allocations, imports, events;
-    _Atomic uint64_t copy_calls, flushes, synchronous_marks;
+    _Atomic uint64_t copy_calls, flushes, sync_memops_calls;
 } stand_in_counters;
 
 struct CUctx_st {

@@ -24,10 +24,10 @@ FLUSHING, ORDERING, NEITHER = range(3)  # the stand-in's devices
 )
 def test_the_best_path_is_taken_with_the_driver_calls_that_it_needs(mesh, settings, device, path):
     ends = Ends(mesh, **dict.fromkeys(settings.split(), True))
-    flushes, sync_memops = driver.count("flushes"), driver.count("sync_memops")
+    flushes, sync_memops_calls = driver.count("flushes"), driver.count("sync_memops_calls")
     for count in (100_000, 3):  # the second would fit an inline write
         assert ends.round_trip(count, here=device, there=device) == {path}
-    assert (driver.count("sync_memops") > sync_memops) == (path != "staged")
+    assert (driver.count("sync_memops_calls") > sync_memops_calls) == (path != "staged")
     assert (driver.count("flushes") > flushes) == (device == FLUSHING)
     assert ends.round_trip(here=None, there=device) == {path}
     assert ends.round_trip(here=device, there=None) == {path}

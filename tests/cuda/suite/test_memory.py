@@ -80,6 +80,7 @@ def test_a_dlpack_tensor_may_be_on_a_device(ends):
     assert np.array_equal(read_at_target(ends, "packed"), contents)
 
 
+@pytest.mark.old_driver
 def test_doctor_describes_each_device(transport):
     statuses = {check.name: check.status for check in gpu_checks()}
     assert statuses[f"cuda:{driver.device_count() - 1}"] == "ok"

@@ -91,6 +91,7 @@ def test_pinned_memory_is_bounded_however_many_lanes_are_busy(mesh):
     assert driver.count("pinned_bytes") < 140 * MIB
 
 
+@pytest.mark.old_driver
 @pytest.mark.parametrize("is_even", [True, False])
 def test_scattered_pieces_share_driver_calls(ends, is_even):
     count, contents = 4096, numbers(4096 * 32, 1)
