@@ -12,14 +12,11 @@
 /* Past a deadline a healthy target gets this long to answer, so that the outcome is certain. */
 #define ACK_TIME (50 * MESH_MILLISECOND)
 
-struct mesh_transfer *mesh_transfer_new(void)
+struct mesh_transfer *mesh_transfer_new(struct mesh_transfer *reused)
 {
-    struct mesh_transfer *transfer = malloc(sizeof *transfer);
-    return transfer ? mesh_transfer_init(transfer) : NULL;
-}
-
-struct mesh_transfer *mesh_transfer_init(struct mesh_transfer *transfer)
-{
+    struct mesh_transfer *transfer = reused ? reused : malloc(sizeof *transfer);
+    if (!transfer)
+        return NULL;
     atomic_init(&transfer->state, 0);
     atomic_init(&transfer->refs, 1);
     transfer->peer = NULL;
@@ -42,7 +39,7 @@ struct mesh_transfer *mesh_transfer_init(struct mesh_transfer *transfer)
 
 struct mesh_transfer *mesh_transfer_new_peerless(struct mesh_context *context)
 {
-    struct mesh_transfer *transfer = mesh_transfer_new();
+    struct mesh_transfer *transfer = mesh_transfer_new(NULL);
     if (transfer) {
         atomic_init(&transfer->refs, 2); /* One reference lasts until it is done. */
         transfer->context = mesh_context_ref(context);

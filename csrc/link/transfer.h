@@ -58,10 +58,9 @@ struct mesh_transfer {
 };
 
 /* Returns a transfer whose plan the caller must initialise and fill before mesh_transfer_start. The
- * caller may also set its `am` and `cuda_events`. */
-struct mesh_transfer *mesh_transfer_new(void);
-/* The same, but it reuses the memory of a transfer that owns nothing. */
-struct mesh_transfer *mesh_transfer_init(struct mesh_transfer *transfer);
+ * caller may also set its `am` and `cuda_events`. `reused` is null, or a transfer that owns nothing
+ * and whose memory is taken. */
+struct mesh_transfer *mesh_transfer_new(struct mesh_transfer *reused);
 /* Returns a receive or a future, which is under way until mesh_transfer_finish. */
 struct mesh_transfer *mesh_transfer_new_peerless(struct mesh_context *context);
 void mesh_transfer_finish(struct mesh_transfer *transfer);

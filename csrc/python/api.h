@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "base/error.h"
+#include "base/fork.h"
 
 struct mesh_link;
 struct mesh_peer;
@@ -47,10 +48,18 @@ static inline bool mesh_python_add_type(PyObject *module, PyType_Spec *spec, PyT
     return *type && !PyModule_AddType(module, *type);
 }
 
+/* Appends `item` and takes over its reference. If `item` is null, or on failure, clears `*list`. */
+static inline void mesh_python_append(PyObject **list, PyObject *item)
+{
+    if (!item || PyList_Append(*list, item))
+        Py_CLEAR(*list);
+    Py_XDECREF(item);
+}
+
 /* Decodes leniently, since a message can quote a peer or be cut in the middle of a character. */
 static inline PyObject *mesh_python_text(const char *text)
 {
-    return PyUnicode_DecodeUTF8(text, (Py_ssize_t)strlen(text), "replace");
+    return PyUnicode_FromFormat("%s", text);
 }
 
 static inline const struct mesh_python_api *mesh_python_import_api(void)
@@ -58,4 +67,42 @@ static inline const struct mesh_python_api *mesh_python_import_api(void)
     PyObject *core = PyImport_ImportModule("meshrdma._core");
     Py_XDECREF(core); /* PyCapsule_Import finds only a module that has been imported. */
     return core ? PyCapsule_Import(MESH_API_CAPSULE, 0) : NULL;
+}
+
+typedef void (*mesh_python_release)(void *resource);
+
+/* An object that owns one resource of a transport, such as a device. A forked child leaves the
+ * resource alone. */
+typedef struct {
+    PyObject ob_base;
+    void *resource; /* null once it has been closed or given away */
+    mesh_python_release release;
+    unsigned fork_depth;
+} OwnerObject;
+
+/* Takes over `resource` in any case. */
+static inline PyObject *mesh_python_own(PyTypeObject *type, void *resource,
+                                        mesh_python_release release)
+{
+    OwnerObject *self = PyObject_New(OwnerObject, type);
+    if (self)
+        *self = (OwnerObject){self->ob_base, resource, release, mesh_fork_depth};
+    else
+        release(resource);
+    return (PyObject *)self;
+}
+
+/* These two are an OwnerObject's method for closing, and its destructor. */
+static inline PyObject *mesh_python_owner_close(OwnerObject *self, PyObject *unused)
+{
+    if (self->resource && self->fork_depth == mesh_fork_depth)
+        self->release(self->resource);
+    self->resource = NULL;
+    Py_RETURN_NONE;
+}
+
+static inline void mesh_python_owner_dealloc(OwnerObject *self)
+{
+    Py_DECREF(mesh_python_owner_close(self, NULL));
+    mesh_python_free(self);
 }

@@ -176,19 +176,15 @@ static PyObject *query_events(PyObject *module, PyObject *capsule)
                                                      : raise_error(&error);
 }
 
-bool add_cuda_functions(PyObject *module)
-{
-    static PyMethodDef functions[] = {
-        {"is_cuda_in_process", is_cuda_in_process, METH_NOARGS, NULL},
-        {"locate_gpu", locate_gpu, METH_VARARGS, NULL},
-        {"describe_gpu", describe_gpu, METH_VARARGS, NULL},
-        {"allocate_on_gpu", allocate_on_gpu, METH_VARARGS, NULL},
-        {"free_on_gpu", free_on_gpu, METH_VARARGS, NULL},
-        {"copy_with_gpu", copy_with_gpu, METH_VARARGS, NULL},
-        {"set_stream_resolver", set_stream_resolver, METH_O, NULL},
-        {"record_events", record_events, METH_VARARGS, NULL},
-        {"query_events", query_events, METH_O, NULL},
-        {0},
-    };
-    return !PyModule_AddFunctions(module, functions);
-}
+PyMethodDef cuda_functions[] = {
+    {"is_cuda_in_process", is_cuda_in_process, METH_NOARGS, NULL},
+    {"locate_gpu", locate_gpu, METH_VARARGS, NULL},
+    {"describe_gpu", describe_gpu, METH_VARARGS, NULL},
+    {"allocate_on_gpu", allocate_on_gpu, METH_VARARGS, NULL},
+    {"free_on_gpu", free_on_gpu, METH_VARARGS, NULL},
+    {"copy_with_gpu", copy_with_gpu, METH_VARARGS, NULL},
+    {"set_stream_resolver", set_stream_resolver, METH_O, NULL},
+    {"record_events", record_events, METH_VARARGS, NULL},
+    {"query_events", query_events, METH_O, NULL},
+    {0},
+};

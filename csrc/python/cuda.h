@@ -5,6 +5,6 @@
 
 struct mesh_cuda_event;
 
-bool add_cuda_functions(PyObject *module);
+extern PyMethodDef cuda_functions[];
 /* Records a CUDA event on `stream`, or if that is None, on the current stream of each of `gpus`. */
 bool record_on_streams(PyObject *stream, uint32_t gpus, struct mesh_cuda_event **cuda_events);

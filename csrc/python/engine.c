@@ -79,15 +79,11 @@ static PyObject *engine_losses(EngineObject *self, PyObject *unused)
     struct mesh_deliveries *deliveries = &self->context->deliveries;
     PyObject *list = PyList_New(0);
     MESH_LIST_EACH(struct mesh_loss, loss, &deliveries->losses, node)
-    {
-        PyObject *item = list ? Py_BuildValue("sKNN", loss->alias, (unsigned long long)loss->count,
-                                              mesh_python_text(loss->latest.message),
-                                              PyBool_FromLong(loss->excused == loss->count))
-                              : NULL;
-        if (!item || PyList_Append(list, item))
-            Py_CLEAR(list);
-        Py_XDECREF(item);
-    }
+    if (list)
+        mesh_python_append(&list,
+                           Py_BuildValue("sKNN", loss->alias, (unsigned long long)loss->count,
+                                         mesh_python_text(loss->latest.message),
+                                         PyBool_FromLong(loss->excused == loss->count)));
     return list;
 }
 
@@ -114,12 +110,6 @@ static PyObject *engine_close_events(EngineObject *self, PyObject *unused)
 {
     mesh_events_close(&self->context->events);
     Py_RETURN_NONE;
-}
-
-static PyObject *engine_new_peer(EngineObject *self, PyObject *alias)
-{
-    const char *text = PyUnicode_AsUTF8AndSize(alias, NULL);
-    return text ? wrap_peer(mesh_peer_new(self->context, text), alias) : NULL;
 }
 
 static PyMethodDef methods[] = {

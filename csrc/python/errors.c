@@ -41,14 +41,10 @@ PyObject *exception_from(const struct mesh_error *error)
     return PyObject_CallFunction(classes[error->status], "N", mesh_python_text(error->message));
 }
 
+/* PyErr_Format decodes the message as leniently as mesh_python_text does. */
 PyObject *raise_error(const struct mesh_error *error)
 {
-    PyObject *exception = exception_from(error);
-    if (exception) {
-        PyErr_SetObject(classes[error->status], exception);
-        Py_DECREF(exception);
-    }
-    return NULL;
+    return PyErr_Format(classes[error->status], "%s", error->message);
 }
 
 bool error_from(PyObject *exception, struct mesh_error *error)

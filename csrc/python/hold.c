@@ -92,17 +92,13 @@ static PyObject *forget_holds(PyObject *module, PyObject *unused)
     Py_RETURN_NONE;
 }
 
-bool add_hold_functions(PyObject *module)
-{
-    static PyMethodDef functions[] = {
-        {"hold", MESH_METHOD(hold), METH_FASTCALL, NULL},
-        {"hold_storage", MESH_METHOD(hold_storage), METH_FASTCALL, NULL},
-        {"is_held", is_held, METH_O, NULL},
-        {"forget_holds", forget_holds, METH_NOARGS, NULL},
-        {0},
-    };
-    return !PyModule_AddFunctions(module, functions);
-}
+PyMethodDef hold_functions[] = {
+    {"hold", MESH_METHOD(hold), METH_FASTCALL, NULL},
+    {"hold_storage", MESH_METHOD(hold_storage), METH_FASTCALL, NULL},
+    {"is_held", is_held, METH_O, NULL},
+    {"forget_holds", forget_holds, METH_NOARGS, NULL},
+    {0},
+};
 
 static PyMethodDef methods[] = {
     {"copy", MESH_METHOD(hold_copy), METH_NOARGS, NULL},

@@ -7,4 +7,4 @@
 
 extern PyType_Spec hold_spec;
 
-bool add_hold_functions(PyObject *module);
+extern PyMethodDef hold_functions[];

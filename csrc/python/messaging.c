@@ -80,12 +80,19 @@ PyObject *engine_receive(EngineObject *self, PyObject *arguments)
     return (PyObject *)receive;
 }
 
+/* Returns null unless this is a receive that has an RTS. */
+static struct mesh_am *rts_of(TransferObject *self)
+{
+    struct mesh_am *am = self->role == ROLE_RECEIVE ? self->transfer->am : NULL;
+    return am && am->header.number ? am : NULL;
+}
+
 /* The next four are for a receive that claims, and that has been seen to be done. */
 
 PyObject *transfer_rts(TransferObject *self, void *unused)
 {
-    const struct mesh_am *am = self->role == ROLE_RECEIVE ? self->transfer->am : NULL;
-    if (!am || !am->header.number)
+    const struct mesh_am *am = rts_of(self);
+    if (!am)
         Py_RETURN_NONE;
     uint64_t expires = am->header.expires;
     return Py_BuildValue("KLNN", (unsigned long long)am->sender->id, (long long)am->header.number,
@@ -98,8 +105,8 @@ PyObject *transfer_rts(TransferObject *self, void *unused)
  * the message needs no room. */
 PyObject *transfer_fetch_rts(TransferObject *self, PyObject *unused)
 {
-    struct mesh_am *am = self->role == ROLE_RECEIVE ? self->transfer->am : NULL;
-    if (!am || !am->header.number || am->fetched)
+    struct mesh_am *am = rts_of(self);
+    if (!am || am->fetched)
         return PyLong_FromLong(0);
     am->fetched = malloc(am->header.size);
     return am->fetched ? PyLong_FromVoidPtr(am->fetched) : PyErr_NoMemory();
@@ -149,11 +156,9 @@ PyObject *engine_poll_notifications(EngineObject *self, PyObject *unused)
     mesh_inbox_take_notifications(self->context->inbox, &ams);
     MESH_LIST_EACH(struct mesh_am, am, &ams, node)
     {
-        PyObject *notification = list ? result_of_am(am) : NULL;
+        if (list)
+            mesh_python_append(&list, result_of_am(am));
         mesh_am_free(am);
-        if (!notification || PyList_Append(list, notification))
-            Py_CLEAR(list);
-        Py_XDECREF(notification);
     }
     return list;
 }

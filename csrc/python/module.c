@@ -122,7 +122,8 @@ PyMODINIT_FUNC PyInit__core(void)
                                      .m_size = -1, .m_methods = functions};
     PyObject *module = PyModule_Create(&definition);
     if (module && import_errors() && add_constants(module) && add_api(module) &&
-        add_cuda_functions(module) && add_hold_functions(module) && add_notification_type(module) &&
+        !PyModule_AddFunctions(module, cuda_functions) &&
+        !PyModule_AddFunctions(module, hold_functions) && add_notification_type(module) &&
         mesh_python_add_type(module, &engine_spec, &engine_type) &&
         mesh_python_add_type(module, &local_region_spec, &local_region_type) &&
         mesh_python_add_type(module, &remote_region_spec, &remote_region_type) &&

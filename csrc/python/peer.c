@@ -10,15 +10,14 @@ typedef struct {
     PyObject *alias;
 } PeerObject;
 
-PyObject *wrap_peer(struct mesh_peer *peer, PyObject *alias)
+PyObject *engine_new_peer(EngineObject *engine, PyObject *alias)
 {
-    PeerObject *self = PyObject_New(PeerObject, peer_type);
-    if (!self) {
-        mesh_peer_unref(peer);
-        return NULL;
+    const char *text = PyUnicode_AsUTF8AndSize(alias, NULL);
+    PeerObject *self = text ? PyObject_New(PeerObject, peer_type) : NULL;
+    if (self) {
+        self->peer = mesh_peer_new(engine->context, text);
+        self->alias = Py_NewRef(alias);
     }
-    self->peer = peer;
-    self->alias = Py_NewRef(alias);
     return (PyObject *)self;
 }
 
@@ -105,13 +104,6 @@ static PyObject *peer_end(PeerObject *self, PyObject *exception)
     Py_RETURN_NONE;
 }
 
-static bool append_count(PyObject *list, PyObject *item)
-{
-    bool ok = item && !PyList_Append(list, item);
-    Py_XDECREF(item);
-    return ok;
-}
-
 static PyObject *peer_take_counts(PeerObject *self, PyObject *unused)
 {
     pthread_mutex_lock(&self->peer->lock);
@@ -122,22 +114,17 @@ static PyObject *peer_take_counts(PeerObject *self, PyObject *unused)
         Py_RETURN_NONE;
 
     typedef unsigned long long count;
-    PyObject *errors = PyList_New(0), *latencies = PyList_New(0);
-    bool ok = errors && latencies;
-    for (enum mesh_status status = 0; ok && status < MESH_STATUS_COUNT; status++)
+    PyObject *errors = PyList_New(0);
+    for (enum mesh_status status = 0; errors && status < MESH_STATUS_COUNT; status++)
         if (counts.errors[status])
-            ok = append_count(errors, Py_BuildValue("sK", error_class_name(status),
-                                                    (count)counts.errors[status]));
-    for (int i = 0; ok && i < MESH_LATENCY_BUCKETS; i++)
-        ok = append_count(latencies, PyLong_FromUnsignedLongLong(counts.latencies[i]));
-    PyObject *result =
-        ok ? Py_BuildValue("KKKKOdO", (count)counts.transfers[0], (count)counts.transfers[1],
-                           (count)counts.bytes[0], (count)counts.bytes[1], errors,
-                           (double)counts.nanoseconds / MESH_SECOND, latencies)
-           : NULL;
-    Py_XDECREF(errors);
-    Py_XDECREF(latencies);
-    return result;
+            mesh_python_append(&errors, Py_BuildValue("sK", error_class_name(status),
+                                                      (count)counts.errors[status]));
+    PyObject *latencies = errors ? PyList_New(0) : NULL;
+    for (int i = 0; latencies && i < MESH_LATENCY_BUCKETS; i++)
+        mesh_python_append(&latencies, PyLong_FromUnsignedLongLong(counts.latencies[i]));
+    return Py_BuildValue("KKKKNdN", (count)counts.transfers[0], (count)counts.transfers[1],
+                         (count)counts.bytes[0], (count)counts.bytes[1], errors,
+                         (double)counts.nanoseconds / MESH_SECOND, latencies);
 }
 
 static PyObject *peer_id(PeerObject *self, void *unused)

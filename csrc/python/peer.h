@@ -5,6 +5,5 @@
 
 extern PyType_Spec peer_spec;
 
-/* Takes over the reference to `peer`. */
-PyObject *wrap_peer(struct mesh_peer *peer, PyObject *alias);
+PyObject *engine_new_peer(EngineObject *engine, PyObject *alias);
 struct mesh_peer *peer_of(PyObject *object);

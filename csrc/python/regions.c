@@ -26,33 +26,23 @@ bool elements_from(PyObject *description, uint64_t length, struct mesh_elements 
 
 PyObject *engine_add_region(EngineObject *self, PyObject *arguments)
 {
-    const char *name;
-    unsigned long long address, length;
-    unsigned access, gpu;
+    struct mesh_region model = {0};
+    unsigned long long address;
     int writable;
-    long long arena_offset;
     PyObject *description, *tensor;
-    struct mesh_elements *elements;
-    if (!PyArg_ParseTuple(arguments, "sKKIpLIOO", &name, &address, &length, &access, &writable,
-                          &arena_offset, &gpu, &description, &tensor) ||
-        !elements_from(description, length, &elements))
+    if (!PyArg_ParseTuple(arguments, "sKKIpLIOO", &model.name, &address, &model.length,
+                          &model.access, &writable, &model.arena_offset, &model.gpu, &description,
+                          &tensor) ||
+        !elements_from(description, model.length, &model.elements))
         return NULL;
     LocalRegionObject *handle = PyObject_New(LocalRegionObject, local_region_type);
     if (!handle) {
-        free(elements);
+        free(model.elements);
         return NULL;
     }
-    struct mesh_region model = {
-        .name = (char *)name,
-        .base = (char *)(uintptr_t)address,
-        .length = length,
-        .access = access,
-        .writable = writable,
-        .is_private = !*name,
-        .gpu = gpu,
-        .arena_offset = arena_offset,
-        .elements = elements,
-    };
+    model.base = (char *)(uintptr_t)address;
+    model.writable = writable;
+    model.is_private = !*model.name;
     handle->context = mesh_context_ref(self->context);
     handle->region = mesh_region_add(&self->context->regions, &model);
     handle->is_retired = false;

@@ -13,7 +13,7 @@ struct mesh_transfer *new_transfer(void)
 {
     struct mesh_transfer *reused = spare_transfer;
     spare_transfer = NULL;
-    return reused ? mesh_transfer_init(reused) : mesh_transfer_new();
+    return mesh_transfer_new(reused);
 }
 
 static TransferObject *allocate(void)

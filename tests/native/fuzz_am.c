@@ -42,7 +42,7 @@ static void post(struct mesh_peer *peer, struct step step)
 {
     struct mesh_error error;
     struct mesh_caller caller = {ignore_blocking};
-    struct mesh_transfer *transfer = transfers[count] = mesh_transfer_new();
+    struct mesh_transfer *transfer = transfers[count] = mesh_transfer_new(NULL);
     buffers[count++] = NULL;
     CHECK(mesh_plan_init(&transfer->plan, MESH_READ, 0, 0, &error));
     transfer->am = mesh_am_new((struct mesh_am_header){step.kind % MESH_AM_KINDS, 0, 0, 0}, "", 0);

@@ -68,7 +68,7 @@ static inline struct mesh_transfer *start_transfer(enum mesh_op op, struct mesh_
 {
     struct mesh_error error;
     struct mesh_caller caller = {ignore_blocking};
-    struct mesh_transfer *transfer = mesh_transfer_new();
+    struct mesh_transfer *transfer = mesh_transfer_new(NULL);
     transfer->am = am;
     transfer->deadline = deadline;
     CHECK(mesh_plan_init(&transfer->plan, op, count, 1, &error));

@@ -4,71 +4,60 @@
 
 #include "transports/rdma/rdma.h"
 
-/* It leaves the queue pair alone in a forked child. `pair` is null once a link has taken it. */
-typedef struct {
-    PyObject ob_base;
-    struct mesh_rdma_queue_pair *pair;
-    unsigned fork_depth;
-} QueuePairObject;
-
+/* A QueuePair has no `close`. A thread that is inside a method holds a reference to the object, so
+ * its queue pair cannot be closed under that thread. */
 static PyTypeObject *queue_pair_type;
 
 static PyObject *queue_pair_new(PyTypeObject *type, PyObject *arguments, PyObject *keywords)
 {
-    DeviceObject *owner;
+    OwnerObject *owner;
     struct mesh_rdma_path path;
     if (!PyArg_ParseTuple(arguments, "O!bb(bbbb)", device_type, &owner, &path.port, &path.gid_index,
                           &path.service_level, &path.traffic_class, &path.pkey_index,
                           &path.ack_timeout) ||
         !device_of(owner))
         return NULL;
-    QueuePairObject *self = (QueuePairObject *)PyType_GenericAlloc(type, 0);
-    if (!self)
-        return NULL;
     struct mesh_error error;
-    struct mesh_rdma_device *device = mesh_rdma_device_ref(owner->device);
-    self->fork_depth = mesh_fork_depth;
-    MESH_WITHOUT_GIL(self->pair = mesh_rdma_queue_pair_open(device, path, &error));
+    struct mesh_rdma_device *device = mesh_rdma_device_ref(owner->resource);
+    struct mesh_rdma_queue_pair *pair;
+    MESH_WITHOUT_GIL(pair = mesh_rdma_queue_pair_open(device, path, &error));
     mesh_rdma_device_unref(device);
-    if (self->pair)
-        return (PyObject *)self;
-    Py_DECREF(self);
-    return api->raise(&error);
+    return pair ? mesh_python_own(type, pair, (mesh_python_release)mesh_rdma_queue_pair_close)
+                : api->raise(&error);
 }
 
-/* There is no `close`: a thread that is inside a method holds a reference, so this is safe. */
-static void queue_pair_dealloc(QueuePairObject *self)
+static struct mesh_rdma_queue_pair *pair_of(OwnerObject *self)
 {
-    if (self->pair && self->fork_depth == mesh_fork_depth)
-        mesh_rdma_queue_pair_close(self->pair);
-    mesh_python_free(self);
-}
-
-static bool is_ours(QueuePairObject *self)
-{
-    if (!self->pair)
+    if (!self->resource)
         PyErr_SetString(PyExc_ValueError, "the queue pair belongs to a link");
-    return self->pair;
+    return self->resource;
 }
 
-static PyObject *queue_pair_endpoint(QueuePairObject *self, PyObject *unused)
+/* The same, but the caller becomes the owner. */
+static struct mesh_rdma_queue_pair *take_pair(OwnerObject *self)
 {
-    return is_ours(self)
-               ? PyBytes_FromStringAndSize((char *)&self->pair->here, sizeof self->pair->here)
-               : NULL;
+    struct mesh_rdma_queue_pair *pair = pair_of(self);
+    self->resource = NULL;
+    return pair;
 }
 
-static PyObject *queue_pair_connect(QueuePairObject *self, PyObject *arguments)
+static PyObject *queue_pair_endpoint(OwnerObject *self, PyObject *unused)
+{
+    struct mesh_rdma_queue_pair *pair = pair_of(self);
+    return pair ? PyBytes_FromStringAndSize((char *)&pair->here, sizeof pair->here) : NULL;
+}
+
+static PyObject *queue_pair_connect(OwnerObject *self, PyObject *arguments)
 {
     PyObject *endpoint;
-    if (!PyArg_ParseTuple(arguments, "S", &endpoint) || !is_ours(self))
+    if (!PyArg_ParseTuple(arguments, "S", &endpoint) || !pair_of(self))
         return NULL;
     struct mesh_rdma_endpoint there;
     struct mesh_error error;
     bool connected;
     if (PyBytes_Size(endpoint) == sizeof there) {
         memcpy(&there, PyBytes_AsString(endpoint), sizeof there);
-        MESH_WITHOUT_GIL(connected = mesh_rdma_queue_pair_connect(self->pair, &there, &error));
+        MESH_WITHOUT_GIL(connected = mesh_rdma_queue_pair_connect(self->resource, &there, &error));
     } else {
         connected =
             mesh_fail(&error, MESH_TRANSPORT_UNAVAILABLE, "the peer's endpoint is malformed");
@@ -76,46 +65,42 @@ static PyObject *queue_pair_connect(QueuePairObject *self, PyObject *arguments)
     return connected ? Py_NewRef(Py_None) : api->raise(&error);
 }
 
-static PyObject *queue_pair_probe(QueuePairObject *self, PyObject *arguments)
+static PyObject *queue_pair_probe(OwnerObject *self, PyObject *arguments)
 {
     double seconds;
-    if (!PyArg_ParseTuple(arguments, "d", &seconds) || !is_ours(self))
+    if (!PyArg_ParseTuple(arguments, "d", &seconds) || !pair_of(self))
         return NULL;
     struct mesh_error error;
     bool answered;
     MESH_WITHOUT_GIL(answered = mesh_rdma_queue_pair_probe(
-                         self->pair, (uint64_t)(seconds * MESH_SECOND), &error));
+                         self->resource, (uint64_t)(seconds * MESH_SECOND), &error));
     return answered ? Py_NewRef(Py_None) : api->raise(&error);
 }
 
 static bool add_lane(struct mesh_link *link, PyObject *description)
 {
-    QueuePairObject *owner;
+    OwnerObject *owner;
     int numa_node;
     const char *remote_name;
-    if (!PyArg_ParseTuple(description, "O!is", queue_pair_type, &owner, &numa_node, &remote_name) ||
-        !is_ours(owner))
+    if (!PyArg_ParseTuple(description, "O!is", queue_pair_type, &owner, &numa_node, &remote_name))
         return false;
-    struct mesh_rdma_queue_pair *pair = owner->pair;
+    struct mesh_rdma_queue_pair *pair = take_pair(owner);
     struct mesh_error error;
-    owner->pair = NULL;
-    return mesh_rdma_link_add(link, pair, numa_node, remote_name, &error) || api->raise(&error);
+    return pair &&
+           (mesh_rdma_link_add(link, pair, numa_node, remote_name, &error) || api->raise(&error));
 }
 
-static bool add_pipe(struct mesh_link *link, QueuePairObject *owner, bool is_client)
+static bool add_pipe(struct mesh_link *link, OwnerObject *owner, bool is_client)
 {
-    if (!is_ours(owner))
-        return false;
-    struct mesh_rdma_queue_pair *pair = owner->pair;
+    struct mesh_rdma_queue_pair *pair = take_pair(owner);
     struct mesh_error error;
-    owner->pair = NULL;
-    return mesh_rdma_link_add_pipe(link, pair, is_client, &error) || api->raise(&error);
+    return pair && (mesh_rdma_link_add_pipe(link, pair, is_client, &error) || api->raise(&error));
 }
 
 static PyObject *open_link(PyObject *module, PyObject *arguments)
 {
     PyObject *owner, *lanes;
-    QueuePairObject *client, *server = NULL;
+    OwnerObject *client, *server = NULL;
     struct mesh_peer *peer;
     if (!PyArg_ParseTuple(arguments, "OO!|O!O!", &owner, &PyList_Type, &lanes, queue_pair_type,
                           &client, queue_pair_type, &server) ||
@@ -141,12 +126,12 @@ PyMODINIT_FUNC PyInit__rdma(void)
     };
     static PyType_Slot queue_pair_slots[] = {
         {Py_tp_new, queue_pair_new},
-        {Py_tp_dealloc, queue_pair_dealloc},
+        {Py_tp_dealloc, mesh_python_owner_dealloc},
         {Py_tp_methods, queue_pair_methods},
         {0},
     };
     static PyType_Spec queue_pair_spec = {"meshrdma._transports._rdma.QueuePair",
-                                          sizeof(QueuePairObject), 0, Py_TPFLAGS_DEFAULT,
+                                          sizeof(OwnerObject), 0, Py_TPFLAGS_DEFAULT,
                                           queue_pair_slots};
     static PyMethodDef functions[] = {
         {"list_devices", list_devices, METH_NOARGS, NULL},

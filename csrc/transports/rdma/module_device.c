@@ -7,14 +7,11 @@ PyObject *list_devices(PyObject *module, PyObject *unused)
 {
     int count;
     struct ibv_device **devices = mesh_rdma_list_devices(&count);
-    PyObject *found = PyList_New(count);
-    for (int i = 0; found && i < count; i++) {
-        PyObject *entry =
-            Py_BuildValue("sN", ibv_get_device_name(devices[i]),
-                          PyBool_FromLong(devices[i]->transport_type == IBV_TRANSPORT_IB));
-        if (!entry || PyList_SetItem(found, i, entry))
-            Py_CLEAR(found);
-    }
+    PyObject *found = PyList_New(0);
+    for (int i = 0; found && i < count; i++)
+        mesh_python_append(
+            &found, Py_BuildValue("sN", ibv_get_device_name(devices[i]),
+                                  PyBool_FromLong(devices[i]->transport_type == IBV_TRANSPORT_IB)));
     if (devices)
         ibv_free_device_list(devices);
     return found;
@@ -25,45 +22,20 @@ static PyObject *device_new(PyTypeObject *type, PyObject *arguments, PyObject *k
     const char *name;
     if (!PyArg_ParseTuple(arguments, "s", &name))
         return NULL;
-    DeviceObject *self = (DeviceObject *)PyType_GenericAlloc(type, 0);
-    if (!self)
-        return NULL;
     struct mesh_error error;
-    self->fork_depth = mesh_fork_depth;
-    MESH_WITHOUT_GIL(self->device = mesh_rdma_device_open(name, &error));
-    if (self->device)
-        return (PyObject *)self;
-    Py_DECREF(self);
-    return api->raise(&error);
+    struct mesh_rdma_device *device;
+    MESH_WITHOUT_GIL(device = mesh_rdma_device_open(name, &error));
+    return device ? mesh_python_own(type, device, (mesh_python_release)mesh_rdma_device_unref)
+                  : api->raise(&error);
 }
 
-static void release(DeviceObject *self)
+struct mesh_rdma_device *device_of(OwnerObject *self)
 {
-    if (self->device && self->fork_depth == mesh_fork_depth)
-        mesh_rdma_device_unref(self->device);
-    self->device = NULL;
-}
-
-static void device_dealloc(DeviceObject *self)
-{
-    release(self);
-    mesh_python_free(self);
-}
-
-static PyObject *device_close(DeviceObject *self, PyObject *unused)
-{
-    release(self);
-    Py_RETURN_NONE;
-}
-
-struct mesh_rdma_device *device_of(DeviceObject *self)
-{
-    struct mesh_error error;
-    if (!self->device) {
-        mesh_fail(&error, MESH_TRANSPORT_UNAVAILABLE, "the RDMA device has been closed");
-        api->raise(&error);
-    }
-    return self->device;
+    static const struct mesh_error closed = {MESH_TRANSPORT_UNAVAILABLE,
+                                             "the RDMA device has been closed"};
+    if (!self->resource)
+        api->raise(&closed);
+    return self->resource;
 }
 
 static PyObject *raise_call(struct mesh_rdma_device *device, const char *call, int code)
@@ -71,13 +43,6 @@ static PyObject *raise_call(struct mesh_rdma_device *device, const char *call, i
     struct mesh_error error;
     mesh_rdma_fail(&error, device, call, code);
     return api->raise(&error);
-}
-
-static bool append(PyObject *list, PyObject *item)
-{
-    bool appended = item && !PyList_Append(list, item);
-    Py_XDECREF(item);
-    return appended;
 }
 
 static PyObject *describe_gids(struct mesh_rdma_device *device, uint8_t port, int table_length)
@@ -89,12 +54,12 @@ static PyObject *describe_gids(struct mesh_rdma_device *device, uint8_t port, in
         int code = ibv_query_gid_ex(device->context, port, (uint32_t)index, &entry, 0);
         if (code == ENODATA || code == EINVAL)
             continue; /* This is a hole in the table, or another network namespace's entry. */
-        if (!append(gids, code ? raise_call(device, "ibv_query_gid_ex", code)
-                               : Py_BuildValue("iNII", index,
-                                               PyBytes_FromStringAndSize((char *)entry.gid.raw,
-                                                                         sizeof entry.gid.raw),
-                                               entry.gid_type, entry.ndev_ifindex)))
-            Py_CLEAR(gids);
+        mesh_python_append(&gids,
+                           code ? raise_call(device, "ibv_query_gid_ex", code)
+                                : Py_BuildValue("iNII", index,
+                                                PyBytes_FromStringAndSize((char *)entry.gid.raw,
+                                                                          sizeof entry.gid.raw),
+                                                entry.gid_type, entry.ndev_ifindex));
     }
     return gids;
 }
@@ -110,32 +75,32 @@ static PyObject *describe_port(struct mesh_rdma_device *device, uint8_t number)
         128 << port.active_mtu, port.lid, describe_gids(device, number, port.gid_tbl_len));
 }
 
-static PyObject *device_ports(DeviceObject *self, PyObject *unused)
+static PyObject *device_ports(OwnerObject *self, PyObject *unused)
 {
     struct mesh_rdma_device *device = device_of(self);
     PyObject *ports = device ? PyList_New(0) : NULL;
     for (int number = 1; ports && number <= device->limits.phys_port_cnt; number++)
-        if (!append(ports, describe_port(device, (uint8_t)number)))
-            Py_CLEAR(ports);
+        mesh_python_append(&ports, describe_port(device, (uint8_t)number));
     return ports;
 }
 
-static PyObject *device_fileno(DeviceObject *self, PyObject *unused)
+static PyObject *device_fileno(OwnerObject *self, PyObject *unused)
 {
-    return device_of(self) ? PyLong_FromLong(self->device->context->async_fd) : NULL;
+    struct mesh_rdma_device *device = device_of(self);
+    return device ? PyLong_FromLong(device->context->async_fd) : NULL;
 }
 
-static PyObject *device_take_events(DeviceObject *self, PyObject *unused)
+static PyObject *device_take_events(OwnerObject *self, PyObject *unused)
 {
-    PyObject *names = device_of(self) ? PyList_New(0) : NULL;
+    struct mesh_rdma_device *device = device_of(self);
+    PyObject *names = device ? PyList_New(0) : NULL;
     struct ibv_async_event event;
-    while (names && !ibv_get_async_event(self->device->context, &event)) {
+    while (names && !ibv_get_async_event(device->context, &event)) {
         ibv_ack_async_event(&event); /* An unacknowledged event would block destruction. */
-        if (!append(names, PyUnicode_FromString(ibv_event_type_str(event.event_type))))
-            Py_CLEAR(names);
+        mesh_python_append(&names, PyUnicode_FromString(ibv_event_type_str(event.event_type)));
     }
     if (names && errno != EAGAIN && errno != EINTR && !PyList_Size(names)) {
-        raise_call(self->device, "ibv_get_async_event", errno);
+        raise_call(device, "ibv_get_async_event", errno);
         Py_CLEAR(names);
     }
     return names;
@@ -145,16 +110,16 @@ static PyMethodDef methods[] = {
     {"ports", MESH_METHOD(device_ports), METH_NOARGS, NULL},
     {"fileno", MESH_METHOD(device_fileno), METH_NOARGS, NULL},
     {"take_events", MESH_METHOD(device_take_events), METH_NOARGS, NULL},
-    {"close", MESH_METHOD(device_close), METH_NOARGS, NULL},
+    {"close", MESH_METHOD(mesh_python_owner_close), METH_NOARGS, NULL},
     {0},
 };
 
 static PyType_Slot slots[] = {
     {Py_tp_new, device_new},
-    {Py_tp_dealloc, device_dealloc},
+    {Py_tp_dealloc, mesh_python_owner_dealloc},
     {Py_tp_methods, methods},
     {0},
 };
 
-PyType_Spec device_spec = {"meshrdma._transports._rdma.Device", sizeof(DeviceObject), 0,
+PyType_Spec device_spec = {"meshrdma._transports._rdma.Device", sizeof(OwnerObject), 0,
                            Py_TPFLAGS_DEFAULT, slots};

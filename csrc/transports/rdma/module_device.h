@@ -4,20 +4,12 @@
 
 #include "python/api.h"
 
-#include "base/fork.h"
 #include "transports/rdma/device.h"
-
-/* It leaves the device alone in a forked child. `device` is null once it has been closed. */
-typedef struct {
-    PyObject ob_base;
-    struct mesh_rdma_device *device;
-    unsigned fork_depth;
-} DeviceObject;
 
 extern const struct mesh_python_api *api;
 extern PyType_Spec device_spec;
 extern PyTypeObject *device_type;
 
 /* Raises, and returns null, if the device has been closed. */
-struct mesh_rdma_device *device_of(DeviceObject *self);
+struct mesh_rdma_device *device_of(OwnerObject *self);
 PyObject *list_devices(PyObject *module, PyObject *unused);

@@ -7,47 +7,18 @@
 static const struct mesh_python_api *api;
 static PyTypeObject *liveness_type;
 
-typedef struct {
-    PyObject ob_base;
-    struct mesh_liveness *liveness; /* null once ended */
-    unsigned fork_depth;
-} LivenessObject;
-
 static PyObject *liveness_new(PyTypeObject *type, PyObject *arguments, PyObject *keywords)
 {
-    LivenessObject *self = (LivenessObject *)PyType_GenericAlloc(type, 0);
-    if (!self)
-        return NULL;
     struct mesh_error error;
-    self->fork_depth = mesh_fork_depth;
-    if ((self->liveness = mesh_liveness_start(&error)))
-        return (PyObject *)self;
-    Py_DECREF(self);
-    return api->raise(&error);
+    struct mesh_liveness *liveness = mesh_liveness_start(&error);
+    return liveness ? mesh_python_own(type, liveness, (mesh_python_release)mesh_liveness_stop)
+                    : api->raise(&error);
 }
 
-static void end(LivenessObject *self)
+static PyObject *liveness_fileno(OwnerObject *self, PyObject *unused)
 {
-    if (self->liveness && self->fork_depth == mesh_fork_depth)
-        mesh_liveness_stop(self->liveness);
-    self->liveness = NULL;
-}
-
-static PyObject *liveness_end(LivenessObject *self, PyObject *unused)
-{
-    end(self);
-    Py_RETURN_NONE;
-}
-
-static PyObject *liveness_fileno(LivenessObject *self, PyObject *unused)
-{
-    return PyLong_FromLong(self->liveness ? self->liveness->fd : -1);
-}
-
-static void liveness_dealloc(LivenessObject *self)
-{
-    end(self);
-    mesh_python_free(self);
+    struct mesh_liveness *liveness = self->resource;
+    return PyLong_FromLong(liveness ? liveness->fd : -1);
 }
 
 static PyObject *open_link(PyObject *module, PyObject *owner)
@@ -88,18 +59,17 @@ PyMODINIT_FUNC PyInit__shm(void)
 {
     static PyMethodDef liveness_methods[] = {
         {"fileno", MESH_METHOD(liveness_fileno), METH_NOARGS, NULL},
-        {"end", MESH_METHOD(liveness_end), METH_NOARGS, NULL},
+        {"end", MESH_METHOD(mesh_python_owner_close), METH_NOARGS, NULL},
         {0},
     };
     static PyType_Slot liveness_slots[] = {
         {Py_tp_new, liveness_new},
-        {Py_tp_dealloc, liveness_dealloc},
+        {Py_tp_dealloc, mesh_python_owner_dealloc},
         {Py_tp_methods, liveness_methods},
         {0},
     };
     static PyType_Spec liveness_spec = {"meshrdma._transports._shm.LivenessFutex",
-                                        sizeof(LivenessObject), 0, Py_TPFLAGS_DEFAULT,
-                                        liveness_slots};
+                                        sizeof(OwnerObject), 0, Py_TPFLAGS_DEFAULT, liveness_slots};
     static PyMethodDef functions[] = {
         {"open_link", open_link, METH_O, NULL},
         {"join_link", join_link, METH_VARARGS, NULL},
