@@ -62,7 +62,7 @@ enum {
 };
 
 struct mesh_bounce {
-    char *bytes; /* allocated on first use */
+    char *bytes; /* allocated on first use, and freed by the lane */
     size_t used;
     unsigned read_count;
     struct mesh_bounced_read {
@@ -96,12 +96,6 @@ static inline void mesh_bounce_finish(struct mesh_bounce *bounce, bool has_copie
     for (unsigned i = 0; has_copied && i < bounce->read_count; i++)
         mesh_copy(bounce->reads[i].here, bounce->reads[i].bounced, bounce->reads[i].length);
     bounce->used = bounce->read_count = 0;
-}
-
-static inline void mesh_bounce_free(struct mesh_bounce *bounce)
-{
-    free(bounce->bytes);
-    bounce->bytes = NULL;
 }
 
 /* (c) For the kernel's copies to and from sockets, bytestream/wire.h pads the head of a frame of at

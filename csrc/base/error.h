@@ -1,7 +1,6 @@
 /* How the data plane reports failure. The binding turns each status into one exception class. */
 #pragma once
 
-#include <stdarg.h>
 #include <stdbool.h>
 
 /* There is a status for each public error class, since the agent also fails transfers with errors
@@ -34,9 +33,9 @@ struct mesh_error {
 
 #define MESH_PRINTF(format_index) __attribute__((format(printf, format_index, format_index + 1)))
 
-/* These fill `error` and return false, so that `return mesh_fail(...)` ends a failing function. */
+/* These fill `error` and return false, so that `return mesh_fail(...)` ends a failing function.
+ * A null `error` discards the reason. */
 bool mesh_fail(struct mesh_error *error, enum mesh_status status, const char *format, ...)
     MESH_PRINTF(3);
-bool mesh_vfail(struct mesh_error *error, enum mesh_status status, const char *format,
-                va_list arguments) __attribute__((format(printf, 3, 0)));
+
 bool mesh_fail_call(struct mesh_error *error, enum mesh_status status, const char *call, int code);

@@ -14,14 +14,18 @@
 
 #include "base/fork.h"
 
-void *mesh_alloc_zeroed(size_t bytes)
+static void *or_abort(void *memory)
 {
-    void *memory = calloc(1, bytes ? bytes : 1);
     if (!memory) {
         fputs("meshrdma: out of memory\n", stderr);
         abort();
     }
     return memory;
+}
+
+void *mesh_alloc_zeroed(size_t bytes)
+{
+    return or_abort(calloc(1, bytes ? bytes : 1));
 }
 
 void *mesh_alloc_copy(const void *source, size_t bytes)
@@ -31,13 +35,8 @@ void *mesh_alloc_copy(const void *source, size_t bytes)
 
 void *mesh_grow(void *array, size_t *capacity, size_t item_bytes)
 {
-    size_t old_bytes = *capacity * item_bytes;
     *capacity = 2 * *capacity + 16;
-    void *grown = mesh_alloc_zeroed(*capacity * item_bytes);
-    if (array)
-        memcpy(grown, array, old_bytes);
-    free(array);
-    return grown;
+    return or_abort(reallocarray(array, *capacity, item_bytes));
 }
 
 void mesh_futex_wait(_Atomic uint32_t *word, uint32_t expected, uint64_t deadline)

@@ -4,6 +4,7 @@
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdint.h>
+#include <sys/uio.h>
 #include <time.h>
 
 #include "base/error.h"
@@ -40,7 +41,7 @@ static inline void mesh_count(_Atomic uint64_t *counter, int64_t change)
  * error. */
 void *mesh_alloc_zeroed(size_t bytes);
 void *mesh_alloc_copy(const void *source, size_t bytes);
-/* Returns a larger copy of the array, and frees the old one. */
+/* Reallocates the array with a larger capacity. The new items are not zeroed. */
 void *mesh_grow(void *array, size_t *capacity, size_t item_bytes);
 
 /* Sleeps while `*word == expected`. May return early, for instance on a signal. */
@@ -62,6 +63,17 @@ bool mesh_poller_open(int *poller, int *doorbell, struct mesh_error *error);
 bool mesh_poller_add(int poller, int fd, bool writes, void *tag, struct mesh_error *error);
 void mesh_poller_remove(int poller, int fd);
 int mesh_poller_timeout(uint64_t now, uint64_t deadline);
+
+/* Drops `length` bytes from the front of a list, and returns how many parts that used up. */
+static inline unsigned mesh_iovec_advance(struct iovec *parts, size_t length)
+{
+    struct iovec *part = parts;
+    while (length && length >= part->iov_len)
+        length -= part++->iov_len;
+    if (length)
+        *part = (struct iovec){(char *)part->iov_base + length, part->iov_len - length};
+    return (unsigned)(part - parts);
+}
 
 enum { MESH_PREFETCH_AHEAD = 3 }; /* how many pieces ahead to prefetch */
 

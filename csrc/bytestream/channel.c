@@ -14,12 +14,13 @@ enum { LONG_FRAME = MESH_MIB };
 _Static_assert(MESH_CHANNEL_BATCH_BYTES + MESH_WIRE_MAX_BYTES <= MESH_STAGING_BYTES,
                "a batch must fit");
 
-struct mesh_channel *mesh_channel_open(struct mesh_pipe *pipe)
+struct mesh_channel *mesh_channel_open(struct mesh_pipe *pipe, struct mesh_error *error)
 {
     struct mesh_channel *channel =
         mmap(NULL, sizeof *channel, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (channel == MAP_FAILED) {
         pipe->ops->close(pipe);
+        mesh_fail(error, MESH_TRANSPORT_UNAVAILABLE, "no memory for a lane's buffers");
         return NULL;
     }
     /* This is only a hint, and may be refused. */
@@ -60,17 +61,6 @@ static size_t note_result(struct mesh_channel *channel, ssize_t result)
     return result < 0 ? 0 : (size_t)result;
 }
 
-/* Drops `length` bytes from the front of a list, and returns how many parts that used up. */
-static unsigned advance(struct iovec *parts, size_t length)
-{
-    struct iovec *part = parts;
-    while (length && length >= part->iov_len)
-        length -= part++->iov_len;
-    if (length)
-        *part = (struct iovec){(char *)part->iov_base + length, part->iov_len - length};
-    return (unsigned)(part - parts);
-}
-
 static void add_part(struct mesh_channel *channel, char *bytes, size_t length)
 {
     struct iovec *end = channel->parts + channel->part_count;
@@ -97,23 +87,22 @@ char *mesh_channel_add_head(struct mesh_channel *channel, size_t length, uint64_
     return head;
 }
 
-void mesh_channel_add_piece(struct mesh_channel *channel, char *bytes, size_t length)
+void mesh_channel_add_piece(struct mesh_channel *channel, unsigned gpu, char *bytes, size_t length)
 {
-    if (length < channel->pipe->pack_below && length <= MESH_CHANNEL_BUFFER - channel->packed)
+    if (gpu) {
+        add_part(channel, mesh_staging_fetch(&channel->outgoing, gpu, bytes, length), length);
+        channel->is_fetching = true;
+    } else if (length < channel->pipe->pack_below &&
+               length <= MESH_CHANNEL_BUFFER - channel->packed) {
         memcpy(add_packed(channel, length), bytes, length);
-    else
+    } else {
         add_part(channel, bytes, length);
-}
-
-void mesh_channel_add_staged(struct mesh_channel *channel, unsigned gpu, char *bytes, size_t length)
-{
-    add_part(channel, mesh_staging_fetch(&channel->outgoing, gpu, bytes, length), length);
-    channel->is_fetching = true;
+    }
 }
 
 static bool wait_for_copies(struct mesh_channel *channel, struct mesh_staging *staging)
 {
-    bool ok = mesh_staging_wait(staging, &channel->gpu_error);
+    bool ok = mesh_copier_finish(staging->copier, &channel->gpu_error);
     if (!ok)
         channel->error = ENODEV;
     return ok;
@@ -157,7 +146,7 @@ void mesh_channel_flush(struct mesh_channel *channel)
         if (channel->outgoing.copier)
             mesh_staging_release(&channel->outgoing);
     } else {
-        channel->first_part += advance(parts, sent);
+        channel->first_part += mesh_iovec_advance(parts, sent);
     }
 }
 
@@ -236,7 +225,7 @@ static void receive_in_place(struct mesh_channel *channel)
     size_t got = receive(channel, targets, MESH_MIN(count + 1, IOV_MAX));
     size_t placed = MESH_MIN(got, channel->bytes_expected);
     channel->bytes_expected -= placed;
-    channel->first_target += advance(targets, placed);
+    channel->first_target += mesh_iovec_advance(targets, placed);
     channel->in_start = 0;
     channel->in_end = got - placed;
 }

@@ -42,7 +42,7 @@ struct mesh_channel {
 
 /* Takes over the pipe in any case. The channel is large, but only the pages that traffic touches
  * become resident. */
-struct mesh_channel *mesh_channel_open(struct mesh_pipe *pipe);
+struct mesh_channel *mesh_channel_open(struct mesh_pipe *pipe, struct mesh_error *error);
 void mesh_channel_close(struct mesh_channel *channel);
 
 /* A turn makes at most one receive and one send, so that no lane keeps its thread for long. */
@@ -75,9 +75,7 @@ static inline char *mesh_channel_next_head(struct mesh_channel *channel)
 /* When the channel has room, one frame may be added: first its head, and then pieces that total
  * `bytes`. */
 char *mesh_channel_add_head(struct mesh_channel *channel, size_t length, uint64_t bytes);
-void mesh_channel_add_piece(struct mesh_channel *channel, char *bytes, size_t length);
-void mesh_channel_add_staged(struct mesh_channel *channel, unsigned gpu, char *bytes,
-                             size_t length);
+void mesh_channel_add_piece(struct mesh_channel *channel, unsigned gpu, char *bytes, size_t length);
 void mesh_channel_flush(struct mesh_channel *channel);
 /* Copies everything that is unsent, so that the memory of the added pieces is not touched again. */
 void mesh_channel_copy_unsent(struct mesh_channel *channel);
@@ -92,8 +90,12 @@ static inline void mesh_channel_consume(struct mesh_channel *channel, size_t len
 }
 
 /* Says where the next bytes of one frame belong. A null target discards them. */
-static inline void mesh_channel_expect(struct mesh_channel *channel, char *target, size_t length)
+static inline void mesh_channel_expect(struct mesh_channel *channel, unsigned gpu, char *target,
+                                       size_t length)
 {
+    if (gpu)
+        target = mesh_staging_expect(&channel->incoming, gpu, target, length,
+                                     channel->frame_bytes + length);
     struct iovec *end = channel->targets + channel->target_count;
     if (channel->target_count && target &&
         (uintptr_t)end[-1].iov_base + end[-1].iov_len == (uintptr_t)target)
@@ -102,25 +104,6 @@ static inline void mesh_channel_expect(struct mesh_channel *channel, char *targe
         channel->targets[channel->target_count++] = (struct iovec){target, length};
     channel->bytes_expected += length;
     channel->frame_bytes += length;
-}
-
-/* These two are mesh_channel_add_piece and mesh_channel_expect for memory that may be on a GPU. */
-static inline void mesh_channel_add_memory(struct mesh_channel *channel, unsigned gpu, char *bytes,
-                                           size_t length)
-{
-    if (gpu)
-        mesh_channel_add_staged(channel, gpu, bytes, length);
-    else
-        mesh_channel_add_piece(channel, bytes, length);
-}
-
-static inline void mesh_channel_expect_memory(struct mesh_channel *channel, unsigned gpu,
-                                              char *target, size_t length)
-{
-    if (gpu)
-        target = mesh_staging_expect(&channel->incoming, gpu, target, length,
-                                     channel->frame_bytes + length);
-    mesh_channel_expect(channel, target, length);
 }
 
 /* Discards the rest of the frame. Afterwards its targets are not touched again. */

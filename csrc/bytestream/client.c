@@ -56,8 +56,8 @@ static void add_request(struct mesh_channel *channel, struct mesh_slice *slice,
     struct mesh_piece piece;
     if (request.op == MESH_WRITE)
         for (struct mesh_iter iter = mesh_slice_iter(slice); mesh_iter_next(&iter, &piece);)
-            mesh_channel_add_memory(channel, piece.pair->local->gpu, mesh_piece_local(&piece),
-                                    piece.length);
+            mesh_channel_add_piece(channel, piece.pair->local->gpu, mesh_piece_local(&piece),
+                                   piece.length);
     slice->transport_data = channel->bytes_added;
 }
 
@@ -74,13 +74,13 @@ static void send_requests(struct client *client)
 static void expect_bytes(struct mesh_channel *channel, const struct mesh_slice *slice)
 {
     if (!slice->transfer) {
-        mesh_channel_expect(channel, NULL, slice->bytes);
+        mesh_channel_expect(channel, 0, NULL, slice->bytes);
         return;
     }
     struct mesh_piece piece;
     for (struct mesh_iter iter = mesh_slice_iter(slice); mesh_iter_next(&iter, &piece);)
-        mesh_channel_expect_memory(channel, piece.pair->local->gpu, mesh_piece_local(&piece),
-                                   piece.length);
+        mesh_channel_expect(channel, piece.pair->local->gpu, mesh_piece_local(&piece),
+                            piece.length);
 }
 
 static void complete_refused(struct mesh_lane *lane, struct mesh_wire_reply reply)
@@ -184,15 +184,15 @@ static void close_client(struct mesh_lane *lane)
     mesh_channel_close(((struct client *)lane)->channel);
 }
 
-struct mesh_lane *mesh_bytestream_client(struct mesh_pipe *pipe, uint32_t slice_pieces)
+struct mesh_lane *mesh_bytestream_client(struct mesh_pipe *pipe, uint32_t slice_pieces,
+                                         struct mesh_error *error)
 {
-    static const struct mesh_lane_ops plain = {progress, post, NULL, abandon, close_client};
-    static const struct mesh_lane_ops armed = {progress, post, arm, abandon, close_client};
-    struct mesh_channel *channel = mesh_channel_open(pipe);
+    struct mesh_channel *channel = mesh_channel_open(pipe, error);
     if (!channel)
         return NULL;
     struct client *client = mesh_alloc_zeroed(sizeof *client);
-    client->lane.ops = pipe->ops->arm ? &armed : &plain;
+    client->lane.ops =
+        (struct mesh_lane_ops){progress, post, pipe->ops->arm ? arm : NULL, abandon, close_client};
     client->lane.fd = pipe->fd;
     client->lane.fd_writes = pipe->fd_writes;
     client->channel = channel;

@@ -6,4 +6,5 @@
 
 /* Takes over the pipe in any case, and returns null if memory is out. The caller must still set the
  * lane's `queues`, `by_caller`, `depth`, `window` and `slice_bytes`. */
-struct mesh_lane *mesh_bytestream_client(struct mesh_pipe *pipe, uint32_t slice_pieces);
+struct mesh_lane *mesh_bytestream_client(struct mesh_pipe *pipe, uint32_t slice_pieces,
+                                         struct mesh_error *error);

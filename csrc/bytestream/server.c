@@ -105,8 +105,8 @@ static void send_stride_run(struct mesh_channel *channel,
             stride_run->length < channel->pipe->pack_below)
             mesh_prefetch(place.first + (i + MESH_PREFETCH_AHEAD) * stride_run->stride,
                           stride_run->length);
-        mesh_channel_add_memory(channel, place.gpu, place.first + i * stride_run->stride,
-                                stride_run->length);
+        mesh_channel_add_piece(channel, place.gpu, place.first + i * stride_run->stride,
+                               stride_run->length);
     }
 }
 
@@ -115,9 +115,9 @@ static void expect_stride_run(struct mesh_channel *channel,
                               const struct mesh_wire_stride_run *stride_run, struct place place)
 {
     for (int64_t i = 0; i < stride_run->count; i++)
-        mesh_channel_expect_memory(channel, place.gpu,
-                                   place.first ? place.first + i * stride_run->stride : NULL,
-                                   stride_run->length);
+        mesh_channel_expect(channel, place.gpu,
+                            place.first ? place.first + i * stride_run->stride : NULL,
+                            stride_run->length);
 }
 
 static void add_reply(struct mesh_channel *channel, struct mesh_wire_reply reply, uint64_t bytes)
@@ -237,16 +237,14 @@ static void close_server(struct mesh_lane *lane)
     release(&server->receiving);
 }
 
-struct mesh_lane *mesh_bytestream_server(struct mesh_pipe *pipe)
+struct mesh_lane *mesh_bytestream_server(struct mesh_pipe *pipe, struct mesh_error *error)
 {
-    static const struct mesh_lane_ops plain = {.progress = progress, .close = close_server};
-    static const struct mesh_lane_ops armed = {
-        .progress = progress, .arm = arm, .close = close_server};
-    struct mesh_channel *channel = mesh_channel_open(pipe);
+    struct mesh_channel *channel = mesh_channel_open(pipe, error);
     if (!channel)
         return NULL;
     struct server *server = mesh_alloc_zeroed(sizeof *server);
-    server->lane.ops = pipe->ops->arm ? &armed : &plain;
+    server->lane.ops = (struct mesh_lane_ops){
+        .progress = progress, .arm = pipe->ops->arm ? arm : NULL, .close = close_server};
     server->lane.fd = pipe->fd;
     server->lane.fd_writes = pipe->fd_writes;
     server->lane.lingers = true;

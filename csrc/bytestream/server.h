@@ -6,4 +6,4 @@
 #include "link/lane.h"
 
 /* Takes over the pipe in any case, and returns null if memory is out. */
-struct mesh_lane *mesh_bytestream_server(struct mesh_pipe *pipe);
+struct mesh_lane *mesh_bytestream_server(struct mesh_pipe *pipe, struct mesh_error *error);

@@ -47,18 +47,12 @@ void mesh_staging_advance(struct mesh_staging *staging, size_t arrived)
     mesh_copier_start(staging->copier);
 }
 
-bool mesh_staging_wait(struct mesh_staging *staging, struct mesh_error *error)
-{
-    return mesh_copier_finish(staging->copier, error);
-}
-
 void mesh_staging_release(struct mesh_staging *staging)
 {
     if (!staging->copier)
         return;
     /* Any copies that are left belong to a failed frame, so their errors do not matter. */
-    mesh_copier_finish(staging->copier, &(struct mesh_error){0});
-    mesh_copier_release(staging->copier);
+    mesh_copier_release(staging->copier, &(struct mesh_error){0});
     staging->copier = NULL;
     staging->used = staging->started = staging->count = 0;
 }

@@ -19,7 +19,7 @@ struct mesh_staging {
     } uploads[MESH_WIRE_MAX_PIECES];
 };
 
-/* Adds a copy from the GPU, and returns where its bytes will be after mesh_staging_wait. */
+/* Adds a copy from the GPU, and returns where its bytes will be after mesh_copier_finish. */
 char *mesh_staging_fetch(struct mesh_staging *staging, unsigned gpu, const char *source,
                          size_t length);
 
@@ -29,7 +29,5 @@ char *mesh_staging_expect(struct mesh_staging *staging, unsigned gpu, char *targ
 /* Starts the uploads whose bytes have arrived, so that they overlap with the rest of the frame. */
 void mesh_staging_advance(struct mesh_staging *staging, size_t arrived);
 
-/* Waits for every fetch, and for the uploads that have been started. */
-bool mesh_staging_wait(struct mesh_staging *staging, struct mesh_error *error);
 /* Waits for any copies, and makes the staging idle. */
 void mesh_staging_release(struct mesh_staging *staging);

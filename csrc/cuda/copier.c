@@ -40,8 +40,9 @@ struct mesh_copier *mesh_copier_acquire(void)
     return copier ? copier : mesh_alloc_zeroed(sizeof *copier);
 }
 
-void mesh_copier_release(struct mesh_copier *copier)
+bool mesh_copier_release(struct mesh_copier *copier, struct mesh_error *error)
 {
+    bool ok = mesh_copier_finish(copier, error);
     if (!copier->is_pinned) {
         free(copier->staging_buffer);
         copier->staging_buffer = NULL;
@@ -50,13 +51,15 @@ void mesh_copier_release(struct mesh_copier *copier)
     copier->next = pools[copier->is_pinned];
     pools[copier->is_pinned] = copier;
     pthread_mutex_unlock(&lock);
+    return ok;
 }
 
+/* The reason for a failure does not matter, since pageable memory also works, only more slowly. */
 static bool allocate_pinned(struct mesh_copier *copier, unsigned gpu)
 {
-    struct mesh_error unused; /* Pageable memory also works, only more slowly. */
+
     void *memory;
-    if (!mesh_gpu_push(gpu, &unused))
+    if (!mesh_gpu_push(gpu, NULL))
         return false;
     bool ok = !mesh_cuda.cuMemHostAlloc(&memory, MESH_STAGING_BYTES, MESH_CU_MEMHOSTALLOC_PORTABLE);
     mesh_cuda_pop();

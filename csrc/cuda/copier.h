@@ -10,8 +10,8 @@ enum { MESH_STAGING_BYTES = 2 * MESH_MIB + 64 * MESH_KIB };
 struct mesh_copier;
 
 struct mesh_copier *mesh_copier_acquire(void);
-/* Returns the copier to the pool. Call mesh_copier_finish first. */
-void mesh_copier_release(struct mesh_copier *copier);
+/* Calls mesh_copier_finish, and returns the copier to the pool even if that fails. */
+bool mesh_copier_release(struct mesh_copier *copier, struct mesh_error *error);
 
 /* Adds a copy, which happens at some time before mesh_copier_finish returns, in no particular
  * order. `gpu` is the device of one side. `on_device` says that both sides are device memory. */

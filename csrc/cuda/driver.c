@@ -68,10 +68,8 @@ bool mesh_cuda_is_in_process(void)
     void *library = dlopen(LIBRARY, RTLD_NOW | RTLD_NOLOAD);
     if (!library)
         return false;
-    cu_enum (*count_devices)(int *);
-    void *address = dlsym(library, "cuDeviceGetCount");
-    memcpy(&count_devices, &address, sizeof address);
-    bool has_started = address && !count_devices(&(int){0});
+    cu_enum (*count_devices)(int *) = dlsym(library, "cuDeviceGetCount");
+    bool has_started = count_devices && !count_devices(&(int){0});
     dlclose(library);
     return has_started;
 }

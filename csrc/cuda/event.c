@@ -55,7 +55,7 @@ static struct mesh_cuda_event *drop(struct mesh_cuda_event *entry)
 {
     struct mesh_cuda_event *next = entry->next;
     /* If the push fails, the event has died with its context. */
-    if (mesh_cuda_push(entry->context, &(struct mesh_error){0})) {
+    if (mesh_cuda_push(entry->context, NULL)) {
         mesh_cuda.cuEventDestroy_v2(entry->event);
         mesh_cuda_pop();
     }
@@ -81,9 +81,4 @@ void mesh_cuda_event_free(struct mesh_cuda_event *events)
 {
     while (events)
         events = drop(events);
-}
-
-void mesh_cuda_event_pause(void)
-{
-    nanosleep(&(struct timespec){.tv_nsec = 20 * MESH_MICROSECOND}, NULL);
 }

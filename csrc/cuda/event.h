@@ -18,6 +18,3 @@ bool mesh_cuda_event_record(struct mesh_cuda_event **events, uintptr_t stream, u
  * work has failed. */
 bool mesh_cuda_event_poll(struct mesh_cuda_event **events, struct mesh_error *error);
 void mesh_cuda_event_free(struct mesh_cuda_event *events);
-
-/* Sleeps between two polls. We poll because a driver callback never comes after a failed kernel. */
-void mesh_cuda_event_pause(void);

@@ -1,8 +1,12 @@
 #include "engine/cuda_wait.h"
 
 #include <stdlib.h>
+#include <unistd.h>
 
 #include "link/peer.h"
+
+/* We poll because a driver callback never comes after a failed kernel. */
+enum { POLL_MICROSECONDS = 20 };
 
 struct waiter {
     struct mesh_list node;
@@ -62,7 +66,7 @@ static void *poll_events(void *unused)
             else if (!waiter->cuda_events || mesh_transfer_is_done(waiter->transfer))
                 release(waiter, NULL);
         }
-        mesh_cuda_event_pause();
+        usleep(POLL_MICROSECONDS);
     }
     return unused;
 }

@@ -20,55 +20,51 @@ enum {
 };
 enum { MAX_LAST_FRAMES = MESH_AM_KINDS * MESH_AM_WINDOW / MESH_AM_OVERHEAD };
 
-static void dispatch(struct mesh_link *link, const struct mesh_frame *frame)
+/* Copies out the body of a frame whose size is fixed. Returns false if it has another size. */
+static bool read_body(const struct mesh_frame *frame, void *body, size_t size)
+{
+    return frame->length == size && memcpy(body, frame->body, size);
+}
+
+/* Returns false if the frame cannot be taken. */
+static bool dispatch(struct mesh_link *link, const struct mesh_frame *frame)
 {
     struct mesh_events *events = &link->peer->context->events;
+    uint32_t ack;
     uint64_t region;
     struct mesh_credit credit;
     struct mesh_heartbeat heartbeat;
     switch (frame->type) {
     case MESH_FRAME_HEARTBEAT:
-        if (frame->length != sizeof heartbeat)
-            break;
-        memcpy(&heartbeat, frame->body, sizeof heartbeat);
+        if (!read_body(frame, &heartbeat, sizeof heartbeat))
+            return false;
         mesh_heartbeat_receive(link, heartbeat);
-        return;
+        return true;
     case MESH_FRAME_GOODBYE:
         mesh_link_fail(link, "%.*s", (int)MESH_MIN(frame->length, MAX_GOODBYE), frame->body);
-        return;
+        return true;
     case MESH_FRAME_MESSAGE:
         if (atomic_load(&events->payload_bytes) > MAX_UNREAD_MESSAGES)
-            break;
+            return false;
         mesh_events_post(events, MESH_EVENT_MESSAGE, link->id, 0, frame->body, frame->length);
-        return;
+        return true;
     case MESH_FRAME_AM:
-        if (!mesh_am_deliver(link, frame->body, frame->length))
-            break;
-        return;
+        return mesh_am_deliver(link, frame->body, frame->length);
     case MESH_FRAME_ARRIVED:
-        if (!mesh_outbox_note_ack(link, frame))
-            break;
-        return;
+        return read_body(frame, &ack, sizeof ack) && mesh_outbox_note_ack(link, ack);
     case MESH_FRAME_CREDIT:
-        if (frame->length != sizeof credit)
-            break;
-        memcpy(&credit, frame->body, sizeof credit);
-        if (!mesh_outbox_add_credit(link, credit))
-            break;
-        return;
+        return read_body(frame, &credit, sizeof credit) && mesh_outbox_add_credit(link, credit);
     case MESH_FRAME_REVOKE:
     case MESH_FRAME_RELEASED:
-        if (frame->length != sizeof region)
-            break;
-        memcpy(&region, frame->body, sizeof region);
+        if (!read_body(frame, &region, sizeof region))
+            return false;
         if (frame->type == MESH_FRAME_REVOKE)
             mesh_remote_revoke(link, region);
         else
             mesh_events_post(events, MESH_EVENT_RELEASED, link->id, region, NULL, 0);
-        return;
+        return true;
     }
-    mesh_link_fail(link, "it sent a control frame that cannot be taken (type %u, %u bytes)",
-                   frame->type, frame->length);
+    return false;
 }
 
 /* Makes the poller report the socket again. It is edge-triggered, and adding a socket makes an
@@ -87,7 +83,9 @@ static void serve_socket(struct mesh_monitor *monitor, struct mesh_link *link)
     int code = 0, served = 0;
     while (!atomic_load(&link->failed) && !(code = mesh_control_receive(&link->control, &frame))) {
         link->heard_at = mesh_now();
-        dispatch(link, &frame);
+        if (!dispatch(link, &frame))
+            mesh_link_fail(link, "it sent a control frame that cannot be taken (type %u, %u bytes)",
+                           frame.type, frame.length);
         if (++served == FRAMES_PER_TURN) {
             come_back_later(monitor, link);
             code = EAGAIN;
@@ -140,7 +138,7 @@ static void read_last_acks(struct mesh_link *link)
     struct mesh_frame frame;
     for (int i = 0; i < MAX_LAST_FRAMES && !mesh_control_receive(&link->control, &frame); i++)
         if (frame.type == MESH_FRAME_ARRIVED)
-            mesh_outbox_note_ack(link, &frame);
+            dispatch(link, &frame);
 }
 
 static void close_failed(struct mesh_monitor *monitor, struct mesh_link *link)

@@ -107,10 +107,11 @@ static void unreserve_last(struct mesh_receive_queue *queue)
 void mesh_receive_detach(struct mesh_transfer *receive)
 {
     mesh_list_remove(&receive->node);
-    if (receive->receive_queue && receive->receive_queue->claimant == receive)
-        receive->receive_queue->claimant = NULL;
-    if (receive->receive_queue && receive->receive_queue->last_claimant == receive)
-        receive->receive_queue->last_claimant = NULL;
+    struct mesh_receive_queue *queue = receive->receive_queue;
+    if (queue && queue->claimant == receive)
+        queue->claimant = NULL;
+    if (queue && queue->last_claimant == receive)
+        queue->last_claimant = NULL;
     receive->receive_queue = NULL;
 }
 

@@ -6,58 +6,6 @@
 #include "link/link.h"
 #include "link/peer.h"
 
-static struct mesh_lane *lane_of(struct mesh_pollable *pollable)
-{
-    return MESH_OWNER(pollable, struct mesh_lane, pollable);
-}
-
-static bool progress(struct mesh_pollable *pollable, bool arm_first)
-{
-    return mesh_lane_progress(lane_of(pollable), arm_first);
-}
-
-static void reclaim(struct mesh_pollable *pollable)
-{
-    mesh_lane_hand_back(lane_of(pollable));
-}
-
-static void retain(struct mesh_pollable *pollable)
-{
-    mesh_link_ref(lane_of(pollable)->link);
-}
-
-static void release(struct mesh_pollable *pollable)
-{
-    mesh_link_unref(lane_of(pollable)->link);
-}
-
-void mesh_lane_init(struct mesh_lane *lane, struct mesh_link *link)
-{
-    static const struct mesh_pollable_ops ops = {progress, reclaim, retain, release};
-    struct mesh_context *context = link->peer->context;
-    lane->link = link;
-    /* The link's id spreads different peers' lanes over the threads. */
-    if (!lane->caller_only)
-        lane->pollable.thread =
-            &context->threads[(link->id + lane->thread_index) % context->thread_count];
-    lane->slices = mesh_alloc_zeroed(lane->depth * sizeof *lane->slices);
-    pthread_mutex_init(&lane->lock, NULL);
-    pthread_mutex_init(&lane->borrow_lock, NULL);
-    mesh_pollable_init(&lane->pollable);
-    lane->pollable.ops = &ops;
-    lane->pollable.needs_arming = lane->ops->arm != NULL;
-    lane->pollable.lingers = lane->lingers;
-    lane->pollable.is_express = lane->queues == 1u << MESH_QUEUE_EXPRESS;
-}
-
-void mesh_lane_free(struct mesh_lane *lane)
-{
-    pthread_mutex_destroy(&lane->lock);
-    pthread_mutex_destroy(&lane->borrow_lock);
-    free(lane->slices);
-    free(lane);
-}
-
 /* Needs the peer's lock. No write starts while an abandoned one is in flight. A target that froze
  * in the middle of a copy finishes it when it resumes, and that must not undo a later write. */
 static struct mesh_transfer *next_transfer(struct mesh_lane *lane)
@@ -145,7 +93,7 @@ static void abandon_slices(struct mesh_lane *lane)
         pthread_mutex_unlock(&peer->lock);
         if (!is_due)
             continue;
-        lane->ops->abandon(lane, slice);
+        lane->ops.abandon(lane, slice);
         slice->transfer = NULL;
         pthread_mutex_lock(&peer->lock);
         lane->link->abandoned_writes += slice->op == MESH_WRITE;
@@ -169,18 +117,10 @@ static bool take_turn(struct mesh_lane *lane, bool arm_first)
         atomic_exchange(&lane->must_abandon, false))
         abandon_slices(lane);
     if (arm_first)
-        lane->ops->arm(lane);
-    bool moved = lane->ops->progress(lane);
+        lane->ops.arm(lane);
+    bool moved = lane->ops.progress(lane);
     if (moved)
         mesh_count(&lane->turns_moved, 1);
-    return moved;
-}
-
-bool mesh_lane_progress(struct mesh_lane *lane, bool arm_first)
-{
-    pthread_mutex_lock(&lane->lock);
-    bool moved = take_turn(lane, arm_first);
-    pthread_mutex_unlock(&lane->lock);
     return moved;
 }
 
@@ -189,7 +129,7 @@ void mesh_lane_post(struct mesh_lane *lane)
     if (pthread_mutex_trylock(&lane->lock))
         return;
     if (begin_turn(lane))
-        lane->ops->post(lane);
+        lane->ops.post(lane);
     pthread_mutex_unlock(&lane->lock);
 }
 
@@ -257,6 +197,62 @@ void mesh_lane_hand_back(struct mesh_lane *lane)
         mesh_lane_wake(lane);
 }
 
+static struct mesh_lane *lane_of(struct mesh_pollable *pollable)
+{
+    return MESH_OWNER(pollable, struct mesh_lane, pollable);
+}
+
+static bool progress(struct mesh_pollable *pollable, bool arm_first)
+{
+    struct mesh_lane *lane = lane_of(pollable);
+    pthread_mutex_lock(&lane->lock);
+    bool moved = take_turn(lane, arm_first);
+    pthread_mutex_unlock(&lane->lock);
+    return moved;
+}
+
+static void reclaim(struct mesh_pollable *pollable)
+{
+    mesh_lane_hand_back(lane_of(pollable));
+}
+
+static void retain(struct mesh_pollable *pollable)
+{
+    mesh_link_ref(lane_of(pollable)->link);
+}
+
+static void release(struct mesh_pollable *pollable)
+{
+    mesh_link_unref(lane_of(pollable)->link);
+}
+
+void mesh_lane_init(struct mesh_lane *lane, struct mesh_link *link)
+{
+    static const struct mesh_pollable_ops ops = {progress, reclaim, retain, release};
+    struct mesh_context *context = link->peer->context;
+    lane->link = link;
+    /* The link's id spreads different peers' lanes over the threads. */
+    if (!lane->caller_only)
+        lane->pollable.thread =
+            &context->threads[(link->id + lane->thread_index) % context->thread_count];
+    lane->slices = mesh_alloc_zeroed(lane->depth * sizeof *lane->slices);
+    pthread_mutex_init(&lane->lock, NULL);
+    pthread_mutex_init(&lane->borrow_lock, NULL);
+    mesh_pollable_init(&lane->pollable);
+    lane->pollable.ops = &ops;
+    lane->pollable.needs_arming = lane->ops.arm != NULL;
+    lane->pollable.lingers = lane->lingers;
+    lane->pollable.is_express = lane->queues == 1u << MESH_QUEUE_EXPRESS;
+}
+
+void mesh_lane_free(struct mesh_lane *lane)
+{
+    pthread_mutex_destroy(&lane->lock);
+    pthread_mutex_destroy(&lane->borrow_lock);
+    free(lane->slices);
+    free(lane);
+}
+
 bool mesh_lane_start(struct mesh_lane *lane, struct mesh_error *error)
 {
     if (!lane->pollable.thread)
@@ -275,11 +271,10 @@ void mesh_lane_close(struct mesh_lane *lane)
     pthread_mutex_unlock(&lane->borrow_lock);
 
     pthread_mutex_lock(&lane->lock);
-    if (lane->ops->close)
-        lane->ops->close(lane);
+    if (lane->ops.close)
+        lane->ops.close(lane);
     while (lane->in_flight)
         mesh_lane_complete(lane, &lane->link->error);
     pthread_mutex_unlock(&lane->lock);
-    if (lane->pollable.thread)
-        mesh_progress_retire(&lane->pollable);
+    mesh_progress_retire(&lane->pollable);
 }

@@ -41,7 +41,7 @@ struct mesh_slice {
 
 struct mesh_lane {
     /* The transport sets these before it adds the lane to a link. */
-    const struct mesh_lane_ops *ops;
+    struct mesh_lane_ops ops;
     int fd;            /* the descriptor that the progress thread sleeps on, or -1 */
     bool fd_writes;    /* The thread also wakes when `fd` becomes writable. */
     unsigned queues;   /* a bit for each of the peer's queues that it serves, lowest first */
@@ -106,8 +106,6 @@ void mesh_lane_free(struct mesh_lane *lane);
  * any work was done. */
 bool mesh_lane_drive(struct mesh_lane *lane, bool may_borrow);
 void mesh_lane_post(struct mesh_lane *lane);
-/* Takes a turn on the progress thread. */
-bool mesh_lane_progress(struct mesh_lane *lane, bool arm_first);
 
 /* Returns the lane to its progress thread, if a caller has borrowed it. */
 void mesh_lane_hand_back(struct mesh_lane *lane);

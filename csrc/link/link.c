@@ -1,6 +1,8 @@
 #include "link/link.h"
 
 #include <assert.h>
+#include <stdarg.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -57,12 +59,12 @@ void mesh_link_fail_with_goodbye(struct mesh_link *link, const char *reason, con
 
 void mesh_link_fail(struct mesh_link *link, const char *format, ...)
 {
-    struct mesh_error cause;
+    char cause[sizeof link->error.message];
     va_list arguments;
     va_start(arguments, format);
-    mesh_vfail(&cause, MESH_PEER_UNAVAILABLE, format, arguments);
+    vsnprintf(cause, sizeof cause, format, arguments);
     va_end(arguments);
-    mesh_link_fail_with_goodbye(link, cause.message, NULL);
+    mesh_link_fail_with_goodbye(link, cause, NULL);
 }
 
 /* This bit of `users` says that the link is closed. The transport's `close` is run by whichever
@@ -164,8 +166,7 @@ bool mesh_link_pack_rkey(struct mesh_link *link, struct mesh_region *region, voi
 void mesh_link_notify_lanes(struct mesh_link *link)
 {
     for (unsigned i = 0; i < link->lane_count; i++)
-        if (link->lanes[i]->pollable.thread)
-            mesh_progress_notify(&link->lanes[i]->pollable);
+        mesh_progress_notify(&link->lanes[i]->pollable);
 }
 
 static bool is_waiting(struct mesh_link *link, int queue)
@@ -177,7 +178,7 @@ void mesh_link_push(struct mesh_link *link, int queue)
 {
     for (unsigned i = 0; i < link->lane_count && is_waiting(link, queue); i++) {
         struct mesh_lane *lane = link->lanes[i];
-        if (mesh_lane_serves(lane, queue) && lane->by_caller && lane->ops->post)
+        if (mesh_lane_serves(lane, queue) && lane->by_caller && lane->ops.post)
             mesh_lane_post(lane);
     }
     for (unsigned i = 0; i < link->lane_count && is_waiting(link, queue); i++) {

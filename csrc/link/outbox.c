@@ -1,7 +1,5 @@
 #include "link/outbox.h"
 
-#include <string.h>
-
 #include "link/link.h"
 #include "link/peer.h"
 
@@ -91,14 +89,11 @@ void mesh_outbox_close(struct mesh_link *link)
     finish_sent(am, &link->error);
 }
 
-bool mesh_outbox_note_ack(struct mesh_link *link, const struct mesh_frame *frame)
+bool mesh_outbox_note_ack(struct mesh_link *link, uint32_t ack)
 {
     struct mesh_peer *peer = link->peer;
     struct mesh_error error;
-    uint32_t ack;
-    if (frame->length != sizeof ack)
-        return false;
-    memcpy(&ack, frame->body, sizeof ack);
+
     if (ack == MESH_AM_EXPIRED)
         mesh_fail_timed_out(&error, peer);
     else if (ack != MESH_AM_ACCEPTED)

@@ -3,7 +3,6 @@
 #pragma once
 
 #include "link/am.h"
-#include "link/control.h"
 
 struct mesh_link;
 
@@ -20,5 +19,5 @@ void mesh_outbox_detach(struct mesh_link *link, const struct mesh_error *error);
 void mesh_outbox_close(struct mesh_link *link);
 
 /* Only the monitor thread may call these two. They return false if the frame is invalid. */
-bool mesh_outbox_note_ack(struct mesh_link *link, const struct mesh_frame *frame);
+bool mesh_outbox_note_ack(struct mesh_link *link, uint32_t ack);
 bool mesh_outbox_add_credit(struct mesh_link *link, struct mesh_credit credit);

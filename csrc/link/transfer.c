@@ -121,8 +121,7 @@ void mesh_transfer_abort(struct mesh_transfer *transfer, const struct mesh_error
         *transfer->error = *error;
     for (unsigned i = 0; transfer->users && link && i < link->lane_count; i++) {
         struct mesh_lane *lane = link->lanes[i];
-        if (lane->ops->abandon && !atomic_exchange(&lane->must_abandon, true) &&
-            lane->pollable.thread)
+        if (lane->ops.abandon && !atomic_exchange(&lane->must_abandon, true))
             mesh_progress_notify(&lane->pollable);
     }
     mesh_peer_dequeue(transfer->peer, transfer);

@@ -150,23 +150,12 @@ static enum verdict search_batch(const struct mesh_plan *plan, const struct mesh
     return sweep(ranges, plan->piece_count, culprit);
 }
 
-static uint64_t stride_of(const struct mesh_axis *axis, enum mesh_side side)
-{
-    return (uint64_t)llabs(axis->strides[side]);
-}
-
 /* Returns the distance from the axis's lowest index to its highest. */
 static uint64_t steps_of(const struct mesh_axis *axis, enum mesh_side side)
 {
-    const int64_t *blocks = axis->blocks[side];
-    if (!blocks)
-        return axis->count - 1;
-    int64_t least = blocks[0], most = blocks[0];
-    for (uint64_t i = 1; i < axis->count; i++) {
-        least = MESH_MIN(least, blocks[i]);
-        most = MESH_MAX(most, blocks[i]);
-    }
-    return (uint64_t)(most - least);
+    int64_t first, last;
+    mesh_axis_range(axis, side, &first, &last);
+    return (uint64_t)(last - first);
 }
 
 static enum verdict search_blocks(const struct mesh_axis *axis, enum mesh_side side)
@@ -191,10 +180,10 @@ static bool is_nested(const struct mesh_strided *strided, enum mesh_side side)
         steps[i] = steps_of(&strided->axes[i], side);
     for (unsigned i = 0; i < strided->rank; i++) {
         const struct mesh_axis *axis = &strided->axes[i];
-        uint64_t stride = stride_of(axis, side), inner = strided->length;
+        uint64_t stride = mesh_axis_stride(axis, side), inner = strided->length;
         for (unsigned other = 0; other < strided->rank; other++)
-            if (other != i && stride_of(&strided->axes[other], side) <= stride)
-                inner += steps[other] * stride_of(&strided->axes[other], side);
+            if (other != i && mesh_axis_stride(&strided->axes[other], side) <= stride)
+                inner += steps[other] * mesh_axis_stride(&strided->axes[other], side);
         if ((steps[i] && stride < inner) ||
             (axis->blocks[side] && search_blocks(axis, side) != DISJOINT))
             return false;
@@ -215,8 +204,9 @@ static bool find_phases(const struct range *extents, size_t count, enum mesh_sid
         uint64_t start = (extents[i].start - lowest) % period;
         uint64_t end = start + (strided ? strided->length : extents[i].piece->length);
         for (unsigned axis = 0; strided && axis < strided->rank; axis++)
-            if (stride_of(&strided->axes[axis], side) % period)
-                end += steps_of(&strided->axes[axis], side) * stride_of(&strided->axes[axis], side);
+            if (mesh_axis_stride(&strided->axes[axis], side) % period)
+                end += steps_of(&strided->axes[axis], side) *
+                       mesh_axis_stride(&strided->axes[axis], side);
         if (end > period)
             return false;
         phases[i] = (struct range){start, end, extents[i].start, extents[i].piece};
@@ -232,7 +222,7 @@ static bool phases_are_disjoint(const struct range *extents, size_t count, enum 
 {
     if (count == 1 || !rank)
         return count == 1;
-    uint64_t period = stride_of(axes, side);
+    uint64_t period = mesh_axis_stride(axes, side);
     struct range *ranges = period ? allocate(count) : NULL;
     if (!ranges || !find_phases(extents, count, side, period, ranges)) {
         free(ranges);

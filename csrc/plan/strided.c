@@ -11,20 +11,11 @@ static bool is_listed(const struct mesh_axis *axis)
     return axis->blocks[MESH_LOCAL];
 }
 
-static uint64_t magnitude(int64_t stride)
-{
-    return stride < 0 ? -(uint64_t)stride : (uint64_t)stride;
-}
-
 /* Widens the descriptor's range by one axis. Returns false on overflow. */
 static bool extend(struct mesh_strided *strided, const struct mesh_axis *axis, enum mesh_side side)
 {
-    const int64_t *blocks = axis->blocks[side];
-    int64_t first = blocks ? blocks[0] : 0, last = blocks ? blocks[0] : (int64_t)axis->count - 1;
-    for (uint64_t i = 1; blocks && i < axis->count; i++) {
-        first = MESH_MIN(first, blocks[i]);
-        last = MESH_MAX(last, blocks[i]);
-    }
+    int64_t first, last;
+    mesh_axis_range(axis, side, &first, &last);
     return !__builtin_mul_overflow(first, axis->strides[side], &first) &&
            !__builtin_mul_overflow(last, axis->strides[side], &last) &&
            !__builtin_add_overflow(strided->low[side], MESH_MIN(first, last),
@@ -57,8 +48,8 @@ static unsigned arrange(struct mesh_axis *axes, unsigned rank)
         if (axis.count == 1 && !is_listed(&axis))
             continue;
         unsigned at = kept++;
-        uint64_t stride = magnitude(axis.strides[MESH_REMOTE]);
-        for (; at && magnitude(axes[at - 1].strides[MESH_REMOTE]) < stride; at--)
+        uint64_t stride = mesh_axis_stride(&axis, MESH_REMOTE);
+        for (; at && mesh_axis_stride(&axes[at - 1], MESH_REMOTE) < stride; at--)
             axes[at] = axes[at - 1];
         axes[at] = axis;
     }

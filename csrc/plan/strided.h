@@ -32,6 +32,27 @@ struct mesh_stride_run {
     int64_t offsets[MESH_SIDES], strides[MESH_SIDES];
 };
 
+/* Finds the lowest and the highest index of an axis that has at least one step. */
+static inline void mesh_axis_range(const struct mesh_axis *axis, enum mesh_side side,
+                                   int64_t *first, int64_t *last)
+{
+    const int64_t *blocks = axis->blocks[side];
+    int64_t least = blocks ? blocks[0] : 0, most = blocks ? blocks[0] : (int64_t)axis->count - 1;
+    for (uint64_t i = 1; blocks && i < axis->count; i++) {
+        least = MESH_MIN(least, blocks[i]);
+        most = MESH_MAX(most, blocks[i]);
+    }
+    *first = least;
+    *last = most;
+}
+
+/* Returns the magnitude of an axis's stride. */
+static inline uint64_t mesh_axis_stride(const struct mesh_axis *axis, enum mesh_side side)
+{
+    int64_t stride = axis->strides[side];
+    return stride < 0 ? -(uint64_t)stride : (uint64_t)stride;
+}
+
 /* Joins elements into the longest pieces that both sides allow. It reorders `axes`, and the result
  * keeps pointing at their `blocks`. The caller frees the result. */
 struct mesh_strided *mesh_strided_new(uint64_t itemsize, struct mesh_axis *axes, unsigned rank,

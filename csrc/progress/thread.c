@@ -41,6 +41,8 @@ static void ring_doorbell(struct mesh_progress_thread *thread)
 static void add_to_wake_list(struct mesh_pollable *pollable, bool retire)
 {
     struct mesh_progress_thread *thread = pollable->thread;
+    if (!thread)
+        return;
     pthread_mutex_lock(&thread->lock);
     if (thread->is_running && !pollable->retired) {
         if (retire)

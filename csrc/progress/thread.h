@@ -66,7 +66,8 @@ bool mesh_progress_start(struct mesh_progress_thread *thread, struct mesh_error 
 /* Every pollable of the thread must have been retired. */
 void mesh_progress_stop(struct mesh_progress_thread *thread);
 
-/* Makes the thread look at the pollable soon. Any thread may call this and the next. */
+/* Makes the thread look at the pollable soon. Any thread may call this and the next, and both
+ * ignore a pollable without a thread. */
 void mesh_progress_notify(struct mesh_pollable *pollable);
 /* Makes the thread forget a pollable that has been closed. The thread retains it until then. */
 void mesh_progress_retire(struct mesh_pollable *pollable);

@@ -86,9 +86,7 @@ static bool copy_strided(const struct mesh_strided *strided, char *target, unsig
                 stride_run.length, target_gpu && source_gpu);
         piece += stride_run.count;
     }
-    bool ok = mesh_copier_finish(copier, error);
-    mesh_copier_release(copier);
-    return ok;
+    return mesh_copier_release(copier, error);
 }
 
 /* Arguments: target, target_gpu, source, source_gpu, itemsize, and a list of (count, target stride,

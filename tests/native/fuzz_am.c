@@ -76,9 +76,7 @@ static bool take(struct mesh_link *link, struct step step)
     case 0:
         return deliver(link, step);
     case 1:
-        return mesh_outbox_note_ack(
-            link,
-            &(struct mesh_frame){MESH_FRAME_ARRIVED, 4, (const char *)&(uint32_t){step.size}});
+        return mesh_outbox_note_ack(link, step.size);
     case 2:
         return mesh_outbox_add_credit(link, (struct mesh_credit){step.kind, step.size});
     case 3:

@@ -54,15 +54,21 @@ static int route(struct mesh_link *link, const struct mesh_plan *plan)
     return MESH_QUEUE_BULK;
 }
 
+static bool take_turn(struct mesh_link *link)
+{
+    struct mesh_pollable *pollable = &link->lanes[0]->pollable;
+    return pollable->ops->progress(pollable, false);
+}
+
 static void progress_until_idle(struct mesh_link *link)
 {
-    while (mesh_lane_progress(link->lanes[0], false))
+    while (take_turn(link))
         continue;
 }
 
 static void add_server(struct mesh_link *link, struct mesh_pipe *pipe)
 {
-    struct mesh_lane *lane = mesh_bytestream_server(pipe);
+    struct mesh_lane *lane = mesh_bytestream_server(pipe, NULL);
     lane->caller_only = true;
     mesh_link_add_lane(link, lane);
 }
@@ -89,7 +95,7 @@ static void play_initiator(struct mesh_link *link, struct mesh_pipe *pipe)
 
 static void add_client(struct mesh_link *link, struct mesh_pipe *pipe, uint32_t slice_bytes)
 {
-    struct mesh_lane *lane = mesh_bytestream_client(pipe, 3);
+    struct mesh_lane *lane = mesh_bytestream_client(pipe, 3, NULL);
     lane->queues = 1u << MESH_QUEUE_BULK;
     lane->caller_only = true;
     lane->depth = 4;
@@ -115,12 +121,12 @@ static void play_target(struct mesh_link *link, struct mesh_pipe *pipe,
         transfers[i] = start_transfer(i % 2 ? MESH_WRITE : MESH_READ, local, remote, 0, 0, PIECE,
                                       PIECES, NULL, MESH_NEVER);
     for (unsigned turn = 0; turn < turns_before_expiry; turn++)
-        mesh_lane_progress(link->lanes[0], false);
+        take_turn(link);
     for (int i = 0; i < TRANSFERS / 2; i++) {
         transfers[i]->deadline = 0;
         mesh_transfer_expire(transfers[i], mesh_now());
     }
-    mesh_lane_progress(link->lanes[0], false);
+    take_turn(link);
     for (int i = 0; i < TRANSFERS / 2 && !atomic_load(&link->failed); i++)
         CHECK(mesh_transfer_is_done(transfers[i]));
     progress_until_idle(link);

@@ -34,7 +34,7 @@ void mesh_rdma_bounce_copy(struct mesh_rdma_bounce *bounce, uint64_t offset,
 {
     struct mesh_piece piece;
     for (struct mesh_iter iter = mesh_slice_iter(slice); mesh_iter_next(&iter, &piece);) {
-        if (slice->transfer->plan.op == MESH_WRITE)
+        if (slice->op == MESH_WRITE)
             mesh_copy(bounce->bytes + offset, mesh_piece_local(&piece), piece.length);
         else
             mesh_copy(mesh_piece_local(&piece), bounce->bytes + offset, piece.length);

@@ -50,12 +50,6 @@ bool mesh_rdma_fail_to_register(struct mesh_error *error, const struct mesh_rdma
                      mesh_rdma_device_name(device), strerror(code));
 }
 
-bool mesh_rdma_set_nonblocking(int fd)
-{
-    int flags = fcntl(fd, F_GETFL);
-    return flags >= 0 && !fcntl(fd, F_SETFL, flags | O_NONBLOCK);
-}
-
 static void prepare_for_forks(void)
 {
     /* Kernels before 5.12 may move a pinned page away from the NIC on a fork. This fails, with
@@ -96,7 +90,7 @@ static struct ibv_context *open_by_name(const char *name, struct mesh_error *err
 
 static bool set_up(struct mesh_rdma_device *device, struct mesh_error *error)
 {
-    if (!mesh_rdma_set_nonblocking(device->context->async_fd))
+    if (fcntl(device->context->async_fd, F_SETFL, O_NONBLOCK))
         return mesh_rdma_fail(error, device, "fcntl", errno);
     int code = ibv_query_device(device->context, &device->limits);
     if (code)

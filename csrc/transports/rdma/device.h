@@ -46,8 +46,6 @@ bool mesh_rdma_fail(struct mesh_error *error, const struct mesh_rdma_device *dev
 bool mesh_rdma_fail_to_register(struct mesh_error *error, const struct mesh_rdma_device *device,
                                 const char *what, uint64_t bytes, int code);
 
-bool mesh_rdma_set_nonblocking(int fd);
-
 /* The most that one MR may cover. A larger region is registered as several, which are called
  * chunks. */
 static inline uint64_t mesh_rdma_chunk_bytes(const struct mesh_rdma_device *device)

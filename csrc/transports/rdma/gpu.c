@@ -84,7 +84,7 @@ void mesh_rdma_gpu_register(struct mesh_rdma_memh *memh, const struct mesh_regio
                             unsigned access)
 {
     memh->access_path = MESH_RDMA_STAGED;
-    const struct mesh_gpu *gpu = mesh_gpu_push(region->gpu, &(struct mesh_error){0});
+    const struct mesh_gpu *gpu = mesh_gpu_push(region->gpu, NULL);
     if (!gpu)
         return; /* Staging meets the same error, and reports it. */
     if ((gpu->orders_writes || gpu->can_flush_writes) && !is_managed(region) &&

@@ -67,7 +67,7 @@ static uint64_t locate(uint64_t offset, uint64_t chunk_bytes, uint64_t *length)
 static void append_piece(struct rdma_lane *self, enum ibv_wr_opcode opcode, struct mesh_piece piece,
                          struct mesh_region *local)
 {
-    const struct mesh_rdma_memh *memh = (void *)mesh_region_memh(local, self->pair->device);
+    const struct mesh_rdma_memh *memh = mesh_rdma_memh_of(local, self->pair->device);
     const struct mesh_rdma_rkey *remote = (void *)piece.pair->remote->rkey;
     while (piece.length) {
         uint64_t length = piece.length;
@@ -131,7 +131,7 @@ static void complete_oldest(struct rdma_lane *self)
 {
     const struct mesh_slice *slice = mesh_lane_oldest(&self->lane);
     struct mesh_rdma_bounce *bounce = bounce_for(self, slice);
-    if (bounce && slice->transfer->plan.op == MESH_READ)
+    if (bounce && slice->op == MESH_READ)
         mesh_rdma_bounce_copy(bounce, mesh_rdma_bounce_offset(self->bounces_ended), slice);
     self->bounces_ended += bounce != NULL;
     self->free_slots += (uint32_t)slice->transport_data;
@@ -143,7 +143,7 @@ static void complete_oldest(struct rdma_lane *self)
 
 static bool post_slice(struct rdma_lane *self, struct mesh_slice *slice)
 {
-    bool writes = slice->transfer->plan.op == MESH_WRITE;
+    bool writes = slice->op == MESH_WRITE;
     self->chained = 0;
     self->has_posted_since_fence = true;
     append_slice(self, writes ? IBV_WR_RDMA_WRITE : IBV_WR_RDMA_READ, slice);
@@ -244,7 +244,7 @@ static void close_lane(struct mesh_lane *lane)
 
 struct mesh_lane *mesh_rdma_lane(struct mesh_rdma_queue_pair *pair, unsigned rail)
 {
-    static const struct mesh_lane_ops ops = {progress, post, arm, NULL, close_lane};
+
     /* A slice within all these limits needs no more splitting for size, and each of its pieces
      * crosses at most one chunk boundary on each side. */
     uint64_t largest = MESH_MIN(MESH_MIN(pair->here.max_message, pair->there.max_message),
@@ -253,7 +253,7 @@ struct mesh_lane *mesh_rdma_lane(struct mesh_rdma_queue_pair *pair, unsigned rai
     self->pair = pair;
     self->rail = rail;
     self->free_slots = pair->send_slots;
-    self->lane.ops = &ops;
+    self->lane.ops = (struct mesh_lane_ops){progress, post, arm, NULL, close_lane};
     self->lane.fd = pair->channel->fd;
     self->lane.by_caller = self->lane.needs_fences = true;
     self->lane.depth = SLICES_IN_FLIGHT;

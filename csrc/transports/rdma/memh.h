@@ -26,3 +26,10 @@ struct mesh_rdma_memh {
 
 /* Deregisters the chunks, and leaves the handle with none. */
 void mesh_rdma_drop_chunks(struct mesh_rdma_memh *memh);
+
+/* Returns null if the region is not registered with the device. */
+static inline struct mesh_rdma_memh *mesh_rdma_memh_of(struct mesh_region *region,
+                                                       const struct mesh_rdma_device *device)
+{
+    return (struct mesh_rdma_memh *)mesh_region_memh(region, device);
+}

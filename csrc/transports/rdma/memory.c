@@ -74,7 +74,7 @@ bool mesh_rdma_register(struct mesh_link *base, struct mesh_region *region,
     pthread_mutex_lock(&region->memh_lock);
     for (unsigned rail = 0; ok && rail < link->rail_count; rail++) {
         struct mesh_rdma_device *device = link->rails[rail].device;
-        if (mesh_region_memh(region, device))
+        if (mesh_rdma_memh_of(region, device))
             continue;
         made[count] = make_memh(device, region, error);
         ok = made[count] != NULL;
@@ -103,9 +103,7 @@ enum mesh_rdma_access_path mesh_rdma_access_path_of(const struct mesh_rdma_link 
     enum mesh_rdma_access_path access_path = MESH_RDMA_HOST;
     for (unsigned rail = 0; region->gpu && rail < link->rail_count; rail++)
         access_path =
-            MESH_MAX(access_path,
-                     ((struct mesh_rdma_memh *)mesh_region_memh(region, link->rails[rail].device))
-                         ->access_path);
+            MESH_MAX(access_path, mesh_rdma_memh_of(region, link->rails[rail].device)->access_path);
     return access_path;
 }
 
@@ -117,7 +115,7 @@ void *mesh_rdma_pack_rkey(struct mesh_link *base, struct mesh_region *region, si
     unsigned rails = access_path == MESH_RDMA_STAGED ? 0 : link->rail_count;
     *length = sizeof(struct packed_rkey);
     for (unsigned rail = 0; rail < rails; rail++) {
-        memhs[rail] = (struct mesh_rdma_memh *)mesh_region_memh(region, link->rails[rail].device);
+        memhs[rail] = mesh_rdma_memh_of(region, link->rails[rail].device);
         *length += memhs[rail]->chunk_count * sizeof(uint32_t);
     }
     struct packed_rkey *packed = mesh_alloc_zeroed(*length);

@@ -1,6 +1,7 @@
 #include "transports/rdma/queue_pair.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <poll.h>
 #include <stdlib.h>
 #include <string.h>
@@ -35,7 +36,7 @@ static bool create_queues(struct mesh_rdma_queue_pair *pair, struct mesh_error *
         MESH_MIN(SEND_SLOTS, MESH_MIN(device->limits.max_qp_wr, device->limits.max_cqe - 1));
     if (!(pair->channel = ibv_create_comp_channel(device->context)))
         return mesh_rdma_fail(error, device, "ibv_create_comp_channel", errno);
-    if (!mesh_rdma_set_nonblocking(mesh_fd_own(pair->channel->fd)))
+    if (fcntl(mesh_fd_own(pair->channel->fd), F_SETFL, O_NONBLOCK))
         return mesh_rdma_fail(error, device, "fcntl", errno);
     static atomic_uint queues_made; /* This spreads the queues' interrupts over the cores. */
     int vector = (int)(queues_made++ % (unsigned)MESH_MAX(device->context->num_comp_vectors, 1));

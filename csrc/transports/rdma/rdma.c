@@ -59,9 +59,7 @@ static int queue_near_gpu(const struct mesh_rdma_link *link, struct mesh_region 
     int queue = MESH_QUEUE_BULK;
     unsigned best = 0;
     for (unsigned rail = 0; rail < link->rail_count; rail++) {
-        unsigned closeness =
-            ((struct mesh_rdma_memh *)mesh_region_memh(region, link->rails[rail].device))
-                ->closeness;
+        unsigned closeness = mesh_rdma_memh_of(region, link->rails[rail].device)->closeness;
         if (closeness >= best)
             queue = closeness > best ? FIRST_RAIL_QUEUE + (int)rail : MESH_QUEUE_BULK;
         best = MESH_MAX(best, closeness);
@@ -78,9 +76,7 @@ static int route(struct mesh_link *base, const struct mesh_plan *plan)
         return MESH_QUEUE_EXPRESS;
     if (plan->pieces->pair->local->gpu)
         return queue_near_gpu(link, plan->pieces->pair->local);
-    int node =
-        ((struct mesh_rdma_memh *)mesh_region_memh(plan->pieces->pair->local, link->rails->device))
-            ->numa_node;
+    int node = mesh_rdma_memh_of(plan->pieces->pair->local, link->rails->device)->numa_node;
     bool has_near_rail = link->numa_nodes & bit_of_node(node);
     return has_near_rail && plan->bytes <= NEAR_BYTES ? FIRST_NUMA_QUEUE + node : MESH_QUEUE_BULK;
 }
@@ -102,7 +98,7 @@ static bool is_ready(struct mesh_link *base, const struct mesh_plan *plan)
         return atomic_load(&link->bounce);
     for (size_t i = 0; i < plan->pair_count; i++)
         for (unsigned rail = 0; rail < link->rail_count; rail++)
-            if (!mesh_region_memh(plan->pairs[i].local, link->rails[rail].device))
+            if (!mesh_rdma_memh_of(plan->pairs[i].local, link->rails[rail].device))
                 return false;
     for (size_t i = 0; plan->gpus && !link->can_stage && i < plan->pair_count; i++)
         if (mesh_rdma_access_path_of(link, plan->pairs[i].local) == MESH_RDMA_STAGED)
@@ -169,10 +165,10 @@ bool mesh_rdma_link_add_pipe(struct mesh_link *link, struct mesh_rdma_queue_pair
     struct mesh_pipe *pipe = mesh_rdma_pipe(pair, error);
     if (!pipe)
         return false;
-    struct mesh_lane *lane = is_client ? mesh_bytestream_client(pipe, STAGED_SLICE_PIECES)
-                                       : mesh_bytestream_server(pipe);
+    struct mesh_lane *lane = is_client ? mesh_bytestream_client(pipe, STAGED_SLICE_PIECES, error)
+                                       : mesh_bytestream_server(pipe, error);
     if (!lane)
-        return mesh_fail(error, MESH_TRANSPORT_UNAVAILABLE, "no memory for a lane's buffers");
+        return false;
     if (is_client) {
         lane->queues = 1u << QUEUE_STAGED_EXPRESS | 1u << QUEUE_STAGED_BULK;
         lane->by_caller = true;

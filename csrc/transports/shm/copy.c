@@ -32,13 +32,10 @@ static int copy_by_cma(pid_t pid, enum mesh_op op, struct iovec *here, struct io
         if (moved <= 0)
             return moved ? errno : EFAULT;
         /* A short count can end in the middle of a piece. */
-        size_t left = (size_t)moved;
-        for (; count && left >= here->iov_len; here++, there++, count--)
-            left -= here->iov_len;
-        if (left) {
-            *here = (struct iovec){(char *)here->iov_base + left, here->iov_len - left};
-            *there = (struct iovec){(char *)there->iov_base + left, here->iov_len};
-        }
+        unsigned done = mesh_iovec_advance(here, (size_t)moved);
+        here += done;
+        if ((count -= done))
+            there += mesh_iovec_advance(there, (size_t)moved);
     }
     return 0;
 }
@@ -57,7 +54,7 @@ static int copy_slice(struct copy_lane *self, pid_t pid, const struct mesh_slice
 {
     if (mesh_lane_serves(&self->lane, MESH_QUEUE_DEVICE_BULK))
         return mesh_shm_gpu_copy(slice, error) ? 0 : ENODEV;
-    enum mesh_op op = slice->transfer->plan.op;
+    enum mesh_op op = slice->op;
     size_t unmapped = 0;
     struct mesh_piece piece;
     for (struct mesh_iter iter = mesh_slice_iter(slice); mesh_iter_next(&iter, &piece);) {
@@ -151,17 +148,16 @@ static void post(struct mesh_lane *lane)
 
 static void close_lane(struct mesh_lane *lane)
 {
-    mesh_bounce_free(&((struct copy_lane *)lane)->bounce);
+    free(((struct copy_lane *)lane)->bounce.bytes);
 }
 
 struct mesh_lane *mesh_shm_copy_lane(unsigned slot, bool posts)
 {
-    static const struct mesh_lane_ops posting = {
-        .progress = progress, .post = post, .close = close_lane};
-    static const struct mesh_lane_ops plain = {.progress = progress, .close = close_lane};
+
     struct copy_lane *self = mesh_alloc_zeroed(sizeof *self);
     self->slot = slot;
-    self->lane.ops = posts ? &posting : &plain;
+    self->lane.ops = (struct mesh_lane_ops){
+        .progress = progress, .post = posts ? post : NULL, .close = close_lane};
     self->lane.fd = -1;
     self->lane.depth = 1;
     self->lane.window = self->lane.slice_bytes = SLICE_BYTES;

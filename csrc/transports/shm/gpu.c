@@ -19,11 +19,11 @@ void mesh_shm_gpu_pack_rkey(const struct mesh_region *region,
                             struct mesh_shm_gpu_packed_rkey *packed)
 {
     /* A region without an IPC handle, such as remappable memory, is staged. */
-    struct mesh_error unused;
+
     cu_pointer address = (uintptr_t)region->base, base;
     size_t length;
     packed->process = this_process();
-    if (!region->length || !mesh_gpu_push(region->gpu, &unused))
+    if (!region->length || !mesh_gpu_push(region->gpu, NULL))
         return;
     packed->has_handle = !mesh_cuda.cuMemGetAddressRange_v2(&base, &length, address) &&
                          mesh_range_fits(address - base, region->length, length) &&
@@ -32,18 +32,13 @@ void mesh_shm_gpu_pack_rkey(const struct mesh_region *region,
     mesh_cuda_pop();
 }
 
-static void unmap(unsigned gpu, cu_pointer base)
+void mesh_shm_gpu_unmap(unsigned gpu, cu_pointer base)
 {
     /* If the push fails, the mapping has died with its context. */
-    if (base && mesh_gpu_push(gpu, &(struct mesh_error){0})) {
+    if (base && mesh_gpu_push(gpu, NULL)) {
         mesh_cuda.cuIpcCloseMemHandle(base);
         mesh_cuda_pop();
     }
-}
-
-void mesh_shm_gpu_unmap(struct mesh_shm_gpu_rkey *rkey)
-{
-    unmap(rkey->gpu, rkey->base);
 }
 
 /* Returns null unless both sides are on a GPU. */
@@ -87,7 +82,7 @@ static void map(struct mesh_link *link, const struct mesh_pair *pair)
     if (!is_due)
         return;
 
-    if (mesh_gpu_push(gpu, &(struct mesh_error){0})) {
+    if (mesh_gpu_push(gpu, NULL)) {
         if (mesh_cuda.cuIpcOpenMemHandle_v2(&base, handle, MESH_CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS))
             base = 0;
         mesh_cuda_pop();
@@ -99,7 +94,7 @@ static void map(struct mesh_link *link, const struct mesh_pair *pair)
     }
     pthread_mutex_unlock(&peer->lock);
     if (!is_due)
-        unmap(gpu, base);
+        mesh_shm_gpu_unmap(gpu, base);
 }
 
 bool mesh_shm_gpu_prepare(struct mesh_link *link, const struct mesh_plan *plan,
@@ -133,7 +128,7 @@ const char *mesh_shm_gpu_path(struct mesh_link *link, const struct mesh_plan *pl
 bool mesh_shm_gpu_copy(const struct mesh_slice *slice, struct mesh_error *error)
 {
     struct mesh_copier *copier = mesh_copier_acquire();
-    bool reads = slice->transfer->plan.op == MESH_READ;
+    bool reads = slice->op == MESH_READ;
     struct mesh_piece piece;
     for (struct mesh_iter iter = mesh_slice_iter(slice); mesh_iter_next(&iter, &piece);) {
         const struct mesh_shm_rkey *remote = rkey_of(piece.pair);
@@ -143,7 +138,5 @@ bool mesh_shm_gpu_copy(const struct mesh_slice *slice, struct mesh_error *error)
         mesh_copier_add(copier, piece.pair->local->gpu, reads ? here : there, reads ? there : here,
                         piece.length, true);
     }
-    bool ok = mesh_copier_finish(copier, error);
-    mesh_copier_release(copier);
-    return ok;
+    return mesh_copier_release(copier, error);
 }

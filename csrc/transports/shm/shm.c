@@ -39,7 +39,7 @@ static void release_rkey(struct mesh_rkey *base)
     struct mesh_shm_rkey *rkey = (struct mesh_shm_rkey *)base;
     if (rkey->mapping)
         munmap(rkey->mapping, rkey->length);
-    mesh_shm_gpu_unmap(&rkey->device);
+    mesh_shm_gpu_unmap(rkey->device.gpu, rkey->device.base);
     free(rkey);
 }
 
@@ -187,10 +187,11 @@ static void add_copy_lanes(struct mesh_link *link)
     mesh_link_add_lane(link, device);
 }
 
-static bool add_ring_lanes(struct mesh_shm_link *link)
+static bool add_ring_lanes(struct mesh_shm_link *link, struct mesh_error *error)
 {
     struct mesh_lane *client = mesh_bytestream_client(
-        mesh_ring_pipe(&link->guard->duplex, MESH_RING_CLIENT, link->doorbells), RING_SLICE_PIECES);
+        mesh_ring_pipe(&link->guard->duplex, MESH_RING_CLIENT, link->doorbells), RING_SLICE_PIECES,
+        error);
     if (!client)
         return false;
     client->queues = 1u << MESH_QUEUE_RING_EXPRESS | 1u << MESH_QUEUE_RING_BULK;
@@ -201,7 +202,7 @@ static bool add_ring_lanes(struct mesh_shm_link *link)
     mesh_link_add_lane(&link->link, client);
 
     struct mesh_lane *server = mesh_bytestream_server(
-        mesh_ring_pipe(&link->own_guard->duplex, MESH_RING_SERVER, link->own_doorbells));
+        mesh_ring_pipe(&link->own_guard->duplex, MESH_RING_SERVER, link->own_doorbells), error);
     if (server)
         mesh_link_add_lane(&link->link, server);
     return server;
@@ -222,6 +223,5 @@ bool mesh_shm_link_join(struct mesh_shm_link *link, int socket, const int fds[ME
     *probe_error = probe_cma(pid, link->guard);
     link->pid = *probe_error ? 0 : pid;
     add_copy_lanes(&link->link);
-    return add_ring_lanes(link) ||
-           mesh_fail(error, MESH_TRANSPORT_UNAVAILABLE, "no memory for a lane's buffers");
+    return add_ring_lanes(link, error);
 }

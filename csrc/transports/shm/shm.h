@@ -17,9 +17,9 @@ enum {
     MESH_SHM_CLIENT_DOORBELL,
     MESH_SHM_SERVER_DOORBELL,
     MESH_SHM_LIVENESS,
-    MESH_SHM_ARENA
+    MESH_SHM_ARENA,
+    MESH_SHM_FDS,
 };
-enum { MESH_SHM_FDS = MESH_SHM_ARENA + 1 };
 
 /* Sets `*link` even on failure, and the caller must then close it. */
 bool mesh_shm_link_new(struct mesh_peer *peer, struct mesh_shm_link **link,

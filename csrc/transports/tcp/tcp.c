@@ -71,11 +71,8 @@ static struct mesh_lane *open_lane(int socket, bool is_client, struct mesh_error
     avoid_pacing_nearby(fd);
     struct mesh_pipe model = {&ops, fd, true, PACK_BELOW, READ_AHEAD, WORTH_RECEIVING};
     struct mesh_pipe *pipe = mesh_alloc_copy(&model, sizeof model);
-    struct mesh_lane *lane =
-        is_client ? mesh_bytestream_client(pipe, SLICE_PIECES) : mesh_bytestream_server(pipe);
-    if (!lane)
-        mesh_fail(error, MESH_TRANSPORT_UNAVAILABLE, "no memory for a lane's buffers");
-    return lane;
+    return is_client ? mesh_bytestream_client(pipe, SLICE_PIECES, error)
+                     : mesh_bytestream_server(pipe, error);
 }
 
 bool mesh_tcp_add_sockets(struct mesh_link *link, int outbound, int inbound,
