@@ -37,5 +37,4 @@ struct mesh_error {
  * A null `error` discards the reason. */
 bool mesh_fail(struct mesh_error *error, enum mesh_status status, const char *format, ...)
     MESH_PRINTF(3);
-
 bool mesh_fail_call(struct mesh_error *error, enum mesh_status status, const char *call, int code);

@@ -3,6 +3,7 @@
 
 #include <stdbool.h>
 #include <stddef.h>
+#include <stdlib.h>
 
 struct mesh_list {
     struct mesh_list *prev, *next;
@@ -44,4 +45,14 @@ static inline void mesh_list_remove(struct mesh_list *node)
     node->prev->next = node->next;
     node->next->prev = node->prev;
     mesh_list_init(node);
+}
+
+/* Empties a list whose items come from malloc, and have their node as their first member. */
+static inline void mesh_list_free_all(struct mesh_list *head)
+{
+    for (struct mesh_list *node = head->next, *next; node != head; node = next) {
+        next = node->next;
+        free(node);
+    }
+    mesh_list_init(head);
 }

@@ -73,7 +73,7 @@ static inline char *mesh_channel_next_head(struct mesh_channel *channel)
 }
 
 /* When the channel has room, one frame may be added: first its head, and then pieces that total
- * `bytes`. */
+ * `bytes`. Here and below, `gpu` is the device that holds a piece, or 0 for the host. */
 char *mesh_channel_add_head(struct mesh_channel *channel, size_t length, uint64_t bytes);
 void mesh_channel_add_piece(struct mesh_channel *channel, unsigned gpu, char *bytes, size_t length);
 void mesh_channel_flush(struct mesh_channel *channel);

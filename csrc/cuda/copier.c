@@ -57,7 +57,6 @@ bool mesh_copier_release(struct mesh_copier *copier, struct mesh_error *error)
 /* The reason for a failure does not matter, since pageable memory also works, only more slowly. */
 static bool allocate_pinned(struct mesh_copier *copier, unsigned gpu)
 {
-
     void *memory;
     if (!mesh_gpu_push(gpu, NULL))
         return false;

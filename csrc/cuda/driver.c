@@ -81,27 +81,22 @@ static int attribute_of(int device, cu_enum attribute)
     return mesh_cuda.cuDeviceGetAttribute(&value, attribute, device) ? 0 : value;
 }
 
-static bool find_device(unsigned gpu, int *device, struct mesh_error *error)
+bool mesh_gpu_describe(unsigned gpu, struct mesh_gpu *facts, struct mesh_error *error)
 {
-    int count;
+    int count, device;
     if (!mesh_cuda_load(error) || !MESH_CUDA(error, cuDeviceGetCount, &count))
         return false;
     if (gpu > (unsigned)count || gpu >= MESH_MAX_GPUS)
         return mesh_fail(error, MESH_REGISTRATION_FAILED,
                          "there is no device 'cuda:%u': this process can use %d", gpu - 1,
                          MESH_MIN(count, MESH_MAX_GPUS - 1));
-    return MESH_CUDA(error, cuDeviceGet, device, (int)gpu - 1);
-}
-
-bool mesh_gpu_describe(unsigned gpu, struct mesh_gpu *facts, struct mesh_error *error)
-{
-    int device;
-    if (!find_device(gpu, &device, error))
+    if (!MESH_CUDA(error, cuDeviceGet, &device, (int)gpu - 1))
         return false;
     int ordering = attribute_of(device, MESH_CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING);
     int flushes =
         attribute_of(device, MESH_CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS);
     *facts = (struct mesh_gpu){
+        .device = device,
         .has_dma_buf = mesh_cuda.cuMemGetHandleForAddressRange &&
                        attribute_of(device, MESH_CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED),
         .orders_writes = ordering >= MESH_CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER,
@@ -115,9 +110,8 @@ bool mesh_gpu_describe(unsigned gpu, struct mesh_gpu *facts, struct mesh_error *
 static bool open_gpu(unsigned gpu, struct mesh_error *error)
 {
     struct mesh_gpu facts;
-    int device;
-    if (!mesh_gpu_describe(gpu, &facts, error) || !find_device(gpu, &device, error) ||
-        !MESH_CUDA(error, cuDevicePrimaryCtxRetain, &facts.context, device))
+    if (!mesh_gpu_describe(gpu, &facts, error) ||
+        !MESH_CUDA(error, cuDevicePrimaryCtxRetain, &facts.context, facts.device))
         return false;
     pthread_mutex_lock(&lock);
     if (!atomic_load(&is_open[gpu]))

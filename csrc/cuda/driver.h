@@ -15,6 +15,7 @@ extern struct mesh_cuda_calls {
 #undef MESH_DECLARE
 
 struct mesh_gpu {
+    int device; /* the driver's handle */
     cu_context context;
     char name[96], bus_id[16];
     bool has_dma_buf;

@@ -18,7 +18,7 @@ static void destroy(struct mesh_context *context)
     free(context->regions.by_address);
     mesh_inbox_free(context->inbox);
     free(context->deadlines.heap);
-    mesh_deliveries_free(&context->deliveries);
+    mesh_list_free_all(&context->deliveries.losses);
     free(MESH_OWNER(context, struct engine, context));
 }
 

@@ -13,12 +13,6 @@ void mesh_deliveries_init(struct mesh_deliveries *deliveries)
     mesh_list_init(&deliveries->losses);
 }
 
-void mesh_deliveries_free(struct mesh_deliveries *deliveries)
-{
-    MESH_LIST_EACH(struct mesh_loss, loss, &deliveries->losses, node)
-    free(loss);
-}
-
 void mesh_deliveries_begin_closing(struct mesh_deliveries *deliveries)
 {
     pthread_mutex_lock(&deliveries->lock);

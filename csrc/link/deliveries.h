@@ -27,8 +27,6 @@ struct mesh_deliveries {
 };
 
 void mesh_deliveries_init(struct mesh_deliveries *deliveries);
-void mesh_deliveries_free(struct mesh_deliveries *deliveries);
-
 void mesh_deliveries_begin_closing(struct mesh_deliveries *deliveries);
 
 /* Call the first just before a delivery starts, and the second just before it is done. */

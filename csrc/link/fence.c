@@ -46,9 +46,3 @@ void mesh_fence_pass(struct mesh_lane *lane, uint64_t number)
     send_due(lane->link);
     pthread_mutex_unlock(&lane->link->peer->lock);
 }
-
-void mesh_fences_free(struct mesh_fences *fences)
-{
-    MESH_LIST_EACH(struct release, release, &fences->releases, node)
-    free(release);
-}

@@ -23,4 +23,3 @@ void mesh_fence_release(struct mesh_link *link, uint64_t region);
 /* A transport calls this, under the lane's lock, when nothing that the lane posted before `asked`
  * reached `number` can still arrive. */
 void mesh_fence_pass(struct mesh_lane *lane, uint64_t number);
-void mesh_fences_free(struct mesh_fences *fences);

@@ -133,7 +133,7 @@ void mesh_link_unref(struct mesh_link *link)
         link->transport->destroy(link);
     for (unsigned i = 0; i < link->lane_count; i++)
         mesh_lane_free(link->lanes[i]);
-    mesh_fences_free(&link->fences);
+    mesh_list_free_all(&link->fences.releases);
     mesh_control_close(&link->control);
     mesh_peer_unref(link->peer);
     free(link);

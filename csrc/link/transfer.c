@@ -179,8 +179,6 @@ void mesh_transfer_expire(struct mesh_transfer *transfer, uint64_t now)
 
 bool mesh_transfer_uses_memory(struct mesh_transfer *transfer)
 {
-    if (mesh_transfer_is_done(transfer))
-        return false;
     pthread_mutex_lock(&transfer->peer->lock);
     bool uses_memory = transfer->plan.pair_count;
     pthread_mutex_unlock(&transfer->peer->lock);

@@ -73,7 +73,7 @@ bool mesh_transfer_cancel(struct mesh_transfer *transfer);
 /* The monitor thread calls this when the transfer's deadline has come. */
 void mesh_transfer_expire(struct mesh_transfer *transfer, uint64_t now);
 void mesh_fail_timed_out(struct mesh_error *error, const struct mesh_peer *peer);
-/* Whether a lane may still touch the transfer's local memory. */
+/* Whether a lane may still touch the local memory of a transfer that has been queued. */
 bool mesh_transfer_uses_memory(struct mesh_transfer *transfer);
 
 static inline bool mesh_transfer_is_done(struct mesh_transfer *transfer)

@@ -16,9 +16,7 @@ bool mesh_events_init(struct mesh_events *events, struct mesh_error *error)
 void mesh_events_close(struct mesh_events *events)
 {
     pthread_mutex_lock(&events->lock);
-    MESH_LIST_EACH(struct mesh_event, event, &events->pending, node)
-    free(event);
-    mesh_list_init(&events->pending);
+    mesh_list_free_all(&events->pending);
     mesh_fd_close(&events->doorbell);
     pthread_mutex_unlock(&events->lock);
 }

@@ -30,8 +30,11 @@ struct mesh_python_api {
         PyEval_RestoreThread(saved_);                                                              \
     } while (0)
 
-/* Method tables hold every signature under one type. */
-#define MESH_METHOD(function) ((PyCFunction)(void (*)(void))(function))
+/* An entry of a method table, which holds every signature under one type, and an entry of a table
+ * of read-only attributes. The flags of a method follow its function. A docstring may come last. */
+#define MESH_METHOD(name, function, ...)                                                           \
+    {name, (PyCFunction)(void (*)(void))function, .ml_flags = __VA_ARGS__}
+#define MESH_GETTER(name, function, ...) {name, (getter)function, .set = NULL, __VA_ARGS__}
 
 #define MESH_INTERNAL_TYPE (Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION)
 

@@ -175,14 +175,14 @@ static PyObject *query_events(PyObject *module, PyObject *capsule)
 }
 
 PyMethodDef cuda_functions[] = {
-    {"is_cuda_in_process", is_cuda_in_process, METH_NOARGS, NULL},
-    {"locate_gpu", locate_gpu, METH_VARARGS, NULL},
-    {"describe_gpu", describe_gpu, METH_VARARGS, NULL},
-    {"allocate_on_gpu", allocate_on_gpu, METH_VARARGS, NULL},
-    {"free_on_gpu", free_on_gpu, METH_VARARGS, NULL},
-    {"copy_with_gpu", copy_with_gpu, METH_VARARGS, NULL},
-    {"set_stream_resolver", set_stream_resolver, METH_O, NULL},
-    {"record_events", record_events, METH_VARARGS, NULL},
-    {"query_events", query_events, METH_O, NULL},
+    MESH_METHOD("is_cuda_in_process", is_cuda_in_process, METH_NOARGS),
+    MESH_METHOD("locate_gpu", locate_gpu, METH_VARARGS),
+    MESH_METHOD("describe_gpu", describe_gpu, METH_VARARGS),
+    MESH_METHOD("allocate_on_gpu", allocate_on_gpu, METH_VARARGS),
+    MESH_METHOD("free_on_gpu", free_on_gpu, METH_VARARGS),
+    MESH_METHOD("copy_with_gpu", copy_with_gpu, METH_VARARGS),
+    MESH_METHOD("set_stream_resolver", set_stream_resolver, METH_O),
+    MESH_METHOD("record_events", record_events, METH_VARARGS),
+    MESH_METHOD("query_events", query_events, METH_O),
     {0},
 };

@@ -93,16 +93,16 @@ static PyObject *forget_holds(PyObject *module, PyObject *unused)
 }
 
 PyMethodDef hold_functions[] = {
-    {"hold", MESH_METHOD(hold), METH_FASTCALL, NULL},
-    {"hold_storage", MESH_METHOD(hold_storage), METH_FASTCALL, NULL},
-    {"is_held", is_held, METH_O, NULL},
-    {"forget_holds", forget_holds, METH_NOARGS, NULL},
+    MESH_METHOD("hold", hold, METH_FASTCALL),
+    MESH_METHOD("hold_storage", hold_storage, METH_FASTCALL),
+    MESH_METHOD("is_held", is_held, METH_O),
+    MESH_METHOD("forget_holds", forget_holds, METH_NOARGS),
     {0},
 };
 
 static PyMethodDef methods[] = {
-    {"copy", MESH_METHOD(hold_copy), METH_NOARGS, NULL},
-    {"release", MESH_METHOD(hold_release), METH_NOARGS, NULL},
+    MESH_METHOD("copy", hold_copy, METH_NOARGS),
+    MESH_METHOD("release", hold_release, METH_NOARGS),
     {0},
 };
 

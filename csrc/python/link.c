@@ -156,22 +156,22 @@ static PyObject *link_registers_memory(LinkObject *self, void *unused)
 }
 
 static PyMethodDef methods[] = {
-    {"start", MESH_METHOD(link_start), METH_VARARGS, NULL},
-    {"attach", MESH_METHOD(link_attach), METH_NOARGS, NULL},
-    {"drain", MESH_METHOD(link_drain), METH_NOARGS, NULL},
-    {"send", MESH_METHOD(link_send), METH_O, NULL},
-    {"revoke", MESH_METHOD(link_revoke), METH_VARARGS, NULL},
-    {"close", MESH_METHOD(link_close), METH_VARARGS, NULL},
-    {"is_quiesced", MESH_METHOD(link_is_quiesced), METH_NOARGS, NULL},
-    {"pack_rkey", MESH_METHOD(link_pack_rkey), METH_VARARGS, NULL},
-    {"unpack_rkey", MESH_METHOD(link_unpack_rkey), METH_VARARGS, NULL},
+    MESH_METHOD("start", link_start, METH_VARARGS),
+    MESH_METHOD("attach", link_attach, METH_NOARGS),
+    MESH_METHOD("drain", link_drain, METH_NOARGS),
+    MESH_METHOD("send", link_send, METH_O),
+    MESH_METHOD("revoke", link_revoke, METH_VARARGS),
+    MESH_METHOD("close", link_close, METH_VARARGS),
+    MESH_METHOD("is_quiesced", link_is_quiesced, METH_NOARGS),
+    MESH_METHOD("pack_rkey", link_pack_rkey, METH_VARARGS),
+    MESH_METHOD("unpack_rkey", link_unpack_rkey, METH_VARARGS),
     {0},
 };
 
 static PyGetSetDef fields[] = {
-    {"id", (getter)link_id, NULL, NULL, NULL},
-    {"failure", (getter)link_failure, NULL, NULL, NULL},
-    {"registers_memory", (getter)link_registers_memory, NULL, NULL, NULL},
+    MESH_GETTER("id", link_id),
+    MESH_GETTER("failure", link_failure),
+    MESH_GETTER("registers_memory", link_registers_memory),
     {0},
 };
 

@@ -69,12 +69,12 @@ static PyObject *punch_hole(PyObject *module, PyObject *arguments)
 }
 
 static PyMethodDef functions[] = {
-    {"usable_cores", usable_cores, METH_NOARGS, NULL},
-    {"probe_memory", probe_memory, METH_VARARGS, NULL},
-    {"view_memory", view_memory, METH_VARARGS, NULL},
-    {"punch_hole", punch_hole, METH_VARARGS, NULL},
-    {"extremes", find_extremes, METH_O, NULL},
-    {"buffer_address", buffer_address, METH_O, NULL},
+    MESH_METHOD("usable_cores", usable_cores, METH_NOARGS),
+    MESH_METHOD("probe_memory", probe_memory, METH_VARARGS),
+    MESH_METHOD("view_memory", view_memory, METH_VARARGS),
+    MESH_METHOD("punch_hole", punch_hole, METH_VARARGS),
+    MESH_METHOD("extremes", find_extremes, METH_O),
+    MESH_METHOD("buffer_address", buffer_address, METH_O),
     {0},
 };
 

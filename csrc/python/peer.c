@@ -150,20 +150,20 @@ static PyObject *peer_is_busy(PeerObject *self, void *unused)
 }
 
 static PyMethodDef methods[] = {
-    {"adopt", MESH_METHOD(peer_adopt), METH_VARARGS, NULL},
-    {"forget", MESH_METHOD(peer_forget), METH_VARARGS, NULL},
-    {"resume", MESH_METHOD(peer_resume), METH_NOARGS, NULL},
-    {"purge", MESH_METHOD(peer_purge), METH_NOARGS, NULL},
-    {"fail_parked", MESH_METHOD(peer_fail_parked), METH_O, NULL},
-    {"take_counts", MESH_METHOD(peer_take_counts), METH_NOARGS, NULL},
-    {"end", MESH_METHOD(peer_end), METH_O, NULL},
+    MESH_METHOD("adopt", peer_adopt, METH_VARARGS),
+    MESH_METHOD("forget", peer_forget, METH_VARARGS),
+    MESH_METHOD("resume", peer_resume, METH_NOARGS),
+    MESH_METHOD("purge", peer_purge, METH_NOARGS),
+    MESH_METHOD("fail_parked", peer_fail_parked, METH_O),
+    MESH_METHOD("take_counts", peer_take_counts, METH_NOARGS),
+    MESH_METHOD("end", peer_end, METH_O),
     {0},
 };
 
 static PyGetSetDef fields[] = {
-    {"id", (getter)peer_id, NULL, NULL, NULL},
-    {"is_busy", (getter)peer_is_busy, NULL, NULL, NULL},
-    {"has_parked", (getter)peer_has_parked, NULL, NULL, NULL},
+    MESH_GETTER("id", peer_id),
+    MESH_GETTER("is_busy", peer_is_busy),
+    MESH_GETTER("has_parked", peer_has_parked),
     {0},
 };
 

@@ -137,9 +137,9 @@ static PyObject *local_repr(LocalRegionObject *self)
 }
 
 static PyGetSetDef local_fields[] = {
-    {"name", (getter)local_name, NULL, DOC_LOCAL_REGION_NAME, NULL},
-    {"nbytes", (getter)local_nbytes, NULL, DOC_LOCAL_REGION_NBYTES, NULL},
-    {"_has_moved", (getter)local_has_moved, NULL, NULL, NULL},
+    MESH_GETTER("name", local_name, DOC_LOCAL_REGION_NAME),
+    MESH_GETTER("nbytes", local_nbytes, DOC_LOCAL_REGION_NBYTES),
+    MESH_GETTER("_has_moved", local_has_moved),
     {0},
 };
 
@@ -200,11 +200,11 @@ static PyObject *remote_repr(RemoteRegionObject *self)
 }
 
 static PyGetSetDef remote_fields[] = {
-    {"name", (getter)remote_name, NULL, DOC_REMOTE_REGION_NAME, NULL},
-    {"nbytes", (getter)remote_nbytes, NULL, DOC_REMOTE_REGION_NBYTES, NULL},
-    {"peer", (getter)remote_peer, NULL, DOC_REMOTE_REGION_PEER, NULL},
-    {"_description", (getter)remote_description, NULL, NULL, NULL},
-    {"_is_current", (getter)remote_is_current, NULL, NULL, NULL},
+    MESH_GETTER("name", remote_name, DOC_REMOTE_REGION_NAME),
+    MESH_GETTER("nbytes", remote_nbytes, DOC_REMOTE_REGION_NBYTES),
+    MESH_GETTER("peer", remote_peer, DOC_REMOTE_REGION_PEER),
+    MESH_GETTER("_description", remote_description),
+    MESH_GETTER("_is_current", remote_is_current),
     {0},
 };
 

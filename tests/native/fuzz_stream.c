@@ -33,7 +33,6 @@ static ssize_t receive(struct mesh_pipe *pipe, struct iovec *parts, unsigned cou
 /* Reads what it is given, so that a stray pointer is caught. */
 static ssize_t swallow(struct mesh_pipe *pipe, struct iovec *parts, unsigned count)
 {
-
     size_t moved = 0, limit = MESH_MIN(64 * ((struct script *)pipe)->portion, sizeof sink);
     for (unsigned i = 0; i < count && moved < limit; i++) {
         size_t length = MESH_MIN(parts[i].iov_len, limit - moved);

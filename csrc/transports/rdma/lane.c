@@ -244,7 +244,6 @@ static void close_lane(struct mesh_lane *lane)
 
 struct mesh_lane *mesh_rdma_lane(struct mesh_rdma_queue_pair *pair, unsigned rail)
 {
-
     /* A slice within all these limits needs no more splitting for size, and each of its pieces
      * crosses at most one chunk boundary on each side. */
     uint64_t largest = MESH_MIN(MESH_MIN(pair->here.max_message, pair->there.max_message),

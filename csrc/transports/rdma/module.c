@@ -116,26 +116,28 @@ static PyObject *open_link(PyObject *module, PyObject *arguments)
     return result;
 }
 
+static PyMethodDef queue_pair_methods[] = {
+    MESH_METHOD("endpoint", queue_pair_endpoint, METH_NOARGS),
+    MESH_METHOD("connect", queue_pair_connect, METH_VARARGS),
+    MESH_METHOD("probe", queue_pair_probe, METH_VARARGS),
+    {0},
+};
+
+static PyType_Slot queue_pair_slots[] = {
+    {Py_tp_new, queue_pair_new},
+    {Py_tp_dealloc, mesh_python_owner_dealloc},
+    {Py_tp_methods, queue_pair_methods},
+    {0},
+};
+
+static PyType_Spec queue_pair_spec = {"meshrdma._transports._rdma.QueuePair", sizeof(OwnerObject),
+                                      0, Py_TPFLAGS_DEFAULT, queue_pair_slots};
+
 PyMODINIT_FUNC PyInit__rdma(void)
 {
-    static PyMethodDef queue_pair_methods[] = {
-        {"endpoint", MESH_METHOD(queue_pair_endpoint), METH_NOARGS, NULL},
-        {"connect", MESH_METHOD(queue_pair_connect), METH_VARARGS, NULL},
-        {"probe", MESH_METHOD(queue_pair_probe), METH_VARARGS, NULL},
-        {0},
-    };
-    static PyType_Slot queue_pair_slots[] = {
-        {Py_tp_new, queue_pair_new},
-        {Py_tp_dealloc, mesh_python_owner_dealloc},
-        {Py_tp_methods, queue_pair_methods},
-        {0},
-    };
-    static PyType_Spec queue_pair_spec = {"meshrdma._transports._rdma.QueuePair",
-                                          sizeof(OwnerObject), 0, Py_TPFLAGS_DEFAULT,
-                                          queue_pair_slots};
     static PyMethodDef functions[] = {
-        {"list_devices", list_devices, METH_NOARGS, NULL},
-        {"open_link", open_link, METH_VARARGS, NULL},
+        MESH_METHOD("list_devices", list_devices, METH_NOARGS),
+        MESH_METHOD("open_link", open_link, METH_VARARGS),
         {0},
     };
     static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "meshrdma._transports._rdma",

@@ -107,10 +107,10 @@ static PyObject *device_take_events(OwnerObject *self, PyObject *unused)
 }
 
 static PyMethodDef methods[] = {
-    {"ports", MESH_METHOD(device_ports), METH_NOARGS, NULL},
-    {"fileno", MESH_METHOD(device_fileno), METH_NOARGS, NULL},
-    {"take_events", MESH_METHOD(device_take_events), METH_NOARGS, NULL},
-    {"close", MESH_METHOD(mesh_python_owner_close), METH_NOARGS, NULL},
+    MESH_METHOD("ports", device_ports, METH_NOARGS),
+    MESH_METHOD("fileno", device_fileno, METH_NOARGS),
+    MESH_METHOD("take_events", device_take_events, METH_NOARGS),
+    MESH_METHOD("close", mesh_python_owner_close, METH_NOARGS),
     {0},
 };
 

@@ -153,7 +153,6 @@ static void close_lane(struct mesh_lane *lane)
 
 struct mesh_lane *mesh_shm_copy_lane(unsigned slot, bool posts)
 {
-
     struct copy_lane *self = mesh_alloc_zeroed(sizeof *self);
     self->slot = slot;
     self->lane.ops = (struct mesh_lane_ops){

@@ -55,24 +55,27 @@ static PyObject *join_link(PyObject *module, PyObject *arguments)
     return PyLong_FromLong(probe_error);
 }
 
+static PyMethodDef liveness_methods[] = {
+    MESH_METHOD("fileno", liveness_fileno, METH_NOARGS),
+    MESH_METHOD("end", mesh_python_owner_close, METH_NOARGS),
+    {0},
+};
+
+static PyType_Slot liveness_slots[] = {
+    {Py_tp_new, liveness_new},
+    {Py_tp_dealloc, mesh_python_owner_dealloc},
+    {Py_tp_methods, liveness_methods},
+    {0},
+};
+
+static PyType_Spec liveness_spec = {"meshrdma._transports._shm.LivenessFutex", sizeof(OwnerObject),
+                                    0, Py_TPFLAGS_DEFAULT, liveness_slots};
+
 PyMODINIT_FUNC PyInit__shm(void)
 {
-    static PyMethodDef liveness_methods[] = {
-        {"fileno", MESH_METHOD(liveness_fileno), METH_NOARGS, NULL},
-        {"end", MESH_METHOD(mesh_python_owner_close), METH_NOARGS, NULL},
-        {0},
-    };
-    static PyType_Slot liveness_slots[] = {
-        {Py_tp_new, liveness_new},
-        {Py_tp_dealloc, mesh_python_owner_dealloc},
-        {Py_tp_methods, liveness_methods},
-        {0},
-    };
-    static PyType_Spec liveness_spec = {"meshrdma._transports._shm.LivenessFutex",
-                                        sizeof(OwnerObject), 0, Py_TPFLAGS_DEFAULT, liveness_slots};
     static PyMethodDef functions[] = {
-        {"open_link", open_link, METH_O, NULL},
-        {"join_link", join_link, METH_VARARGS, NULL},
+        MESH_METHOD("open_link", open_link, METH_O),
+        MESH_METHOD("join_link", join_link, METH_VARARGS),
         {0},
     };
     static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "meshrdma._transports._shm",

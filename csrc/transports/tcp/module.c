@@ -34,7 +34,7 @@ static PyObject *open_link(PyObject *module, PyObject *arguments)
 
 PyMODINIT_FUNC PyInit__tcp(void)
 {
-    static PyMethodDef functions[] = {{"open_link", open_link, METH_VARARGS, NULL}, {0}};
+    static PyMethodDef functions[] = {MESH_METHOD("open_link", open_link, METH_VARARGS), {0}};
     static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "meshrdma._transports._tcp",
                                      .m_size = -1, .m_methods = functions};
     return (api = mesh_python_import_api()) ? PyModule_Create(&definition) : NULL;
