@@ -1,9 +1,35 @@
-"""Prints tables and JSON for the command-line tools of both packages."""
+"""What the command-line tools of both packages share: options, errors, tables and JSON."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Annotated
 
 import msgspec
+import typer
+
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Token = Annotated[str | None, typer.Option(envvar="MESHRDMA_TOKEN", help="The shared secret.")]
+
+
+def new_app(description: str) -> typer.Typer:
+    return typer.Typer(
+        help=description,
+        no_args_is_help=True,
+        add_completion=False,
+        context_settings={"help_option_names": ["-h", "--help"]},
+        pretty_exceptions_enable=False,  # They can show local variables, such as the token.
+    )
+
+
+@contextmanager
+def one_line_errors(program: str, *expected: type[Exception]) -> Iterator[None]:
+    """Report any of the `expected` errors without a traceback, and exit with status 1."""
+    try:
+        yield
+    except expected as error:
+        typer.echo(f"{program}: {printable(str(error))}", err=True)
+        raise typer.Exit(1) from None
 
 
 def print_json(report: object) -> None:

@@ -70,8 +70,14 @@ def _position(name: str, value: object) -> int:
     return _FIRST.index(name) if name in _FIRST else len(_FIRST) + is_error
 
 
+def attributes_of(kind: type) -> dict[str, Any]:
+    """Return what a class defines, and what it inherits from its private bases."""
+    bases = [it for it in kind.__bases__ if it.__name__.startswith("_")]
+    return {name: value for each in (*bases, kind) for name, value in vars(each).items()}
+
+
 def _members(kind: type) -> Iterator[tuple[str, Any]]:
-    for name, value in vars(kind).items():
+    for name, value in attributes_of(kind).items():
         is_public = not name.startswith("_") and f"{kind.__name__}.{name}" not in _FOR_ASYNCIO
         if is_public and (inspect.isroutine(value) or inspect.isdatadescriptor(value)):
             yield name, value

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -19,15 +20,11 @@ from ctrlplane._schema.protocol import (
     DEFAULT_SCOPE,
 )
 from ctrlplane._schema.topology import TopologyStatus
-from ctrlplane._terminal import print_json, printable
+from ctrlplane._terminal import Json, Token, new_app, one_line_errors, print_json
 
-app = typer.Typer(
-    help="The control plane of meshrdma.",
-    no_args_is_help=True,
-    add_completion=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
-    pretty_exceptions_enable=False,  # They can show local variables, such as the token.
-)
+_one_line_errors = partial(one_line_errors, "ctrlplane", ControlPlaneError, ValueError)
+
+app = new_app("The control plane of meshrdma.")
 topology = typer.Typer(
     help="Declare which agents are linked, and check the result.", no_args_is_help=True
 )
@@ -41,8 +38,6 @@ Url = Annotated[
     ),
 ]
 Scope = Annotated[str, typer.Option(help="Agents see only their own scope.")]
-Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-Token = Annotated[str | None, typer.Option(envvar="MESHRDMA_TOKEN", help="The shared secret.")]
 
 
 @app.command()
@@ -178,13 +173,3 @@ def _confirm(alias: str, order: str, as_json: bool) -> None:
 def _client(url: str | None, scope: str, token: str | None) -> Iterator[Client]:
     with _one_line_errors(), Client(url, scope, token) as client:
         yield client
-
-
-@contextmanager
-def _one_line_errors(*others: type[Exception]) -> Iterator[None]:
-    expected: tuple[type[Exception], ...] = (ControlPlaneError, ValueError, *others)
-    try:
-        yield
-    except expected as error:
-        typer.echo(f"ctrlplane: {printable(str(error))}", err=True)
-        raise typer.Exit(1) from None

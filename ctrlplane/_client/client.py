@@ -2,15 +2,23 @@
 
 import os
 import secrets
+import time
 from collections.abc import Mapping
 from typing import Any, Self, TypeVar
 from urllib.parse import urlencode
 
+from ctrlplane._client import long_poll
 from ctrlplane._client.http.endpoint import endpoints_of
 from ctrlplane._client.http.pool import Pool
 from ctrlplane._client.job import Job
-from ctrlplane._client.long_poll import LongPoll
-from ctrlplane._schema.arguments import check_integer, check_labels, check_name, check_token
+from ctrlplane._schema.arguments import (
+    FOREVER,
+    check_integer,
+    check_labels,
+    check_name,
+    check_seconds,
+    check_token,
+)
 from ctrlplane._schema.json_values import plain_json
 from ctrlplane._schema.limits import MAX_VALUE_BYTES
 from ctrlplane._schema.models import AgentSummary, Order
@@ -95,19 +103,21 @@ class Client:
         """
         labels = check_labels(select)
         at_least = check_integer("at_least", at_least)
-        poll = LongPoll(timeout, self._request_timeout)
-        while True:
-            wait = poll.next_wait() if at_least else 0.0
-            request = SearchRequest(self._scope, labels, at_least, wait)
-            aliases = self._pool.call("/v1/search", request, list[str], wait + poll.margin)
+        seconds = check_seconds("timeout", timeout, if_none=FOREVER)
+        margin = long_poll.margin_for(seconds, self._request_timeout)
+
+        def search(wait: float) -> list[str]:
+            request = SearchRequest(self._scope, labels, at_least, wait if at_least else 0.0)
+            return self._pool.call("/v1/search", request, list[str], request.wait + margin)
+
+        for aliases in long_poll.answers(search, time.monotonic() + seconds):
             if len(aliases) >= at_least:
                 return aliases
-            if poll.has_expired():
-                wanted = f" with labels {labels}" if labels else ""
-                raise TimeoutError(
-                    f"saw {len(aliases)} of {at_least} agents{wanted} in scope {self._scope!r} "
-                    f"after {poll.seconds:g} s; check that the rest are running and use {self.url}"
-                )
+        wanted = f" with labels {labels}" if labels else ""
+        raise TimeoutError(
+            f"saw {len(aliases)} of {at_least} agents{wanted} in scope {self._scope!r} "
+            f"after {seconds:g} s; check that the rest are running and use {self.url}"
+        )
 
     def get_resource(self, alias: str) -> dict[str, Any] | None:
         """Describe an agent as plain JSON. Return None if no agent holds the alias.

@@ -1,15 +1,16 @@
 """The handle with which a submitter follows a command."""
 
 import time
+from functools import partial
 from typing import Any
 
+from ctrlplane._client import long_poll
 from ctrlplane._client.http.pool import Pool
-from ctrlplane._client.long_poll import LongPoll
-from ctrlplane._schema.errors import CommandFailed, Unreachable
+from ctrlplane._schema.arguments import FOREVER, check_seconds
+from ctrlplane._schema.errors import CommandFailed
 from ctrlplane._schema.protocol import FINAL_STATES, FoundJob, JobRequest, JobState, JobView
 
 _OUTAGE_SECONDS = 60.0  # how long `result` keeps trying while the control plane is down
-_RETRY_SECONDS = 0.1
 
 
 class Job:
@@ -82,30 +83,20 @@ class Job:
             >>> client.submit("ping").result(timeout=10)
             'pong'
         """
-        poll, outage_ends = LongPoll(timeout, self._request_timeout), None
-        while True:
-            try:
-                view, outage_ends = (
-                    self._request("/v1/jobs/get", poll.next_wait(), poll.margin),
-                    None,
-                )
-            except Unreachable:
-                outage_ends = outage_ends or time.monotonic() + _OUTAGE_SECONDS
-                if poll.has_expired() or time.monotonic() >= outage_ends:
-                    raise
-                time.sleep(_RETRY_SECONDS)
-                continue
+        seconds = check_seconds("timeout", timeout, if_none=FOREVER)
+        margin = long_poll.margin_for(seconds, self._request_timeout)
+        get = partial(self._request, "/v1/jobs/get", margin=margin)
+        for view in long_poll.answers(get, time.monotonic() + seconds, _OUTAGE_SECONDS):
             if view.state == "succeeded":
                 return view.result
             if view.state in FINAL_STATES:
                 raise CommandFailed(f"{self._title()} {view.error}")
-            if poll.has_expired():
-                where = (
-                    f"running on {view.agent!r}"
-                    if view.state == "running"
-                    else "waiting for a matching agent that has called on_command and is free"
-                )
-                raise TimeoutError(f"{self._title()} is still {where} after {poll.seconds:g} s")
+        where = (
+            f"running on {view.agent!r}"
+            if view.state == "running"
+            else "waiting for a matching agent that has called on_command and is free"
+        )
+        raise TimeoutError(f"{self._title()} is still {where} after {seconds:g} s")
 
     def cancel(self) -> bool:
         """End the job now. Return False if it has already succeeded or failed.

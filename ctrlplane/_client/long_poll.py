@@ -1,25 +1,40 @@
 """Splits a long wait into requests, since the server holds each one only for a limited time."""
 
 import time
+from collections.abc import Callable, Iterator
+from typing import TypeVar
 
-from ctrlplane._schema.arguments import FOREVER, check_seconds
+from ctrlplane._schema.errors import Unreachable
 from ctrlplane._schema.limits import MAX_WAIT_SECONDS
 
+T = TypeVar("T")
+
 _MIN_REQUEST_TIMEOUT = 2.0  # Even `timeout=0` must leave the server time to answer.
+_RETRY_SECONDS = 0.1
 
 
-class LongPoll:
-    """The deadline of one call that waits for up to `timeout` seconds. None means for ever."""
+def answers(ask: Callable[[float], T], deadline: float, outage_seconds: float = 0.0) -> Iterator[T]:
+    """Yield `ask(wait)` until the deadline has passed, and at least once.
 
-    def __init__(self, timeout: float | None, request_timeout: float) -> None:
-        self.seconds = check_seconds("timeout", timeout, if_none=FOREVER)
-        # A request may take this much longer than the wait that it asks of the server.
-        self.margin = min(max(self.seconds, _MIN_REQUEST_TIMEOUT), request_timeout)
-        self._deadline = time.monotonic() + self.seconds
+    `wait` is how long the server should hold that request. If the server cannot be reached, this
+    keeps trying for up to `outage_seconds`.
+    """
+    outage_ends = None
+    while True:
+        try:
+            answer = ask(min(max(deadline - time.monotonic(), 0.0), MAX_WAIT_SECONDS))
+        except Unreachable:
+            outage_ends = outage_ends or time.monotonic() + outage_seconds
+            if time.monotonic() >= min(deadline, outage_ends):
+                raise
+            time.sleep(_RETRY_SECONDS)
+        else:
+            outage_ends = None
+            yield answer
+            if time.monotonic() >= deadline:
+                return
 
-    def next_wait(self) -> float:
-        """Return how long the server should hold the next request."""
-        return min(max(self._deadline - time.monotonic(), 0.0), MAX_WAIT_SECONDS)
 
-    def has_expired(self) -> bool:
-        return time.monotonic() >= self._deadline
+def margin_for(seconds: float, request_timeout: float) -> float:
+    """Return how much longer than its `wait` a request may take, in a call that waits `seconds`."""
+    return min(max(seconds, _MIN_REQUEST_TIMEOUT), request_timeout)

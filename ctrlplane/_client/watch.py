@@ -5,7 +5,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
 from typing import Self
 
-from ctrlplane._client.http.endpoint import NETWORK_ERRORS, Endpoint
+from ctrlplane._client.http.endpoint import REPLICA_ERRORS
 from ctrlplane._client.http.pool import Pool
 from ctrlplane._client.http.sockets import Sockets
 from ctrlplane._schema.errors import Unreachable
@@ -53,22 +53,9 @@ def _batches(
     begin: Callable[[], tuple[WatchRequest, float]],
     timeout: float,
 ) -> Generator[WatchBatch, None, None]:
-    endpoint = pool.endpoint
-    try:
-        yield from _batches_from(endpoint, sockets, begin, timeout)
-    except Unreachable:
-        pool.move_on(endpoint)
-        raise
-
-
-def _batches_from(
-    endpoint: Endpoint,
-    sockets: Sockets,
-    begin: Callable[[], tuple[WatchRequest, float]],
-    timeout: float,
-) -> Generator[WatchBatch, None, None]:
     if sockets.interrupted:
         return
+    endpoint = pool.endpoint
     body, read_timeout = begin()
     request = endpoint.request("/v1/watch", body, timeout)
     try:
@@ -87,11 +74,11 @@ def _batches_from(
                     raise line.failure.exception()
                 if line.batch is not None:
                     yield line.batch
-    except NETWORK_ERRORS as error:
-        if not sockets.interrupted:
-            raise endpoint.explain(error) from error
-    if not sockets.interrupted:
         raise Unreachable(f"the control plane at {endpoint.url} ended the watch; watch again")
+    except REPLICA_ERRORS as error:
+        if not sockets.interrupted:
+            pool.move_on(endpoint)
+            endpoint.raise_explained(error)
 
 
 def _lines(chunks: Iterable[bytes]) -> Iterator[bytearray]:

@@ -74,10 +74,20 @@ def check_seconds(
     return min(seconds, FOREVER)
 
 
-def check_integer(what: str, value: object, least: int = 0, most: int = 2**63 - 1) -> int:
+def check_callable(what: str, value: object) -> None:
+    if not callable(value):
+        raise TypeError(f"{what} must be callable, not {type(value).__name__}")
+
+
+def as_integer(what: str, value: object) -> int:
+    """Check only the type, for a number whose range the caller explains better."""
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{what} must be an integer, not {type(value).__name__}")
-    number = operator.index(value)
+    return operator.index(value)
+
+
+def check_integer(what: str, value: object, least: int = 0, most: int = 2**63 - 1) -> int:
+    number = as_integer(what, value)
     if not least <= number <= most:
         raise ValueError(f"{what} must be between {least} and {most}, but is {number}")
     return number

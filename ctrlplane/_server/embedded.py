@@ -4,9 +4,10 @@
 server starts, so that clients do not pay for loading them.
 """
 
+import contextlib
 import os
 import threading
-from concurrent.futures import Future
+from concurrent.futures import Future, InvalidStateError
 from typing import TYPE_CHECKING, Self
 
 if TYPE_CHECKING:
@@ -33,7 +34,6 @@ class ServerThread:
 
         self._pid = os.getpid()
         self._stop: Future[None] = Future()
-        self._stop_lock = threading.Lock()
         started: Future[str] = Future()
         # The thread is a daemon, so that a program that never closes the server still exits.
         self._thread = threading.Thread(
@@ -41,22 +41,17 @@ class ServerThread:
         )
         self._thread.start()
         try:
-            self._url = started.result()
+            self.url = started.result()
         except BaseException:
             self.close()
             raise
-
-    @property
-    def url(self) -> str:
-        return self._url
 
     def close(self) -> None:
         """Stop serving and free the port. Harmless when repeated, or in a forked child."""
         if self._pid != os.getpid():
             return
-        with self._stop_lock:
-            if not self._stop.done():
-                self._stop.set_result(None)
+        with contextlib.suppress(InvalidStateError):  # An earlier call has set it.
+            self._stop.set_result(None)
         self._thread.join()
 
     def __enter__(self) -> Self:
@@ -66,7 +61,7 @@ class ServerThread:
         self.close()
 
     def __repr__(self) -> str:
-        return f"<control plane at {self._url}>"
+        return f"<control plane at {self.url}>"
 
 
 def embedded(host: str = "127.0.0.1", port: int = 0, *, token: str | None = None) -> ServerThread:

@@ -6,7 +6,13 @@ from typing import Any, Self, overload
 
 import msgspec
 
-from ctrlplane._schema.arguments import check_integer, check_name, check_seconds
+from ctrlplane._schema.arguments import (
+    FOREVER,
+    check_callable,
+    check_integer,
+    check_name,
+    check_seconds,
+)
 from ctrlplane._schema.limits import MAX_CONCURRENCY, MAX_QP_NUM
 from ctrlplane._schema.models import Access, AgentSummary, ConnectionSpec, Resource
 from meshrdma import _core
@@ -20,7 +26,6 @@ from meshrdma._cuda.streams import check_stream
 from meshrdma._errors import TransportUnavailable
 from meshrdma._fleet.commands import Command
 from meshrdma._futures import coroutines
-from meshrdma._futures.callbacks import check_callback
 from meshrdma._memory.registry import ACCESS_BITS
 from meshrdma._memory.span import Span, span_of, span_of_pointer
 from meshrdma._messaging import active_messages
@@ -48,6 +53,7 @@ class PeerAgent:
         self._runtime = runtime
         self._engine = runtime.engine
         self._submitter = Submitter(runtime)
+        self._other = self._submitter.other
 
     @property
     def alias(self) -> str:
@@ -150,10 +156,10 @@ class PeerAgent:
             ('prefill', 'joined')
         """
         runtime = self._live()
-        check_callback(callback)
+        check_callable("callback", callback)
         runtime.callbacks.start()
         runtime.event_loop.post(runtime.link_manager.peer_events.subscribe, callback)
-        runtime.event_loop.run_soon(runtime.presence.follow_everyone)
+        runtime.event_loop.run_soon(runtime.presence.watcher.follow_everyone)
 
     # Fleet
 
@@ -171,8 +177,7 @@ class PeerAgent:
             >>> client.submit("double", 21).result()
             42
         """
-        if not callable(handler):
-            raise TypeError(f"handler must be callable, not {type(handler).__name__}")
+        check_callable("handler", handler)
         concurrency = check_integer("concurrency", concurrency, 1, MAX_CONCURRENCY)
         runtime, name = self._live(), check_name("command", name)
         runtime.event_loop.run_soon(lambda: runtime.commands.register(name, handler, concurrency))
@@ -198,7 +203,7 @@ class PeerAgent:
             >>> agent.wait_stopped()
             True
         """
-        seconds = None if timeout is None else check_seconds("timeout", timeout)
+        seconds = check_seconds("timeout", timeout, if_none=FOREVER)
         self._runtime.check_not_inherited()
         return self._runtime.lifecycle.await_end(seconds)
 
@@ -678,9 +683,6 @@ class PeerAgent:
     def _live(self) -> Runtime:
         self._runtime.check()
         return self._runtime
-
-    def _other(self, peer: object) -> str:
-        return self._submitter.other(peer)
 
 
 def _names(name: object) -> list[str]:

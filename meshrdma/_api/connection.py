@@ -1,5 +1,6 @@
 """`Connection`, the public view of the link to one alias."""
 
+from dataclasses import dataclass
 from typing import Literal, Self
 
 from ctrlplane._schema.arguments import check_seconds
@@ -7,6 +8,7 @@ from meshrdma._links.link import Link
 from meshrdma._runtime.runtime import Runtime
 
 
+@dataclass(frozen=True)
 class Connection:
     """The state of this agent's connection to one alias.
 
@@ -19,9 +21,8 @@ class Connection:
         <Connection to 'prefill': connected over local>
     """
 
-    def __init__(self, runtime: Runtime, alias: str) -> None:
-        self._runtime = runtime
-        self._alias = alias
+    _runtime: Runtime
+    _alias: str
 
     @property
     def peer_alias(self) -> str:
@@ -137,12 +138,6 @@ class Connection:
                 self._runtime.link_manager.await_link(self._alias, seconds)
             )
         return self
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Connection) and vars(self) == vars(other)
-
-    def __hash__(self) -> int:
-        return hash((self._runtime, self._alias))
 
     def __repr__(self) -> str:
         link = self._link()

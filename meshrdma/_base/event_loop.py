@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import queue
 import selectors
@@ -10,7 +11,7 @@ from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
 from meshrdma._base import fork_safety
-from meshrdma._base.threads import check_may_wait, own_work, role
+from meshrdma._base.threads import check_may_wait, own_work, role, start_thread
 from meshrdma._errors import MeshError
 
 T = TypeVar("T")
@@ -37,10 +38,7 @@ class EventLoop:
         self._submitted: dict[Callable[[Report], object], Report] = {}
         self._stopped = False
         fork_safety.shield_all(self._descriptors)
-        self._thread = threading.Thread(
-            target=own_work()(self.loop.run_forever), name="mesh-event-loop", daemon=True
-        )
-        self._thread.start()
+        self._thread = start_thread("mesh-event-loop", own_work()(self.loop.run_forever))
 
     @property
     def is_current(self) -> bool:
@@ -62,15 +60,7 @@ class EventLoop:
         if self.is_current:
             return function()
 
-        def start(report: Report) -> None:
-            try:
-                result = function()
-            except Exception as error:  # noqa: BLE001 - raised again in the caller
-                report(None, error)
-            else:
-                report(result, None)
-
-        result: T = self._wait_for_report(start)
+        result: T = self._wait_for_report(functools.partial(_call_and_report, function))
         return result
 
     def run_soon(self, function: Callable[[], object]) -> None:
@@ -130,21 +120,17 @@ class EventLoop:
         """
         outcome: asyncio.Future[T] = self.loop.create_future()
 
-        def deliver(setter: Callable[[Any], None], value: object) -> None:
-            if not outcome.cancelled():
-                setter(value)
-
-        def run() -> None:
-            try:
-                result = function()
-            except Exception as error:  # noqa: BLE001 - raised again in the awaiting task
-                self.post(deliver, outcome.set_exception, error)
+        def deliver(result: T, error: BaseException | None) -> None:
+            if outcome.cancelled():
+                return
+            if error is None:
+                outcome.set_result(result)
             else:
-                self.post(deliver, outcome.set_result, result)
+                outcome.set_exception(error)
 
-        work = own_work(may_wait=True)(run)
+        run = functools.partial(_call_and_report, function, functools.partial(self.post, deliver))
         try:
-            threading.Thread(target=work, name="mesh-worker", daemon=True).start()
+            start_thread("mesh-worker", own_work(may_wait=True)(run))
         except RuntimeError:
             if threading.main_thread().is_alive():
                 raise
@@ -232,6 +218,15 @@ async def poll(condition: Callable[[], object]) -> None:
     while not condition():
         await asyncio.sleep(delay)
         delay = min(2 * delay, _LAST_POLL)
+
+
+def _call_and_report(function: Callable[[], object], report: Report) -> None:
+    try:
+        result = function()
+    except Exception as error:  # noqa: BLE001 - raised again by whoever gets the report
+        report(None, error)
+    else:
+        report(result, None)
 
 
 def _shut_down() -> MeshError:

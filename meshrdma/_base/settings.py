@@ -51,6 +51,18 @@ def check_names(what: str, value: object) -> list[str]:
     return distinct
 
 
+def check_integer_array(what: str, value: object) -> Any:
+    """Return a copy of a sequence of integers, as a flat int64 array."""
+    import numpy
+
+    array = numpy.asarray(value)
+    if array.size and array.dtype.kind not in "iu":
+        raise TypeError(f"{what} must hold 64-bit or smaller integers, not {array.dtype}")
+    if array.ndim != 1:
+        raise ValueError(f"{what} must have one dimension, but has shape {array.shape}")
+    return numpy.array(array, numpy.int64)
+
+
 def environment_integer(variable: str, least: int, most: int) -> int | None:
     text = os.environ.get(variable, "").strip()
     if not text:

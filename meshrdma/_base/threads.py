@@ -44,21 +44,26 @@ def own_work(*, may_wait: bool = False) -> Iterator[None]:
         role.may_wait, role.is_own = before
 
 
+def start_thread(name: str, target: Callable[..., object], *arguments: object) -> threading.Thread:
+    """Start one of the agent's threads. It is a daemon, so it never keeps the process alive."""
+    thread = threading.Thread(target=target, args=arguments, name=name, daemon=True)
+    thread.start()
+    return thread
+
+
 class Wakeups:
     """A condition variable without a lock. Change the state first, and then call `wake`."""
 
     def __init__(self) -> None:
         self._waiters: set[queue.SimpleQueue[None]] = set()
 
-    def wait_for(self, condition: Callable[[], object], timeout: float | None) -> bool:
-        deadline = None if timeout is None else time.monotonic() + timeout
+    def wait_for(self, condition: Callable[[], object], timeout: float) -> bool:
+        deadline = time.monotonic() + timeout
         waiter: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._waiters.add(waiter)
         try:
             while not condition():
-                waiter.get(
-                    timeout=None if deadline is None else max(deadline - time.monotonic(), 0)
-                )
+                waiter.get(timeout=max(deadline - time.monotonic(), 0))
         except queue.Empty:
             return False
         finally:

@@ -4,6 +4,7 @@ import contextlib
 import secrets
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 import ctrlplane
 import meshrdma
@@ -18,7 +19,7 @@ class ControlPlaneOptions:
     token: str | None = field(default=None, repr=False)
 
     def agent(
-        self, alias: str | None = None, transport: str | None = None, timeout: float = 30.0
+        self, alias: str | None = None, transport: str | None = None, **options: Any
     ) -> meshrdma.PeerAgent:
         return meshrdma.start_peer_agent(
             self.url,
@@ -26,7 +27,7 @@ class ControlPlaneOptions:
             scope=self.scope,
             token=self.token,
             transports=None if transport is None else [transport],
-            timeout=timeout,
+            **options,
         )
 
     def client(self) -> ctrlplane.Client:

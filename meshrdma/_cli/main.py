@@ -3,12 +3,13 @@
 Each subcommand imports its code only when it runs, so that `--help` is quick.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Annotated, TypeVar
 
 import typer
 
+from ctrlplane import ControlPlaneError
+from ctrlplane._terminal import Json, Token, new_app, one_line_errors, print_json
 from meshrdma import MeshError, __version__
 from meshrdma._cli.control_plane import ControlPlaneOptions
 from meshrdma._cli.errors import CommandFailed
@@ -16,15 +17,10 @@ from meshrdma._cli.units import DEFAULT_SIZES, parse_sizes
 
 T = TypeVar("T")
 
-app = typer.Typer(
-    help="One-sided tensor transfers between processes, over RDMA, shared memory or TCP.",
-    no_args_is_help=True,
-    add_completion=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
-    pretty_exceptions_enable=False,  # They can show local variables, including the token.
-)
+_EXPECTED = (CommandFailed, ControlPlaneError, MemoryError, MeshError, OSError, ValueError)
 
-Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+app = new_app("One-sided tensor transfers between processes, over RDMA, shared memory or TCP.")
+
 Transport = Annotated[
     str | None, typer.Option(help="local, rdma or tcp.", show_default="the best that works")
 ]
@@ -36,7 +32,6 @@ Url = Annotated[
     ),
 ]
 Scope = Annotated[str | None, typer.Option(help="The scope that the peer is in.")]
-Token = Annotated[str | None, typer.Option(envvar="MESHRDMA_TOKEN", help="The shared secret.")]
 
 
 @app.command()
@@ -55,7 +50,7 @@ def demo(
     """Form a full mesh of processes, exchange tensors and verify every byte."""
     from meshrdma._cli.demo import command
 
-    with _one_line_errors():
+    with one_line_errors("meshrdma", *_EXPECTED):
         report = command.run(agents, transport, force_numpy=numpy)
     _print(report, command.show, as_json)
 
@@ -82,7 +77,7 @@ def bench(
     from meshrdma._cli.bench import command
 
     control_plane = ControlPlaneOptions(url, scope, token)
-    with _one_line_errors():
+    with one_line_errors("meshrdma", *_EXPECTED):
         parsed = parse_sizes(sizes)
         if serve:
             if peer is not None or as_json:
@@ -111,7 +106,7 @@ def doctor(
     """Say what this host can do, and how to get the rest. Fails if PEER, --url or a token does."""
     from meshrdma._cli.doctor import command
 
-    with _one_line_errors():
+    with one_line_errors("meshrdma", *_EXPECTED):
         report = command.run(ControlPlaneOptions(url, scope, token), peer)
         _print(report, command.show, as_json)
         if failure := report.failure():
@@ -123,18 +118,4 @@ def main() -> None:
 
 
 def _print(report: T, show: Callable[[T], None], as_json: bool) -> None:
-    from ctrlplane._terminal import print_json
-
     (print_json if as_json else show)(report)
-
-
-@contextmanager
-def _one_line_errors() -> Iterator[None]:
-    from ctrlplane import ControlPlaneError
-    from ctrlplane._terminal import printable
-
-    try:
-        yield
-    except (CommandFailed, ControlPlaneError, MemoryError, MeshError, OSError, ValueError) as error:
-        typer.echo(f"meshrdma: {printable(str(error))}", err=True)
-        raise typer.Exit(1) from None

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from ctrlplane import Client
 from ctrlplane._schema import errors as control
 from ctrlplane._schema.models import AgentRecord, Report, Task, WatchBatch
+from meshrdma._base.threads import start_thread
 from meshrdma._control.errors import as_mesh_errors
 from meshrdma._control.publisher import Publisher, retry_delays
 from meshrdma._control.watcher import Watcher
@@ -36,15 +37,12 @@ class Presence(Publisher):
         """Start both threads. The callbacks run on them, and must not block."""
         self._threads = [
             self.start_publishing(on_evicted, make_report),
-            self.watcher.start(on_views),
+            start_thread("mesh-watcher", self.watcher.run, on_views),
         ]
 
     def lookup(self, alias: str) -> AgentRecord | None:
         with as_mesh_errors():
             return self.membership.lookup(alias)
-
-    def follow_everyone(self) -> None:
-        self.watcher.follow_everyone()
 
     def report_result(self, task: Task, result: object, error: str | None) -> None:
         """Report how a command ended. This retries until it succeeds or the agent leaves."""

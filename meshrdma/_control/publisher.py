@@ -26,7 +26,7 @@ from ctrlplane._schema.models import (
     ServedVersion,
 )
 from meshrdma._base import fork_safety
-from meshrdma._base.threads import Wakeups, own_work
+from meshrdma._base.threads import Wakeups, own_work, start_thread
 from meshrdma._control.errors import as_mesh_errors
 from meshrdma._errors import AliasInUse, MeshError
 
@@ -85,22 +85,16 @@ class Publisher:
                         _log.warning("trying for %.0f s more: %s", deadline - now, error)
                         warn_at = deadline
                 time.sleep(min(next(delays), deadline - now))
-        self._record = msgspec.structs.replace(record, alias=joined.alias)
+        self.record = msgspec.structs.replace(record, alias=joined.alias)
         self._lease = joined.lease
         return joined.alias
-
-    @property
-    def record(self) -> AgentRecord:
-        return self._record
 
     def start_publishing(
         self, on_evicted: Callable[[MeshError], object], make_report: Callable[[], Report]
     ) -> threading.Thread:
         self._on_evicted, self._make_report = on_evicted, make_report
         self._heartbeat_at = time.monotonic() + min(self._lease / 3, LINK_REPORT_DELAY)
-        thread = threading.Thread(target=own_work()(self._run), name="mesh-publisher", daemon=True)
-        thread.start()
-        return thread
+        return start_thread("mesh-publisher", own_work()(self._run))
 
     def publish_regions(self, regions: Mapping[str, Region | None]) -> int:
         """Queue changes, where None removes a name. Returns a version for `await_published`."""
@@ -125,7 +119,7 @@ class Publisher:
 
     def publish_record(self, **fields: object) -> None:
         with self._changed:
-            self._record = msgspec.structs.replace(self._record, **fields)
+            self.record = msgspec.structs.replace(self.record, **fields)
             self._must_join = True
             self._bump()
 
@@ -167,7 +161,7 @@ class Publisher:
     def evict(self, error: Exception) -> None:
         """Stop, because another agent has taken the alias."""
         if self.stop():
-            message = f"another agent has taken over the alias {self._record.alias!r}: {error}"
+            message = f"another agent has taken over the alias {self.record.alias!r}: {error}"
             self._on_evicted(AliasInUse(message))
 
     def _bump(self) -> int:
@@ -219,7 +213,7 @@ class Publisher:
 
     def _send_changes(self) -> None:
         with self._changed:
-            version, joins, record = self._version, self._must_join, self._record
+            version, joins, record = self._version, self._must_join, self.record
             changes = self._unsent
             if joins:
                 changes = Changes({**self._regions}, {**self._specs}, {**self._served_versions})

@@ -13,7 +13,7 @@ _log = logging.getLogger("meshrdma")
 
 
 class Watcher:
-    """Runs the mesh-watcher thread, which keeps one watch open until the publisher stops.
+    """Keeps one watch open until the publisher stops.
 
     Its methods take a lock, so only the agent's own threads may call them.
     """
@@ -24,12 +24,6 @@ class Watcher:
         self._watch: Watch | None = None
         self._everyone = False
         self._commands: dict[str, int] = {}
-
-    def start(self, on_views: Callable[[WatchBatch], object]) -> threading.Thread:
-        work = own_work()(self._run)
-        thread = threading.Thread(target=work, args=(on_views,), name="mesh-watcher", daemon=True)
-        thread.start()
-        return thread
 
     def follow_everyone(self) -> None:
         """Watch every agent in the scope, and not only those that this agent should link to."""
@@ -50,7 +44,9 @@ class Watcher:
             if self._watch is not None:
                 self._watch.close()
 
-    def _run(self, on_views: Callable[[WatchBatch], object]) -> None:
+    @own_work()
+    def run(self, on_views: Callable[[WatchBatch], object]) -> None:
+        """Be the mesh-watcher thread."""
         publisher, delays = self._publisher, retry_delays()
         while True:
             with self._lock:

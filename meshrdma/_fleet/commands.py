@@ -17,7 +17,7 @@ from typing import Any, final
 from ctrlplane._schema.json_values import plain_json
 from ctrlplane._schema.limits import MAX_COMMAND_NAMES, MAX_ERROR_LENGTH, MAX_VALUE_BYTES
 from ctrlplane._schema.models import Task
-from meshrdma._base.threads import own_work
+from meshrdma._base.threads import own_work, start_thread
 from meshrdma._control.presence import Presence
 
 _log = logging.getLogger("meshrdma")
@@ -171,11 +171,7 @@ class Commands:
             if self._busy[name] < concurrency:
                 self._waiting.remove(command)
                 self._busy[name] += 1
-                thread = threading.Thread(
-                    target=self._run, args=(handler, command), name="mesh-command", daemon=True
-                )
-                self._threads.add(thread)
-                thread.start()
+                self._threads.add(start_thread("mesh-command", self._run, handler, command))
 
     def _run(self, handler: Handler, command: Command) -> None:
         task = command._task

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable
 
 from ctrlplane._schema.models import AgentState, Order
-from meshrdma._base.threads import Wakeups, own_work
+from meshrdma._base.threads import Wakeups, own_work, start_thread
 from meshrdma._errors import MeshError
 from meshrdma._fleet.commands import Commands
 
@@ -42,13 +42,13 @@ class Lifecycle:
             self.end()
         elif order == "drain" and self._move(("running",), "draining"):
             self._commands.withdraw()
-            threading.Thread(target=self._drain, name="mesh-drain", daemon=True).start()
+            start_thread("mesh-drain", self._drain)
 
     def end(self) -> None:
         self._has_ended = True
         self._wakeups.wake()
 
-    def await_end(self, timeout: float | None) -> bool:
+    def await_end(self, timeout: float) -> bool:
         return self._wakeups.wait_for(lambda: self._has_ended, timeout)
 
     def _drain(self) -> None:

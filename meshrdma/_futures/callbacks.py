@@ -5,6 +5,8 @@ import queue
 import threading
 from collections.abc import Callable
 
+from meshrdma._base.threads import start_thread
+
 _log = logging.getLogger("meshrdma")
 
 _SHUTDOWN_TIMEOUT = 5.0
@@ -42,19 +44,12 @@ class Callbacks:
 
     def _start(self) -> None:
         if self._thread is None:
-            thread = threading.Thread(target=self._run, name="mesh-callbacks", daemon=True)
-            thread.start()
-            self._thread = thread
+            self._thread = start_thread("mesh-callbacks", self._run)
 
     def _run(self) -> None:
         while (call := self._calls.get()) is not None:
             run_callback(call[0], *call[1])
             del call  # It must not keep tensors alive while this thread waits.
-
-
-def check_callback(callback: object) -> None:
-    if not callable(callback):
-        raise TypeError(f"callback must be callable, not {type(callback).__name__}")
 
 
 def run_callback(callback: Callable[..., object], *arguments: object) -> None:

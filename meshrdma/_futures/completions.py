@@ -12,10 +12,10 @@ import time
 from collections.abc import Callable, Coroutine, Generator, Iterable
 from typing import Any, Literal
 
-from ctrlplane._schema.arguments import check_seconds
+from ctrlplane._schema.arguments import FOREVER, check_callable, check_seconds
 from meshrdma._base.threads import check_may_wait
 from meshrdma._core import Transfer
-from meshrdma._futures.callbacks import Callbacks, check_callback, run_callback
+from meshrdma._futures.callbacks import Callbacks, run_callback
 
 _log = logging.getLogger("meshrdma")
 
@@ -35,7 +35,7 @@ class Completions:
             done.done()  # The result now counts as seen, so its message is never put back.
             self._callbacks.schedule(callback, done)
 
-        check_callback(callback)
+        check_callable("callback", callback)
         if not transfer.done():
             self._callbacks.start()
             if transfer._listen(schedule):
@@ -145,8 +145,7 @@ def wait(
     """
     if return_when not in ("all", "first"):
         raise ValueError(f'return_when must be "all" or "first", not {return_when!r}')
-    if timeout is not None:
-        timeout = check_seconds("timeout", timeout)
+    timeout = check_seconds("timeout", timeout, if_none=FOREVER)
     everything = set(transfers)
     for transfer in everything:
         if not isinstance(transfer, Transfer):
@@ -159,9 +158,9 @@ def wait(
     return done, everything - done
 
 
-def _await_some(pending: set[Transfer], count: int, timeout: float | None) -> None:
+def _await_some(pending: set[Transfer], count: int, timeout: float) -> None:
     check_may_wait()
-    deadline = None if timeout is None else time.monotonic() + timeout
+    deadline = time.monotonic() + timeout
     finished: queue.SimpleQueue[Transfer] = queue.SimpleQueue()
     listener = finished.put
     try:
@@ -169,7 +168,7 @@ def _await_some(pending: set[Transfer], count: int, timeout: float | None) -> No
             if not transfer._listen(listener):
                 finished.put(transfer)
         for _ in range(count):
-            finished.get(timeout=None if deadline is None else max(deadline - time.monotonic(), 0))
+            finished.get(timeout=max(deadline - time.monotonic(), 0))
     except queue.Empty:
         return  # The caller reports the remaining transfers as pending.
     finally:

@@ -3,6 +3,7 @@
 import asyncio
 import functools
 from collections.abc import Callable, Coroutine
+from dataclasses import dataclass
 from typing import Any
 
 from meshrdma._base.event_loop import EventLoop, Report
@@ -42,31 +43,26 @@ def run_as_transfer(
     return transfer
 
 
+@dataclass(eq=False)
 class _Future:
     """Ties a transfer to its task. Only the event loop's thread may use it, except for `cancel`."""
 
-    transfer: Transfer | None  # None once it is done, so that no cycle keeps its result alive
-
-    def __init__(
-        self,
-        event_loop: EventLoop,
-        work: Callable[[], Coroutine[Any, Any, object]],
-        on_cancel: Callable[[], bool],
-        what: str,
-        deadline: float | None,
-        uses_memory: bool,
-    ) -> None:
-        self._event_loop, self._work, self._on_cancel = event_loop, work, on_cancel
-        self._what, self._deadline, self._uses_memory = what, deadline, uses_memory
-        self._task: asyncio.Task[object] | None = None
-        self._timer: asyncio.TimerHandle | None = None
-        self._stopped_by: MeshError | None = None
+    event_loop: EventLoop
+    work: Callable[[], Coroutine[Any, Any, object]]
+    on_cancel: Callable[[], bool]
+    what: str
+    deadline: float | None
+    uses_memory: bool
+    transfer: Transfer | None = None  # None once done, so that no cycle keeps its result alive
+    _task: asyncio.Task[object] | None = None
+    _timer: asyncio.TimerHandle | None = None
+    _stopped_by: MeshError | None = None
 
     def start(self, report: Report) -> None:
-        if self._deadline is not None:
-            error = TransferTimeout(f"{self._what} was cancelled at its timeout")
-            self._timer = self._event_loop.loop.call_at(self._deadline, self._stop, error)
-        self._task = self._event_loop.start(self._work(), report)
+        if self.deadline is not None:
+            error = TransferTimeout(f"{self.what} was cancelled at its timeout")
+            self._timer = self.event_loop.loop.call_at(self.deadline, self._stop, error)
+        self._task = self.event_loop.start(self.work(), report)
 
     def finish(self, result: object, error: BaseException | None) -> None:
         if self._timer is not None:
@@ -77,23 +73,23 @@ class _Future:
         self._complete(result, error)
 
     def cancel(self) -> bool:
-        stop = functools.partial(self._stop, TransferCancelled(f"{self._what} was cancelled"))
-        if not (role.may_wait or self._event_loop.is_current):
-            self._event_loop.post(stop)
+        stop = functools.partial(self._stop, TransferCancelled(f"{self.what} was cancelled"))
+        if not (role.may_wait or self.event_loop.is_current):
+            self.event_loop.post(stop)
             return False  # This thread may not wait to learn whether the cancel was in time.
         try:
-            return self._event_loop.run(stop)
+            return self.event_loop.run(stop)
         except MeshError:
             return False  # A shutdown is already ending the transfer.
 
     def _stop(self, error: MeshError) -> bool:
-        if self.transfer is None or self._stopped_by or not self._on_cancel():
+        if self.transfer is None or self._stopped_by or not self.on_cancel():
             return False
         self._stopped_by = error
         # After two turns of the loop the task has taken its first step, so its cleanup code runs.
-        call_soon = self._event_loop.loop.call_soon
+        call_soon = self.event_loop.loop.call_soon
         call_soon(call_soon, self._cancel_task)
-        if not self._uses_memory:
+        if not self.uses_memory:
             self._complete(None, error)
         return True
 

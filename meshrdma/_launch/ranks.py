@@ -41,8 +41,14 @@ class Launch(abc.ABC):
     def put(self, key: str, value: bytes) -> None: ...
 
     @abc.abstractmethod
+    def _read(self, key: str) -> bytes | None:
+        """Return the value of `key`, or None if no rank has put it yet."""
+
     def get(self, key: str, deadline: float) -> bytes | None:
         """Wait for another rank to put `key`. Returns None if the deadline passes first."""
+        while (value := self._read(key)) is None and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)
+        return value
 
     def clean_up(self) -> None:
         """Remove what the ranks have stored. Rank 0 calls this once all the others have joined."""
@@ -66,12 +72,9 @@ class Torchrun(Launch):
     def put(self, key: str, value: bytes) -> None:
         self._connect().set(self._prefix + key, value.decode())
 
-    def get(self, key: str, deadline: float) -> bytes | None:
-        while not self._connect().check([self._prefix + key]):
-            if time.monotonic() >= deadline:
-                return None
-            time.sleep(_POLL_SECONDS)
-        return bytes(self._connect().get(self._prefix + key))
+    def _read(self, key: str) -> bytes | None:
+        store, key = self._connect(), self._prefix + key
+        return bytes(store.get(key)) if store.check([key]) else None
 
     def _connect(self) -> Any:
         if self._store is None:
@@ -111,15 +114,11 @@ class Slurm(Launch):
         partial.write_bytes(value)
         partial.rename(self._folder / key)
 
-    def get(self, key: str, deadline: float) -> bytes | None:
+    def _read(self, key: str) -> bytes | None:
         # List the folder, because NFS remembers for a minute that a name it was asked for is
         # missing.
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        while key not in os.listdir(self._folder):
-            if time.monotonic() >= deadline:
-                return None
-            time.sleep(_POLL_SECONDS)
-        return (self._folder / key).read_bytes()
+        return (self._folder / key).read_bytes() if key in os.listdir(self._folder) else None
 
     def clean_up(self) -> None:
         shutil.rmtree(self._folder)

@@ -6,6 +6,7 @@ import itertools
 import logging
 import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
+from typing import TypeVar
 
 import msgspec
 
@@ -29,6 +30,8 @@ from meshrdma._wireup.protocol import (
     Reply,
     Retain,
 )
+
+T = TypeVar("T")
 
 _log = logging.getLogger("meshrdma")
 
@@ -103,6 +106,12 @@ class Link:
     async def until_quiesced(self) -> None:
         """Wait until the peer cannot be touching our memory. The link must be closed."""
         await poll(self.core.is_quiesced)
+
+    async def run_registering(self, function: Callable[[], T]) -> T:
+        """Call a function that may register memory. With a NIC that can block, so offload it."""
+        if self.core.registers_memory:
+            return await self._context.event_loop.offload(function)
+        return function()
 
     def satisfies(self, spec: ConnectionSpec) -> bool:
         if spec == self.spec:
@@ -288,16 +297,9 @@ class Link:
     async def _pack_all(
         self, keys: list[str | int], entries: list[Registration | None]
     ) -> list[RegionKey | Failure]:
-        """Pack an rkey for each region. That may register it with a NIC, which can block."""
         known = self._context.registry.names() if None in entries else []
-
-        def pack_all() -> list[RegionKey | Failure]:
-            return [self._pack(*pair, known) for pair in zip(keys, entries, strict=True)]
-
-        return (
-            await self._context.event_loop.offload(pack_all)
-            if self.core.registers_memory
-            else pack_all()
+        return await self.run_registering(
+            lambda: [self._pack(*pair, known) for pair in zip(keys, entries, strict=True)]
         )
 
     def _pack(

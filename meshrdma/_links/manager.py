@@ -34,6 +34,7 @@ class LinkManager:
         self._context = context
         self._table, self._links = ReconcilerTable(context, self), OpenLinks(context)
         self.reconcilers, self.reports = self._table.by_alias, self._table.reports
+        self.link_for_use = self._table.link_for_use
         self.relinker = Relinker(context, self._table)
         self.events = EventRouter(context, self._table, self._links, self.relinker)
         self.peer_events = PeerEvents(callbacks, self._linked_run)
@@ -64,16 +65,13 @@ class LinkManager:
 
     async def await_link(self, alias: str, timeout: float | None) -> None:
         with self._table.using(alias) as reconciler:
-            await wait_for_link.link_as_declared(self._context, reconciler, timeout)
-
-    async def link_for_use(self, alias: str) -> Link:
-        return await self._table.link_for_use(alias)
+            await wait_for_link.link_as_declared(reconciler, timeout)
 
     async def look_up(self, alias: str, keys: Sequence[str | int]) -> tuple[Link, list[Found]]:
         """Ask a peer for regions by name or id. Also returns the link that answered."""
         with self._table.using(alias) as reconciler:
             for retries_left in reversed(range(_LOOKUP_TRIES)):
-                link = await wait_for_link.link_for_use(self._context, reconciler)
+                link = await wait_for_link.link_for_use(reconciler)
                 try:
                     found = await link.look_up(keys)
                     break
@@ -97,7 +95,7 @@ class LinkManager:
         """Close the link, and refuse the alias's current run until `declare` is called again."""
         with self._table.using(alias) as reconciler:
             if reconciler.healthy_link is None:
-                await wait_for_link.refresh(self._context, reconciler)
+                await wait_for_link.refresh(reconciler)
             if reconciler.healthy_link is None and reconciler.record is not None:
                 reconciler.refused_run = reconciler.record.run
             elif reconciler.peer is not None:

@@ -58,7 +58,7 @@ class Reconciler:
         self.changed = asyncio.Event()  # The event is replaced each time that it is set.
         self.refreshing = asyncio.Lock()  # `wait_for_link.refresh` uses this and the two counts.
         self.refreshes_begun = self.refreshes_ended = 0
-        self._context = context
+        self.context = context
         self._observer = observer
         self._started: Link | None = None  # the current link, even before it is attached
         self._started_at = 0.0
@@ -138,7 +138,7 @@ class Reconciler:
 
     def declare(self, spec: ConnectionSpec, *, implied: bool = False) -> None:
         if spec != self.spec:
-            self._context.presence.publish_spec(self.alias, spec)
+            self.context.presence.publish_spec(self.alias, spec)
         self.spec, self._spec_is_implied, self.refused_run = spec, implied, None
         self.retry_now()
 
@@ -146,7 +146,7 @@ class Reconciler:
         """Withdraw an implied spec once its peer has gone, or such specs would pile up for ever."""
         is_idle = self.spec and not (self.record or self.link)
         if is_idle and (self._spec_is_implied or even_if_declared):
-            self._context.presence.publish_spec(self.alias, None)
+            self.context.presence.publish_spec(self.alias, None)
             self.spec = None
 
     def retry_now(self) -> None:
@@ -158,7 +158,7 @@ class Reconciler:
     def disconnect(self, reason: str, goodbye: str) -> None:
         """Stop wanting a link, close the current one, and fail the parked transfers."""
         if self.spec is not None:
-            self._context.presence.publish_spec(self.alias, None)
+            self.context.presence.publish_spec(self.alias, None)
         self.spec = self.their_spec = self.error = None
         self._abandon_attempt()
         self._drop_link(reason, goodbye)
@@ -180,14 +180,14 @@ class Reconciler:
 
     def admit(self, handshake: Handshake) -> None:
         """Accept a link that the other agent has dialled, or raise the reason for refusing it."""
-        me, current = self._context.identity, self._started
+        me, current = self.context.identity, self._started
         if handshake.run == self.refused_run:
             raise PeerGone(f"it has disconnected {self.alias!r}, and must call connect_to again")
         if handshake.request.current_transport is not None:
             trial = recovery.accept_trial(
-                self._context, handshake, self.own_spec or ConnectionSpec()
+                self.context, handshake, self.own_spec or ConnectionSpec()
             )
-            self._context.event_loop.spawn(trial)
+            self.context.event_loop.spawn(trial)
             return
         if current is not None and current.peer.run_id == handshake.run:
             if handshake.request.dial_count <= current.peer_dial_count:
@@ -216,10 +216,10 @@ class Reconciler:
             self._renew_if_unfit(self.link)
             if self._was_in_topology and not self.is_wanted:
                 self._was_in_topology = False
-                self._context.event_loop.spawn(self._drop_if_unwanted(self.link))
+                self.context.event_loop.spawn(self._drop_if_unwanted(self.link))
         if self.is_wanted and self.record and self._started is None and self._attempt is None:
             if (delay := self._dial_at + self._dial_delay() - time.monotonic()) > 0:
-                self._timer = self._context.event_loop.loop.call_later(delay, self._step)
+                self._timer = self.context.event_loop.loop.call_later(delay, self._step)
             else:
                 self._is_dialling = True
                 self._begin(self._dial(self.record))
@@ -236,9 +236,9 @@ class Reconciler:
         The topology's spec also ends when the peer's record merely expires, and the link must
         survive that.
         """
-        presence = self._context.presence
+        presence = self.context.presence
         try:
-            record = await self._context.event_loop.offload(lambda: presence.lookup(self.alias))
+            record = await self.context.event_loop.offload(lambda: presence.lookup(self.alias))
         except MeshError as error:
             _log.debug("keeping the link to %r for now: %s", self.alias, error)
             record = None
@@ -254,7 +254,7 @@ class Reconciler:
         """
         if self.own_spec is None:
             return _HEAD_START
-        is_lower = self.record is not None and self.record.run < self._context.identity.run
+        is_lower = self.record is not None and self.record.run < self.context.identity.run
         # After a first link, dialling at once is how a caller learns that the peer has gone.
         is_mutual = self.their_spec or self.topology_spec
         return _HEAD_START if is_mutual and is_lower and not self.has_linked else 0.0
@@ -288,7 +288,7 @@ class Reconciler:
                 self._step()
 
         self._is_outdated = False
-        self._attempt = self._context.event_loop.spawn(self._noting_failure(work))
+        self._attempt = self.context.event_loop.spawn(self._noting_failure(work))
         self._attempt.add_done_callback(conclude)
 
     async def _noting_failure(self, work: Coroutine[Any, Any, None]) -> None:
@@ -314,17 +314,17 @@ class Reconciler:
 
     def _request(self) -> LinkRequest:
         return dialling.make_request(
-            self._context, self.own_spec or ConnectionSpec(), dial_count=self._dial_count
+            self.context, self.own_spec or ConnectionSpec(), dial_count=self._dial_count
         )
 
     async def _dial(self, record: AgentRecord) -> None:
         self._dial_count += 1
-        channel = await dialling.connect(self._context, record)
+        channel = await dialling.connect(self.context, record)
         try:
             self._is_handshaking = True
             request = self._request()
             handshake = await auth.authenticate_as_dialler(
-                channel, self._context.identity, record, request
+                channel, self.context.identity, record, request
             )
             await self._establish(handshake, request)
         finally:
@@ -332,7 +332,7 @@ class Reconciler:
 
     async def _accept(self, handshake: Handshake) -> None:
         request = self._request()
-        await dialling.welcome(self._context, handshake, request)
+        await dialling.welcome(self.context, handshake, request)
         await self._establish(handshake, request)
 
     async def _establish(self, handshake: Handshake, request: LinkRequest) -> None:
@@ -345,16 +345,16 @@ class Reconciler:
                         "call get_handle again"
                     )
                 )
-            self.peer = Peer(self._context, self.alias, handshake.run)
+            self.peer = Peer(self.context, self.alias, handshake.run)
         peer = self.peer
-        link = self._started = await dialling.start_link(self._context, handshake, request, peer)
+        link = self._started = await dialling.start_link(self.context, handshake, request, peer)
         self._started_at = time.monotonic()
         self._is_dialling = self._is_handshaking = False
         self._observer.link_started(self, link)
         await link.restore_handles()
         if link is not self._started:
             return
-        self._context.transfer_stats.open(peer.core, self.alias, link.choice.transport)
+        self.context.transfer_stats.open(peer.core, self.alias, link.choice.transport)
         link.core.attach()
         link.was_attached = True
         # The spec may have changed meanwhile. Check that before any other thread can see the link.
@@ -364,7 +364,7 @@ class Reconciler:
         level = logging.WARNING if choice.is_degraded else logging.INFO
         details = choice.lanes.note or choice.passed_over
         _log.log(level, "linked to %r over %s; %s", self.alias, choice.transport, details)
-        if not choice.lanes.is_same_host and self._context.transports.can_recover():
-            self._context.event_loop.spawn(
-                recovery.supervise(self._context, link, handshake.is_dialler, lambda: self.record)
+        if not choice.lanes.is_same_host and self.context.transports.can_recover():
+            self.context.event_loop.spawn(
+                recovery.supervise(self.context, link, handshake.is_dialler, lambda: self.record)
             )

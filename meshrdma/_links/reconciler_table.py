@@ -61,7 +61,7 @@ class ReconcilerTable:
 
     async def link_for_use(self, alias: str) -> Link:
         with self.using(alias) as reconciler:
-            return await wait_for_link.link_for_use(self._context, reconciler)
+            return await wait_for_link.link_for_use(reconciler)
 
     def note_link_started(self, reconciler: Reconciler, link: Link) -> None:
         self.by_peer_id = {key: it for key, it in self.by_peer_id.items() if it is not reconciler}

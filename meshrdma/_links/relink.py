@@ -49,10 +49,7 @@ class Relinker:
                 except MeshError as error:
                     peer.core.fail_parked(error)
                 else:
-                    if link.core.registers_memory:  # Registering memory with a NIC can block.
-                        await self._context.event_loop.offload(link.peer.core.resume)
-                    else:
-                        link.peer.core.resume()
+                    await link.run_registering(link.peer.core.resume)
         finally:
             self._resuming.discard(alias)
 

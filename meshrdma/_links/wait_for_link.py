@@ -7,7 +7,6 @@ from collections.abc import Callable
 
 from ctrlplane._schema.models import ConnectionSpec
 from meshrdma._errors import ConnectTimeout, ControlPlaneError, MeshError, PeerUnavailable
-from meshrdma._links.context import Context
 from meshrdma._links.link import Link
 from meshrdma._links.reconciler import Reconciler
 from meshrdma._wireup.protocol import PeerGone
@@ -15,7 +14,7 @@ from meshrdma._wireup.protocol import PeerGone
 _log = logging.getLogger("meshrdma")
 
 
-async def link_for_use(context: Context, reconciler: Reconciler) -> Link:
+async def link_for_use(reconciler: Reconciler) -> Link:
     """Return a link for a transfer or a lookup, and declare the connection if nobody has.
 
     A peer that has never had a link may still start, so it gets the whole timeout. If a peer has
@@ -23,9 +22,10 @@ async def link_for_use(context: Context, reconciler: Reconciler) -> Link:
     """
     if link := reconciler.healthy_link:
         return link
+    context = reconciler.context
     # The record is fetched during the dial and not before, so a frozen control plane delays
     # nothing.
-    refreshed = context.event_loop.spawn(refresh(context, reconciler))
+    refreshed = context.event_loop.spawn(refresh(reconciler))
     refreshed.add_done_callback(lambda _: reconciler.wake_waiters())
 
     def give_up() -> MeshError | None:
@@ -49,7 +49,7 @@ async def link_for_use(context: Context, reconciler: Reconciler) -> Link:
         reconciler.retry_now()
         while True:
             try:
-                return await _await_link(context, reconciler, context.settings.timeout, give_up)
+                return await _await_link(reconciler, context.settings.timeout, give_up)
             except ConnectTimeout:
                 # A link that is being replaced first finishes its transfers, however long they are.
                 busy_at = reconciler.peer.busy_at if reconciler.peer else 0.0
@@ -59,7 +59,7 @@ async def link_for_use(context: Context, reconciler: Reconciler) -> Link:
         refreshed.cancel()
 
 
-async def link_as_declared(context: Context, reconciler: Reconciler, timeout: float | None) -> Link:
+async def link_as_declared(reconciler: Reconciler, timeout: float | None) -> Link:
     """Return a link for `Connection.wait`, which waits through a peer's absence or restart."""
 
     def give_up() -> MeshError | None:
@@ -67,10 +67,10 @@ async def link_as_declared(context: Context, reconciler: Reconciler, timeout: fl
             return _disconnected(reconciler)
         return reconciler.error if reconciler.has_lasting_error else None
 
-    return await _await_link(context, reconciler, timeout, give_up)
+    return await _await_link(reconciler, timeout, give_up)
 
 
-async def refresh(context: Context, reconciler: Reconciler) -> None:
+async def refresh(reconciler: Reconciler) -> None:
     """Fetch the peer's record, since the watch may not cover it or may be a moment behind.
 
     All the callers that queue behind one request share the next request.
@@ -79,12 +79,12 @@ async def refresh(context: Context, reconciler: Reconciler) -> None:
     async with reconciler.refreshing:
         if reconciler.refreshes_ended <= stale:
             reconciler.refreshes_begun += 1
-            await _fetch_record(context, reconciler)
+            await _fetch_record(reconciler)
             reconciler.refreshes_ended = reconciler.refreshes_begun
 
 
-async def _fetch_record(context: Context, reconciler: Reconciler) -> None:
-    before = reconciler.record
+async def _fetch_record(reconciler: Reconciler) -> None:
+    context, before = reconciler.context, reconciler.record
     try:
         record = await context.event_loop.offload(lambda: context.presence.lookup(reconciler.alias))
     except MeshError as error:
@@ -95,7 +95,6 @@ async def _fetch_record(context: Context, reconciler: Reconciler) -> None:
 
 
 async def _await_link(
-    context: Context,
     reconciler: Reconciler,
     timeout: float | None,
     give_up: Callable[[], MeshError | None],
@@ -108,7 +107,7 @@ async def _await_link(
                 await reconciler.changed.wait()
             return link
     except TimeoutError:
-        raise _timed_out(context, reconciler, timeout) from None
+        raise _timed_out(reconciler, timeout) from None
 
 
 def _disconnected(reconciler: Reconciler) -> PeerUnavailable:
@@ -117,7 +116,8 @@ def _disconnected(reconciler: Reconciler) -> PeerUnavailable:
     )
 
 
-def _timed_out(context: Context, reconciler: Reconciler, timeout: float | None) -> MeshError:
+def _timed_out(reconciler: Reconciler, timeout: float | None) -> MeshError:
+    context = reconciler.context
     waited = f"no link to peer {reconciler.alias!r} after {timeout:g} s"
     if reconciler.record is not None:
         return ConnectTimeout(

@@ -323,7 +323,7 @@ class Registry:
 def _description_of(name: str, span: Span, access: Access) -> Region:
     memory = devices.name_of(span.gpu)
     if (elements := span.elements) is None:
-        return Region(name, span.nbytes, access, memory, None, None, None, None)
+        return Region(name, span.nbytes, access, memory)
     shape, strides = list(elements.shape), list(elements.strides)
     return Region(
         name, span.nbytes, access, memory, elements.dtype, shape, strides, elements.library

@@ -128,3 +128,9 @@ def dense(
 
 def dense_strides(shape: Sequence[int], itemsize: int) -> tuple[int, ...]:
     return tuple(itertools.accumulate(shape[::-1], operator.mul, initial=itemsize))[-2::-1]
+
+
+def is_expanded(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    """Tell whether an axis repeats the same memory, as after broadcasting."""
+    repeats = any(n > 1 and not stride for n, stride in zip(shape, strides, strict=True))
+    return repeats and 0 not in shape

@@ -4,6 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from msgspec import structs
+
 from meshrdma import _core
 from meshrdma._cuda.streams import mask_of
 from meshrdma._errors import AccessDenied
@@ -29,9 +31,7 @@ class Buffer:
         if is_written and not tensor.writable:
             raise AccessDenied("the buffer is read-only memory, so a message cannot land in it")
         # Only `self.hold` may refer to the tensor's hold, so that releasing it drops that one.
-        self._tensor = Strided(
-            tensor.origin, tensor.shape, tensor.strides, tensor.itemsize, tensor.gpu
-        )
+        self._tensor = structs.replace(tensor, hold=None)
         self.address, self.gpu, self.nbytes = tensor.origin, tensor.gpu, tensor.nbytes
         is_plain = stream is None and not self.gpu
         self.events = None if is_plain else _core.record_events(stream, mask_of([self.gpu]))

@@ -58,7 +58,7 @@ class Messenger:
 
     def receive_immediate(self, alias: str, deadline: float | None) -> Transfer:
         transfer = self._engine.receive(_core.IMMEDIATE, alias, deadline)
-        self._ensure_link(alias)
+        self._send_queue.link_for_receives(alias)
         return transfer
 
     def receive(self, alias: str, data: Any, stream: Any, deadline: float | None) -> Transfer:
@@ -72,7 +72,7 @@ class Messenger:
                 self._context, self._link_manager, self._send_queue, alias, buffer
             )
             transfer = staged.begin(deadline)
-        self._ensure_link(alias)
+        self._send_queue.link_for_receives(alias)
         return transfer
 
     def _once_ready(
@@ -91,7 +91,3 @@ class Messenger:
         if buffer.is_copy:
             buffer.pack()
         return build()
-
-    def _ensure_link(self, alias: str) -> None:
-        if self._send_queue.link_to(alias) is None:
-            self._event_loop.post(self._link_manager.relinker.for_receives, alias)

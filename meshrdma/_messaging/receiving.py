@@ -94,7 +94,8 @@ class StagedReceive:
             self._arrival.cancel()
             self._arrival._end_claim(not self._is_taken)
             buffer.hold.release()
-            self._ensure_link()
+            # The receives behind our claim outlive a link that goes down.
+            self._send_queue.link_for_receives(self._alias)
 
     async def _receive_next(self) -> tuple[int, bool]:
         """Receive the next message that its sender has not cancelled.
@@ -128,7 +129,7 @@ class StagedReceive:
                         f"peer {self._alias!r} lost the link while sending this message"
                     ) from None
                 self._arrival = successor
-                self._ensure_link()
+                self._send_queue.link_for_receives(self._alias)
 
     async def _fetch(self, peer_id: int, region: int, expires: float | None, nbytes: int) -> None:
         """Read a large message from the sender's region, and answer with a FIN."""
@@ -172,11 +173,6 @@ class StagedReceive:
         _check_in_time(expires)
         self._take()
         self._send_queue.post_to_current_peer(alias, active_messages.fin(region))
-
-    def _ensure_link(self) -> None:
-        """Get a link for the receives behind our claim, which outlive a link that goes down."""
-        if self._send_queue.link_to(self._alias) is None:
-            self._link_manager.relinker.for_receives(self._alias)
 
 
 def _check_in_time(expires: float | None) -> None:

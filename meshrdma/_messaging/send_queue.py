@@ -44,7 +44,8 @@ class _Entry:
 class SendQueue:
     """Queues messages that lack a link or are deferred, and the later ones of the same kind.
 
-    Any thread may call `post` and `link_to`. Only the event loop thread may call the rest.
+    Any thread may call `post`, `link_to` and `link_for_receives`. Only the event loop thread may
+    call the rest.
     """
 
     def __init__(self, context: Context, link_manager: LinkManager) -> None:
@@ -93,6 +94,11 @@ class SendQueue:
         reconciler = self._link_manager.reconcilers.get(alias)
         link = None if reconciler is None else reconciler.link
         return None if link is None or link.core.failure else link
+
+    def link_for_receives(self, alias: str) -> None:
+        """If there is no link, get one in the background for the receives that wait for it."""
+        if self.link_to(alias) is None:
+            self._event_loop.post(self._link_manager.relinker.for_receives, alias)
 
     def _enqueue(self, entry: _Entry) -> None:
         if entry.key not in self._queues:
@@ -154,10 +160,14 @@ class SendQueue:
         del self._queues[key]
 
     def _dispatch(self, entry: _Entry, outcome: Peer | MeshError) -> None:
+        transfer = entry.transfer
         if isinstance(outcome, MeshError):
-            if entry.transfer is None or entry.transfer.cancel() or _has_failed(entry):
+            if transfer is None or transfer.cancel() or _failure_of(transfer):
                 entry.error = outcome
-        elif entry.peer is not outcome and (entry.transfer is None or _never_left(entry)):
+        # A message that was still parked when its peer ended has failed with StaleRegion.
+        elif entry.peer is not outcome and (
+            transfer is None or type(_failure_of(transfer)) is StaleRegion
+        ):
             self._post_to(outcome, entry)
         entry.is_dispatched.set()
 
@@ -175,11 +185,5 @@ def _with_own_payload(am: ActiveMessage) -> ActiveMessage:
     return (*am[:3], bytes(am[3]))
 
 
-def _has_failed(entry: _Entry) -> bool:
-    return entry.transfer is not None and entry.transfer.done() and bool(entry.transfer.exception())
-
-
-def _never_left(entry: _Entry) -> bool:
-    """Return whether it was still parked when its peer ended, which fails it with StaleRegion."""
-    transfer = entry.transfer
-    return transfer is not None and transfer.done() and type(transfer.exception()) is StaleRegion
+def _failure_of(transfer: Transfer) -> BaseException | None:
+    return transfer.exception() if transfer.done() else None

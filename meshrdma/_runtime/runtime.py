@@ -7,7 +7,7 @@ import secrets
 import socket
 import threading
 import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol, TypeVar
 
 from ctrlplane import Client
@@ -241,7 +241,7 @@ class Runtime:
             self.local_handles,
             self.presence,
             self.event_loop,
-            self._revoke,
+            lambda *arguments: self.link_manager.revoke(*arguments),  # It is made below.
             settings.timeout,
         )
 
@@ -269,7 +269,11 @@ class Runtime:
         self.link_manager = LinkManager(context, self.callbacks)
         self.messenger = Messenger(context, self.link_manager)
         self.commands = Commands(self.presence)
-        self.lifecycle = Lifecycle(self.commands, self._finish_transfers, self.presence.report_soon)
+        self.lifecycle = Lifecycle(
+            self.commands,
+            finish_transfers=lambda: self.event_loop.call(self.link_manager.finish_transfers()),
+            on_change=self.presence.report_soon,
+        )
         self.reporter = Reporter(context, self.link_manager, self.commands, self.lifecycle)
         self.event_loop.post(self.link_manager.start)
         self.presence.start(
@@ -298,14 +302,6 @@ class Runtime:
         if batch.directives is not None:
             self.commands.observe(batch.directives.tasks)
             self.lifecycle.obey(batch.directives.order)
-
-    def _finish_transfers(self) -> None:
-        self.event_loop.call(self.link_manager.finish_transfers())
-
-    def _revoke(
-        self, regions: list[int], are_named: bool, expires: float | None
-    ) -> Awaitable[None]:
-        return self.link_manager.revoke(regions, are_named, expires)
 
     def _on_nics_changed(self) -> None:
         if self in at_exit.running:

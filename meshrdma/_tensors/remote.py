@@ -1,6 +1,7 @@
 """`RemoteTensor` and `RemoteTensors`, the objects that `agent.remote` returns."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NoReturn, final
 
@@ -14,8 +15,143 @@ from meshrdma._tensors.layout import Layout, layout_of
 from meshrdma._tensors.views import Blocks, View, choose_blocks, view_of
 
 
+class _Remote(ABC):
+    """The reads and writes that one remote tensor and a list of them have in common."""
+
+    __slots__ = ("_engine",)
+    _engine: Engine
+
+    def __array__(self, *arguments: object, **options: object) -> NoReturn:
+        raise TypeError("a remote tensor holds no data; use .read().wait()")
+
+    def read(
+        self,
+        out: Any = None,
+        *,
+        notify: bytes | None = None,
+        stream: Any = None,
+        timeout: float | None = None,
+    ) -> Transfer:
+        """Copy the tensor into `out`, or into a new contiguous tensor, which is the transfer's
+        result.
+
+        `out` must have the same shape and dtype, and may be strided. For `RemoteTensors`, `out`
+        and the result are lists, with a tensor for each remote one.
+
+        Example:
+            >>> agent.remote("prefill", "kv")[:, 0].read(np.empty(3, np.int32)).wait().tolist()
+            [0, 4, 8]
+            >>> [it.tolist() for it in agent.remote("prefill", ["kv"])[0].read().wait()]
+            [[0, 1, 2, 3]]
+        """
+        if out is None:
+            out, stream = self._allocate(), None if stream is None else AndCurrent(stream)
+        return self._submit(READ, out, None, notify, stream, timeout)
+
+    def write(
+        self,
+        src: Any,
+        *,
+        notify: bytes | None = None,
+        stream: Any = None,
+        timeout: float | None = None,
+    ) -> Transfer:
+        """Copy `src`, which must have the same shape and dtype, into the peer's tensor.
+
+        For `RemoteTensors`, `src` is a list, with a tensor for each remote one.
+
+        Example:
+            >>> agent.remote("prefill", "kv")[0].write(np.ones(4, np.int32)).wait()
+            >>> cache[0].tolist()
+            [1, 1, 1, 1]
+            >>> agent.remote("prefill", ["kv"])[0].write([np.ones(4, np.int32)]).wait()
+        """
+        return self._submit(WRITE, src, None, notify, stream, timeout)
+
+    def read_blocks(
+        self,
+        outs: Any,
+        *,
+        remote_blocks: Any,
+        local_blocks: Any,
+        dim: int,
+        notify: bytes | None = None,
+        stream: Any = None,
+        timeout: float | None = None,
+    ) -> Transfer:
+        """Read chosen blocks of a paged cache. A block is one index along `dim`.
+
+        The peer's block `remote_blocks[i]` is copied to block `local_blocks[i]` of `outs`. The two
+        tensors may differ in size only along `dim`. For `RemoteTensors`, `outs` is a list, and the
+        same blocks of every tensor are read.
+
+        Example:
+            >>> kv, out = agent.remote("prefill", "kv"), np.zeros((2, 4), np.int32)
+            >>> kv.read_blocks(out, remote_blocks=[2], local_blocks=[1], dim=0).wait().tolist()
+            [[0, 0, 0, 0], [8, 9, 10, 11]]
+            >>> layers, outs = agent.remote("prefill", ["kv"]), [np.zeros((1, 4), np.int32)]
+            >>> _ = layers.read_blocks(outs, remote_blocks=[2], local_blocks=[0], dim=0).wait()
+            >>> outs[0].tolist()
+            [[8, 9, 10, 11]]
+        """
+        blocks = choose_blocks(local_blocks, remote_blocks, dim, self._ranks())
+        return self._submit(READ, outs, blocks, notify, stream, timeout)
+
+    def write_blocks(
+        self,
+        srcs: Any,
+        *,
+        remote_blocks: Any,
+        local_blocks: Any,
+        dim: int,
+        notify: bytes | None = None,
+        stream: Any = None,
+        timeout: float | None = None,
+    ) -> Transfer:
+        """Copy block `local_blocks[i]` of `srcs` to the peer's block `remote_blocks[i]`, along
+        `dim`.
+
+        For `RemoteTensors`, `srcs` is a list, and the same blocks of every tensor are written.
+
+        Example:
+            >>> kv, ones = agent.remote("prefill", "kv"), np.ones((1, 4), np.int32)
+            >>> kv.write_blocks(ones, remote_blocks=[2], local_blocks=[0], dim=0).wait()
+            >>> cache[2].tolist()
+            [1, 1, 1, 1]
+            >>> layers, srcs = agent.remote("prefill", ["kv"]), [np.ones((1, 4), np.int32)]
+            >>> layers.write_blocks(srcs, remote_blocks=[2], local_blocks=[0], dim=0).wait()
+        """
+        blocks = choose_blocks(local_blocks, remote_blocks, dim, self._ranks())
+        return self._submit(WRITE, srcs, blocks, notify, stream, timeout)
+
+    def _submit(
+        self,
+        op: int,
+        local: Any,
+        blocks: Blocks | None,
+        notify: bytes | None,
+        stream: Any,
+        timeout: float | None,
+    ) -> Transfer:
+        views = self._views(op, local, blocks)
+        deadline = None if timeout is None else deadline_of(timeout)
+        am = None if notify is None else notification(notify)
+        chosen = None if blocks is None else blocks[:3]
+        result = local if op == READ else None
+        return self._engine.submit_views(op, views, chosen, result, am, stream, deadline)
+
+    @abstractmethod
+    def _allocate(self) -> Any: ...
+
+    @abstractmethod
+    def _ranks(self) -> set[int]: ...
+
+    @abstractmethod
+    def _views(self, op: int, local: Any, blocks: Blocks | None) -> list[View]: ...
+
+
 @final
-class RemoteTensor:
+class RemoteTensor(_Remote):
     """A peer's tensor, or a view of one. It holds no data, and indexing it moves none.
 
     Integers, slices, None and `...` index it as in numpy. It refers to one registration, and raises
@@ -28,7 +164,7 @@ class RemoteTensor:
         <RemoteTensor 'kv' of 'prefill', int32 (2, 2)>
     """
 
-    __slots__ = ("_engine", "_handle", "_layout")
+    __slots__ = ("_handle", "_layout")
 
     def __init__(self, engine: Engine, handle: RemoteRegion, layout: Layout) -> None:
         self._engine = engine
@@ -98,9 +234,6 @@ class RemoteTensor:
     def __getitem__(self, key: Any) -> "RemoteTensor":
         return RemoteTensor(self._engine, self._handle, self._layout.index(key))
 
-    def __array__(self, *arguments: object, **options: object) -> NoReturn:
-        raise TypeError("a remote tensor holds no data; use .read().wait()")
-
     def __len__(self) -> int:
         if not self.ndim:
             raise TypeError("a tensor without dimensions has no len()")
@@ -115,102 +248,21 @@ class RemoteTensor:
     def __repr__(self) -> str:
         return f"<RemoteTensor {self.name!r} of {self.peer!r}, {self._layout.dtype} {self.shape}>"
 
-    def read(
-        self,
-        out: Any = None,
-        *,
-        notify: bytes | None = None,
-        stream: Any = None,
-        timeout: float | None = None,
-    ) -> Transfer:
-        """Copy the tensor into `out`, or into a new contiguous tensor, which is the transfer's
-        result.
-
-        `out` must have the same shape and dtype, and may be strided.
-
-        Example:
-            >>> agent.remote("prefill", "kv")[:, 0].read(np.empty(3, np.int32)).wait().tolist()
-            [0, 4, 8]
-        """
-        if out is None:
-            out, stream = self._allocate(), _for_new_tensors(stream)
-        views = [view_of(READ, self._handle, self._layout, out)]
-        return _submit(self._engine, READ, views, None, out, notify, stream, timeout)
-
-    def write(
-        self,
-        src: Any,
-        *,
-        notify: bytes | None = None,
-        stream: Any = None,
-        timeout: float | None = None,
-    ) -> Transfer:
-        """Copy `src`, which must have the same shape and dtype, into the peer's tensor.
-
-        Example:
-            >>> agent.remote("prefill", "kv")[0].write(np.ones(4, np.int32)).wait()
-            >>> cache[0].tolist()
-            [1, 1, 1, 1]
-        """
-        views = [view_of(WRITE, self._handle, self._layout, src)]
-        return _submit(self._engine, WRITE, views, None, None, notify, stream, timeout)
-
-    def read_blocks(
-        self,
-        outs: Any,
-        *,
-        remote_blocks: Any,
-        local_blocks: Any,
-        dim: int,
-        notify: bytes | None = None,
-        stream: Any = None,
-        timeout: float | None = None,
-    ) -> Transfer:
-        """Read chosen blocks of a paged cache. A block is one index along `dim`.
-
-        The peer's block `remote_blocks[i]` is copied to block `local_blocks[i]` of `outs`. The two
-        tensors may differ in size only along `dim`.
-
-        Example:
-            >>> kv, out = agent.remote("prefill", "kv"), np.zeros((2, 4), np.int32)
-            >>> kv.read_blocks(out, remote_blocks=[2], local_blocks=[1], dim=0).wait().tolist()
-            [[0, 0, 0, 0], [8, 9, 10, 11]]
-        """
-        blocks = choose_blocks(local_blocks, remote_blocks, dim, {self.ndim})
-        views = [view_of(READ, self._handle, self._layout, _unwrap_single(outs), blocks)]
-        return _submit(self._engine, READ, views, blocks, outs, notify, stream, timeout)
-
-    def write_blocks(
-        self,
-        srcs: Any,
-        *,
-        remote_blocks: Any,
-        local_blocks: Any,
-        dim: int,
-        notify: bytes | None = None,
-        stream: Any = None,
-        timeout: float | None = None,
-    ) -> Transfer:
-        """Copy block `local_blocks[i]` of `srcs` to the peer's block `remote_blocks[i]`, along
-        `dim`.
-
-        Example:
-            >>> kv, ones = agent.remote("prefill", "kv"), np.ones((1, 4), np.int32)
-            >>> kv.write_blocks(ones, remote_blocks=[2], local_blocks=[0], dim=0).wait()
-            >>> cache[2].tolist()
-            [1, 1, 1, 1]
-        """
-        blocks = choose_blocks(local_blocks, remote_blocks, dim, {self.ndim})
-        views = [view_of(WRITE, self._handle, self._layout, _unwrap_single(srcs), blocks)]
-        return _submit(self._engine, WRITE, views, blocks, None, notify, stream, timeout)
-
     def _allocate(self) -> Any:
         is_on_gpu = self._handle._description.memory != "host"
         return allocate(self.shape, self.dtype, prefers_gpu=is_on_gpu)
 
+    def _ranks(self) -> set[int]:
+        return {self.ndim}
+
+    def _views(self, op: int, local: Any, blocks: Blocks | None) -> list[View]:
+        if blocks is not None and isinstance(local, list | tuple) and len(local) == 1:
+            (local,) = local
+        return [view_of(op, self._handle, self._layout, local, blocks)]
+
 
 @final
-class RemoteTensors:
+class RemoteTensors(_Remote):
     """Several tensors of one peer, such as the layers of a KV cache, that move in one transfer.
 
     Indexing slices each of them, and iterating yields each as a `RemoteTensor`. The methods are
@@ -221,7 +273,7 @@ class RemoteTensors:
         [(4,), (4,)]
     """
 
-    __slots__ = ("_engine", "_handles", "_layout_indexes", "_layouts")
+    __slots__ = ("_handles", "_layout_indexes", "_layouts")
 
     def __init__(
         self, engine: Engine, handles: list[RemoteRegion], layouts: list[Layout], indexes: list[int]
@@ -267,9 +319,6 @@ class RemoteTensors:
         layouts = [layout.index(key) for layout in self._layouts]
         return RemoteTensors(self._engine, self._handles, layouts, self._layout_indexes)
 
-    def __array__(self, *arguments: object, **options: object) -> NoReturn:
-        raise TypeError("a remote tensor holds no data; use .read().wait()")
-
     def __len__(self) -> int:
         return len(self._handles)
 
@@ -280,96 +329,16 @@ class RemoteTensors:
     def __repr__(self) -> str:
         return f"<RemoteTensors, {len(self)} of {self._handles[0].peer!r}>"
 
-    def read(
-        self,
-        out: Any = None,
-        *,
-        notify: bytes | None = None,
-        stream: Any = None,
-        timeout: float | None = None,
-    ) -> Transfer:
-        """Copy each tensor into its place in the list `out`, or into a new list of new tensors.
-
-        That list is the transfer's result.
-
-        Example:
-            >>> [it.tolist() for it in agent.remote("prefill", ["kv"])[0].read().wait()]
-            [[0, 1, 2, 3]]
-        """
-        if out is None:
-            out, stream = [tensor._allocate() for tensor in self], _for_new_tensors(stream)
-        return _submit(
-            self._engine, READ, self._views(READ, out, None), None, out, notify, stream, timeout
-        )
-
-    def write(
-        self,
-        src: Any,
-        *,
-        notify: bytes | None = None,
-        stream: Any = None,
-        timeout: float | None = None,
-    ) -> Transfer:
-        """Copy each tensor of the list `src` into the peer's tensor at the same position.
-
-        Example:
-            >>> agent.remote("prefill", ["kv"])[0].write([np.ones(4, np.int32)]).wait()
-        """
-        views = self._views(WRITE, src, None)
-        return _submit(self._engine, WRITE, views, None, None, notify, stream, timeout)
-
-    def read_blocks(
-        self,
-        outs: Any,
-        *,
-        remote_blocks: Any,
-        local_blocks: Any,
-        dim: int,
-        notify: bytes | None = None,
-        stream: Any = None,
-        timeout: float | None = None,
-    ) -> Transfer:
-        """Read the same blocks of every tensor into the list `outs`, as `RemoteTensor` does for
-        one.
-
-        Example:
-            >>> layers, outs = agent.remote("prefill", ["kv"]), [np.zeros((1, 4), np.int32)]
-            >>> _ = layers.read_blocks(outs, remote_blocks=[2], local_blocks=[0], dim=0).wait()
-            >>> outs[0].tolist()
-            [[8, 9, 10, 11]]
-        """
-        blocks = choose_blocks(local_blocks, remote_blocks, dim, self._ranks())
-        views = self._views(READ, outs, blocks)
-        return _submit(self._engine, READ, views, blocks, outs, notify, stream, timeout)
-
-    def write_blocks(
-        self,
-        srcs: Any,
-        *,
-        remote_blocks: Any,
-        local_blocks: Any,
-        dim: int,
-        notify: bytes | None = None,
-        stream: Any = None,
-        timeout: float | None = None,
-    ) -> Transfer:
-        """Write the same blocks of every tensor in the list `srcs`, as `RemoteTensor` does for one.
-
-        Example:
-            >>> layers, srcs = agent.remote("prefill", ["kv"]), [np.ones((1, 4), np.int32)]
-            >>> layers.write_blocks(srcs, remote_blocks=[2], local_blocks=[0], dim=0).wait()
-        """
-        blocks = choose_blocks(local_blocks, remote_blocks, dim, self._ranks())
-        views = self._views(WRITE, srcs, blocks)
-        return _submit(self._engine, WRITE, views, blocks, None, notify, stream, timeout)
+    def _allocate(self) -> Any:
+        return [tensor._allocate() for tensor in self]
 
     def _ranks(self) -> set[int]:
         return {len(layout.shape) for layout in self._layouts}
 
-    def _views(self, op: int, tensors: Any, blocks: Blocks | None) -> list[View]:
-        if isinstance(tensors, Mapping) or not isinstance(tensors, Iterable):
-            raise TypeError(f"expected a list of tensors, not a {type(tensors).__name__}")
-        tensors, layouts = list(tensors), self._layouts
+    def _views(self, op: int, local: Any, blocks: Blocks | None) -> list[View]:
+        if isinstance(local, Mapping) or not isinstance(local, Iterable):
+            raise TypeError(f"expected a list of tensors, not a {type(local).__name__}")
+        tensors, layouts = list(local), self._layouts
         if len(tensors) != len(self):
             raise ValueError(f"there are {len(self)} remote tensors, but {len(tensors)} local ones")
         return [
@@ -389,30 +358,6 @@ def remote_view(
     distinct: dict[Layout, int] = {}
     indexes = [distinct.setdefault(layout_of(each._description), len(distinct)) for each in handles]
     return RemoteTensors(engine, handles, list(distinct), indexes)
-
-
-def _submit(
-    engine: Engine,
-    op: int,
-    views: list[View],
-    blocks: Blocks | None,
-    result: object,
-    notify: bytes | None,
-    stream: Any,
-    timeout: float | None,
-) -> Transfer:
-    deadline = None if timeout is None else deadline_of(timeout)
-    am = None if notify is None else notification(notify)
-    chosen = None if blocks is None else blocks[:3]
-    return engine.submit_views(op, views, chosen, result, am, stream, deadline)
-
-
-def _for_new_tensors(stream: Any) -> Any:
-    return None if stream is None else AndCurrent(stream)
-
-
-def _unwrap_single(tensors: Any) -> Any:
-    return tensors[0] if isinstance(tensors, list | tuple) and len(tensors) == 1 else tensors
 
 
 def _common(what: str, values: set[Any]) -> Any:

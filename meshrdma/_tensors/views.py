@@ -2,14 +2,15 @@
 
 import array
 import contextlib
-import operator
 from typing import Any, NamedTuple
 
+from ctrlplane._schema.arguments import as_integer
 from meshrdma import _core
+from meshrdma._base.settings import check_integer_array
 from meshrdma._core import READ, RemoteRegion
 from meshrdma._errors import AccessDenied, OutOfBounds
 from meshrdma._memory.describe import describe, describer_of
-from meshrdma._memory.strided import Strided
+from meshrdma._memory.strided import Strided, is_expanded
 from meshrdma._tensors.layout import Layout
 
 # A view describes one copy between a local and a remote tensor. csrc/python/views.c lists its
@@ -61,9 +62,7 @@ def check_destination(local: Strided) -> None:
 
 def choose_blocks(local_blocks: Any, remote_blocks: Any, dim: int, ranks: set[int]) -> Blocks:
     """Check the arguments of a block transfer. `ranks` has each remote tensor's `ndim`."""
-    if isinstance(dim, bool):
-        raise TypeError("dim must be an integer, not bool")
-    dim, rank = operator.index(dim), min(ranks)
+    dim, rank = as_integer("dim", dim), min(ranks)
     if not -rank <= dim < rank:
         raise ValueError(f"dim {dim} is not an axis of a tensor with {rank} dimensions")
     if dim < 0 and len(ranks) > 1:
@@ -83,7 +82,7 @@ def _indexes(name: str, blocks: Any) -> tuple[Any, int]:
 
     Copying ensures that the indexes that are used are the ones that were checked.
     """
-    indexes = _plain_list(blocks) or _any_integers(name, blocks)
+    indexes = _plain_list(blocks) or check_integer_array(name, blocks)
     lowest, highest = _core.extremes(indexes)
     if lowest < 0:
         # Block tables are padded with -1, which must not come to mean the last block.
@@ -94,21 +93,10 @@ def _indexes(name: str, blocks: Any) -> tuple[Any, int]:
 def _plain_list(blocks: Any) -> Any:
     """Convert a list of ints, as schedulers use, several times faster than numpy does."""
     if type(blocks) is list and blocks and type(blocks[0]) is int:
-        # `_any_integers` raises a clearer error.
+        # `check_integer_array` raises a clearer error.
         with contextlib.suppress(TypeError, OverflowError):
             return array.array("q", blocks)
     return None
-
-
-def _any_integers(name: str, blocks: Any) -> Any:
-    import numpy
-
-    given = numpy.asarray(blocks)
-    if given.size and given.dtype.kind not in "iu":
-        raise TypeError(f"{name} must hold 64-bit or smaller integers, not {given.dtype}")
-    if given.ndim != 1:
-        raise ValueError(f"{name} must have one dimension, but has shape {given.shape}")
-    return numpy.array(given, numpy.int64)
 
 
 def _check_blocks(
@@ -126,8 +114,7 @@ def _check_blocks(
 
 
 def _refuse_broadcast(what: str, shape: tuple[int, ...], strides: tuple[int, ...]) -> None:
-    repeats = any(n > 1 and not stride for n, stride in zip(shape, strides, strict=True))
-    if repeats and 0 not in shape:
+    if is_expanded(shape, strides):
         raise ValueError(f"{what} is expanded: its elements share memory, so it cannot be written")
 
 

@@ -32,6 +32,10 @@ class Shard(Struct, frozen=True, array_like=True, gc=False):
     digest: int | None  # XXH3 of its elements in row-major order; None in an offer
     tie: str | None  # an earlier key with the same memory
 
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.size) * self.itemsize
+
 
 class Manifest(Struct, frozen=True):
     shards: list[Shard]  # at most one of each key

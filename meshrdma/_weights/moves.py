@@ -1,7 +1,6 @@
 """Cuts the part of a tensor that a reader wants into moves."""
 
 import bisect
-import math
 from collections.abc import Iterator
 
 from msgspec import Struct
@@ -29,7 +28,7 @@ def box(start: Shape, size: Shape) -> Ranges:
 
 
 def whole(shard: Shard, into: Strided) -> Move:
-    return Move(shard, None, into, math.prod(shard.size) * shard.itemsize)
+    return Move(shard, None, into, shard.nbytes)
 
 
 def cut(shards: list[Shard], ranges: Ranges, into: Strided) -> Iterator[Move]:
@@ -55,8 +54,7 @@ def split(move: Move, most_bytes: int) -> Iterator[Move]:
     step, indexes = max(shape[axis] * most_bytes // move.nbytes, 1), move.indexes()
     for first in range(0, shape[axis], step):
         chosen = slice(first, first + step)
-        positions = tuple(range(n)[chosen] if i == axis else range(n) for i, n in enumerate(shape))
-        part = move.into.part(positions)
+        part = move.into.along(axis, range(shape[axis])[chosen])
         ranges = (*indexes[:axis], indexes[axis][chosen], *indexes[axis + 1 :])
         yield from split(Move(move.shard, ranges, part, part.nbytes), most_bytes)
 

@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,11 +12,11 @@ from meshrdma._cuda.streams import wait_for_events
 from meshrdma._errors import ChecksumMismatch
 from meshrdma._memory import dtypes
 from meshrdma._memory.describe import allocate
-from meshrdma._memory.strided import Strided, dense
+from meshrdma._memory.strided import Strided, dense, is_expanded
 from meshrdma._runtime.runtime import Runtime
 from meshrdma._weights import moves, publishing
 from meshrdma._weights.fetch import Fetch
-from meshrdma._weights.manifest import Catalogue, Shard, contents_of, ties_of
+from meshrdma._weights.manifest import Catalogue, contents_of, ties_of
 from meshrdma._weights.moves import Move
 from meshrdma._weights.overlap import overlapping
 from meshrdma._weights.source_set import SourceSet
@@ -103,7 +102,7 @@ def _fetch(
     if verify:
         partial = [move for move in wanted if move.ranges is not None]
         wanted = [move for move in wanted if move.ranges is None]
-    total = sum(move.nbytes for move in wanted) + sum(_bytes_of(move.shard) for move in partial)
+    total = sum(move.nbytes for move in wanted) + sum(move.shard.nbytes for move in partial)
     with _reporting(progress, f"{source_set.name} v{source_set.version}", total) as on_bytes:
         fetch = Fetch(source_set, on_bytes)
         fetch.begin(wanted)
@@ -146,7 +145,9 @@ def _check(source_set: SourceSet, local_shards: list[tuple[str, LocalShard]]) ->
                 f"{key!r} is {first.dtype} {first.shape} there "
                 f"and {memory.dtype} {local.shape} here"
             )
-        elif not memory.writable or (0 in memory.strides and _is_expanded(memory)):
+        elif not memory.writable or (
+            0 in memory.strides and is_expanded(memory.shape, memory.strides)
+        ):
             problems.append(f"{key!r} is read-only or expanded here")
     problems += [f"{key!r} overlaps another tensor here" for key in overlapping(local_shards)]
     if problems:
@@ -155,11 +156,6 @@ def _check(source_set: SourceSet, local_shards: list[tuple[str, LocalShard]]) ->
         what = f"version {source_set.version} of {source_set.name!r}"
         heading = f"{what} does not fit `into`; nothing was moved:"
         raise ValueError("\n  ".join([heading, *problems]))
-
-
-def _is_expanded(memory: Strided) -> bool:
-    axes = zip(memory.shape, memory.strides, strict=True)
-    return bool(memory.nbytes) and any(size > 1 and not stride for size, stride in axes)
 
 
 def _moves_and_copies(
@@ -255,10 +251,6 @@ def _withdraw_before_overwriting(
         versions.withdraw(list({*offers, *overwritten}), runtime.settings.timeout)
 
 
-def _bytes_of(shard: Shard) -> int:
-    return math.prod(shard.size) * shard.itemsize
-
-
 def _fetch_and_verify_whole(fetch: Fetch, move: Move) -> bool:
     """Fetch a whole shard, since its digest covers all of it, and keep the part that is wanted.
 
@@ -266,7 +258,7 @@ def _fetch_and_verify_whole(fetch: Fetch, move: Move) -> bool:
     """
     import numpy
 
-    shard, scratch = move.shard, numpy.empty(_bytes_of(move.shard), numpy.uint8)
+    shard, scratch = move.shard, numpy.empty(move.shard.nbytes, numpy.uint8)
     whole = dense(scratch.ctypes.data, shard.size, shard.itemsize, hold=_core.hold(scratch))
     fetch.begin([moves.whole(shard, whole)])
     fetch.finish()

@@ -49,12 +49,9 @@ class Source:
         size, address = (len(content),), _core.buffer_address(content)
         views = [(handle, 0, address, 0, content, size, 1, (1,), (1,))]
 
-        def read() -> Transfer:
-            return self._runtime.engine.submit_views(READ, views, None, None, None, None, None)
-
-        # Registering memory with a NIC can block, which the event loop must not do.
-        may_block = link.core.registers_memory
-        transfer = await self._runtime.event_loop.offload(read) if may_block else read()
+        transfer = await link.run_registering(
+            lambda: self._runtime.engine.submit_views(READ, views, None, None, None, None, None)
+        )
         await transfer
         try:
             self._adopt(manifest.decode(content))

@@ -36,25 +36,22 @@ class _Declined(TransportUnavailable):
     """A failure that both ends know of already, so that neither has to tell the other."""
 
 
+@dataclass(frozen=True)
 class Setup:
     """What a transport needs in order to build its lanes.
 
     `mine` and `theirs` are the two ends' link requests. Both ends run the same steps.
     """
 
-    def __init__(
-        self,
-        handshake: Handshake,
-        mine: LinkRequest,
-        peer: _core.Peer,
-        event_loop: EventLoop,
-        listener: Listener,
-    ) -> None:
-        self.handshake = handshake
-        self.mine, self.theirs = mine, handshake.request
-        self.peer = peer
-        self.event_loop = event_loop
-        self.listener = listener
+    handshake: Handshake
+    mine: LinkRequest
+    peer: _core.Peer
+    event_loop: EventLoop
+    listener: Listener
+
+    @property
+    def theirs(self) -> LinkRequest:
+        return self.handshake.request
 
     @property
     def width(self) -> int:

@@ -18,6 +18,7 @@ from ctrlplane._cli import main as ctrlplane_cli
 from ctrlplane._server.http import openapi
 from ctrlplane._server.http.routes import ROUTES
 from meshrdma._cli import main as meshrdma_cli
+from scripts.api_reference import attributes_of
 
 LISTING = Path(__file__).with_name("frozen") / "api.txt"
 
@@ -54,7 +55,7 @@ def _class(name, kind):
     if issubclass(kind, Exception):
         yield from (f"{name} is a {base.__name__}" for base in kind.__mro__[1:-3])
         return
-    for attribute in {*vars(kind), *vars(kind).get("__annotations__", ())}:
+    for attribute in {*attributes_of(kind), *vars(kind).get("__annotations__", ())}:
         is_generated = attribute.startswith("n_")  # by a struct sequence
         if attribute in _PROTOCOLS or not (attribute.startswith("_") or is_generated):
             yield from _member(f"{name}.{attribute}", getattr(kind, attribute, None))

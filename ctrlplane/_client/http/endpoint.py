@@ -1,7 +1,7 @@
 """Builds the requests to one replica of the control plane, and interprets its responses."""
 
 import ssl
-from typing import TypeVar
+from typing import NoReturn, TypeVar
 from urllib.parse import quote, urlsplit
 
 import httpcore
@@ -14,7 +14,8 @@ from ctrlplane._schema.protocol import API_HEADER, API_VERSION, Failure
 
 T = TypeVar("T")
 
-NETWORK_ERRORS = (OSError, httpcore.RemoteProtocolError)
+# After one of these, the next replica is tried.
+REPLICA_ERRORS = (OSError, httpcore.RemoteProtocolError, Unreachable)
 
 # This is far below the server's limit, so the server never closes a connection as we reuse it.
 _IDLE_SECONDS = 60.0
@@ -116,18 +117,22 @@ class Endpoint:
                 "check that it is a ctrlplane of the same meshrdma release"
             ) from None
 
-    def explain(self, error: Exception) -> ControlPlaneError:
-        """Turn one of NETWORK_ERRORS into a ControlPlaneError with advice."""
+    def raise_explained(self, error: Exception) -> NoReturn:
+        """Raise one of REPLICA_ERRORS as a ControlPlaneError with advice."""
+        if isinstance(error, Unreachable):
+            raise error
         if isinstance(error, ssl.SSLCertVerificationError):
-            return ControlPlaneError(
+            raise ControlPlaneError(
                 f"the certificate of {self.url} is not trusted ({error.verify_message}); "
                 "point SSL_CERT_FILE at the authority that signed it"
-            )
+            ) from error
         if isinstance(error, ssl.SSLError | httpcore.RemoteProtocolError | ConnectionResetError):
             advice = "it has stopped, is not a ctrlplane, or differs on http:// and https://"
         else:
             advice = "start one with `ctrlplane serve`, or set MESHRDMA_CTRL_URL to where it runs"
-        return Unreachable(f"no answer from the control plane at {self.url} ({error}); {advice}")
+        raise Unreachable(
+            f"no answer from the control plane at {self.url} ({error}); {advice}"
+        ) from error
 
 
 def endpoints_of(urls: str, token: str | None) -> list[Endpoint]:

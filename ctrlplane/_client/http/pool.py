@@ -2,11 +2,12 @@
 
 import os
 from collections import deque
+from contextlib import closing
 from typing import TypeVar
 
 import httpcore
 
-from ctrlplane._client.http.endpoint import NETWORK_ERRORS, Endpoint
+from ctrlplane._client.http.endpoint import REPLICA_ERRORS, Endpoint
 from ctrlplane._client.http.sockets import Sockets
 from ctrlplane._schema.errors import ControlPlaneError, Unreachable
 
@@ -56,19 +57,13 @@ class Pool:
         request = endpoint.request(path, body, timeout)
         connection = self._acquire(endpoint)
         try:
-            response = connection.handle_request(request)
-            try:
+            with closing(connection.handle_request(request)) as response:
                 endpoint.check(response)
                 content = response.read()
-            finally:
-                response.close()
-        except NETWORK_ERRORS as error:
+        except REPLICA_ERRORS as error:
             self.check_open()
             self.move_on(endpoint)
-            raise endpoint.explain(error) from error
-        except Unreachable:
-            self.move_on(endpoint)
-            raise
+            endpoint.raise_explained(error)
         finally:
             self._release(endpoint, connection)
         return endpoint.decode(content, model)

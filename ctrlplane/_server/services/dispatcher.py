@@ -62,8 +62,7 @@ class Dispatcher(Observer):
                 command_key = CommandKey(agent.scope, command)
                 worker = _Worker(agent, identity, concurrency)
                 stack.enter_context(added_to(self._workers, command_key, worker))
-                self._commands_to_dispatch.add(command_key)
-                self._wakeup.set()
+                self._dispatch_soon(command_key)
             yield
 
     async def run(self) -> None:
@@ -114,8 +113,7 @@ class Dispatcher(Observer):
         member = self._cache.member(agent)
         for job in self._cache.jobs.depending_on(agent):
             stored = job.stored
-            is_present = member is not None and member.record.run == stored.run
-            if is_present and member is not None and (stored.claim or not member.order):
+            if member and member.record.run == stored.run and (stored.claim or not member.order):
                 continue
             if job.is_finished:
                 changes = released()

@@ -27,11 +27,7 @@ class Metrics(Collector):
         yield from self._of_transfers()
 
     def _of_agents(self) -> Iterator[Metric]:
-        agents: Counter[tuple[str, ...]] = Counter()
-        regions: Counter[tuple[str, ...]] = Counter()
-        nbytes: Counter[tuple[str, ...]] = Counter()
-        up: Counter[tuple[str, ...]] = Counter()
-        down: Counter[tuple[str, ...]] = Counter()
+        agents, regions, nbytes, up, down = (Counter[tuple[str, ...]]() for _ in range(5))
         for scope in self._cache.scopes():
             for member in self._cache.members(scope).values():
                 report = self._reports.of(member)

@@ -70,9 +70,7 @@ class Registry:
             lease = await self._store.grant(self._term)
             value = StoredAgent(record, identity, self._term, caller.epoch, order)
             writes = [
-                DeletePrefix(keys.regions_prefix(agent)),
-                DeletePrefix(keys.specs_prefix(agent)),
-                DeletePrefix(keys.served_versions_prefix(agent)),
+                *map(DeletePrefix, _by_prefix(agent, changes)),
                 Put(key, msgspec.json.encode(value), lease),
                 Delete(keys.key_of(keys.GRACE_PERIODS, *agent)),
                 *_writes(agent, changes, lease),
@@ -175,7 +173,7 @@ class Registry:
                 self._grace_periods.begin(current)
 
     async def regions(self, agent: AgentKey) -> dict[str, Region]:
-        entries = await self._store.scan(keys.regions_prefix(agent))
+        entries = await self._store.scan(keys.prefix_of(keys.REGIONS, agent))
         regions = [msgspec.json.decode(entry.value, type=Region) for entry in entries]
         return {region.name: region for region in regions}
 
@@ -207,7 +205,7 @@ class Registry:
         if member.regions_at_most is not None and member.regions_at_most + added <= MAX_REGIONS:
             member.regions_at_most += added
             return
-        prefix = keys.regions_prefix(member.agent_key)
+        prefix = keys.prefix_of(keys.REGIONS, member.agent_key)
         present = await self._store.count(prefix)
         total = present + added
         if total > MAX_REGIONS:
@@ -238,16 +236,20 @@ def _added(edits: Mapping[str, object]) -> int:
     return sum(value is not None for value in edits.values())
 
 
+def _by_prefix(agent: AgentKey, changes: Changes) -> dict[str, Mapping[str, object]]:
+    """Return each kind of edit under the prefix of the agent's keys of that kind."""
+    return {
+        keys.prefix_of(keys.REGIONS, agent): changes.regions,
+        keys.prefix_of(keys.SPECS, agent): changes.specs,
+        keys.prefix_of(keys.SERVED_VERSIONS, agent): changes.served_versions,
+    }
+
+
 def _writes(agent: AgentKey, changes: Changes, lease: int) -> list[Write]:
-    groups: list[tuple[str, Mapping[str, object]]] = [
-        (keys.regions_prefix(agent), changes.regions),
-        (keys.specs_prefix(agent), changes.specs),
-        (keys.served_versions_prefix(agent), changes.served_versions),
-    ]
     return [
         Delete(prefix + keys.escape(name))
         if value is None
         else Put(prefix + keys.escape(name), msgspec.json.encode(value), lease)
-        for prefix, edits in groups
+        for prefix, edits in _by_prefix(agent, changes).items()
         for name, value in edits.items()
     ]

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 
 from ctrlplane._schema.errors import ControlPlaneError, Unreachable
 from ctrlplane._schema.limits import MAX_WATCH_BACKLOG
@@ -72,13 +73,13 @@ class Watcher:
         )
 
 
+@dataclass(eq=False)
 class _Search:
     """A long poll that waits for `missing` more agents with the labels in `select`."""
 
-    def __init__(self, select: Mapping[str, str], missing: int) -> None:
-        self.select = select
-        self.missing = missing
-        self.done = asyncio.Event()
+    select: Mapping[str, str]
+    missing: int
+    done: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 class WatcherRegistry(Observer):

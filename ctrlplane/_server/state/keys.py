@@ -74,16 +74,9 @@ def record_key(agent: AgentKey) -> str:
     return key_of(AGENTS, *agent)
 
 
-def specs_prefix(agent: AgentKey) -> str:
-    return key_of(SPECS, *agent, "")
-
-
-def served_versions_prefix(agent: AgentKey) -> str:
-    return key_of(SERVED_VERSIONS, *agent, "")
-
-
-def regions_prefix(agent: AgentKey) -> str:
-    return key_of(REGIONS, *agent, "")
+def prefix_of(kind: str, agent: AgentKey) -> str:
+    """Return the prefix of an agent's REGIONS, SPECS or SERVED_VERSIONS."""
+    return key_of(kind, *agent, "")
 
 
 def escape(name: str) -> str:

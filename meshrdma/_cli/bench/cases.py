@@ -1,6 +1,7 @@
 """The transfers that `meshrdma bench` and benchmarks/ time, and the check of their bytes."""
 
 import contextlib
+import operator
 import secrets
 from collections.abc import Callable, Iterator
 from typing import Literal
@@ -79,11 +80,7 @@ def local_pair(transport: str | None, capacity: int) -> Iterator[Initiator]:
         children.Child("the target", target, control_plane, "target", transport, capacity) as child,
         control_plane.agent("initiator", transport) as agent,
     ):
-        yield Initiator(agent, child.call(_alias), capacity)
-
-
-def _alias(agent: meshrdma.PeerAgent) -> str:
-    return agent.alias
+        yield Initiator(agent, child.call(operator.attrgetter("alias")), capacity)
 
 
 def _pattern(seed: int, size: int) -> NDArray[np.uint8]:

@@ -37,14 +37,8 @@ class PeerDiagnosis:
         self._alias = alias
 
     def checks(self) -> Iterator[Check]:
-        control_plane = self._control_plane
-        with meshrdma.start_peer_agent(
-            control_plane.url,
-            scope=control_plane.scope,
-            token=control_plane.token,
-            labels={DIAGNOSTIC_LABEL: "doctor"},
-            timeout=_TIMEOUT,
-        ) as self._agent:
+        labels = {DIAGNOSTIC_LABEL: "doctor"}
+        with self._control_plane.agent(labels=labels, timeout=_TIMEOUT) as self._agent:
             for check in self._stages():
                 yield check
                 if check.status == "failed":
