@@ -204,7 +204,7 @@ class VersionTimeout(VersionUnavailable, TimeoutError):
 
 
 class ConnectTimeout(PeerUnavailable, TimeoutError):
-    """`Connection.wait` ran out of time. The agent goes on trying to connect.
+    """No link came up in time, in `Connection.wait` or on the first use of a peer.
 
     Example:
         >>> agent.connect_to("not-started-yet").wait(timeout=0.01)

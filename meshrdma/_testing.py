@@ -78,7 +78,7 @@ class Hooks:
 
     def replace_lookups(self, lookup: Callable[[str], AgentRecord | None]) -> None:
         """Answer the agent's lookups of a peer's record in place of the control plane."""
-        vars(self._runtime.presence)["lookup"] = lookup
+        vars(self._runtime.presence)["fetch_record"] = lookup
 
     def switch_replica(self) -> None:
         """Send later requests to the next replica of the control plane."""
@@ -89,7 +89,7 @@ class Hooks:
 
     def record(self) -> AgentRecord | None:
         """Return what the control plane tells members of this agent, including its secret."""
-        return self._runtime.presence.lookup(self._runtime.alias)
+        return self._runtime.presence.fetch_record(self._runtime.alias)
 
     def rejoins(self) -> int:
         return self._runtime.presence.rejoins

@@ -3,9 +3,10 @@
  * these two functions.
  *
  * The bytes are not encrypted. TLS would go here: each of the two callers would keep a session
- * beside its descriptor and pass that in. With kernel TLS these functions could stay as they are.
- * In either case the control socket needs it as much as the lanes do, since it carries the active
- * messages and the packed rkeys of every transport. */
+ * beside its descriptor and pass that in. The control socket's session would need a lock, since
+ * any thread sends while the monitor receives. With kernel TLS, the receive would only have to
+ * handle the records that are not data. In either case the control socket needs it as much as the
+ * lanes do, since it carries the active messages and the packed rkeys of every transport. */
 #pragma once
 
 #include <errno.h>

@@ -1,6 +1,7 @@
 /* The protocol by which a target serves reads and writes over a byte pipe. It is little-endian.
  *
- * - A request is a mesh_wire_request, its stride runs, and for a write their bytes.
+ * - A request is a mesh_wire_request, its stride runs (evenly spaced pieces), and for a write their
+ * bytes.
  * - A reply is a mesh_wire_reply, and for a read that succeeded its bytes.
  *
  * The part of a frame before those bytes is its head. Replies come in the order of the requests.

@@ -43,7 +43,7 @@ static bool dispatch(struct mesh_link *link, const struct mesh_frame *frame)
     case MESH_FRAME_GOODBYE:
         mesh_link_fail(link, "%.*s", (int)MESH_MIN(frame->length, MAX_GOODBYE), frame->body);
         return true;
-    case MESH_FRAME_MESSAGE:
+    case MESH_FRAME_PYTHON:
         if (atomic_load(&events->payload_bytes) > MAX_UNREAD_MESSAGES)
             return false;
         mesh_events_post(events, MESH_EVENT_MESSAGE, link->id, 0, frame->body, frame->length);

@@ -12,7 +12,7 @@ enum mesh_frame_type {
     MESH_FRAME_GOODBYE,       /* text: why the sender is closing the link */
     MESH_FRAME_REVOKE,        /* a region id; the receiver stops using it, then answers RELEASED */
     MESH_FRAME_RELEASED,      /* a region id */
-    MESH_FRAME_MESSAGE,       /* a message between the two agents' Python code, opaque here */
+    MESH_FRAME_PYTHON,        /* a message between the two agents' Python code, opaque here */
     MESH_FRAME_AM,            /* an active message; see am.h */
     MESH_FRAME_ARRIVED,       /* enum mesh_am_ack, for the oldest unacknowledged active message */
     MESH_FRAME_CREDIT,        /* struct mesh_credit */

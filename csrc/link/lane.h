@@ -1,9 +1,10 @@
-/* A lane is one ordered channel of a link, such as a queue pair or a socket. It either carries
+/* A lane is one ordered path of a link, such as a queue pair or a socket. It either carries
  * slices of our transfers, which complete in order, or serves the peer's requests.
  *
- * Nothing in a lane blocks. Work is done in turns, each a call of `progress` under the lane's lock,
- * by the lane's progress thread or by a waiting caller that has borrowed the lane (engine/wait.h).
- * A lane that is not borrowed is always either active on its progress thread or armed. */
+ * No lane waits for the peer. Work is done in turns, each a call of `progress` under the lane's
+ * lock, by the lane's progress thread or by a waiting caller that has borrowed the lane
+ * (engine/wait.h). A lane that is not borrowed is always either active on its progress thread or
+ * armed. */
 #pragma once
 
 #include "link/transfer.h"

@@ -50,8 +50,8 @@ static inline struct mesh_peer *mesh_peer_ref(struct mesh_peer *peer)
     return peer;
 }
 
-/* Makes `link` carry the peer's transfers. The rkeys of the remote regions must have been unpacked
- * by now. Follow this with mesh_peer_resume. */
+/* Makes `link` carry our transfers to the peer. The rkeys of the remote regions must have been
+ * unpacked by now. Follow this with mesh_peer_resume. */
 void mesh_peer_attach(struct mesh_link *link);
 /* Parks new transfers from now on, and tells whether the link has finished the earlier ones. */
 bool mesh_peer_drain(struct mesh_link *link);

@@ -20,6 +20,7 @@ struct mesh_pair {
     bool has_acquired_local; /* No handle keeps the local region alive, so the plan does. */
 };
 
+/* If `pair->strided` is set, one of these stands for all the pieces of that descriptor. */
 struct mesh_piece {
     uint64_t local_offset, remote_offset, length;
     const struct mesh_pair *pair;

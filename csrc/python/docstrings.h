@@ -39,8 +39,9 @@
 #define DOC_TRANSFER_CANCEL                                                                        \
     "cancel($self, /)\n--\n\n"                                                                     \
     "Stop the transfer. Return False if it is too late for that.\n\n"                              \
-    "The buffer is yours again once the transfer is done. A cancelled read is done at once. A\n"   \
-    "cancelled write is done when the peer has answered, so that no byte of it lands later.\n\n"   \
+    "The buffer is yours again once the transfer is done. A cancelled read does not wait for\n"    \
+    "the peer's threads. A cancelled write is done when the peer has answered, so that no byte\n"  \
+    "of it lands later.\n\n"                                                                       \
     "Example:\n"                                                                                   \
     "    >>> agent.recv(\"prefill\", bytearray(8)).cancel()\n"                                     \
     "    True"

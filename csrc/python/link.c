@@ -73,7 +73,7 @@ static PyObject *link_send(LinkObject *self, PyObject *message)
     Py_ssize_t length;
     if (PyBytes_AsStringAndSize(message, &bytes, &length))
         return NULL;
-    mesh_control_send(&self->link->control, MESH_FRAME_MESSAGE, bytes, (size_t)length);
+    mesh_control_send(&self->link->control, MESH_FRAME_PYTHON, bytes, (size_t)length);
     Py_RETURN_NONE;
 }
 

@@ -10,7 +10,7 @@ enum {
     REMOTE_ORIGIN,
     LOCAL_ORIGIN,
     LOCAL_GPU,
-    KEEPER,
+    LOCAL_HOLD,
     SHAPE,
     ITEMSIZE,
     REMOTE_STRIDES,

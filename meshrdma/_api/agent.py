@@ -242,7 +242,7 @@ class PeerAgent:
             peer_device: The peer's RDMA device. Naming one asks for the rdma transport.
             ib_port: The port of the device. 1 means the first active port.
             qp_num: The number of queue pairs on each pair of NICs, or the least number of tcp
-                streams.
+                sockets for large transfers in each direction.
             transport: "local", "rdma" or "tcp". By default the best one that works is used.
 
         Example:

@@ -20,7 +20,7 @@ _LEAVE_TIMEOUT = 1.0
 class Presence(Publisher):
     """A publisher together with its watcher, and the requests that run on their caller's thread.
 
-    The program's threads may call `lookup`. The other methods here take a lock, so only the
+    The program's threads may call `fetch_record`. The other methods here take a lock, so only the
     agent's own threads may call them.
     """
 
@@ -40,7 +40,7 @@ class Presence(Publisher):
             start_thread("mesh-watcher", self.watcher.run, on_views),
         ]
 
-    def lookup(self, alias: str) -> AgentRecord | None:
+    def fetch_record(self, alias: str) -> AgentRecord | None:
         with as_mesh_errors():
             return self.membership.lookup(alias)
 

@@ -13,7 +13,7 @@ from meshrdma._links.context import Context
 from meshrdma._links.link import Link
 from meshrdma._links.peer import Peer
 from meshrdma._wireup.auth import Handshake
-from meshrdma._wireup.channel import Channel, set_no_delay
+from meshrdma._wireup.channel import SetupSocket, set_no_delay
 from meshrdma._wireup.negotiation import Setup
 from meshrdma._wireup.protocol import LinkRequest, PeerGone, Welcome
 
@@ -35,7 +35,7 @@ def make_request(
     return LinkRequest(dial_count, timeout, interface, spec, params, unusable, current_transport)
 
 
-async def connect(context: Context, record: AgentRecord) -> Channel:
+async def connect(context: Context, record: AgentRecord) -> SetupSocket:
     """Open a control socket to the agent that `record` describes. It is not yet authenticated."""
     host, port = record.contact.address, record.contact.port
 
@@ -47,7 +47,7 @@ async def connect(context: Context, record: AgentRecord) -> Channel:
     failures = []
     for family, address in addresses:
         try:
-            channel = await Channel.connect(family, address, _CONNECT_TIMEOUT)
+            channel = await SetupSocket.connect(family, address, _CONNECT_TIMEOUT)
         except OSError as error:
             failures.append(error)
         else:

@@ -45,7 +45,7 @@ Found = _core.RemoteRegion | MeshError  # the result of looking up one region
 class Link:
     """One control socket and its lanes. `core` is the C link, which carries the transfers.
 
-    A link is started (C owns the control socket), then attached (it carries the peer's transfers),
+    A link is started (C owns the control socket), then attached (it carries our own transfers),
     perhaps draining, then closed, and at last quiesced (the peer can no longer touch our memory).
     Only the event loop thread may call its methods, but any thread may read its attributes.
     """

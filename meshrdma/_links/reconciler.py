@@ -238,7 +238,9 @@ class Reconciler:
         """
         presence = self.context.presence
         try:
-            record = await self.context.event_loop.offload(lambda: presence.lookup(self.alias))
+            record = await self.context.event_loop.offload(
+                lambda: presence.fetch_record(self.alias)
+            )
         except MeshError as error:
             _log.debug("keeping the link to %r for now: %s", self.alias, error)
             record = None

@@ -47,7 +47,9 @@ class Relinker:
                 try:
                     link = await self._table.link_for_use(alias)
                 except MeshError as error:
-                    peer.core.fail_parked(error)
+                    # Leaving `using` forgets a departed peer, which parked transfers would prevent.
+                    with self._table.using(alias):
+                        peer.core.fail_parked(error)
                 else:
                     await link.run_registering(link.peer.core.resume)
         finally:

@@ -86,7 +86,9 @@ async def refresh(reconciler: Reconciler) -> None:
 async def _fetch_record(reconciler: Reconciler) -> None:
     context, before = reconciler.context, reconciler.record
     try:
-        record = await context.event_loop.offload(lambda: context.presence.lookup(reconciler.alias))
+        record = await context.event_loop.offload(
+            lambda: context.presence.fetch_record(reconciler.alias)
+        )
     except MeshError as error:
         _log.debug("going by the last known record of %r: %s", reconciler.alias, error)
         return

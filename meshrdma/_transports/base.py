@@ -11,7 +11,7 @@ from ctrlplane._schema.models import Nic
 from meshrdma._base.event_loop import EventLoop
 from meshrdma._base.settings import Settings
 from meshrdma._memory.arena import Arena
-from meshrdma._wireup.negotiation import Lanes, Setup
+from meshrdma._wireup.negotiation import BuiltLink, Setup
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Transport(abc.ABC):
         """Return what the peer's `establish` needs to know before the first exchange."""
 
     @abc.abstractmethod
-    async def establish(self, setup: Setup) -> Lanes:
+    async def establish(self, setup: Setup) -> BuiltLink:
         """Build the lanes of one link. This runs at both ends at once, on the event loop thread.
 
         It raises a MeshError or an OSError if the transport does not work between the two agents.

@@ -13,7 +13,7 @@ from meshrdma._transports.base import Transport, TransportContext
 from meshrdma._transports.rdma.transport import RdmaTransport
 from meshrdma._transports.shm import ShmTransport
 from meshrdma._transports.tcp import TcpTransport
-from meshrdma._wireup.negotiation import Lanes, Setup
+from meshrdma._wireup.negotiation import BuiltLink, Setup
 from meshrdma._wireup.protocol import LinkRequest
 
 # These are the names that users know, best first. "local" is the shared-memory transport.
@@ -30,7 +30,7 @@ class Choice:
     """The transport that a negotiation chose, and the lanes that it built."""
 
     transport: str
-    lanes: Lanes
+    lanes: BuiltLink
     passed_over: dict[str, str]  # why each better transport is not in use
     is_degraded: bool  # Trying again later might give a better link.
 

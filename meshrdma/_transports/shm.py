@@ -18,7 +18,7 @@ from meshrdma._base import fork_safety
 from meshrdma._errors import TransportUnavailable
 from meshrdma._transports import _shm
 from meshrdma._transports.base import Transport, TransportContext
-from meshrdma._wireup.negotiation import Lanes, Setup
+from meshrdma._wireup.negotiation import BuiltLink, Setup
 
 _CREDENTIALS = struct.Struct("iII")  # pid, uid, gid
 _DESCRIPTORS = 5
@@ -49,7 +49,7 @@ class ShmTransport(Transport):
     def params(self) -> _Params:
         return self._params
 
-    async def establish(self, setup: Setup) -> Lanes:
+    async def establish(self, setup: Setup) -> BuiltLink:
         mine, theirs = setup.params("local", _Params)
         if mine.boot != theirs.boot:
             raise setup.decline("the two are on different hosts")
@@ -76,7 +76,7 @@ class ShmTransport(Transport):
                 "so its threads copy through a shared ring"
             )
         rails = [(setup.mine.interface, setup.theirs.interface)]
-        return Lanes(link, rails, 1, note, is_same_host=True)
+        return BuiltLink(link, rails, 1, note, is_same_host=True)
 
     def close(self) -> None:
         if self._liveness is not None:

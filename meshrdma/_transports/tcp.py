@@ -1,8 +1,8 @@
 """Sets up the tcp transport, by opening the sockets of its lanes and handing them to C.
 
-Each lane has two sockets, one for each end's requests. The dialler opens all of them to the
-acceptor's one port, and authenticates each with a lane token from the handshake. They are not
-encrypted; csrc/transports/tcp/ does all the reading and writing after `establish`.
+Each lane is one socket. Lanes come in pairs, with one for each end's requests. The dialler opens
+all of them to the acceptor's one port, and authenticates each with a lane token from the handshake.
+They are not encrypted; csrc/transports/tcp/ does all the reading and writing after `establish`.
 """
 
 import asyncio
@@ -10,11 +10,11 @@ import contextlib
 
 from meshrdma._transports import _tcp
 from meshrdma._transports.base import Transport, TransportContext
-from meshrdma._wireup.channel import Channel, set_no_delay
-from meshrdma._wireup.negotiation import Lanes, Setup
+from meshrdma._wireup.channel import SetupSocket, set_no_delay
+from meshrdma._wireup.negotiation import BuiltLink, Setup
 from meshrdma._wireup.protocol import LaneHello
 
-_MAX_STREAMS = 64
+_MAX_PAIRS = 64
 
 
 class TcpTransport(Transport):
@@ -24,11 +24,11 @@ class TcpTransport(Transport):
     def params(self) -> int:
         return self._threads
 
-    async def establish(self, setup: Setup) -> Lanes:
-        # More streams than the progress threads that drive them would add nothing, so only `qp_num`
-        # asks for more. One further lane carries small transfers.
-        streams = min(max(min(setup.params("tcp", int)), setup.width), _MAX_STREAMS)
-        lane_tokens = [setup.handshake.lane_token(f"socket {i}") for i in range(2 * (1 + streams))]
+    async def establish(self, setup: Setup) -> BuiltLink:
+        # More pairs than the progress threads that drive them would add nothing, so only `qp_num`
+        # asks for more. One further pair carries small transfers.
+        pairs = min(max(min(setup.params("tcp", int)), setup.width), _MAX_PAIRS)
+        lane_tokens = [setup.handshake.lane_token(f"socket {i}") for i in range(2 * (1 + pairs))]
         with contextlib.ExitStack() as sockets:
             open_all = _dial_all if setup.handshake.is_dialler else _accept_all
             fds = [
@@ -38,17 +38,17 @@ class TcpTransport(Transport):
             outbound, inbound = (even, odd) if setup.handshake.is_dialler else (odd, even)
             # C duplicates the descriptors, so ours close at the end of this block.
             link = _tcp.open_link(setup.peer, list(zip(outbound, inbound, strict=True)))
-        return Lanes(link, [(setup.mine.interface, setup.theirs.interface)], streams)
+        return BuiltLink(link, [(setup.mine.interface, setup.theirs.interface)], pairs)
 
 
 async def _dial_all(
     setup: Setup, lane_tokens: list[bytes], sockets: contextlib.ExitStack
-) -> list[Channel]:
+) -> list[SetupSocket]:
     control = setup.handshake.channel
     await setup.exchange()  # After this, the acceptor is expecting the lane tokens.
     channels = []
     for lane_token in lane_tokens:
-        channel = await Channel.connect(
+        channel = await SetupSocket.connect(
             control.socket.family, control.socket.getpeername(), control.timeout
         )
         sockets.callback(channel.close)
@@ -61,7 +61,7 @@ async def _dial_all(
 
 async def _accept_all(
     setup: Setup, lane_tokens: list[bytes], sockets: contextlib.ExitStack
-) -> list[Channel]:
+) -> list[SetupSocket]:
     arrivals = [
         sockets.enter_context(setup.listener.expecting(lane_token)) for lane_token in lane_tokens
     ]

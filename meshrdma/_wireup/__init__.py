@@ -1,8 +1,8 @@
 """Turns a TCP socket into a link's authenticated control socket, and negotiates over it.
 
-Every socket between two agents passes through these steps. They are where TLS would go.
+Every TCP socket between two agents passes through these steps. They are where TLS would go.
 
-1. `channel.Channel.connect` opens it at the dialler, the end that connects, and
+1. `channel.SetupSocket.connect` opens it at the dialler, the end that connects, and
    `listener.Listener` accepts it at the other end, the acceptor.
 2. On a control socket, `auth` authenticates both ends and derives a key for the link.
 3. `negotiation.Setup` lets a transport build the link's lanes. The lanes of tcp are sockets too:

@@ -13,7 +13,7 @@ import msgspec
 
 from ctrlplane._schema.models import AgentRecord
 from meshrdma._errors import AuthError
-from meshrdma._wireup.channel import Channel
+from meshrdma._wireup.channel import SetupSocket
 from meshrdma._wireup.protocol import (
     Challenge,
     Failure,
@@ -42,7 +42,7 @@ class Identity:
 class Handshake:
     """A finished handshake. `alias`, `run` and `request` are those of the authenticated peer."""
 
-    channel: Channel
+    channel: SetupSocket
     is_dialler: bool
     alias: str
     run: str
@@ -55,7 +55,7 @@ class Handshake:
 
 
 async def authenticate_as_dialler(
-    channel: Channel, me: Identity, record: AgentRecord, request: LinkRequest
+    channel: SetupSocket, me: Identity, record: AgentRecord, request: LinkRequest
 ) -> Handshake:
     """Run the dialler's half of the handshake with the agent that `record` describes."""
     hello = Hello(me.scope, me.alias, me.run, record.run, secrets.token_bytes(_NONCE_BYTES))
@@ -76,7 +76,7 @@ async def authenticate_as_dialler(
     return Handshake(channel, True, record.alias, record.run, welcome.request, key)
 
 
-async def authenticate_as_acceptor(channel: Channel, me: Identity, hello: Hello) -> Handshake:
+async def authenticate_as_acceptor(channel: SetupSocket, me: Identity, hello: Hello) -> Handshake:
     """Run the acceptor's half of the handshake, except for the Welcome.
 
     The caller sends the Welcome once it has decided to admit the peer.

@@ -20,7 +20,7 @@ _HEADER = struct.Struct("<4sHI")  # magic, protocol version, length of the body
 _MAX_MESSAGE = 256 * 2**10
 
 
-class Channel:
+class SetupSocket:
     """A control socket or a tcp lane's socket, until C takes it over.
 
     Only the event loop thread may use it. Its methods raise OSError, TimeoutError or a MeshError.

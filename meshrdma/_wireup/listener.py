@@ -15,7 +15,7 @@ from meshrdma._base.event_loop import EventLoop
 from meshrdma._errors import MeshError
 from meshrdma._wireup import auth
 from meshrdma._wireup.auth import Handshake, Identity
-from meshrdma._wireup.channel import Channel, set_no_delay
+from meshrdma._wireup.channel import SetupSocket, set_no_delay
 from meshrdma._wireup.protocol import Failure, Hello, LaneHello
 
 _log = logging.getLogger("meshrdma")
@@ -48,8 +48,8 @@ class Listener:
         fork_safety.shield(self._socket).setblocking(False)
         self.address: str = self._socket.getsockname()[0]
         self.port: int = self._socket.getsockname()[1]
-        self._unauthenticated: dict[asyncio.Task[None], Channel] = {}
-        self._expected: dict[bytes, asyncio.Future[Channel]] = {}
+        self._unauthenticated: dict[asyncio.Task[None], SetupSocket] = {}
+        self._expected: dict[bytes, asyncio.Future[SetupSocket]] = {}
         self._event_loop: EventLoop | None = None
 
     def serve(
@@ -70,7 +70,7 @@ class Listener:
             task.cancel()
 
     @contextlib.contextmanager
-    def expecting(self, lane_token: bytes) -> Iterator[asyncio.Future[Channel]]:
+    def expecting(self, lane_token: bytes) -> Iterator[asyncio.Future[SetupSocket]]:
         """Yield a future for the socket that presents `lane_token`. It closes with the block."""
         arrival = self._expected[lane_token] = asyncio.get_running_loop().create_future()
         try:
@@ -96,7 +96,7 @@ class Listener:
             return
         if len(self._unauthenticated) >= _MAX_UNAUTHENTICATED:
             next(task for task in self._unauthenticated if not task.cancelling()).cancel()
-        channel = Channel(sock, _HELLO_TIMEOUT)
+        channel = SetupSocket(sock, _HELLO_TIMEOUT)
         task = event_loop.spawn(self._identify(channel))
         self._unauthenticated[task] = channel
         task.add_done_callback(self._close_if_unclaimed)
@@ -105,7 +105,7 @@ class Listener:
         if (channel := self._unauthenticated.pop(task, None)) is not None:
             channel.close()
 
-    async def _identify(self, channel: Channel) -> None:
+    async def _identify(self, channel: SetupSocket) -> None:
         """Authenticate a new connection and pass it to its owner, or tell it why it is refused."""
         task = asyncio.current_task()
         assert task is not None

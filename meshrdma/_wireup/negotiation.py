@@ -20,7 +20,7 @@ from meshrdma._wireup.protocol import Failure, LinkRequest, Step
 
 
 @dataclass(frozen=True)
-class Lanes:
+class BuiltLink:
     """The result of a transport's set-up: a C link that has its lanes and is ready to start."""
 
     core: _core.Link
@@ -75,7 +75,7 @@ class Setup:
             raise _Declined(f"at {self.handshake.alias!r}, {step.message}")
         return decode(step.body, model)
 
-    async def attempt(self, establish: Callable[[Self], Awaitable[Lanes]]) -> Lanes:
+    async def attempt(self, establish: Callable[[Self], Awaitable[BuiltLink]]) -> BuiltLink:
         """Run a transport's set-up, and keep both ends in step wherever it fails."""
         try:
             lanes = await establish(self)

@@ -1,5 +1,6 @@
 /* The bounce buffer is registered memory that small transfers of unregistered tensors pass through,
- * since copying them costs less than registering them. Only a link's express lane uses it. */
+ * since copying them costs less than registering them. Only a link's first lane, which serves the
+ * express queue, uses it. */
 #pragma once
 
 #include "transports/rdma/link.h"

@@ -45,7 +45,7 @@ class PeerDiagnosis:
                     return
 
     def _stages(self) -> Iterator[Check]:
-        if (record := self._agent._runtime.presence.lookup(self._alias)) is None:
+        if (record := self._agent._runtime.presence.fetch_record(self._alias)) is None:
             detail = f"there is no agent {self._alias!r} in this scope"
             yield Check("lookup", "failed", detail, "list them with `ctrlplane agents`")
             return

@@ -15,7 +15,7 @@ from meshrdma._transports.base import Transport, TransportContext
 from meshrdma._transports.rdma import devices
 from meshrdma._transports.rdma import rails as rdma_rails
 from meshrdma._transports.rdma.rails import End, Rail
-from meshrdma._wireup.negotiation import Lanes, Setup
+from meshrdma._wireup.negotiation import BuiltLink, Setup
 
 if TYPE_CHECKING:
     from meshrdma._transports._rdma import QueuePair
@@ -76,7 +76,7 @@ class RdmaTransport(Transport):
         nics = [rdma_rails.Nic(name, ports) for name, ports in usable.items() if ports]
         return _Params(nics, cuda_devices.may_exist())
 
-    async def establish(self, setup: Setup) -> Lanes:
+    async def establish(self, setup: Setup) -> BuiltLink:
         probes: list[_RailProbe] = []
         try:
             return await self._establish(setup, probes)
@@ -85,7 +85,7 @@ class RdmaTransport(Transport):
             for probe in probes:
                 probe.pairs = []
 
-    async def _establish(self, setup: Setup, probes: list["_RailProbe"]) -> Lanes:
+    async def _establish(self, setup: Setup, probes: list["_RailProbe"]) -> BuiltLink:
         verbs = devices.load_verbs()
         untried = _candidates(setup)
         most_rails = min(verbs.MAX_RAILS, verbs.MAX_LANES // setup.width)
@@ -114,7 +114,7 @@ class RdmaTransport(Transport):
         link = verbs.open_link(
             setup.peer, lanes, *pipes[:: 1 if setup.handshake.is_dialler else -1]
         )
-        return Lanes(link, names, setup.width, failures or None, is_degraded, uses_ib_port=True)
+        return BuiltLink(link, names, setup.width, failures or None, is_degraded, uses_ib_port=True)
 
     def close(self) -> None:
         for device in self._devices.values():
