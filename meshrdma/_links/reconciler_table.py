@@ -57,7 +57,11 @@ class ReconcilerTable:
             self._users[alias] -= 1
             if not self._users[alias]:
                 del self._users[alias]
-            self._observer.reconciler_changed(reconciler)
+            self.note_unused(reconciler)
+
+    def note_unused(self, reconciler: Reconciler) -> None:
+        """A use has ended, such as a parked transfer, so a departed peer may now be forgotten."""
+        self._observer.reconciler_changed(reconciler)
 
     async def link_for_use(self, alias: str) -> Link:
         with self.using(alias) as reconciler:

@@ -47,9 +47,8 @@ class Relinker:
                 try:
                     link = await self._table.link_for_use(alias)
                 except MeshError as error:
-                    # Leaving `using` forgets a departed peer, which parked transfers would prevent.
-                    with self._table.using(alias):
-                        peer.core.fail_parked(error)
+                    peer.core.fail_parked(error)
+                    self._table.note_unused(reconciler)
                 else:
                     await link.run_registering(link.peer.core.resume)
         finally:

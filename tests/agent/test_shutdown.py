@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from meshrdma import MeshError
+from meshrdma._testing import Hooks
 from tests.support.waiting import DEADLINE
 
 
@@ -78,3 +79,18 @@ def test_a_callback_may_shut_its_own_agent_down(mesh):
     agent.on_peer(lambda *_: outcomes.put(agent.shutdown()))
     outcomes.get(timeout=DEADLINE)
     assert other.list_agents() == ["other"]
+
+
+def test_ending_fails_a_transfer_that_waits_for_a_new_link_and_logs_no_error(mesh, caplog):
+    agent, target = mesh.agent(), mesh.target("target")
+    target.register("data", 8)
+    remote = agent.remote("target", "data")
+    target.freeze()
+    Hooks(agent).replace_link("target")
+    reading = remote.read()
+    with pytest.raises(TimeoutError):
+        reading.exception(0.3)
+    with pytest.raises(KeyboardInterrupt), agent:
+        raise KeyboardInterrupt
+    assert isinstance(reading.exception(DEADLINE), MeshError)
+    assert [it.message for it in caplog.records if it.levelname == "ERROR"] == []
