@@ -12,7 +12,7 @@ include(CheckIPOSupported)
 check_ipo_supported(RESULT CMAKE_INTERPROCEDURAL_OPTIMIZATION)
 
 include_directories(csrc)
-add_compile_definitions(_GNU_SOURCE=1)
+add_compile_definitions(_GNU_SOURCE=1 PY_SSIZE_T_CLEAN)
 add_compile_options(-Wall -Wextra -Wshadow -fno-plt -fno-semantic-interposition
                     $<$<BOOL:${MESHRDMA_WERROR}>:-Werror>)
 

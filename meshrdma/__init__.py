@@ -10,7 +10,9 @@ if _find_spec("meshrdma._core") is None:
 
 from meshrdma import weights
 from meshrdma._api.agent import PeerAgent
+from meshrdma._api.announcements import Announcements
 from meshrdma._api.connection import Connection
+from meshrdma._api.retention import Retention
 from meshrdma._api.start import start_peer_agent
 from meshrdma._core import LocalRegion, Notification, RemoteRegion, Transfer
 from meshrdma._errors import (
@@ -43,6 +45,7 @@ __version__ = "0.1.0"
 __all__ = [
     "AccessDenied",
     "AliasInUse",
+    "Announcements",
     "AuthError",
     "ChecksumMismatch",
     "Command",
@@ -62,6 +65,7 @@ __all__ = [
     "RemoteRegion",
     "RemoteTensor",
     "RemoteTensors",
+    "Retention",
     "StaleRegion",
     "Transfer",
     "TransferCancelled",

@@ -102,9 +102,6 @@ class Hooks:
     def running_commands(self) -> int:
         return self._runtime.commands.count
 
-    def is_retaining_for(self, peer: str) -> bool:
-        return self._runtime.retentions.run_of(peer) is not None
-
     def regions(self) -> list[RegionState]:
         """Return every registration that holds memory, with or without a name."""
         return [

@@ -72,8 +72,14 @@ def _position(name: str, value: object) -> int:
 
 def attributes_of(kind: type) -> dict[str, Any]:
     """Return what a class defines, and what it inherits from its private bases."""
-    bases = [it for it in kind.__bases__ if it.__name__.startswith("_")]
+    bases = [it for it in kind.__bases__ if _is_private(it)]
     return {name: value for each in (*bases, kind) for name, value in vars(each).items()}
+
+
+def _is_private(kind: type) -> bool:
+    packages = (meshrdma, meshrdma.weights, ctrlplane)
+    is_ours = kind.__module__.startswith(("meshrdma.", "ctrlplane."))
+    return is_ours and not any(kind.__name__ in package.__all__ for package in packages)
 
 
 def _members(kind: type) -> Iterator[tuple[str, Any]]:

@@ -3,6 +3,7 @@
 
 #include <fcntl.h>
 
+#include "base/cpu_quirks.h"
 #include "base/mappings.h"
 #include "python/arena_buffer.h"
 #include "python/cuda.h"
@@ -68,7 +69,47 @@ static PyObject *punch_hole(PyObject *module, PyObject *arguments)
     Py_RETURN_NONE;
 }
 
+/* libc bypasses the caches only for one long range. Many ranges gain as much from that. */
+enum { BEYOND_CACHES = 32 * MESH_MIB, WORTH_A_FENCE = 64 * MESH_KIB };
+
+/* (targets, sources, lengths), each the bytes of an array of 64-bit numbers. */
+static PyObject *copy_ranges(PyObject *module, PyObject *arguments)
+{
+    const char *columns[3];
+    Py_ssize_t sizes[3];
+    if (!PyArg_ParseTuple(arguments, "y#y#y#", &columns[0], &sizes[0], &columns[1], &sizes[1],
+                          &columns[2], &sizes[2]))
+        return NULL;
+    if (sizes[0] != sizes[1] || sizes[0] != sizes[2] || sizes[0] % sizeof(uint64_t))
+        return PyErr_Format(PyExc_ValueError, "the arrays must have one size");
+    PyThreadState *thread = PyEval_SaveThread();
+    uint64_t total = 0;
+    for (Py_ssize_t at = 0; at < sizes[0]; at += sizeof(uint64_t)) {
+        uint64_t length;
+        memcpy(&length, columns[2] + at, sizeof length);
+        total += length;
+    }
+    for (Py_ssize_t at = 0; at < sizes[0]; at += sizeof(uint64_t)) {
+        uint64_t row[3];
+        for (int i = 0; i < 3; i++)
+            memcpy(&row[i], columns[i] + at, sizeof row[i]);
+        char *to = (char *)(uintptr_t)row[0], *from = (char *)(uintptr_t)row[1];
+        if (to < from + row[2] && from < to + row[2]) {
+            memmove(to, from, row[2]);
+        } else if (total >= BEYOND_CACHES && row[2] >= WORTH_A_FENCE) {
+            struct mesh_non_temporal writer = {0};
+            mesh_non_temporal_write(&writer, to, from, row[2]);
+            mesh_non_temporal_flush(&writer);
+        } else {
+            mesh_copy(to, from, row[2]);
+        }
+    }
+    PyEval_RestoreThread(thread);
+    Py_RETURN_NONE;
+}
+
 static PyMethodDef functions[] = {
+    MESH_METHOD("copy_ranges", copy_ranges, METH_VARARGS),
     MESH_METHOD("usable_cores", usable_cores, METH_NOARGS),
     MESH_METHOD("probe_memory", probe_memory, METH_VARARGS),
     MESH_METHOD("view_memory", view_memory, METH_VARARGS),

@@ -25,7 +25,9 @@ from ctrlplane._schema.models import AgentSummary, Order
 from ctrlplane._schema.protocol import (
     DEFAULT_PORT,
     DEFAULT_SCOPE,
+    AnnouncementsRequest,
     BroadcastRequest,
+    FoundAnnouncements,
     FoundJob,
     JobRequest,
     JobView,
@@ -271,6 +273,20 @@ class Client:
 
     def __repr__(self) -> str:
         return f"Client({self.url!r}, scope={self._scope!r})"
+
+    def _announcements(
+        self, topic: str, since: str | None, timeout: float | None
+    ) -> FoundAnnouncements:
+        def ask(wait: float) -> FoundAnnouncements:
+            request = AnnouncementsRequest(topic, self._scope, since, wait)
+            limit = wait + self._request_timeout
+            return self._pool.call("/v1/announcements", request, FoundAnnouncements, limit)
+
+        deadline = time.monotonic() + check_seconds("timeout", timeout, if_none=FOREVER)
+        for found in long_poll.answers(ask, deadline):
+            if found.tag != since:
+                break
+        return found
 
     def _summaries(self) -> list[AgentSummary]:
         return self._call(self._path("/v1/agents"), None, list[AgentSummary])

@@ -29,7 +29,9 @@ def check_name(kind: str, value: object) -> str:
         raise TypeError(f"{kind} must be a str, not {type(value).__name__}")
     if not value:
         raise ValueError(f"{kind} must not be empty")
-    _check_text(kind, value, MAX_REGION_NAME_BYTES if kind == "region name" else MAX_NAME_BYTES)
+    _check_text(
+        kind, value, MAX_REGION_NAME_BYTES if kind in ("region name", "topic") else MAX_NAME_BYTES
+    )
     return value
 
 

@@ -115,34 +115,13 @@ class ConnectionSpec(Struct, frozen=True, omit_defaults=True):
         return bool(self.transport or self.local_device or self.peer_device)
 
 
-class ServedVersion(Struct, frozen=True):
-    """One version of some weights, or one rank's part of it, that an agent serves."""
-
-    name: Word
-    version: Count
-    manifest: Count  # the id of the region that lists its tensors
-    digest: Word  # This covers one rank's contents, or every rank's if the version is an offer.
-    rank: Count | None  # None means an offer: the agent pulled the version with `offer=True`.
-    world_size: Count = 1
-    is_whole: bool = False  # whether an offer has every byte of the version
-
-
-class Holder(Struct, frozen=True):
-    """One run of an agent that serves a version of some weights."""
-
-    alias: str
-    run: str
-    served: ServedVersion = field(name="holding")
-
-
 class Changes(Struct, frozen=True, omit_defaults=True):
     """An atomic edit of what an agent has published. None removes an entry."""
 
     regions: dict[str, Region | None] = {}
     # The key is the peer's alias.
     specs: dict[str, ConnectionSpec | None] = field(default={}, name="wishes")
-    # The agent chooses the key.
-    served_versions: dict[str, ServedVersion | None] = field(default={}, name="holdings")
+    announcements: dict[str, Any] = {}  # by topic
 
 
 class PeerView(Struct, frozen=True):

@@ -15,7 +15,6 @@ from ctrlplane._schema.models import (
     AgentRecord,
     Changes,
     Count,
-    Holder,
     Order,
     Report,
     Resource,
@@ -87,23 +86,16 @@ class SearchRequest(Struct, frozen=True):
     wait: Wait = 0.0
 
 
-class VersionRequest(Struct, frozen=True):
-    """Asks for the newest version from `least` to `most` that can be read whole."""
-
-    name: str
-    least: Count = 0
-    most: Count = 2**63 - 1
+class AnnouncementsRequest(Struct, frozen=True):
+    topic: str
     scope: str = DEFAULT_SCOPE
-    wait: Wait = 0.0  # The wait ends early if a version above `most` has been published.
-    # This alias's offers do not count, since an agent cannot read from itself.
-    reader: Word | None = None
+    since: Word | None = None  # The server waits while this is the topic's tag.
+    wait: Wait = 0.0
 
 
-class FoundVersion(Struct, frozen=True):
-    version: int | None
-    holders: list[Holder]  # all its publishers, oldest first, and a sample of its offers
-    available: list[int]
-    is_superseded: bool = False  # whether a version above `most` has been published
+class FoundAnnouncements(Struct, frozen=True):
+    by_peer: dict[str, Any]  # The values are in the order of their last changes.
+    tag: str
 
 
 class TopologyRequest(Struct, frozen=True):

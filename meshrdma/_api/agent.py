@@ -1,7 +1,11 @@
 """`PeerAgent`, which checks its arguments and hands the work to the runtime."""
 
+import asyncio
+import contextlib
+import functools
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import Future
 from typing import Any, Self, overload
 
 import msgspec
@@ -13,11 +17,14 @@ from ctrlplane._schema.arguments import (
     check_name,
     check_seconds,
 )
-from ctrlplane._schema.limits import MAX_CONCURRENCY, MAX_QP_NUM
+from ctrlplane._schema.json_values import plain_json
+from ctrlplane._schema.limits import MAX_CONCURRENCY, MAX_QP_NUM, MAX_VALUE_BYTES
 from ctrlplane._schema.models import Access, AgentSummary, ConnectionSpec, Resource
 from meshrdma import _core
+from meshrdma._api.announcements import Announcements
 from meshrdma._api.assignments import Assignment
 from meshrdma._api.connection import Connection
+from meshrdma._api.retention import Retention
 from meshrdma._api.submitter import Submitter
 from meshrdma._base.settings import deadline_of
 from meshrdma._core import READ, WRITE, LocalRegion, Notification, RemoteRegion, Transfer
@@ -30,6 +37,7 @@ from meshrdma._memory.registry import ACCESS_BITS
 from meshrdma._memory.span import Span, span_of, span_of_pointer
 from meshrdma._messaging import active_messages
 from meshrdma._runtime.runtime import Runtime
+from meshrdma._tensors.layout import layout_of
 from meshrdma._tensors.remote import RemoteTensor, RemoteTensors, remote_view
 from meshrdma._transports.selection import check_transports
 
@@ -64,6 +72,53 @@ class PeerAgent:
             'decode'
         """
         return self._runtime.alias
+
+    @property
+    def timeout(self) -> float:
+        """The seconds after which a silent peer has failed, as given to `start_peer_agent`.
+
+        Example:
+            >>> agent.timeout
+            30.0
+        """
+        return self._runtime.settings.timeout
+
+    def on_shutdown(self, callback: Callable[[], object]) -> None:
+        """Call `callback()` once the agent has shut down, on the thread that shuts it down.
+
+        Example:
+            >>> agent.on_shutdown(lambda: print("gone"))
+            >>> agent.shutdown()
+            gone
+        """
+        check_callable("callback", callback)
+        self._live().on_shutdown.append(callback)
+
+    def transfer_from(
+        self,
+        future: Future[Any],
+        *,
+        on_cancel: Callable[[], object] | None = None,
+        timeout: float | None = None,
+    ) -> Transfer:
+        """Return a transfer that ends as a `concurrent.futures.Future` does, for work of your own.
+
+        Without `on_cancel` the transfer cannot be cancelled. With it, a cancel, the `timeout` or a
+        shutdown calls `on_cancel()`, which must not block and should make the future end soon. The
+        transfer never ends before the future has, and a shutdown waits for that.
+
+        Example:
+            >>> from concurrent.futures import ThreadPoolExecutor
+            >>> with ThreadPoolExecutor() as pool:
+            ...     agent.transfer_from(pool.submit(sum, [1, 2])).wait()
+            3
+        """
+        if not isinstance(future, Future):
+            raise TypeError(f"expected a concurrent.futures.Future, not {type(future).__name__}")
+        if on_cancel is not None:
+            check_callable("on_cancel", on_cancel)
+        event_loop, deadline = self._live().event_loop, deadline_of(timeout)
+        return coroutines.follow(self._engine, event_loop, future, on_cancel, deadline)
 
     def shutdown(self, *, flush: bool = True) -> None:
         """Leave the mesh and release all registered memory. Calling it again does nothing.
@@ -160,6 +215,42 @@ class PeerAgent:
         runtime.callbacks.start()
         runtime.event_loop.post(runtime.link_manager.peer_events.subscribe, callback)
         runtime.event_loop.run_soon(runtime.presence.watcher.follow_everyone)
+
+    def announce(self, topic: str, value: object) -> None:
+        """Set this agent's JSON value under a topic, for any agent of the scope to read.
+
+        None removes the value, and so does the agent's end. Others can read it once this returns,
+        unless the control plane is down; the agent then announces it when that is back.
+
+        Example:
+            >>> agent.announce("ready", {"step": 3})
+        """
+        runtime, topic = self._live(), check_name("topic", topic)
+        plain, presence = plain_json("value", value, MAX_VALUE_BYTES), runtime.presence
+        version = runtime.event_loop.run(lambda: presence.publish_announcement(topic, plain))
+        presence.await_published(version, 1)
+
+    def announcements(
+        self, topic: str, *, since: str | None = None, timeout: float | None = None
+    ) -> Announcements:
+        """Return what the scope's agents have announced under a topic.
+
+        If `since` is the `tag` of an earlier result, wait until something has changed. When
+        `timeout` seconds run out, the result is the same as before.
+
+        Example:
+            >>> before = agent.announcements("ready")
+            >>> other.announce("ready", True)
+            >>> agent.announcements("ready", since=before.tag).by_peer
+            {'prefill': True}
+        """
+        topic, since = (
+            check_name("topic", topic),
+            None if since is None else check_name("since", since),
+        )
+        with self._runtime.control_client() as client:
+            found = client._announcements(topic, since, timeout)
+        return Announcements(found.by_peer, found.tag)
 
     # Fleet
 
@@ -320,11 +411,12 @@ class PeerAgent:
         return self.register_tensors({check_name("region name", name): tensor}, access)[name]
 
     def register_tensors(
-        self, tensors: Mapping[str, Any], access: Access = "rw"
+        self, tensors: Mapping[str, Any], access: Access = "rw", *, listed: bool = True
     ) -> dict[str, LocalRegion]:
         """Register every tensor of a mapping in one step, and return the handles by name.
 
-        If one cannot be registered, none is.
+        If one cannot be registered, none is. With `listed=False` the control plane is not told,
+        which is quicker. Peers that know the names can still use them.
 
         Example:
             >>> list(agent.register_tensors({"k": np.zeros(4), "v": np.zeros(4)}))
@@ -345,7 +437,7 @@ class PeerAgent:
             for span in spans.values():
                 span.release()
             raise
-        return registry.register(spans, access)
+        return registry.register(spans, access, listed=bool(listed))
 
     def empty(
         self, name: str, shape: int | Iterable[int], dtype: Any, *, device: Any = "cpu"
@@ -403,6 +495,62 @@ class PeerAgent:
         current = runtime.registry.find(name)
         runtime.call_or_postpone(lambda: runtime.registry.unregister(name, current))
         return True
+
+    def unregister_when_released(
+        self, names: Iterable[str], *, timeout: float | None = None
+    ) -> Transfer:
+        """Unregister regions together, once no peer retains any of them. It never blocks.
+
+        After `timeout` seconds they are unregistered anyway. The transfer is done once no peer
+        touches their memory. Names that are not registered are skipped.
+
+        Example:
+            >>> retention = agent.retain("prefill", "kv").wait()
+            >>> ending = other.unregister_when_released(["kv"])
+            >>> retention.tensor[0].read().wait().tolist()
+            [0, 1, 2, 3]
+            >>> retention.release()
+            >>> ending.wait()
+        """
+        runtime, chosen, deadline = self._live(), set(_names(names)), deadline_of(timeout)
+        has_begun = False
+
+        async def end() -> None:
+            nonlocal has_begun
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout_at(deadline):
+                    await runtime.retentions.until_released(chosen)
+            # Nothing is awaited before the names are gone, so no retention can come between.
+            has_begun = True
+            await runtime.registry.end_named(chosen)
+
+        what, loop = "the unregistration", runtime.event_loop
+        return coroutines.run_as_transfer(
+            self._engine, loop, end, what, on_cancel=lambda: not has_begun
+        )
+
+    def retain(self, peer: str, name: str, *, timeout: float | None = None) -> Transfer:
+        """Look a peer's tensor up, and ask the peer to keep it. The result is a `Retention`.
+
+        The peer's `unregister_when_released` waits for it. Its other ways to end a registration
+        do not.
+
+        Example:
+            >>> with agent.retain("prefill", "kv").wait() as retention:
+            ...     retention.tensor[0].read().wait().tolist()
+            [0, 1, 2, 3]
+        """
+        runtime, alias, name = self._live(), self._other(peer), check_name("region name", name)
+
+        async def look_up() -> Retention:
+            handle, release = await runtime.link_manager.retain(alias, name)
+            tensor = RemoteTensor(self._engine, handle, layout_of(handle._description))
+            return Retention(tensor, functools.partial(runtime.event_loop.post, release))
+
+        what, deadline = f"the lookup at peer {alias!r}", deadline_of(timeout)
+        return coroutines.run_as_transfer(
+            self._engine, runtime.event_loop, look_up, what, deadline=deadline
+        )
 
     @overload
     def get_handle(self, name: str, peer: None = None) -> LocalRegion: ...

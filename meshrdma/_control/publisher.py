@@ -16,14 +16,13 @@ import msgspec
 from ctrlplane import Client
 from ctrlplane._client.membership import Membership
 from ctrlplane._schema import errors as control
-from ctrlplane._schema.limits import MAX_SPECS
+from ctrlplane._schema.limits import MAX_ANNOUNCEMENTS, MAX_SPECS
 from ctrlplane._schema.models import (
     AgentRecord,
     Changes,
     ConnectionSpec,
     Region,
     Report,
-    ServedVersion,
 )
 from meshrdma._base import fork_safety
 from meshrdma._base.threads import Wakeups, own_work, start_thread
@@ -61,7 +60,7 @@ class Publisher:
         self._published = Wakeups()
         self._regions: dict[str, Region] = {}
         self._specs: dict[str, ConnectionSpec] = {}
-        self._served_versions: dict[str, ServedVersion] = {}
+        self._announcements: dict[str, object] = {}
         self._unsent = Changes({}, {}, {})
         self._version = self._sent_version = 0  # counts of the changes made and sent
         self.rejoins = 0  # joins after the first
@@ -103,10 +102,13 @@ class Publisher:
             self._unsent.regions.update(regions)
             return self._bump()
 
-    def publish_served_versions(self, served_versions: Mapping[str, ServedVersion | None]) -> int:
+    def publish_announcement(self, topic: str, value: object) -> int:
         with self._changed:
-            _apply(self._served_versions, served_versions)
-            self._unsent.served_versions.update(served_versions)
+            is_new = value is not None and topic not in self._announcements
+            if is_new and len(self._announcements) >= MAX_ANNOUNCEMENTS:
+                raise MeshError(f"an agent can announce under {MAX_ANNOUNCEMENTS} topics; end some")
+            _apply(self._announcements, {topic: value})
+            self._unsent.announcements[topic] = value
             return self._bump()
 
     def publish_spec(self, alias: str, spec: ConnectionSpec | None) -> None:
@@ -183,7 +185,7 @@ class Publisher:
                 # Nobody waits for a spec to be published, so after the first of a burst the rest
                 # are delayed briefly and share one request.
                 self._changed.wait_for(
-                    lambda: self.is_stopped or self._unsent.regions or self._unsent.served_versions,
+                    lambda: self.is_stopped or self._unsent.regions or self._unsent.announcements,
                     specs_at - time.monotonic(),
                 )
                 if self.is_stopped:
@@ -216,12 +218,12 @@ class Publisher:
             version, joins, record = self._version, self._must_join, self.record
             changes = self._unsent
             if joins:
-                changes = Changes({**self._regions}, {**self._specs}, {**self._served_versions})
+                changes = Changes({**self._regions}, {**self._specs}, {**self._announcements})
             self._unsent, self._must_join = Changes({}, {}, {}), False
         if joins:
             self._lease = self.membership.join(record, changes).lease
             self.report_soon()
-        elif changes.regions or changes.specs or changes.served_versions:
+        elif changes.regions or changes.specs or changes.announcements:
             self.membership.update(changes)
         with self._changed:
             if joins and self.trouble:

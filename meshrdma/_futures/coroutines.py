@@ -3,13 +3,15 @@
 import asyncio
 import functools
 from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
-from meshrdma._base.event_loop import EventLoop, Report
+from meshrdma._base.event_loop import EventLoop, Report, uninterrupted
 from meshrdma._base.threads import role
 from meshrdma._core import Engine, Hold, Transfer
 from meshrdma._errors import MeshError, TransferCancelled, TransferTimeout
+from meshrdma._futures.callbacks import run_callback
 
 
 def run_as_transfer(
@@ -41,6 +43,37 @@ def run_as_transfer(
     transfer = future.transfer = engine.new_future(future.cancel, uses_memory, recipient, *undo)
     event_loop.submit(future.start, future.finish)
     return transfer
+
+
+def follow(
+    engine: Engine,
+    event_loop: EventLoop,
+    future: Future[Any],
+    on_cancel: Callable[[], object] | None,
+    deadline: float | None,
+) -> Transfer:
+    """Return a transfer that ends with another thread's future, and never before it."""
+
+    async def outcome() -> object:
+        ended = asyncio.Event()
+        future.add_done_callback(lambda _: event_loop.post(ended.set))
+        try:
+            await ended.wait()
+        except asyncio.CancelledError:
+            if on_cancel is not None and not future.cancel():
+                run_callback(on_cancel)
+            await uninterrupted(ended.wait())
+            raise
+        if future.cancelled():
+            raise TransferCancelled("its future was cancelled")
+        return future.result()
+
+    return run_as_transfer(
+        *(engine, event_loop, outcome, "the transfer"),
+        deadline=deadline,
+        on_cancel=lambda: on_cancel is not None and not future.done(),
+        uses_memory=True,
+    )
 
 
 @dataclass(eq=False)

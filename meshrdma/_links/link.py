@@ -139,7 +139,7 @@ class Link:
             case Busy():
                 self.peer.busy_at = time.monotonic()
             case Retain():
-                self._context.retentions.set(self.peer.alias, self.peer.run_id, message.regions)
+                self._context.retentions.set(self.peer.alias, self.peer.run_id, message.names)
             case Drain():
                 self.is_draining = True
                 self._context.event_loop.spawn(self._drain(reply_to=message.serial))

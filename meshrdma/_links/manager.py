@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 
 from ctrlplane._schema.models import ConnectionSpec, WatchBatch
 from meshrdma import _core
@@ -136,7 +136,27 @@ class LinkManager:
         """Wait for every transfer that is under way, whether this agent or a peer began it."""
         await asyncio.gather(*(link.finish_transfers() for link in self._links.all()))
 
-    def send_retentions(self, peer: Peer) -> None:
+    async def retain(self, alias: str, name: str) -> tuple[_core.RemoteRegion, Callable[[], None]]:
+        """Return a handle, and the call that ends the retention.
+
+        The retention goes ahead of the lookup on one socket, so a region that is found is retained.
+        """
+        peer = (await self._table.link_for_use(alias)).peer
+        peer.retentions = [*(peer.retentions or ()), name]
+        self._send_retentions(peer)
+
+        def release() -> None:
+            assert peer.retentions is not None
+            peer.retentions.remove(name)
+            self._send_retentions(peer)
+
+        try:
+            return (await self.resolve(alias, [name]))[name], release
+        except BaseException:
+            release()
+            raise
+
+    def _send_retentions(self, peer: Peer) -> None:
         for link in self._links.all():
             if link.peer is peer and link.core.failure is None:
                 link.send_retentions()

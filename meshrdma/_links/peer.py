@@ -26,7 +26,7 @@ class Peer:
         self._cached: dict[int, _core.RemoteRegion] = {}
         self._weak_references: list[weakref.ref[_core.RemoteRegion]] = []
         # These are the regions that we ask the peer to keep, or None if we have never asked.
-        self.retentions: list[int] | None = None
+        self.retentions: list[str] | None = None
         self._transfer_stats = context.transfer_stats
         self._all_names = context.remote_handles
         self._names = self._all_names[alias] = {}

@@ -78,6 +78,6 @@ class Relinker:
             if (await self._table.link_for_use(alias)).peer.run_id == run:
                 return
         except MeshError as error:
-            _log.info("releasing the versions that %r had retained: %s", alias, error)
+            _log.info("releasing the regions that %r had retained: %s", alias, error)
         if self._context.retentions.run_of(alias) == run:
             self._context.retentions.set(alias, run, ())

@@ -1,22 +1,18 @@
-"""Records the regions of this agent that readers have asked it to keep.
-
-A reader retains a version of some weights while it reads them. This module only keeps the record;
-the version store waits on it before it frees a version.
-"""
+"""Records which of this agent's regions its peers retain. See `PeerAgent.retain`."""
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 
 
 class Retentions:
-    """The retained regions, by reader. Only the event loop thread may use it."""
+    """The names of the retained regions, by peer. Only the event loop thread may use it."""
 
     def __init__(self) -> None:
-        self._by_alias: dict[str, tuple[str, frozenset[int]]] = {}  # with the reader's run id
+        self._by_alias: dict[str, tuple[str, frozenset[str]]] = {}  # with the peer's run id
         self._changed = asyncio.Event()  # The event is replaced each time that it is set.
 
-    def set(self, alias: str, run: str, regions: Iterable[int]) -> None:
-        if retained := frozenset(regions):
+    def set(self, alias: str, run: str, names: Iterable[str]) -> None:
+        if retained := frozenset(names):
             self._by_alias[alias] = (run, retained)
         else:
             self._by_alias.pop(alias, None)
@@ -24,12 +20,9 @@ class Retentions:
         self._changed = asyncio.Event()
 
     def run_of(self, alias: str) -> str | None:
-        """Return the run id of the reader with that alias, or None if it retains nothing."""
+        """Return the run id of the peer with that alias, or None if it retains nothing."""
         return self._by_alias[alias][0] if alias in self._by_alias else None
 
-    def is_retained(self, region: int) -> bool:
-        return any(region in retained for _, retained in self._by_alias.values())
-
-    async def until_free(self, region: int) -> None:
-        while self.is_retained(region):
+    async def until_released(self, names: Set[str]) -> None:
+        while any(not names.isdisjoint(retained) for _, retained in self._by_alias.values()):
             await self._changed.wait()

@@ -16,7 +16,7 @@ from meshrdma._memory.libraries import is_from
 from meshrdma._memory.strided import Strided, dense_strides
 
 # This has the function for each torch or numpy type that has passed its checks.
-_describers: dict[type, Callable[[Any], Strided]] = {}
+_describers: dict[type, Callable[[Any], Strided]] = {Strided: lambda it: it}
 
 # `describer_of(type(tensor), describe)(tensor)` does what `describe(tensor)` does with one call
 # fewer, which is measurable in the smallest transfers.

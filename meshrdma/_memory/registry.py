@@ -1,7 +1,8 @@
 """Tracks this agent's registered regions, from their publication to the release of their bytes.
 
 A region has a name, or it is anonymous. Peers can read an anonymous region only if they are told
-its id; large messages and weights use those.
+its id; large messages use those. A named region is listed in the control plane, unless it is
+registered as unlisted.
 
 A registration ends in three steps. First it leaves the tables, so that lookups no longer find it.
 Then it is revoked, which means that every peer is asked to stop using it. Finally it is retired:
@@ -10,7 +11,7 @@ the engine waits for the transfers that still use it, and its memory is released
 
 import logging
 import time
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -71,6 +72,7 @@ class Registry:
         self._by_id: dict[int, Registration] = {}
         self._ending: set[Registration] = set()
         self._moved: set[str] = set()  # names whose tensors were given other memory
+        self._unlisted: set[str] = set()
         self._named_bytes = 0
         self._test_pattern: Registration | None = None
         self._closed = False
@@ -82,7 +84,7 @@ class Registry:
         return self._by_name.get(key) if isinstance(key, str) else self._by_id.get(key)
 
     def names(self) -> list[str]:
-        return list(self._by_name.copy())
+        return [name for name in self._by_name.copy() if name not in self._unlisted]
 
     def entries(self) -> list[tuple[Registration, bool]]:
         """Return every registration that holds memory, and whether it is ending."""
@@ -93,7 +95,8 @@ class Registry:
         return len(self._by_name), self._named_bytes
 
     def descriptions(self) -> dict[str, Region]:
-        return {name: entry.description for name, entry in self._by_name.copy().items()}
+        entries = self._by_name.copy().items()
+        return {name: it.description for name, it in entries if name not in self._unlisted}
 
     def handle(self, name: str) -> _core.LocalRegion:
         if (handle := self._handles.get(name)) is None:
@@ -110,7 +113,9 @@ class Registry:
 
     # The next three methods block, so only a thread that may wait can call them.
 
-    def register(self, spans: Mapping[str, Span], access: Access) -> dict[str, _core.LocalRegion]:
+    def register(
+        self, spans: Mapping[str, Span], access: Access, *, listed: bool = True
+    ) -> dict[str, _core.LocalRegion]:
         """Register all the spans or none, and end any registrations that had those names.
 
         The registry takes ownership of the spans.
@@ -122,9 +127,12 @@ class Registry:
             replaced = [self._withdraw(name) for name in spans if name in self._by_name]
             added = {name: self._add(name, span, access) for name, span in spans.items()}
             handles.update((name, entry.handle) for name, entry in added.items())
-            version = self._presence.publish_regions(
-                {name: entry.description for name, entry in added.items()}
-            )
+            if listed:
+                self._unlisted -= added.keys()
+                version = self._publish({name: it.description for name, it in added.items()})
+            else:
+                version = self._publish({it.description.name: None for it in replaced})
+                self._unlisted |= added.keys()
             await self._start_revoking(replaced)
             return replaced, version
 
@@ -149,13 +157,13 @@ class Registry:
                 await self._start_revoking(ending := [only] if only in self._ending else [])
                 return ending, 0
             if name in self._by_name:
-                self._unlist(name)
+                self._remove_name(name)
             # This includes those that an earlier call could not end, or another thread is ending.
             ending = [entry for entry in self._ending.copy() if entry.description.name == name]
             if not ending and name not in self._moved:
                 raise self.not_found(name, "this agent", self.names())
             self._moved.discard(name)
-            version = self._presence.publish_regions({name: None})
+            version = self._publish({name: None})
             await self._start_revoking(ending)
             return ending, version
 
@@ -182,7 +190,7 @@ class Registry:
             raise MeshError("the agent has been shut down")
         return entry
 
-    # Only the event loop's thread may call the next four methods.
+    # Only the event loop's thread may call the next five methods.
 
     def register_test_pattern(self, run: str) -> None:
         """Register the test pattern of the given run, unless that has been done."""
@@ -212,6 +220,14 @@ class Registry:
 
         return finish()
 
+    def end_named(self, names: Set[str]) -> Coroutine[Any, Any, None]:
+        """As `end`, for whichever of these names are registered or have yet to be released."""
+        for name in (present := names & self._by_name.keys()):
+            self._remove_name(name)
+        self._publish(dict.fromkeys(present | (names & self._moved)))
+        self._moved -= names
+        return self.end([it for it in self._ending if it.description.name in names])
+
     def end_moved(self, names: Iterable[str]) -> None:
         """If the tensor of any of these regions has moved, end every region whose tensor has."""
         if not any(self._handles[name]._has_moved for name in names if name in self._handles):
@@ -219,9 +235,9 @@ class Registry:
         moved = [name for name, handle in self._handles.items() if handle._has_moved]
         if not moved:  # Another thread has given the tensor its old memory back.
             return
-        ending = self.end([self._unlist(name) for name in moved])
+        ending = self.end([self._remove_name(name) for name in moved])
         self._moved.update(moved)
-        self._presence.publish_regions(dict.fromkeys(moved))
+        self._publish(dict.fromkeys(moved))
         self._event_loop.spawn(ending)
         _log.warning(
             "%d registrations have ended, %r among them, since their tensors were given other "
@@ -240,6 +256,12 @@ class Registry:
                 self._release(entry)
             else:
                 _leaked_spans.append(entry.span)
+
+    def _publish(self, changes: Mapping[str, Region | None]) -> int:
+        """Tell the control plane of the listed regions among these. 0 means that there are none."""
+        listed = {name: it for name, it in changes.items() if name not in self._unlisted}
+        self._unlisted -= changes.keys()
+        return self._presence.publish_regions(listed) if listed else 0
 
     def _check(self, spans: Mapping[str, Span], access: Access) -> None:
         new = sum(name not in self._by_name and name not in self._moved for name in spans)
@@ -285,7 +307,7 @@ class Registry:
         self.tracker.discard(entry.handle)
         return entry
 
-    def _unlist(self, name: str) -> Registration:
+    def _remove_name(self, name: str) -> Registration:
         entry = self._withdraw(name)
         del self._by_name[name], self._handles[name]
         return entry

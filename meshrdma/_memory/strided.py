@@ -1,24 +1,21 @@
-"""The description of a strided tensor in this process, and ways to slice, copy and hash one."""
+"""The description of a strided tensor in this process, and ways to slice and copy one."""
 
 import itertools
 import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import xxhash
 from msgspec import Struct, structs
 
 from meshrdma import _core
-
-_MOST_GATHERED_BYTES = 4 * 2**20
 
 
 class Strided(Struct, frozen=True, gc=False):
     """Where the elements of a tensor lie in this process's memory, whichever library made it.
 
     `describe.describe` makes one from a tensor. A peer's tensor is described by a `Layout` instead.
-    Before copying or hashing device memory, the caller must wait for the kernels that use it.
+    Before copying device memory, the caller must wait for the kernels that use it.
     """
 
     origin: int  # the address of the element whose indexes are all 0
@@ -87,12 +84,12 @@ class Strided(Struct, frozen=True, gc=False):
         else:
             self.as_array()[...] = source.as_array()
 
-    def digest(self) -> int:
-        """Return the XXH3 hash of the elements in row-major order."""
-        state = xxhash.xxh3_64()
-        for chunk in self._chunks() if self.nbytes else ():
-            state.update(chunk)
-        return state.intdigest()
+    def as_bytes(self) -> "Strided":
+        """Describe the same memory as `uint8`, with a last axis for the bytes of each element."""
+        shape, strides = self.shape, self.strides
+        if self.itemsize > 1:
+            shape, strides = (*shape, self.itemsize), (*strides, 1)
+        return Strided(self.origin, shape, strides, 1, self.gpu, self.hold, "uint8")
 
     def as_array(self) -> Any:
         """Return a numpy view of the raw elements. For device memory, it must not be read."""
@@ -103,20 +100,6 @@ class Strided(Struct, frozen=True, gc=False):
         return numpy.ndarray(
             self.shape, kind, _core.view_memory(low, high - low), self.origin - low, self.strides
         )
-
-    def _chunks(self) -> Iterator[Any]:
-        """Yield the bytes in row-major order. Scattered ones are gathered a few MiB at a time."""
-        axis = next((axis for axis, size in enumerate(self.shape) if size > 1), None)
-        if self.is_dense and not self.gpu:
-            yield _core.view_memory(self.origin, self.nbytes)
-        elif axis is None or self.nbytes <= _MOST_GATHERED_BYTES:
-            chunk = bytearray(self.nbytes)
-            dense(_core.buffer_address(chunk), self.shape, self.itemsize).copy_from(self)
-            yield chunk
-        else:
-            size = self.shape[axis]
-            yield from self.along(axis, range(size // 2))._chunks()
-            yield from self.along(axis, range(size // 2, size))._chunks()
 
 
 def dense(
@@ -134,3 +117,8 @@ def is_expanded(shape: Sequence[int], strides: Sequence[int]) -> bool:
     """Tell whether an axis repeats the same memory, as after broadcasting."""
     repeats = any(n > 1 and not stride for n, stride in zip(shape, strides, strict=True))
     return repeats and 0 not in shape
+
+
+def copy_ranges(targets: Any, sources: Any, lengths: Any) -> None:
+    """Copy many ranges of host memory without the GIL. The arguments are int64 numpy arrays."""
+    _core.copy_ranges(targets.tobytes(), sources.tobytes(), lengths.tobytes())

@@ -8,7 +8,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol, TypeVar
+from typing import TypeVar
 
 from ctrlplane import Client
 from ctrlplane._schema.models import AgentRecord, Contact, Host, Nic, WatchBatch
@@ -23,7 +23,7 @@ from meshrdma._errors import ControlPlaneError, DeliveryError, MeshError, PeerUn
 from meshrdma._fleet.commands import Commands
 from meshrdma._fleet.lifecycle import Lifecycle
 from meshrdma._fleet.reporter import Reporter, capabilities
-from meshrdma._futures.callbacks import Callbacks
+from meshrdma._futures.callbacks import Callbacks, run_callback
 from meshrdma._futures.completions import Completions
 from meshrdma._links.context import Context
 from meshrdma._links.manager import LinkManager
@@ -38,16 +38,7 @@ from meshrdma._transports.selection import Transports
 from meshrdma._wireup.auth import Identity
 from meshrdma._wireup.listener import Listener
 
-
-class Extension(Protocol):
-    """State that a higher layer keeps for each agent. The agent closes it when it shuts down."""
-
-    def __init__(self, context: Context) -> None: ...
-    def close(self) -> None: ...
-
-
 T = TypeVar("T")
-E = TypeVar("E", bound=Extension)
 
 _log = logging.getLogger("meshrdma")
 
@@ -61,7 +52,7 @@ class Runtime:
         self.settings = settings
         self.local_handles: dict[str, _core.LocalRegion] = {}
         self.remote_handles: dict[str, dict[str, _core.RemoteRegion]] = {}
-        self._extensions: dict[type, Any] = {}
+        self.on_shutdown: list[Callable[[], object]] = []
         self._pid = os.getpid()
         self._ended_by: MeshError | None = None
         self._ending = threading.RLock()
@@ -95,13 +86,6 @@ class Runtime:
         except ControlPlaneError:
             self.check()  # A shutdown ends the request by closing the client.
             raise
-
-    def extension(self, kind: type[E]) -> E:
-        """Return this agent's one instance of `kind`, made on first use. Any thread may call."""
-        if kind not in self._extensions:
-            self._extensions.setdefault(kind, kind(self._context))
-        instance: E = self._extensions[kind]
-        return instance
 
     def nics(self) -> list[Nic]:
         nics = self.transports.nics()
@@ -176,6 +160,8 @@ class Runtime:
         lost = delivery.report_losses(self.engine, self.alias)
         self.lifecycle.end()
         self.callbacks.finish()
+        while self.on_shutdown:
+            run_callback(self.on_shutdown.pop(0))
         if frozen_peer is not None and lost is not None:
             frozen_peer.add_note(str(lost))
         if (error := frozen_peer or lost) is not None:
@@ -199,8 +185,6 @@ class Runtime:
             pass
         self.engine.close_events()
         self.registry.close(peers_are_quiesced=frozen_peer is None)
-        for extension in self._extensions.copy().values():
-            extension.close()
         self.transports.close()
         self.arena.close()
         return frozen_peer
@@ -252,7 +236,7 @@ class Runtime:
         )
         self.transfer_stats, self.retentions = TransferStats(), Retentions()
         self.alias = self.presence.join(record, replace=replace, deadline=deadline)
-        context = self._context = Context(
+        context = Context(
             settings=settings,
             identity=Identity(settings.scope, self.alias, run, contact.secret, settings.token),
             interface=self._interface,

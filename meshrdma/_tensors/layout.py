@@ -31,6 +31,14 @@ class Layout(Struct, frozen=True, gc=False):
             origin, shape, strides = _index(self, key)
         return Layout(origin, shape, strides, self.itemsize, self.dtype, self.library)
 
+    def has_gaps(self) -> bool:
+        covered = self.itemsize
+        for step, size in sorted(zip(map(abs, self.strides), self.shape, strict=True)):
+            if size > 1 and step > covered:
+                return True
+            covered += (size - 1) * step
+        return False
+
 
 def layout_of(region: Region) -> Layout:
     """Return the layout of a whole region. One that was registered by pointer is a 1-D uint8."""

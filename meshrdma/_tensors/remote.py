@@ -2,17 +2,22 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn, final
 
+from ctrlplane._schema.arguments import check_integer
+from ctrlplane._schema.limits import MAX_DIMENSIONS
 from meshrdma._base.settings import deadline_of
 from meshrdma._core import READ, WRITE, Engine, RemoteRegion, Transfer
 from meshrdma._cuda.streams import AndCurrent
+from meshrdma._errors import OutOfBounds
 from meshrdma._memory import dtypes
 from meshrdma._memory.describe import allocate
 from meshrdma._messaging.active_messages import notification
 from meshrdma._tensors.layout import Layout, layout_of
 from meshrdma._tensors.views import Blocks, View, choose_blocks, view_of
+
+_MOST_BYTES = 2**56
 
 
 class _Remote(ABC):
@@ -231,6 +236,30 @@ class RemoteTensor(_Remote):
         """
         return math.prod(self._layout.shape) * self._layout.itemsize
 
+    def view_bytes(
+        self, shape: Sequence[int], strides: Sequence[int], offset: int = 0
+    ) -> "RemoteTensor":
+        """Return a `uint8` view of the tensor's region, whatever the tensor's own dtype and shape.
+
+        `strides` are in bytes, and `offset` counts from the region's lowest byte. A read or write
+        of a view that reaches beyond the region raises `OutOfBounds`. So does this method, for a
+        region that has gaps between its elements.
+
+        Example:
+            >>> agent.remote("prefill", "kv").view_bytes([3], [16], 4).read().wait().tolist()
+            [1, 5, 9]
+        """
+        if not len(shape) == len(strides) <= MAX_DIMENSIONS:
+            raise ValueError(f"shape and strides must have one length, of at most {MAX_DIMENSIONS}")
+        if layout_of(self._handle._description).has_gaps():
+            raise OutOfBounds(f"{self.name!r} of peer {self.peer!r} has gaps between its elements")
+        sizes = tuple(check_integer("each size", it, 0, _MOST_BYTES) for it in shape)
+        steps = tuple(check_integer("each stride", it, -_MOST_BYTES, _MOST_BYTES) for it in strides)
+        layout = Layout(
+            check_integer("offset", offset, 0, _MOST_BYTES), sizes, steps, 1, "uint8", None
+        )
+        return RemoteTensor(self._engine, self._handle, layout)
+
     def __getitem__(self, key: Any) -> "RemoteTensor":
         return RemoteTensor(self._engine, self._handle, self._layout.index(key))
 
@@ -283,6 +312,23 @@ class RemoteTensors(_Remote):
         # Only distinct layouts are listed, so that layers that are alike are sliced once.
         self._layouts = layouts
         self._layout_indexes = indexes  # one for each handle
+
+    @staticmethod
+    def of(tensors: Iterable[RemoteTensor]) -> "RemoteTensors":
+        """Join any views of one peer's tensors, so that they move in one transfer.
+
+        Example:
+            >>> kv = agent.remote("prefill", "kv")
+            >>> [it.tolist() for it in meshrdma.RemoteTensors.of([kv[0, :2], kv[2]]).read().wait()]
+            [[0, 1], [8, 9, 10, 11]]
+        """
+        given = list(tensors)
+        if not all(isinstance(it, RemoteTensor) for it in given):
+            raise TypeError("only RemoteTensor objects can be joined")
+        if len({(it._engine, it._handle.peer) for it in given}) != 1:
+            raise ValueError("there must be at least one tensor, and all must be of one peer")
+        handles, layouts = [it._handle for it in given], [it._layout for it in given]
+        return RemoteTensors(given[0]._engine, handles, layouts, list(range(len(given))))
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -123,7 +123,7 @@ class Busy(Struct, tag=True):
 class Retain(Struct, tag=True):
     """Lists all the receiver's regions that the sender asks it to keep, replacing the last list."""
 
-    regions: list[int]
+    names: list[str]
 
 
 class RegionKey(Struct, tag=True):

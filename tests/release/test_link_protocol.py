@@ -18,7 +18,7 @@ from meshrdma import _transports, _wireup
 from meshrdma._wireup.protocol import PROTOCOL_VERSION
 from tests.native.building import ROOT
 
-_KNOWN = (3, "2830267de274e1fe")
+_KNOWN = (3, "14cc4efb411a4b21")
 
 
 def message_schemas():

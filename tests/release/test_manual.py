@@ -1,6 +1,7 @@
 """Runs every Python sample of the manual, in the scene that its page takes for granted."""
 
 import asyncio
+import contextlib
 import logging
 import os
 import re
@@ -108,19 +109,23 @@ def test_tensors(mesh):
 
 
 def test_weights(mesh):
+    import torch
+
     trainer, replica = mesh.agent(), mesh.agent()
-    model = {f"{part}_proj.weight": np.random.rand(8, 4) for part in "qkv"}
-    barriers = []
-    torch = types.SimpleNamespace(
-        distributed=types.SimpleNamespace(barrier=lambda: barriers.append(1))
+    model = torch.nn.ModuleDict({f"{part}_proj": torch.nn.Linear(4, 8, False) for part in "qkv"})
+    loaded = {}
+    engine = types.SimpleNamespace(
+        load_weights=lambda pairs: loaded.update((name, it.clone()) for name, it in pairs)
     )
     with Page("weights", trainer=trainer, replica=replica, model=model) as page:
         assert page.run_next(step=5, version=None)["version"] == 5
-        weights.unpublish(replica, "policy")
-        page.run_next(agent=trainer, torch=torch, step=4, rank=0, world_size=1)
-        assert (weights.latest(replica, "policy"), barriers) == (4, [1])
-        qkv = page.run_next(agent=replica, qkv=np.zeros((6, 4)), lo=2, hi=4, n=2)["qkv"]
-        assert np.array_equal(qkv, np.concatenate([each[2:4] for each in model.values()]))
+        assert page.run_next(pause=contextlib.nullcontext)["pulled"].version == 5
+        page.run_next(agent=trainer, step=4, rank=0, world_size=1)
+        assert weights.latest(replica, "policy", newer_than=5, timeout=0) == 4
+        qkv = page.run_next(agent=replica, qkv=torch.zeros(6, 4), lo=2, hi=4, n=2)["qkv"]
+        assert qkv.equal(torch.cat([each.weight[2:4] for each in model.values()]))
+        page.run_next(engine=engine)
+        torch.testing.assert_close(loaded, dict(model.state_dict()))
 
 
 def test_fleet(mesh, client, monkeypatch, tmp_path):

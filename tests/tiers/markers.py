@@ -24,7 +24,10 @@ PATHS = {
         "faults",
         "fleet",
         "soak",
+        "weights/test_chaos.py",
+        "weights/test_modules.py",
         "weights/test_resharding.py",
+        "weights/test_spreading.py",
     ],
     "slow_in_guest": [
         "conformance/test_weights.py",

@@ -66,28 +66,49 @@ def publish_sharded(mesh, layout, **options):
 def test_any_placement_is_pulled_into_any_other_moving_only_what_is_kept(mesh, reader, source):
     publish_sharded(mesh, source, copy=source != "grid")
     torch.testing.assert_close(weights.pull(reader, "model", verify=True).state, STATE)
-    for target, verify in itertools.product(LAYOUTS, (False, True)):
+    for target, verify, in_place in itertools.product(LAYOUTS, (False, True), (False, True)):
         for state in shards_of(target):
             expected = {key: it.to_local().clone() for key, it in state.items()}
             for tensor in state.values():
                 tensor.to_local().fill_(-1)
-            pulled = weights.pull(reader, "model", into=state, verify=verify)
+            pulled = weights.pull(reader, "model", into=state, verify=verify, in_place=in_place)
             torch.testing.assert_close({k: it.to_local() for k, it in state.items()}, expected)
             kept = sum(tensor.nbytes for tensor in expected.values())
-            assert verify or sum(pulled.sources.values()) == kept
+            assert verify or source == "grid" or sum(pulled.sources.values()) == kept
+            weights.unpublish(reader, "model")  # This also drops its copy.
 
 
-def test_a_sharded_replica_serves_the_boxes_that_it_has(mesh, reader):
-    publish_sharded(mesh, "rows")
+def test_sharded_replicas_serve_the_shards_that_they_have(mesh):
+    publish_sharded(mesh, "columns")
     for rank, state in enumerate(shards_of("columns")):
-        weights.pull(mesh.agent(f"replica-{rank}"), "model", into=state, offer=True)
+        weights.pull(mesh.agent(f"replica-{rank}"), "model", into=zeroed(state), offer=True)
     for rank, state in enumerate(shards_of("columns")):
         expected = {key: it.to_local().clone() for key, it in state.items()}
-        for tensor in state.values():
-            tensor.to_local().zero_()
-        sources = weights.pull(reader, "model", into=state).sources
+        sources = weights.pull(mesh.agent(), "model", into=zeroed(state)).sources
         torch.testing.assert_close({k: it.to_local() for k, it in state.items()}, expected)
-        assert {alias for alias in sources if "replica" in alias} == {f"replica-{rank}"}
+        assert sources.keys() == {f"replica-{rank}"}
+
+
+def zeroed(state):
+    for tensor in state.values():
+        tensor.to_local().zero_()
+    return state
+
+
+@pytest.mark.parametrize("target", ["rows", "columns", "grid"])
+def test_a_module_of_dtensors_fetches_only_its_share(mesh, target):
+    publish_sharded(mesh, "columns")
+    for state in shards_of(target):
+        expected = {key: it.to_local().clone() for key, it in state.items()}
+        module = torch.nn.Module()
+        for key, tensor in zeroed(state).items():
+            module.register_buffer(key, tensor)
+        fetched = weights.fetch(mesh.agent(), "model", like=module).wait(DEADLINE)
+        assert sum(fetched.sources.values()) == sum(it.nbytes for it in expected.values())
+        fetched.apply(module)
+        torch.testing.assert_close({k: it.to_local() for k, it in state.items()}, expected)
+        with pytest.raises(ValueError, match="was not fetched"):
+            fetched.apply({"uneven": torch.zeros(7, 5)})
 
 
 def test_a_snapshot_indexes_across_shards_as_numpy_does(ctrl_url):

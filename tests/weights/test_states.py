@@ -30,7 +30,8 @@ def test_tied_weights_move_once_whether_or_not_the_reader_ties_them(trainer, rea
     publish(trainer, 1, form(model := tied_model(0)), copy=copy)
     for into in (tied_model(1), tied_model(2, tied=False), None):
         pulled = weights.pull(reader, "model", into=into, verify=True)
-        assert pulled.sources == {"trainer": distinct_bytes(model)}
+        assert 0 < pulled.sources["trainer"] <= distinct_bytes(model)
+        weights.unpublish(reader, "model")  # This also drops its copy.
         state = pulled.state if into is None else into.state_dict()
         torch.testing.assert_close(dict(state), dict(model.state_dict()), rtol=0, atol=0)
     assert state["0.weight"] is state["2.weight"]
@@ -39,14 +40,14 @@ def test_tied_weights_move_once_whether_or_not_the_reader_ties_them(trainer, rea
 def test_tied_weights_from_a_generator_move_once_into_tied_ones(trainer, reader):
     publish(trainer, 1, iter((model := tied_model(0)).state_dict().items()))
     pulled = weights.pull(reader, "model", into=(into := tied_model(1)), verify=True)
-    assert pulled.sources == {"trainer": distinct_bytes(model)}
+    assert 0 < pulled.sources["trainer"] <= distinct_bytes(model)
     torch.testing.assert_close(into.state_dict(), model.state_dict(), rtol=0, atol=0)
 
 
-def test_verify_refuses_to_tie_weights_that_differ(trainer, reader):
+def test_a_pull_refuses_to_tie_weights_that_differ(trainer, reader):
     publish(trainer, 1, tied_model(0, tied=False))
     with pytest.raises(ValueError, match=r"'0.weight' and '2.weight' are tied here"):
-        weights.pull(reader, "model", into=tied_model(1), verify=True)
+        weights.pull(reader, "model", into=tied_model(1))
 
 
 def test_a_generator_may_fill_one_buffer_again_and_again(trainer, reader):
@@ -98,11 +99,11 @@ def test_every_mismatch_is_reported_together_before_a_byte_moves(trainer, reader
         "w3": np.broadcast_to(np.zeros(1, np.int64), 1000),
         "w9": np.zeros(1),
     }
-    with pytest.raises(ValueError, match="nothing was moved") as caught:
+    with pytest.raises(ValueError, match="nothing was changed") as caught:
         weights.pull(reader, "model", into=into)
     assert str(caught.value).splitlines()[1:] == [
         "  'w1' is int64 (1000,) there and int64 (999,) here",
-        "  'w2' is int64 (1000,) there and float64 (1000,) here",
+        "  'w2' is int64 (1000,) there and float64 (1000,) here; pass cast=True to convert it",
         "  'w3' is read-only or expanded here",
         "  'w9' is not in it",
     ]
@@ -114,16 +115,17 @@ def test_ranks_that_disagree_on_a_plain_tensor(mesh, reader):
     for rank, agent in enumerate(ranks):
         publish(agent, 1, {"w": np.full(2**18, rank)}, rank=rank, world_size=2)
         publish(agent, 2, {"w": np.zeros(rank + 1)}, rank=rank, world_size=2)
-    assert not weights.pull(reader, "model", version=1).state["w"].any()
+    with pytest.raises(VersionUnavailable, match="different values for the same elements of 'w'"):
+        weights.pull(reader, "model", version=1)
     with pytest.raises(VersionUnavailable, match="must be a DTensor"):
         weights.pull(reader, "model")
 
 
 def test_progress_counts_every_byte(trainer, reader, capsys):
-    publish(trainer, 1, state_of(1, 2000, 2))
+    publish(trainer, 1, state_of(1, 3, 2**20))
     steps = []
     weights.pull(reader, "model", progress=lambda *step: steps.append(step))
-    assert steps == [(1024 * 16, 32_000), (32_000, 32_000)]
+    assert steps == [(n * 2**23, 3 * 2**23) for n in (1, 2, 3)]
     weights.pull(reader, "model", progress=True)
     assert "model v1" in capsys.readouterr().err
 
@@ -131,8 +133,14 @@ def test_progress_counts_every_byte(trainer, reader, capsys):
 @pytest.mark.parametrize(
     ("state", "options", "error", "message"),
     [
-        ({"a": np.ones(1), "extra": "text"}, {}, TypeError, "'extra': a str is not a tensor"),
-        ({1: np.ones(1)}, {}, TypeError, "keys"),
+        ({"a": np.ones(1), "extra": {1}}, {}, TypeError, "'extra': a set is not a tensor"),
+        ({1.5: np.ones(1)}, {}, TypeError, "keys"),
+        ({"a.b": np.ones(1), "a": {"b": np.ones(1)}}, {}, ValueError, "two tensors at 'a.b'"),
+        ({"a": np.ones(1), "n": 2**70}, {}, ValueError, "64 bits"),
+        ({}, {}, ValueError, "empty"),
+        (iter(()), {}, ValueError, "empty"),
+        (torch.nn.ReLU(), {}, ValueError, "empty"),
+        ({"a": np.ones(1)}, {"metadata": {"b": np.ones(1)}}, TypeError, "metadata"),
         ([("a", np.ones(1))] * 2, {}, ValueError, "twice"),
         ([np.ones(1)], {}, TypeError, "pairs"),
         (5, {}, TypeError, "mapping"),

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from meshrdma import weights
+from meshrdma import VersionUnavailable, weights
 from tests.weights.support import assert_same, publish
 
 
@@ -24,12 +24,14 @@ def test_views_whose_strides_are_equal_only_in_number_are_not_tied(trainer, read
     assert_same(weights.pull(reader, "model").state, state)
 
 
-def test_a_tie_to_a_key_that_another_rank_decides_is_not_honoured(mesh, reader):
-    ones = np.ones(4)
-    publish(mesh.agent(), 1, {"a": np.zeros(4)}, rank=0, world_size=2)
-    publish(mesh.agent(), 1, {"a": ones, "b": ones}, rank=1, world_size=2)
-    for into in (None, {"a": np.empty(4), "b": np.empty(4)}):
-        assert_same(weights.pull(reader, "model", into=into).state, {"a": np.zeros(4), "b": ones})
+def test_a_tie_on_one_rank_binds_the_others(mesh, reader):
+    ones, first, second = np.ones(4), mesh.agent(), mesh.agent()
+    for version, value in enumerate((1.0, 0.0)):
+        publish(first, version, {"a": np.full(4, value)}, rank=0, world_size=2)
+        publish(second, version, {"a": ones, "b": ones}, rank=1, world_size=2)
+    assert_same(weights.pull(reader, "model", version=0).state, {"a": ones, "b": ones})
+    with pytest.raises(VersionUnavailable, match="different values"):
+        weights.pull(reader, "model")
 
 
 def test_an_offer_refuses_to_tie_weights_that_differ(trainer, reader):

@@ -51,12 +51,12 @@ def test_latest_waits_for_a_newer_version_of_every_rank(mesh, reader):
     with ThreadPoolExecutor(1) as pool:
         waiting = pool.submit(weights.latest, reader, "model", timeout=DEADLINE)
         publish(ranks[0], 4, {"first": np.ones(1)}, rank=0, world_size=2)
-        with pytest.raises(TimeoutError, match="every rank"):
+        with pytest.raises(TimeoutError, match="has 1 of its 2 ranks"):
             weights.latest(reader, "model", timeout=0.05)
         publish(ranks[1], 4, {"second": np.ones(1)}, rank=1, world_size=2)
         assert waiting.result(DEADLINE) == 4
     assert list(weights.pull(reader, "model").state) == ["first", "second"]
-    with pytest.raises(VersionUnavailable, match=r"above 4 .* the versions are 4"):
+    with pytest.raises(VersionUnavailable, match=r"after 4 .* the versions are 4"):
         weights.latest(reader, "model", newer_than=4, timeout=0)
 
 
@@ -117,25 +117,22 @@ def test_tensors_served_in_place_are_the_callers_again_after_unpublish(trainer, 
             snapshot["w0"].read().wait(DEADLINE)
 
 
-def test_a_version_in_place_ends_when_its_tensors_are_published_or_pulled_into(
-    mesh, trainer, reader
-):
+def test_a_version_in_place_ends_when_its_tensors_are_published_again(trainer, reader):
     publish(trainer, 1, state := state_of(1), copy=False)
     state["w0"] += 1
     publish(trainer, 2, state, copy=False)
     with pytest.raises(VersionUnavailable):
         weights.pull(reader, "model", version=1)
-    weights.publish(reader, "other", state_of(9), version=0).wait(DEADLINE)
-    weights.pull(trainer, "other", into=state)
-    with pytest.raises(VersionUnavailable):
-        weights.pull(reader, "model", timeout=0)
 
 
-def test_verify_names_a_tensor_that_changed_under_its_publisher(trainer, reader):
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_pull_names_a_tensor_that_changed_under_its_publisher(trainer, reader, in_place):
     publish(trainer, 1, state := state_of(1), copy=False)
     state["w1"][999] ^= 1
     with pytest.raises(ChecksumMismatch, match=r"for 'w1';"):
-        weights.pull(reader, "model", verify=True)
+        weights.pull(reader, "model", into=state_of(0), in_place=in_place)
+    with pytest.raises(ChecksumMismatch):
+        weights.open(reader, "model")["w1"][:3].read().wait(DEADLINE)
 
 
 def test_versions_rise_unless_they_are_unpublished(trainer, reader):

@@ -179,11 +179,13 @@ async def watch(
             return await streaming.stream(request, watcher, everyone=everyone, keep_alive=term / 2)
 
 
-@ROUTES.add("POST", "/v1/version")
-async def version(services: Services, body: wire.VersionRequest) -> wire.FoundVersion:
-    """A version of some weights and who serves it, once there is one or `wait` has passed."""
+@ROUTES.add("POST", "/v1/announcements")
+async def announcements(
+    services: Services, body: wire.AnnouncementsRequest
+) -> wire.FoundAnnouncements:
+    """What live agents announce on a topic, once it differs from `since` or `wait` ends."""
     await services.store.sync()
-    return await services.registry.served_versions.find(body)
+    return await services.registry.announcements.find(body)
 
 
 @ROUTES.add("POST", "/v1/jobs/finish")

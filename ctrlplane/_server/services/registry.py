@@ -13,12 +13,12 @@ from contextlib import asynccontextmanager
 import msgspec
 
 from ctrlplane._schema.errors import AliasTaken, NotFound, Rejected, Unreachable
-from ctrlplane._schema.limits import MAX_REGIONS, MAX_SERVED_VERSIONS, MAX_SPECS
+from ctrlplane._schema.limits import MAX_ANNOUNCEMENTS, MAX_REGIONS, MAX_SPECS
 from ctrlplane._schema.models import Changes, Joined, Order, Region
 from ctrlplane._schema.protocol import Caller, JoinRequest
+from ctrlplane._server.services.announcements import Announcements
 from ctrlplane._server.services.reconnect_grace import ReconnectGracePeriods
 from ctrlplane._server.services.watchers import Watcher, WatcherRegistry
-from ctrlplane._server.services.weight_versions import WeightVersions
 from ctrlplane._server.state import keys
 from ctrlplane._server.state.cache import StateCache
 from ctrlplane._server.state.keys import AgentKey, StoredAgent
@@ -37,7 +37,7 @@ class Registry:
         self._term = term
         self.cache = StateCache()
         self.watchers = WatcherRegistry(self.cache)
-        self.served_versions = WeightVersions(self.cache)
+        self.announcements = Announcements(self.cache)
         self._grace_periods = ReconnectGracePeriods(store, self.cache, self.watchers)
 
     async def start(self) -> None:
@@ -51,7 +51,7 @@ class Registry:
         caller, changes = request.caller, request.changes
         _check_total("regions", _added(changes.regions), MAX_REGIONS)
         _check_total("declared connections", _added(changes.specs), MAX_SPECS)
-        _check_total("served versions", _added(changes.served_versions), MAX_SERVED_VERSIONS)
+        _check_total("announcements", _added(changes.announcements), MAX_ANNOUNCEMENTS)
         identity = identity_of(caller)
         # A generated alias comes from the run, so a retry gets the same one and a later agent never
         # does.
@@ -71,6 +71,7 @@ class Registry:
             value = StoredAgent(record, identity, self._term, caller.epoch, order)
             writes = [
                 *map(DeletePrefix, _by_prefix(agent, changes)),
+                DeletePrefix(keys.prefix_of(keys.HOLDINGS, agent)),
                 Put(key, msgspec.json.encode(value), lease),
                 Delete(keys.key_of(keys.GRACE_PERIODS, *agent)),
                 *_writes(agent, changes, lease),
@@ -106,8 +107,8 @@ class Registry:
                 changes.specs,
                 MAX_SPECS,
             )
-            served = self.served_versions.keys_of(member.agent_key)
-            _check_limit("served versions", served, changes.served_versions, MAX_SERVED_VERSIONS)
+            topics = self.announcements.topics_of(member.agent_key)
+            _check_limit("announcements", topics, changes.announcements, MAX_ANNOUNCEMENTS)
             await self._reserve_regions(member, changes.regions)
             expect = {keys.record_key(member.agent_key): member.revision}
             if await self._store.commit(expect, _writes(member.agent_key, changes, member.lease)):
@@ -241,7 +242,7 @@ def _by_prefix(agent: AgentKey, changes: Changes) -> dict[str, Mapping[str, obje
     return {
         keys.prefix_of(keys.REGIONS, agent): changes.regions,
         keys.prefix_of(keys.SPECS, agent): changes.specs,
-        keys.prefix_of(keys.SERVED_VERSIONS, agent): changes.served_versions,
+        keys.prefix_of(keys.ANNOUNCEMENTS, agent): changes.announcements,
     }
 
 

@@ -66,5 +66,5 @@ def _check_changes(changes: Changes) -> None:
             raise ValueError(f"the region filed under {name!r} carries another name")
     for peer in changes.specs:
         check_name("peer alias", peer)
-    for key in changes.served_versions:
-        check_name("the key of a served version", key)
+    for topic, value in changes.announcements.items():
+        plain_json(f"the announcement under {check_name('topic', topic)!r}", value, MAX_VALUE_BYTES)

@@ -2,7 +2,7 @@
 
 fleet/agents/SCOPE/ALIAS        StoredAgent
 fleet/wishes/SCOPE/ALIAS/PEER   ConnectionSpec
-fleet/holdings/SCOPE/ALIAS/KEY  ServedVersion
+fleet/announcements/SCOPE/ALIAS/TOPIC  any JSON
 fleet/graces/SCOPE/ALIAS        empty; the agent is in its reconnect grace period
 fleet/reports/SCOPE/ALIAS       Report; only in a store that replicas share
 regions/SCOPE/ALIAS/NAME        Region
@@ -23,7 +23,8 @@ from ctrlplane._schema.protocol import JobState
 CACHED = "fleet/"  # The server caches these keys in memory. There are too many regions for that.
 AGENTS = f"{CACHED}agents/"
 SPECS = f"{CACHED}wishes/"
-SERVED_VERSIONS = f"{CACHED}holdings/"
+ANNOUNCEMENTS = f"{CACHED}announcements/"
+HOLDINGS = f"{CACHED}holdings/"  # It is only read; see migration.py.
 GRACE_PERIODS = f"{CACHED}graces/"
 REPORTS = f"{CACHED}reports/"
 TOPOLOGIES = f"{CACHED}topologies/"

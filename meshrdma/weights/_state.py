@@ -1,26 +1,26 @@
-"""Describes the tensors of a caller's state, including the part that a DTensor has here."""
+"""Describes the tensors of a caller's state, including the box that a DTensor has on this rank."""
 
 import functools
 import math
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 from msgspec import Struct, structs
 
 from meshrdma import _core
-from meshrdma._cuda.streams import mask_of
+from meshrdma._cuda.streams import mask_of, wait_for_events
 from meshrdma._errors import RegistrationError
+from meshrdma._memory import dtypes
 from meshrdma._memory.describe import describe
-from meshrdma._memory.libraries import is_from
-from meshrdma._memory.strided import Strided
-from meshrdma._weights.manifest import Shape
+from meshrdma._memory.strided import Strided, dense
+from meshrdma.weights._manifest import Shape
 
 
 class LocalShard(Struct, frozen=True, gc=False):
     """The box of a tensor that this process has. Except for a DTensor, that is all of it."""
 
-    tensor: Any  # a plain tensor; for a DTensor, its local tensor
+    tensor: Any  # For a DTensor, this is its local tensor.
     memory: Strided
     shape: Shape  # of the whole tensor
     start: Shape
@@ -32,45 +32,58 @@ class LocalShard(Struct, frozen=True, gc=False):
         return memory.origin, memory.shape, memory.strides, memory.dtype, self.shape, self.start
 
 
-LocalShards = Iterable[tuple[str, LocalShard]]
+def is_dtensor(value: object) -> bool:
+    return type(value) is getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
 
 
-def as_mapping(state: Any) -> Any:
-    """Return the state dict of a module, or else `state` itself."""
-    if is_from("torch.nn", "Module", state):
-        return state.state_dict(keep_vars=True)  # `keep_vars` saves a `detach` for each tensor.
-    if isinstance(state, Mapping) or not hasattr(state, "state_dict"):
-        return state
-    return state.state_dict()
-
-
-def local_shards_of(pairs: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, LocalShard]]:
-    dtensor = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
-    for key, value in pairs:
-        if not isinstance(key, str):
-            raise TypeError(f"the keys of a state must be str, not {type(key).__name__}")
-        try:
-            if dtensor is not None and type(value) is dtensor:
-                tensor = value._local_tensor  # `to_local` may return a placeholder for a copy.
-                whole, start = tuple(value.shape), _start_of(value)
-            else:
-                tensor, whole, start = value, None, None
+def local_of(key: str, value: Any, *, allow_meta: bool = False) -> LocalShard:
+    """Describe a tensor, and hold its memory in place until the result is released or dropped."""
+    try:
+        # `to_local` may return a placeholder for a copy.
+        tensor = value._local_tensor if is_dtensor(value) else value
+        if allow_meta and getattr(tensor, "is_meta", False):
+            # Such a tensor has no address, so its Python object tells which keys are tied.
+            memory = dense(id(value), tuple(tensor.shape), tensor.element_size())
+            memory = structs.replace(memory, dtype=dtypes.name_of(tensor.dtype), library="torch")
+        else:
             memory = describe(tensor)
-        except (TypeError, ValueError, RegistrationError) as error:
-            raise type(error)(f"{key!r}: {error}") from None
-        if start is None:
-            start = (0,) * len(memory.shape)
-        elif len(memory.shape) != len(start):
-            # torch gives a flat, empty tensor to a rank that has no part of the DTensor.
-            zeros = (0,) * len(start)
-            memory = structs.replace(memory, shape=zeros, strides=zeros)
-        yield key, LocalShard(tensor, memory, whole or memory.shape, start)
+        if tensor is value:
+            return LocalShard(tensor, memory, memory.shape, _zeros(len(memory.shape)))
+        start = _start_of(value)
+    except (TypeError, ValueError, RegistrationError) as error:
+        raise type(error)(f"{key!r}: {error}") from None
+    if len(memory.shape) != len(start):
+        # torch gives a flat, empty tensor to a rank that has no part of the DTensor.
+        zeros = _zeros(len(start))
+        memory = structs.replace(memory, shape=zeros, strides=zeros)
+    return LocalShard(tensor, memory, tuple(value.shape), start)
 
 
-def release_holds(local_shards: LocalShards) -> None:
+def box_of(key: str, dtensor: Any) -> tuple[range, ...]:
+    """Return the indexes of the whole tensor that this rank has."""
+    local = local_of(key, dtensor, allow_meta=True)
+    local.memory.release()
+    return tuple(
+        range(at, at + size) for at, size in zip(local.start, local.memory.shape, strict=True)
+    )
+
+
+def release(locals_: Iterable[LocalShard]) -> None:
     """Release the holds now, so that no traceback or closure keeps a storage from being resized."""
-    for _, local in local_shards:
-        local.memory.release()
+    for local in locals_:
+        if (hold := local.memory.hold) is not None:
+            hold.release()
+
+
+def wait_for_kernels(gpus: Iterable[int]) -> None:
+    """Wait for the work that is queued on the current streams of those devices."""
+    if mask := mask_of(set(gpus)):
+        wait_for_events(_core.record_events(None, mask))
+
+
+@functools.cache
+def _zeros(ndim: int) -> Shape:
+    return (0,) * ndim
 
 
 def _start_of(dtensor: Any) -> Shape:
@@ -117,9 +130,3 @@ def _box(shape: Shape, placements: Any, mesh: Shape, coordinate: Shape) -> tuple
         offset = min(chunk * coordinate[axis], size[dim])
         start[dim], size[dim] = start[dim] + offset, min(chunk, size[dim] - offset)
     return tuple(start), tuple(size)
-
-
-def record_events_of(local_shards: LocalShards) -> object:
-    """Record CUDA events for the work on the current streams of these tensors' devices."""
-    mask = mask_of(local.memory.gpu for _, local in local_shards)
-    return _core.record_events(None, mask) if mask else None

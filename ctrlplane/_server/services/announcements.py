@@ -1,0 +1,57 @@
+"""Indexes the small records that agents announce under topics, and wakes those who wait for one."""
+
+import asyncio
+import hashlib
+from collections.abc import Collection
+
+import msgspec
+
+from ctrlplane._schema.protocol import AnnouncementsRequest, FoundAnnouncements
+from ctrlplane._server.services.waiting import wait_for
+from ctrlplane._server.state import keys
+from ctrlplane._server.state.cache import StateCache
+from ctrlplane._server.state.keys import AgentKey
+from ctrlplane._server.state.migration import Holdings
+from ctrlplane._server.state.tables import added_to, set_cell
+from ctrlplane._server.store.interface import Entry
+
+_Topic = tuple[str, str]  # a scope and a topic
+
+
+class Announcements:
+    def __init__(self, cache: StateCache) -> None:
+        self._by_agent: dict[AgentKey, dict[str, Entry]] = {}
+        self._by_topic: dict[_Topic, dict[str, Entry]] = {}  # then by alias
+        self._answers: dict[_Topic, FoundAnnouncements] = {}  # Many readers ask the same.
+        self._waiters: dict[_Topic, set[asyncio.Event]] = {}
+        cache.handlers[keys.ANNOUNCEMENTS] = self._on_key
+        cache.handlers[keys.HOLDINGS] = Holdings(self._on_key).on_key
+
+    def topics_of(self, agent: AgentKey) -> Collection[str]:
+        return self._by_agent.get(agent, {})
+
+    async def find(self, request: AnnouncementsRequest) -> FoundAnnouncements:
+        topic = (request.scope, request.topic)
+        if request.wait and self._answer(topic).tag == request.since:
+            with added_to(self._waiters, topic, changed := asyncio.Event()):
+                await wait_for(changed, request.wait)
+        return self._answer(topic)
+
+    def _answer(self, topic: _Topic) -> FoundAnnouncements:
+        if (answer := self._answers.get(topic)) is None:
+            entries = sorted(self._by_topic.get(topic, {}).items(), key=lambda it: it[1].revision)
+            values = {alias: msgspec.Raw(entry.value) for alias, entry in entries}
+            # The tag depends only on the contents, so every replica gives the same one.
+            tag = hashlib.blake2b(msgspec.json.encode(values), digest_size=12).hexdigest()
+            answer = FoundAnnouncements(values, tag)
+            if values:
+                self._answers[topic] = answer
+        return answer
+
+    def _on_key(self, names: list[str], entry: Entry | None) -> None:
+        scope, alias, topic = names
+        set_cell(self._by_agent, AgentKey(scope, alias), topic, entry)
+        set_cell(self._by_topic, (scope, topic), alias, entry)
+        self._answers.pop((scope, topic), None)
+        for changed in self._waiters.get((scope, topic), ()):
+            changed.set()
