@@ -20,6 +20,7 @@ from . import (
     many_pieces,
     node,
     offsets,
+    spreading,
     tensors,
     weights,
 )
@@ -39,7 +40,10 @@ _CONDITIONS = {
     "registration": tensors.measure_registration,
     "gpt2": weights.measure_gpt2,
     "many-weights": weights.measure_many,
-    "spreading": weights.measure_spreading,
+    "changed-weights": weights.measure_changed,
+    "many-keys": weights.measure_keys,
+    "spreading": spreading.measure_copies,
+    "limited-links": spreading.measure_limited,
     "crowd": fleet.measure_crowd,
     "convergence": fleet.measure_convergence,
     "cuda": cuda.measure,  # only when named

@@ -33,8 +33,8 @@ def enter_new() -> None:
 @contextlib.contextmanager
 def cable(delay: float) -> Iterator[None]:
     """The devices NEAR and FAR, `delay` seconds apart each way. Both start in this namespace."""
-    program = floors.built(Path(__file__).with_name("relay.c"))
-    command = [str(program), NEAR, FAR, str(round(delay * 1e6))]
+    relay_program = floors.built(Path(__file__).with_name("relay.c"))
+    command = [str(relay_program), NEAR, FAR, str(round(delay * 1e6))]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as relay:
         try:
             assert relay.stdout is not None
@@ -51,7 +51,11 @@ def bring_up(end: str) -> None:
 
 
 def ip(*arguments: str) -> None:
-    program = shutil.which("ip") or shutil.which("ip", path="/usr/sbin:/sbin")
-    if program is None:
-        raise FileNotFoundError("there is no `ip` command; install iproute2")
-    subprocess.run([program, *arguments], check=True, timeout=30)
+    subprocess.run([program("ip"), *arguments], check=True, timeout=30)
+
+
+def program(name: str) -> str:
+    found = shutil.which(name) or shutil.which(name, path="/usr/sbin:/sbin")
+    if found is None:
+        raise FileNotFoundError(f"there is no `{name}` command; install iproute2")
+    return found

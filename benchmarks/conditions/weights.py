@@ -1,6 +1,8 @@
 """Pulling weights, against a contiguous read of as many bytes and against the usual ways."""
 
+import collections
 import contextlib
+import ctypes
 import http.client
 import http.server
 import io
@@ -19,8 +21,7 @@ from . import peak
 from .figure import Figure
 from .node import TRANSPORTS, Fleet, Node
 
-_ROUNDS = 9
-_READERS = 6
+_ROUNDS = 7
 
 _kept: dict[str, Any] = {}  # in each child
 
@@ -29,43 +30,70 @@ def measure_gpt2() -> Iterator[Figure]:
     for transport in TRANSPORTS:
         with Fleet(transport) as fleet:
             reader, trainer = fleet.pair()
-            reader.call(_build, _gpt2, False)
-            publishing, digest = trainer.call(_publish, _gpt2)
-            pulling, contiguous, extra = reader.call(_pull, trainer.name, digest)
-            what = f"{transport}, gpt2 into a model"
-            yield Figure(what, pulling, "s", "contiguous", contiguous)
-            yield Figure(f"{what}, extra peak memory", extra, "B")
+            times, digest = _rounds(trainer, reader, _gpt2)
+            what, contiguous = f"{transport}, gpt2 into a model", times["contiguous"]
+            yield Figure(what, times["pull"], "s", "contiguous", contiguous)
+            yield Figure(f"{what}, in place", times["in place"], "s", "contiguous", contiguous)
             if transport == "tcp":
-                yield Figure("publishing gpt2", publishing, "s")
-                yield Figure(what, pulling, "s", "gloo broadcast", _gloo(trainer, reader, digest))
+                yield Figure("applying gpt2", times["apply"], "s", "memcpy", times["memcpy"])
+                yield Figure("publishing gpt2, until the call returns", times["publish"], "s")
+                gloo = _gloo(trainer, reader, digest)
+                yield Figure(what, times["pull"], "s", "gloo broadcast", gloo)
                 saved = reader.call(_download, trainer.call(_serve_saved), digest)
-                yield Figure(what, pulling, "s", "torch.save over HTTP", saved)
+                yield Figure(what, times["pull"], "s", "torch.save over HTTP", saved)
 
 
 def measure_many() -> Iterator[Figure]:
     for transport in TRANSPORTS:
         with Fleet(transport) as fleet:
             reader, trainer = fleet.pair()
-            reader.call(_build, _small_tensors, False)
-            _, digest = trainer.call(_publish, _small_tensors)
-            pulling, contiguous, _ = reader.call(_pull, trainer.name, digest)
-        yield Figure(
-            f"{transport}, 10,000 tensors of 4 KiB", pulling, "s", "contiguous", contiguous
-        )
+            times, _ = _rounds(trainer, reader, _small_tensors)
+        what, contiguous = f"{transport}, 10,000 tensors of 4 KiB", times["contiguous"]
+        yield Figure(what, times["pull"], "s", "contiguous", contiguous)
+        yield Figure(f"{what}, fetch alone", times["fetch"], "s", "contiguous", contiguous)
 
 
-def measure_spreading() -> Iterator[Figure]:
+def measure_changed() -> Iterator[Figure]:
     import numpy as np
 
-    state = {f"layer.{index}": np.full(2**19, index) for index in range(32)}
-    for transport in TRANSPORTS:
-        with Fleet(transport) as fleet, fleet.control_plane.agent("trainer", transport) as trainer:
-            weights.publish(trainer, "model", state, version=1).wait()
-            sent = sum(fleet.node(f"reader-{n}").call(_pull_and_offer) for n in range(_READERS))
-        one = sum(tensor.nbytes for tensor in state.values())
-        yield Figure(
-            f"{transport}, sent by the publisher to {_READERS} readers", sent, "B", "one copy", one
-        )
+    state = {f"layer.{index}": np.random.rand(2**18) for index in range(50)}
+    model = {key: np.zeros_like(tensor) for key, tensor in state.items()}
+    with (
+        Fleet("tcp") as fleet,
+        fleet.control_plane.agent("trainer", "tcp") as trainer,
+        fleet.control_plane.agent("reader", "tcp") as reader,
+    ):
+        for version in range(2):
+            state["layer.17"] += 1
+            weights.publish(trainer, "model", state, version=version).wait()
+            before = reader.stats()["bytes_read"]
+            weights.pull(reader, "model", into=model)
+        moved = reader.stats()["bytes_read"] - before
+    yield Figure("one of 50 tensors changed, moved", moved, "B", "that tensor", 2**21)
+
+
+def measure_keys() -> Iterator[Figure]:
+    with Fleet("tcp") as fleet:
+        agents = [fleet.node(alias) for alias in ("trainer", "first", "second")]
+        extra = sum(agent.call(_use_many_keys) for agent in agents)
+    yield Figure("100,000 keys, three agents' peak memory beyond the weights", extra, "B")
+
+
+def _use_many_keys(node: Node) -> int:
+    """The weights here are the model and the agent's one copy of it."""
+    import numpy as np
+
+    model = {
+        f"model.layers.{n // 10}.experts.{n % 10}.weight": np.full(8, n) for n in range(100_000)
+    }
+    level = peak.reset()
+    if node.agent.alias == "trainer":
+        weights.publish(node.agent, "model", model, version=1).wait()
+    else:
+        for tensor in model.values():
+            tensor[:] = -1
+        weights.pull(node.agent, "model", into=model, offer=True)
+    return peak.extra(level) - 100_000 * 64
 
 
 def _gpt2(is_real: bool) -> Any:
@@ -111,37 +139,62 @@ def _seconds(call: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def _publish(node: Node, make: Callable[[bool], Any]) -> tuple[float, int]:
+def _rounds(
+    trainer: Child, reader: Child, make: Callable[[bool], Any]
+) -> tuple[dict[str, float], int]:
+    """Time each way of pulling in turn. Every pull gets a version in which all bytes are new."""
+    reader.call(_build, make, False)
+    trainer.call(_build, make, True)
+    trainer.call(_register_flat)
+    times = collections.defaultdict(list)
+    for version, way in enumerate(("pull", "in place", "fetch") * _ROUNDS):
+        seconds, digest = trainer.call(_publish, version)
+        for name, taken in {
+            "publish": seconds,
+            **reader.call(_pull, way, trainer.name, digest),
+        }.items():
+            times[name].append(taken)
+    return {name: statistics.median(each) for name, each in times.items()}, digest
+
+
+def _register_flat(node: Node) -> None:
     import numpy as np
 
-    _build(node, make, True)
     node.agent.register_tensor("flat", np.ones(sum(it.nbytes for it in _kept["tensors"]), np.uint8))
-    versions = iter(range(5))
-
-    def publish() -> None:
-        weights.publish(node.agent, "model", _kept["model"], version=next(versions)).wait()
-
-    return statistics.median(_seconds(publish) for _ in range(5)), _digest()
 
 
-def _pull(node: Node, peer: str, digest: int) -> tuple[float, float, int]:
-    """Time a pull and a contiguous read. Both land in memory that torch has allocated."""
+def _publish(node: Node, version: int) -> tuple[float, int]:
+    for tensor in _kept["tensors"]:
+        tensor.add_(1)
+    start = time.perf_counter()
+    publishing = weights.publish(node.agent, "model", _kept["model"], version=version)
+    seconds = time.perf_counter() - start
+    publishing.wait()
+    return seconds, _digest()
+
+
+def _pull(node: Node, way: str, peer: str, digest: int) -> dict[str, float]:
+    """Time a pull beside its baseline. Both land in memory that torch has allocated."""
     import torch
 
-    flat = node.agent.remote(peer, "flat")
-    landing, pulls, reads = torch.zeros(flat.shape, dtype=torch.uint8), [], []
+    agent, model, flat = node.agent, _kept["model"], node.agent.remote(peer, "flat")
+    if "landing" not in _kept:
+        _kept["landing"], _kept["other"] = torch.zeros((2, *flat.shape), dtype=torch.uint8)
+    landing, other, times = _kept["landing"], _kept["other"], {}
     with _checked(digest):
-        level = peak.reset()
-        for _ in range(_ROUNDS):
-            pulls.append(_seconds(lambda: weights.pull(node.agent, "model", into=_kept["model"])))
-            reads.append(_seconds(lambda: flat.read(landing).wait()))
-        extra = peak.extra(level)
-    return statistics.median(pulls), statistics.median(reads), extra
-
-
-def _pull_and_offer(node: Node) -> int:
-    pulled = weights.pull(node.agent, "model", offer=True, verify=True)
-    return pulled.sources.get("trainer", 0)
+        if way == "fetch":
+            fetched = []
+            times[way] = _seconds(lambda: fetched.append(weights.fetch(agent, "model").wait()))
+            times["apply"] = _seconds(lambda: fetched.pop().apply(model))
+            copy = other.data_ptr(), landing.data_ptr(), landing.nbytes
+            times["memcpy"] = _seconds(lambda: ctypes.memmove(*copy))
+        else:
+            in_place = way == "in place"
+            times[way] = _seconds(
+                lambda: weights.pull(agent, "model", into=model, in_place=in_place)
+            )
+        times["contiguous"] = _seconds(lambda: flat.read(landing).wait())
+    return times
 
 
 def _gloo(trainer: Child, reader: Child, digest: int) -> float:
