@@ -126,11 +126,12 @@ JOB = {"id": "1", "command": "work"}
     [
         ("/v1/search", {"scope": ""}, "scope must not be empty"),
         ("/v1/search", {"select": {"": "x"}}, "label name"),
-        ("/v1/version", {"name": "w", "scope": "\n"}, "scope must be printable"),
+        ("/v1/announcements", {"topic": "w", "scope": "\n"}, "scope must be printable"),
+        ("/v1/announcements", {"topic": ""}, "topic must not be empty"),
         ("/v1/order", {"alias": "", "order": "stop"}, "alias must not be empty"),
         ("/v1/heartbeat", {"caller": CALLER | {"alias": ""}}, "alias must not be empty"),
         ("/v1/watch", {"caller": CALLER | {"scope": ""}}, "scope must not be empty"),
-        ("/v1/update", {"caller": CALLER, "changes": {"holdings": {"": None}}}, "served version"),
+        ("/v1/update", {"caller": CALLER, "changes": {"announcements": {"": 1}}}, "topic"),
         ("/v1/jobs/submit", JOB | {"to": ""}, "to must not be empty"),
         ("/v1/jobs/broadcast", JOB | {"args": "x" * 2**19}, "args is"),
         (

@@ -153,7 +153,7 @@ async def heartbeat(services: Services, body: wire.Beat) -> Joined:
 
 @ROUTES.add("POST", "/v1/update")
 async def update(services: Services, body: wire.UpdateRequest) -> wire.Done:
-    """Add or remove regions, declared connections and served versions."""
+    """Add or remove regions, declared connections and announcements."""
     await services.registry.update(body.caller, body.changes)
     return wire.Done()
 

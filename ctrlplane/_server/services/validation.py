@@ -36,6 +36,8 @@ def check_request(body: object) -> None:
         check_name("alias", subject.alias)
     check_labels(getattr(body, "select", None))
     match body:
+        case wire.AnnouncementsRequest(topic):
+            check_name("topic", topic)
         case wire.JoinRequest(caller, record, changes):
             if (caller.alias, caller.run) != (record.alias, record.run):
                 raise ValueError("the record's alias and run must be the caller's")

@@ -76,7 +76,7 @@ def record_key(agent: AgentKey) -> str:
 
 
 def prefix_of(kind: str, agent: AgentKey) -> str:
-    """Return the prefix of an agent's REGIONS, SPECS or SERVED_VERSIONS."""
+    """Return the prefix of an agent's REGIONS, SPECS or ANNOUNCEMENTS."""
     return key_of(kind, *agent, "")
 
 
