@@ -40,5 +40,6 @@ def put_on(is_on_device, **settings):
     """Choose where this process's new test arrays are, and set the stand-in driver's settings."""
     driver.configure(**settings)
     describe._describe_numpy = _describe
-    describe._describers.clear()
+    for kind in [it for it in describe._describers if issubclass(it, np.ndarray)]:
+        del describe._describers[kind]
     mesh.allocate_bytes = (lambda size: np.asarray(_Memory(size))) if is_on_device else mesh.on_host
