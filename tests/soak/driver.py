@@ -69,6 +69,7 @@ class Soak(contextlib.ExitStack):
         for node in self._nodes:
             counts += node.past_counts + node.call("counts")
         with ThreadPoolExecutor(len(self._nodes)) as pool:
+            list(pool.map(lambda node: node.call("stop_sending"), self._nodes))
             list(pool.map(lambda node: node.call("stop_traffic"), self._nodes))
         for node in self._nodes:
             node.call("shut_down")

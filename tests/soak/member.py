@@ -43,6 +43,12 @@ class _Log(logging.Handler):
             self._findings.append(f"logged {self.latest[-1]}")
 
 
+def _stop(threads):
+    for thread in threads:
+        thread.stopping.set()
+    eventually(lambda: not any(map(threading.Thread.is_alive, threads)), "traffic's end")
+
+
 class Member:
     def __init__(self, url, burst_path, index, size, transports, seed, key, shared):
         faulthandler.enable()
@@ -113,12 +119,13 @@ class Member:
         if code := os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]):
             raise Violation(f"a forked child ended with {code}")
 
+    def stop_sending(self):
+        """The receivers go on, since a peer's large message may be waiting for one."""
+        _stop(self._traffic)
+
     def stop_traffic(self):
-        """Stop the receivers last, since a peer that is stopping too may be waiting for one."""
-        for threads in (self._traffic, self._threads):
-            for thread in threads:
-                thread.stopping.set()
-            eventually(lambda: not any(map(threading.Thread.is_alive, threads)), "traffic's end")  # noqa: B023
+        _stop(self._traffic)
+        _stop(self._threads)
 
     def submit_final_writes(self, peers, token, path):
         """Returns the peers that a write is under way to. What the exit prints goes to `path`."""
