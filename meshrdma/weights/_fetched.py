@@ -5,9 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, final
 
-from meshrdma import _core
 from meshrdma._core import Transfer
-from meshrdma._cuda.streams import mask_of, wait_for_events
+from meshrdma._cuda.streams import wait_for_events
 from meshrdma._memory.strided import Strided
 from meshrdma.weights import _destination
 from meshrdma.weights._background import Worker
@@ -15,6 +14,7 @@ from meshrdma.weights._boxes import Ranges
 from meshrdma.weights._channel import Channel
 from meshrdma.weights._destination import Destination
 from meshrdma.weights._staging import Staged
+from meshrdma.weights._state import events_before
 from meshrdma.weights._tensors import Tensors
 
 
@@ -112,7 +112,7 @@ class Fetched(Tensors):
         timeout: float | None,
     ) -> Transfer:
         staged = self._open()
-        events = _core.record_events(stream, mask_of([into.gpu])) if stream or into.gpu else None
+        events = events_before(stream, into)
 
         def copy(_: threading.Event) -> Any:
             try:

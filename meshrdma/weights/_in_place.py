@@ -9,7 +9,7 @@ from meshrdma.weights import _boxes, _convert, _manifest, _reading, _staging, _s
 from meshrdma.weights._boxes import Piece
 from meshrdma.weights._catalogue import Shard
 from meshrdma.weights._destination import Destination
-from meshrdma.weights._manifest import CHUNK_BYTES, Integers, integers
+from meshrdma.weights._manifest import Integers, integers
 from meshrdma.weights._matching import Target
 from meshrdma.weights._progress import Progress, reporting
 from meshrdma.weights._sources import Sources
@@ -99,9 +99,8 @@ class _Read:
     def _place(self, shards: list[tuple[Shard, int, Strided]]) -> Integers:
         rows = [(it.first, it.kind.chunks, region, memory.origin) for it, region, memory in shards]
         firsts, counts, regions, origins = integers(rows).reshape(-1, 4).T
-        steps = _manifest.steps_within(counts)
-        ids: Integers = firsts.repeat(counts) + steps
-        self._store.place(ids, regions.repeat(counts), origins.repeat(counts) + steps * CHUNK_BYTES)
+        ids, addresses = _manifest.chunks_from(firsts, counts, origins)
+        self._store.place(ids, regions.repeat(counts), addresses)
         return ids
 
     def _cast(self, target: Target, verify: bool) -> None:

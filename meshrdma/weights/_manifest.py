@@ -76,6 +76,12 @@ def chunks_of(sizes: Integers, origins: Integers) -> tuple[Integers, Integers]:
     return chunk_sizes, origins.repeat(counts) + offsets
 
 
+def chunks_from(firsts: Integers, counts: Integers, origins: Integers) -> tuple[Integers, Integers]:
+    """Expand runs of consecutive chunks. Return each chunk's id, and its start."""
+    steps = steps_within(counts)
+    return firsts.repeat(counts) + steps, origins.repeat(counts) + steps * CHUNK_BYTES
+
+
 def steps_within(counts: Integers) -> Integers:
     """Return `range(count)` for each count, all joined into one array."""
     steps: Integers = numpy.arange(counts.sum()) - (counts.cumsum() - counts).repeat(counts)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy
 from msgspec import Struct
 
-from meshrdma._memory.strided import Strided, dense_strides
+from meshrdma._memory.strided import Strided, dense_strides, is_expanded
 from meshrdma.weights import _boxes, _modules, _state
 from meshrdma.weights._catalogue import Shard, Version
 from meshrdma.weights._manifest import BUFFER_PREFIX, Shape, integers
@@ -65,7 +65,9 @@ def match(
                 f"{shown(target.name)} is {kind.dtype} {kind.shape} there "
                 f"and {memory.dtype} {local.shape} here{hint}"
             )
-        elif not memory.writable or (0 in memory.strides and _is_expanded(memory)):
+        elif not memory.writable or (
+            0 in memory.strides and is_expanded(memory.shape, memory.strides)
+        ):
             problems.append(f"{shown(target.name)} is read-only or expanded here")
         elif (
             kind.size == memory.shape == kind.shape
@@ -136,8 +138,3 @@ def _clashes(targets: list[Target]) -> Iterator[str]:
             # numpy compares addresses and reads nothing, so this works for device memory too.
             if numpy.may_share_memory(memory.as_array(), other.local.memory.as_array(), _MOST_WORK):  # type: ignore[arg-type]
                 yield from (one.name, other.name)
-
-
-def _is_expanded(memory: Strided) -> bool:
-    axes = zip(memory.shape, memory.strides, strict=True)
-    return bool(memory.nbytes) and any(size > 1 and not stride for size, stride in axes)

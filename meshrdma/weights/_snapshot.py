@@ -7,15 +7,15 @@ from typing import Any, final
 
 import numpy
 
-from meshrdma import _core
 from meshrdma._core import Transfer
-from meshrdma._cuda.streams import mask_of, wait_for_events
+from meshrdma._cuda.streams import wait_for_events
 from meshrdma._memory.strided import Strided
 from meshrdma.weights import _boxes, _reading, _staging
 from meshrdma.weights._background import Worker
 from meshrdma.weights._boxes import Ranges
 from meshrdma.weights._sources import Sources
 from meshrdma.weights._staging import Staged
+from meshrdma.weights._state import events_before
 from meshrdma.weights._store import Store
 from meshrdma.weights._tensors import Tensors
 
@@ -58,7 +58,7 @@ class Snapshot(Tensors):
     ) -> Transfer:
         if not self._close.alive:
             raise ValueError("the snapshot is closed; read within its `with` block")
-        events = _core.record_events(stream, mask_of([into.gpu])) if stream or into.gpu else None
+        events = events_before(stream, into)
         work = functools.partial(self._reader.read, key, ranges, into, events, result)
         return self._reader.worker.submit(work, timeout)
 

@@ -232,8 +232,7 @@ def probe(version: Version, probes: Probes, within: Store) -> tuple[Integers, In
     hashes = _manifest.hash_chunks(origins, version.catalogue.sizes[firsts])
     same = _manifest.are_equal(hashes, version.hashes[firsts]) & (within.index[firsts] != 0)
     counts = -(-nbytes[same] // CHUNK_BYTES)
-    steps = _manifest.steps_within(counts)
-    return firsts[same].repeat(counts) + steps, origins[same].repeat(counts) + steps * CHUNK_BYTES
+    return _manifest.chunks_from(firsts[same], counts, origins[same])
 
 
 def keep_right(version: Version, store: Store, ids: Integers) -> None:
@@ -342,8 +341,4 @@ def _make_plan(catalogue: Catalogue, wants: Wants, *, by_chunks: bool) -> _Plan:
     for piece in pieces.values():
         exact.append((piece, end := aligned(end)))
         end += piece.within(0).nbytes
-    firsts, counts, starts = integers(rows).reshape(-1, 3).T
-    steps = _manifest.steps_within(counts)
-    return _Plan(
-        firsts.repeat(counts) + steps, starts.repeat(counts) + steps * CHUNK_BYTES, exact, end
-    )
+    return _Plan(*_manifest.chunks_from(*integers(rows).reshape(-1, 3).T), exact, end)

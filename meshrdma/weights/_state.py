@@ -75,6 +75,11 @@ def release(locals_: Iterable[LocalShard]) -> None:
             hold.release()
 
 
+def events_before(stream: Any, into: Strided) -> object:
+    """Record, on the caller's thread, the queued work that a later copy to `into` must wait for."""
+    return _core.record_events(stream, mask_of([into.gpu])) if stream or into.gpu else None
+
+
 def wait_for_kernels(gpus: Iterable[int]) -> None:
     """Wait for the work that is queued on the current streams of those devices."""
     if mask := mask_of(set(gpus)):
