@@ -9,6 +9,7 @@ MESHRDMA_REQUIRE_RDMA ?= OFF
 VENV := .venv
 BIN := $(VENV)/bin
 STAMPS := $(VENV)/stamps
+VLLM_VENV := .venv-vllm
 CMAKE_TREE := build/editable
 PIP_INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 CMAKE_OPTIONS := -Ccmake.define.MESHRDMA_WERROR=$(MESHRDMA_WERROR) \
@@ -17,14 +18,14 @@ EACH_C_FILE := git ls-files -z '*.c' '*.h' | xargs -0 --no-run-if-empty
 
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: help demo test-fast test gpu soak fuzz lint format docs bench conditions compare against clean
-.PHONY: install tools test-packages compare-packages always
+.PHONY: help demo test-fast test test-integrations gpu soak fuzz lint format docs bench conditions compare against clean
+.PHONY: install tools vllm test-packages compare-packages always
 .DELETE_ON_ERROR:
 # Prerequisites are in order: system packages decide what the build finds.
 .NOTPARALLEL:
 
 help: ## List the targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-11s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-18s %s\n", $$1, $$2 }' Makefile
 	@echo 'ARGS="..." goes to the program that a target runs.'
 
 demo: install ## Eight agents exchange tensors and verify them
@@ -33,8 +34,16 @@ demo: install ## Eight agents exchange tensors and verify them
 test-fast: tools install ## Run the quick tests, which need no root, guest or download
 	$(BIN)/python -m tests.tiers --tiers fast $(ARGS)
 
-test: test-packages tools install ## Run every tier of the tests; as root, install what they need
+test: test-packages tools install vllm ## Run every tier of the tests; as root, install what they need
 	$(BIN)/python -m tests.tiers $(ARGS)
+
+test-integrations: vllm ## Run every test against real vLLM servers, on the CPU
+	scripts/with-vllm python -m pytest tests/integrations $(ARGS)
+
+vllm: tools install ## Build the environment in which scripts/with-vllm runs commands
+	@$(PYTHON) -m scripts.system_packages vllm
+	@if [ "$$(uname -m)" = x86_64 ]; then $(MAKE) --silent $(VLLM_VENV)/stamp; \
+	else echo "vLLM's kernels are built only for x86_64." >&2; fi
 
 gpu: tools install ## On a real GPU, run the CUDA tests and then the CUDA benchmark
 	MESHRDMA_TEST_CUDA=real $(BIN)/python -m pytest tests/cuda tests/conformance $(ARGS)
@@ -74,8 +83,8 @@ compare: compare-packages install ## Measure against other engines and the machi
 against: install ## Measure the working tree beside the commit in ARGS
 	$(BIN)/python -m benchmarks.compare.against $(ARGS)
 
-clean: ## Remove .venv, builds and caches
-	rm -rf $(VENV) build dist .benchmarks .hypothesis .mypy_cache .pytest_cache .ruff_cache
+clean: ## Remove the environments, builds and caches
+	rm -rf $(VENV) $(VLLM_VENV) build dist .benchmarks .hypothesis .mypy_cache .pytest_cache .ruff_cache
 	find . -name __pycache__ -type d -prune -exec rm -rf {} +
 
 # Set-up
@@ -121,4 +130,9 @@ $(STAMPS)/cmake-tree: $(STAMPS)/settings
 
 $(STAMPS)/project: $(STAMPS)/builders $(STAMPS)/cmake-tree $(STAMPS)/sources
 	$(PIP_INSTALL) --no-build-isolation -Cbuild-dir=$(CMAKE_TREE) $(CMAKE_OPTIONS) --editable .
+	@touch $@
+
+$(VLLM_VENV)/stamp: scripts/install-vllm $(STAMPS)/venv
+	@echo "Building vLLM for the CPU in $(VLLM_VENV)"
+	scripts/install-vllm
 	@touch $@

@@ -25,7 +25,7 @@ _FOR_TESTS = (
 
 
 def main() -> None:
-    finders = {"python": _for_python, "test": _for_test, "compare": _for_compare}
+    finders = {"python": _for_python, "test": _for_test, "compare": _for_compare, "vllm": _for_vllm}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("purpose", choices=finders)
     purpose = parser.parse_args().purpose
@@ -70,6 +70,10 @@ def _for_compare() -> list[str]:
 
     for_peers = missing_packages({"dlslime", "perftest"}, peers=True, guest=True)
     return sorted({*_not_installed("libibverbs-dev"), *for_peers})
+
+
+def _for_vllm() -> list[str]:
+    return _not_installed("g++", "iproute2", "libnuma1", "util-linux")
 
 
 def _for_sanitizers() -> list[str]:

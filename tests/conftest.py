@@ -1,3 +1,4 @@
+import importlib.util
 import os
 
 import pytest
@@ -9,6 +10,9 @@ from tests.support.needs import SKIPS_ARE_FAILURES
 from tests.tiers import markers, thinning
 
 _AGENT_SETTINGS = ("MESHRDMA_CTRL_URL", "MESHRDMA_TOKEN", "MESHRDMA_TRANSPORTS", "RANK")
+
+# These tests run only under scripts/with-vllm.
+collect_ignore = [] if importlib.util.find_spec("vllm") else ["integrations"]
 
 
 def pytest_configure():

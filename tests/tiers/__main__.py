@@ -58,6 +58,12 @@ TIERS = {
         "conformance",
         thinned="tests/conformance",
     ),
+    "vllm": Tier(
+        "a hand-off and a weight update between real vLLM servers, on the CPU",
+        settings.with_vllm,
+        "tests/integrations",
+        "vllm_ci",
+    ),
     "rdma": Tier(
         "the rdma cases, on soft-RoCE in a guest",
         settings.in_guest,

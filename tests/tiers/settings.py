@@ -31,6 +31,17 @@ def on_host(arguments, variables, output):
     return _run([sys.executable, "-m", "pytest", *arguments], variables, output)
 
 
+def with_vllm(arguments, variables, output):
+    """Run in vLLM's environment, in one process, because the tests share their servers."""
+    if not (ROOT / ".venv-vllm/stamp").exists():
+        raise Unavailable("make vllm")
+    prefix = ROOT / "scripts/with-vllm"
+    if subprocess.call([prefix, "true"], stderr=output):
+        raise Unavailable("run as root, or allow user namespaces")
+    pytest = [prefix, "python", "-m", "pytest", *arguments, "--numprocesses=0"]
+    return _run(pytest, variables, output)
+
+
 def in_guest(arguments, variables, output):
     """Run in the QEMU guest, which has soft-RoCE devices."""
     if packages := lab.missing() + ([] if witness.is_installed() else [witness.PACKAGE]):

@@ -1,0 +1,1 @@
+"""Plug-ins for other programs. They use only the public API, and only those programs load them."""
