@@ -13,7 +13,7 @@ from meshrdma._api.agent import PeerAgent
 from meshrdma._api.announcements import Announcements
 from meshrdma._api.connection import Connection
 from meshrdma._api.retention import Retention
-from meshrdma._api.start import start_peer_agent
+from meshrdma._api.start import start_direct_agent, start_peer_agent
 from meshrdma._core import LocalRegion, Notification, RemoteRegion, Transfer
 from meshrdma._errors import (
     AccessDenied,
@@ -73,6 +73,7 @@ __all__ = [
     "TransportUnavailable",
     "VersionUnavailable",
     "__version__",
+    "start_direct_agent",
     "start_peer_agent",
     "start_rank_agent",
     "wait",

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from ctrlplane._schema.models import AgentRecord
 from meshrdma import _core
 from meshrdma._api.agent import PeerAgent
+from meshrdma._control.member import Member
 from meshrdma._errors import MeshError
 from meshrdma._links.link import Link
 from meshrdma._links.reconciler import Reconciler
@@ -55,6 +56,11 @@ class Hooks:
         self._runtime.event_loop.run(lambda: link.renew("a test asked for another"))
         link.core.drain()
 
+    def break_link(self, peer: str) -> None:
+        """Close the link at once, as a fault in the network would."""
+        link = self._link(peer)
+        self._runtime.event_loop.run(lambda: link.close("a test broke it", ""))
+
     def forge_handle(self, peer: str, region: int) -> _core.RemoteRegion:
         """Return a handle, for tcp, that claims far more bytes and rights than the region has."""
         link, access = self._link(peer), _core.READ | _core.WRITE
@@ -92,6 +98,7 @@ class Hooks:
         return self._runtime.presence.fetch_record(self._runtime.alias)
 
     def rejoins(self) -> int:
+        assert isinstance(self._runtime.presence, Member)
         return self._runtime.presence.rejoins
 
     def peers(self) -> dict[str, PeerState]:

@@ -47,7 +47,8 @@ Each example starts afresh from these two agents, which would usually be in diff
 """
 
 # These are listed first, in this order. Errors come last, and the rest keep their module's order.
-_FIRST = ["start_peer_agent", "start_rank_agent", "PeerAgent", "RemoteTensor", "RemoteTensors"]
+_FIRST = ["start_peer_agent", "start_direct_agent", "start_rank_agent", "PeerAgent"]
+_FIRST += ["RemoteTensor", "RemoteTensors"]
 _FIRST += ["Transfer", "wait", "publish", "latest", "pull", "open", "unpublish", "embedded"]
 _FOR_ASYNCIO = {"Transfer.send", "Transfer.throw", "Transfer.close"}
 _WIDTH = 100

@@ -9,7 +9,13 @@ from tests.support.mesh import Mesh
 from tests.support.needs import SKIPS_ARE_FAILURES
 from tests.tiers import markers, thinning
 
-_AGENT_SETTINGS = ("MESHRDMA_CTRL_URL", "MESHRDMA_TOKEN", "MESHRDMA_TRANSPORTS", "RANK")
+_AGENT_SETTINGS = (
+    "MESHRDMA_CTRL_URL",
+    "MESHRDMA_HOST",
+    "MESHRDMA_TOKEN",
+    "MESHRDMA_TRANSPORTS",
+    "RANK",
+)
 
 # These tests run only under scripts/with-vllm.
 collect_ignore = [] if importlib.util.find_spec("vllm") else ["integrations"]

@@ -23,7 +23,7 @@ from ctrlplane._schema.models import Access, AgentSummary, ConnectionSpec, Resou
 from meshrdma import _core
 from meshrdma._api.announcements import Announcements
 from meshrdma._api.assignments import Assignment
-from meshrdma._api.connection import Connection
+from meshrdma._api.connection import Connection, connect
 from meshrdma._api.retention import Retention
 from meshrdma._api.submitter import Submitter
 from meshrdma._base.settings import deadline_of
@@ -45,8 +45,8 @@ from meshrdma._transports.selection import check_transports
 class PeerAgent:
     """One member of a mesh. It registers tensors, and reads and writes those of its peers.
 
-    `start_peer_agent` makes one. Any thread may call any method. Leaving a `with` block shuts the
-    agent down. A `peer` argument is another agent's alias.
+    `start_peer_agent` or `start_direct_agent` makes one. Any thread may call any method. Leaving a
+    `with` block shuts the agent down. A `peer` argument is another agent's alias.
 
     A call that returns a `Transfer` does not wait for it. If the call takes `timeout`, the transfer
     is cancelled after that many seconds and fails with `TransferTimeout`. If it takes `stream`, the
@@ -72,6 +72,19 @@ class PeerAgent:
             'decode'
         """
         return self._runtime.alias
+
+    @property
+    def contact(self) -> str:
+        """A short string with which a peer's `connect_to` reaches this run of this agent.
+
+        It needs no control plane, and no escaping in JSON or a URL. If the agent has a token, the
+        contact is of use only to those who have that token too.
+
+        Example:
+            >>> agent.connect_to(other.contact).wait().peer_alias
+            'prefill'
+        """
+        return self._runtime.contacts.own
 
     @property
     def timeout(self) -> float:
@@ -214,7 +227,7 @@ class PeerAgent:
         check_callable("callback", callback)
         runtime.callbacks.start()
         runtime.event_loop.post(runtime.link_manager.peer_events.subscribe, callback)
-        runtime.event_loop.run_soon(runtime.presence.watcher.follow_everyone)
+        runtime.event_loop.run_soon(runtime.presence.follow_everyone)
 
     def announce(self, topic: str, value: object) -> None:
         """Set this agent's JSON value under a topic, for any agent of the scope to read.
@@ -325,10 +338,13 @@ class PeerAgent:
         """Declare a connection to a peer, and return at once. The agent makes it and keeps it up.
 
         It is enough for one side to ask, and the peer may start later. The first transfer with a
-        peer connects too, so this call is needed only to connect early or to choose how.
+        peer connects too, so this call is needed only to connect early, to choose how, or to give
+        a peer's `contact`. Repeating it is cheap.
 
         Args:
-            peer_alias: The peer.
+            peer_alias: The peer's alias or its `contact`. After a contact, use the connection's
+                `peer_alias` as the alias. A contact that was not made with this agent's token
+                raises `AuthError`, and a malformed one `ValueError`.
             local_device: This agent's RDMA device. Naming one asks for the rdma transport.
             peer_device: The peer's RDMA device. Naming one asks for the rdma transport.
             ib_port: The port of the device. 1 means the first active port.
@@ -340,7 +356,7 @@ class PeerAgent:
             >>> agent.connect_to("prefill", transport="tcp").wait().transport
             'tcp'
         """
-        runtime, alias = self._live(), self._other(peer_alias)
+        runtime = self._live()
         if transport is not None:
             (transport,) = check_transports("transport", [transport])
             if reason := runtime.transports.why_not(transport):
@@ -352,8 +368,7 @@ class PeerAgent:
             1 if ib_port is None else check_integer("ib_port", ib_port, 1, 255),
             1 if qp_num is None else check_integer("qp_num", qp_num, 1, MAX_QP_NUM),
         )
-        runtime.event_loop.run_soon(lambda: runtime.link_manager.declare(alias, spec))
-        return Connection(runtime, alias)
+        return connect(runtime, peer_alias, spec)
 
     def query_connection(self, peer: str) -> Connection | None:
         """Return the connection to `peer` if either side has declared one, and otherwise None.
@@ -595,23 +610,31 @@ class PeerAgent:
     ) -> Transfer:
         """Look a tensor up as `remote` does, without blocking. The transfer's result is the tensor.
 
+        If the agent has already resolved all the names, the transfer is done on return.
+
         Example:
             >>> agent.remote_async("prefill", "kv").wait().shape
             (3, 4)
+            >>> agent.remote_async("prefill", "kv").done()
+            True
         """
         runtime, alias, names = self._live(), self._other(peer), _names(name)
+        asked, deadline = name if isinstance(name, str) else names, deadline_of(timeout)
+        known, unknown = self._submitter.known(alias, names)
+        if not unknown:
+            tensor = remote_view(self._engine, known, asked)
+            transfer = self._engine.new_future(lambda: False, False, None)
+            transfer._finish(tensor, None)
+            return transfer
 
         async def look_up() -> RemoteTensor | RemoteTensors:
             found, missing = self._submitter.known(alias, names)
             found |= await runtime.link_manager.resolve(alias, missing) if missing else {}
-            return remote_view(self._engine, found, name if isinstance(name, str) else names)
+            return remote_view(self._engine, found, asked)
 
+        what = f"the lookup at peer {alias!r}"
         return coroutines.run_as_transfer(
-            self._engine,
-            runtime.event_loop,
-            look_up,
-            f"the lookup at peer {alias!r}",
-            deadline=deadline_of(timeout),
+            self._engine, runtime.event_loop, look_up, what, deadline=deadline
         )
 
     # Notifications and messages

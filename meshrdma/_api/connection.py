@@ -1,20 +1,22 @@
 """`Connection`, the public view of the link to one alias."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, Self
 
-from ctrlplane._schema.arguments import check_seconds
+from ctrlplane._schema.arguments import check_name, check_seconds
+from ctrlplane._schema.models import ConnectionSpec
 from meshrdma._links.link import Link
 from meshrdma._runtime.runtime import Runtime
+from meshrdma._wireup import contacts
 
 
 @dataclass(frozen=True)
 class Connection:
     """The state of this agent's connection to one alias.
 
-    It stays valid when the link underneath is replaced and when the peer restarts. It comes from
-    `PeerAgent.connect_to`, and any thread may use it. While there is no link, the properties that
-    describe the link are None or empty.
+    It comes from `PeerAgent.connect_to`, and any thread may use it. It stays valid when the link
+    underneath is replaced, and unless it was made from a contact, when the peer restarts. While
+    there is no link, the properties that describe the link are None or empty.
 
     Example:
         >>> agent.connect_to("prefill").wait()
@@ -23,10 +25,13 @@ class Connection:
 
     _runtime: Runtime
     _alias: str
+    _run: str | None = field(default=None, compare=False)  # the run that its contact names
 
     @property
     def peer_alias(self) -> str:
-        """The alias of the peer.
+        """The alias by which this agent knows the peer.
+
+        For a contact whose alias already stands for another agent here, it is "ALIAS@RUN".
 
         Example:
             >>> agent.connect_to("prefill").peer_alias
@@ -38,15 +43,24 @@ class Connection:
     def state(self) -> Literal["connecting", "connected", "failed", "disconnected"]:
         """One of "connecting", "connected", "failed" and "disconnected".
 
-        "failed" means that trying again will not help, and `wait` then raises the reason.
+        "failed" means that trying again will not help, or that the peer is known by its contact
+        and is gone. `wait` then raises the reason.
 
         Example:
             >>> agent.connect_to("not-started-yet").state
             'connecting'
         """
-        reconciler = self._runtime.link_manager.reconcilers.get(self._alias)
-        if reconciler is not None and reconciler.healthy_link is not None:
+        if self._link() is not None:
             return "connected"
+        manager = self._runtime.link_manager
+        reconciler, contact = (
+            manager.reconcilers.get(self._alias),
+            manager.contacts.get(self._alias),
+        )
+        if self._run is not None and (contact is None or contact.card.run != self._run):
+            return "failed"
+        if contact is not None and not contact.is_active and contact.spec is not None:
+            return "failed"
         if reconciler is None or not reconciler.is_wanted:
             return "disconnected"
         return "failed" if reconciler.has_lasting_error else "connecting"
@@ -124,7 +138,8 @@ class Connection:
     def wait(self, timeout: float | None = 60) -> Self:
         """Block until the link is up, and return this connection.
 
-        It raises `TransportUnavailable` or `AuthError` as soon as that is certain. If `timeout`
+        It raises `TransportUnavailable` or `AuthError` as soon as that is certain, and
+        `PeerUnavailable` as soon as a peer that is known by its contact is gone. If `timeout`
         seconds run out it raises `ConnectTimeout`, and the agent goes on trying.
 
         Example:
@@ -135,7 +150,7 @@ class Connection:
         self._runtime.check()
         if not self.is_connected():
             self._runtime.event_loop.call(
-                self._runtime.link_manager.await_link(self._alias, seconds)
+                self._runtime.link_manager.await_link(self._alias, self._run, seconds)
             )
         return self
 
@@ -147,4 +162,26 @@ class Connection:
 
     def _link(self) -> Link | None:
         reconciler = self._runtime.link_manager.reconcilers.get(self._alias)
-        return reconciler.healthy_link if reconciler else None
+        link = reconciler.healthy_link if reconciler else None
+        return link if link is not None and self._run in (None, link.peer.run_id) else None
+
+
+def connect(runtime: Runtime, peer: object, spec: ConnectionSpec) -> Connection:
+    """Declare a connection to an alias or a contact. Any thread may call this."""
+    manager, event_loop = runtime.link_manager, runtime.event_loop
+    if isinstance(peer, str) and peer.startswith(contacts.PREFIX):
+        card = runtime.contacts.check(peer)
+        alias = manager.declared_alias(card, spec) or event_loop.run(
+            lambda: manager.declare_contact(card, spec)
+        )
+        return Connection(runtime, alias, card.run)
+    alias = str(check_name("peer", peer))
+    if alias == runtime.alias:
+        raise ValueError(f"{alias!r} is this agent itself; a peer is another agent")
+    if not runtime.presence.has_control_plane and manager.contacts.get(alias) is None:
+        raise ValueError(
+            f"{alias!r} is neither a contact nor the alias of a peer that this agent knows; "
+            "a direct agent needs the peer's `contact`"
+        )
+    event_loop.run_soon(lambda: manager.declare(alias, spec))
+    return Connection(runtime, alias)

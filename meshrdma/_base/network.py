@@ -2,12 +2,36 @@
 
 import ipaddress
 import socket
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import psutil
 
 from ctrlplane._schema.models import Nic, Port
 from meshrdma._errors import ControlPlaneError
+
+LOOPBACK = "127.0.0.1"
+_ROUTES = Path("/proc/net/route")
+
+
+def outward_address() -> str:
+    """Return the address that other hosts most likely reach, or loopback if there is none.
+
+    It prefers the interface of the default route, then one that has a carrier, and then IPv4.
+    """
+    routes = [line.split() for line in _ROUTES.read_text().splitlines()[1:]]
+    # The columns are the interface, destination, gateway, flags, two counts, metric and mask.
+    metrics = {it[0]: int(it[6]) for it in reversed(routes) if it[1] == it[7] == "00000000"}
+    running = {name for name, stats in psutil.net_if_stats().items() if stats.isup}
+    candidates = [
+        ((name not in metrics, metrics.get(name), name not in running, address.version), address)
+        for name, entries in psutil.net_if_addrs().items()
+        for entry in entries
+        if entry.family in (socket.AF_INET, socket.AF_INET6)
+        and not (address := ipaddress.ip_address(entry.address)).is_loopback
+        and not address.is_link_local
+    ]
+    return str(min(candidates, key=lambda it: it[0])[1]) if candidates else LOOPBACK
 
 
 def address_towards(urls: str) -> str:
@@ -65,6 +89,11 @@ def is_numeric(host: str) -> bool:
     return True
 
 
+def is_loopback(host: str) -> bool:
+    """Decide without looking a name up."""
+    return host == "localhost" or (is_numeric(host) and ipaddress.ip_address(host).is_loopback)
+
+
 def is_wildcard(host: str) -> bool:
     return is_numeric(host) and ipaddress.ip_address(host).is_unspecified
 
@@ -84,7 +113,7 @@ def describe_interface(name: str) -> Nic:
     port = Port(
         port=1,
         link_type="Loopback" if name == "lo" else "Ethernet",
-        state="ACTIVE",  # It must be, since it carries the traffic to the control plane.
+        state="ACTIVE",  # It must be, since the agent's address is on it.
         mtu=stats.mtu if stats else None,
         netdev=name,
     )

@@ -16,7 +16,7 @@ _DEFAULT_UNREAD_MIB = 256
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """The checked arguments of `start_peer_agent`, with defaults from the environment."""
+    """The checked arguments with which an agent starts, with defaults from the environment."""
 
     scope: str
     labels: dict[str, str]
@@ -26,6 +26,7 @@ class Settings:
     port: int
     advertise: str | None
     token: str | None = field(repr=False)
+    insecure: bool  # Contacts may lead beyond loopback even though there is no token.
     timeout: float
     progress_threads: int
     unread_bytes: int

@@ -1,1 +1,1 @@
-"""The agent's side of the control plane: publishing its record and watching its peers' records."""
+"""Publishes the agent's record and watches its peers' records, if it has a control plane."""

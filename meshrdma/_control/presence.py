@@ -1,32 +1,34 @@
-"""The agent's one object for dealing with the control plane."""
+"""The interface through which an agent's record goes out and other agents' records come in.
 
-import logging
-from collections.abc import Callable
+`member.Member` implements it with a control plane, and `direct.Direct` without one.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Protocol
 
 from ctrlplane import Client
-from ctrlplane._schema import errors as control
-from ctrlplane._schema.models import AgentRecord, Report, Task, WatchBatch
-from meshrdma._base.threads import start_thread
-from meshrdma._control.errors import as_mesh_errors
-from meshrdma._control.publisher import Publisher, retry_delays
-from meshrdma._control.watcher import Watcher
+from ctrlplane._schema.models import AgentRecord, ConnectionSpec, Region, Report, Task, WatchBatch
 from meshrdma._errors import MeshError
 
-_log = logging.getLogger("meshrdma")
 
-_LEAVE_TIMEOUT = 1.0
+class Presence(Protocol):
+    """The program's threads may use `client`, `fetch_record` and `await_published`.
 
-
-class Presence(Publisher):
-    """A publisher together with its watcher, and the requests that run on their caller's thread.
-
-    The program's threads may call `fetch_record`. The other methods here take a lock, so only the
-    agent's own threads may call them.
+    The other methods may take a lock, so only the agent's own threads may call them.
     """
 
-    def __init__(self, client: Client, timeout: float) -> None:
-        super().__init__(client, timeout)
-        self.watcher = Watcher(self)
+    has_control_plane: bool
+    record: AgentRecord  # this agent's own, once it has joined
+    trouble: str | None  # why the control plane is not up to date
+
+    @property
+    def client(self) -> Client: ...
+
+    def own_address(self, deadline: float) -> str:
+        """Return the address of this host that peers are most likely to reach."""
+
+    def join(self, record: AgentRecord, *, replace: bool, deadline: float) -> str:
+        """Claim the record's alias, or any free one if that is empty. Returns the alias."""
 
     def start(
         self,
@@ -34,36 +36,27 @@ class Presence(Publisher):
         on_evicted: Callable[[MeshError], object],
         make_report: Callable[[], Report],
     ) -> None:
-        """Start both threads. The callbacks run on them, and must not block."""
-        self._threads = [
-            self.start_publishing(on_evicted, make_report),
-            start_thread("mesh-watcher", self.watcher.run, on_views),
-        ]
+        """Begin to publish and to watch. The callbacks run on other threads, and must not block."""
 
-    def fetch_record(self, alias: str) -> AgentRecord | None:
-        with as_mesh_errors():
-            return self.membership.lookup(alias)
+    def leave(self) -> None: ...
 
-    def report_result(self, task: Task, result: object, error: str | None) -> None:
-        """Report how a command ended. This retries until it succeeds or the agent leaves."""
-        for delay in retry_delays():
-            try:
-                self.membership.finish(task, result, error)
-                return
-            except control.ControlPlaneError as failure:
-                _log.debug("the end of job %r is not reported yet: %s", task.id, failure)
-            self.pause(delay)
-            if self.is_stopped:
-                return
+    def fetch_record(self, alias: str) -> AgentRecord | None: ...
 
-    def leave(self) -> None:
-        """Withdraw the agent's record, close the client, and end both threads."""
-        self.stop()
-        try:
-            self.membership.leave(_LEAVE_TIMEOUT, self._make_report())
-        except control.ControlPlaneError as error:
-            _log.info("could not say goodbye, so the lease will run out instead: %s", error)
-        self.watcher.close_watch()
-        self.client.close()
-        for thread in self._threads:
-            thread.join(_LEAVE_TIMEOUT)  # Only a DNS lookup can keep a thread that long.
+    def follow_everyone(self) -> None:
+        """Watch every agent in the scope, and not only those that this agent should link to."""
+
+    def publish_regions(self, regions: Mapping[str, Region | None]) -> int: ...
+
+    def publish_announcement(self, topic: str, value: object) -> int: ...
+
+    def publish_spec(self, alias: str, spec: ConnectionSpec | None) -> None: ...
+
+    def publish_record(self, **fields: object) -> None: ...
+
+    def await_published(self, version: int, regions: int) -> None: ...
+
+    def report_soon(self, delay: float = ...) -> None: ...
+
+    def set_commands(self, commands: dict[str, int]) -> None: ...
+
+    def report_result(self, task: Task, result: object, error: str | None) -> None: ...

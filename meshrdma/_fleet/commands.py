@@ -122,14 +122,14 @@ class Commands:
             self._handlers[name] = (handler, concurrency)
             if not self._is_withdrawn:
                 limits = {key: limit for key, (_, limit) in self._handlers.items()}
-                self._presence.watcher.set_commands(limits)
+                self._presence.set_commands(limits)
 
     def withdraw(self) -> None:
         """Take no more tasks, even if the control plane forgets that it ordered a drain or stop."""
         with self._changed:
             self._is_withdrawn = True
             if self._handlers:
-                self._presence.watcher.set_commands({})
+                self._presence.set_commands({})
 
     def observe(self, tasks: list[Task]) -> None:
         """Take in the control plane's latest list of this agent's tasks."""

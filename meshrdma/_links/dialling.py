@@ -6,7 +6,7 @@ authenticated handshake from the listener, and calls `welcome`. Both ends then c
 
 import socket
 
-from ctrlplane._schema.models import AgentRecord, ConnectionSpec
+from ctrlplane._schema.models import ConnectionSpec
 from meshrdma._base.network import is_numeric
 from meshrdma._errors import PeerUnavailable
 from meshrdma._links.context import Context
@@ -14,6 +14,7 @@ from meshrdma._links.link import Link
 from meshrdma._links.peer import Peer
 from meshrdma._wireup.auth import Handshake
 from meshrdma._wireup.channel import SetupSocket, set_no_delay
+from meshrdma._wireup.contacts import Record
 from meshrdma._wireup.negotiation import Setup
 from meshrdma._wireup.protocol import LinkRequest, PeerGone, Welcome
 
@@ -35,7 +36,7 @@ def make_request(
     return LinkRequest(dial_count, timeout, interface, spec, params, unusable, current_transport)
 
 
-async def connect(context: Context, record: AgentRecord) -> SetupSocket:
+async def connect(context: Context, record: Record) -> SetupSocket:
     """Open a control socket to the agent that `record` describes. It is not yet authenticated."""
     host, port = record.contact.address, record.contact.port
 

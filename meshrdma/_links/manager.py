@@ -15,10 +15,11 @@ from meshrdma._links.link import Found, Link
 from meshrdma._links.open_links import OpenLinks
 from meshrdma._links.peer import Peer
 from meshrdma._links.peer_events import PeerEvents
-from meshrdma._links.reconciler import Reconciler
+from meshrdma._links.reconciler import Reconciler, superseded
 from meshrdma._links.reconciler_table import ReconcilerTable
 from meshrdma._links.relink import Relinker
 from meshrdma._wireup.auth import Handshake
+from meshrdma._wireup.contacts import Card
 
 _LOOKUP_TRIES = 4
 
@@ -26,18 +27,18 @@ _LOOKUP_TRIES = 4
 class LinkManager:
     """Connects the parts of this folder, and takes requests by alias.
 
-    Only the event loop thread may use it, though any thread may call `busy_at`, and may read or
-    copy `reconcilers` and `reports`.
+    Only the event loop thread may use it, though any thread may call `busy_at` and
+    `declared_alias`, and may read `contacts`, `reconcilers` and `reports`.
     """
 
     def __init__(self, context: Context, callbacks: Callbacks) -> None:
         self._context = context
         self._table, self._links = ReconcilerTable(context, self), OpenLinks(context)
         self.reconcilers, self.reports = self._table.by_alias, self._table.reports
-        self.link_for_use = self._table.link_for_use
+        self.link_for_use, self.contacts = self._table.link_for_use, self._table.contacts
         self.relinker = Relinker(context, self._table)
         self.events = EventRouter(context, self._table, self._links, self.relinker)
-        self.peer_events = PeerEvents(callbacks, self._linked_run)
+        self.peer_events = PeerEvents(callbacks, self._linked_run, self._present_run)
 
     def start(self) -> None:
         context = self._context
@@ -51,7 +52,7 @@ class LinkManager:
         if batch.snapshot:
             for alias in self.reconcilers.keys() - {view.alias for view in batch.views}:
                 self.reconcilers[alias].set_topology_spec(None)
-                self.reconcilers[alias].observe(self.reconcilers[alias].record, None)
+                self.reconcilers[alias].observe(self.reconcilers[alias].listed, None)
         for view in batch.views:
             if view.spec or view.from_topology or view.alias in self.reconcilers:
                 reconciler = self._table.get_or_create(view.alias)
@@ -61,10 +62,34 @@ class LinkManager:
 
     def declare(self, alias: str, spec: ConnectionSpec) -> None:
         with self._table.using(alias) as reconciler:
+            contact = reconciler.contact
+            if contact and contact.loss and self._context.presence.has_control_plane:
+                reconciler.forget_contact()  # The caller wants whichever run has the alias next.
             reconciler.declare(spec)
+            reconciler.use_contact()
 
-    async def await_link(self, alias: str, timeout: float | None) -> None:
+    def declare_contact(self, card: Card, spec: ConnectionSpec) -> str:
+        """Declare a connection to the run that a contact names, and return its alias."""
+        with self._table.using(self._table.alias_for(card)) as reconciler:
+            if reconciler.contact is None or reconciler.contact.card != card:
+                reconciler.meet(card)
+            reconciler.declare(spec)
+            reconciler.use_contact()
+            return reconciler.alias
+
+    def declared_alias(self, card: Card, spec: ConnectionSpec) -> str | None:
+        """Return the alias of a contact for which `declare_contact` has nothing to do."""
+        alias = self.contacts.alias_of(card)
+        if alias is None or (reconciler := self.reconcilers.get(alias)) is None:
+            return None
+        is_kept_up = reconciler.active_contact and not reconciler.has_lasting_error
+        return alias if is_kept_up and reconciler.spec == spec else None
+
+    async def await_link(self, alias: str, run: str | None, timeout: float | None) -> None:
+        """Wait for a link to the alias. With `run`, only that contact's run will do."""
         with self._table.using(alias) as reconciler:
+            if run is not None and not (reconciler.contact and reconciler.contact.card.run == run):
+                raise superseded(alias)
             await wait_for_link.link_as_declared(reconciler, timeout)
 
     async def look_up(self, alias: str, keys: Sequence[str | int]) -> tuple[Link, list[Found]]:
@@ -96,7 +121,9 @@ class LinkManager:
         with self._table.using(alias) as reconciler:
             if reconciler.healthy_link is None:
                 await wait_for_link.refresh(reconciler)
-            if reconciler.healthy_link is None and reconciler.record is not None:
+            if reconciler.contact is not None:
+                reconciler.refused_run = reconciler.contact.card.run
+            elif reconciler.healthy_link is None and reconciler.record is not None:
                 reconciler.refused_run = reconciler.record.run
             elif reconciler.peer is not None:
                 reconciler.refused_run = reconciler.peer.run_id
@@ -180,8 +207,17 @@ class LinkManager:
         self._table.forget_if_unused(reconciler)
 
     def _admit(self, handshake: Handshake) -> None:
-        with self._table.using(handshake.alias) as reconciler:
+        card = handshake.card
+        with self._table.using(
+            self._table.alias_for(card) if card else handshake.alias
+        ) as reconciler:
+            if card is not None:
+                reconciler.meet(card)
             reconciler.admit(handshake)
+
+    def _present_run(self, alias: str) -> str | None:
+        contact = self.contacts.get(alias)
+        return contact.card.run if contact is not None and contact.is_present else None
 
     def _linked_run(self, alias: str) -> str | None:
         link = self.reconcilers[alias].link if alias in self.reconcilers else None

@@ -6,14 +6,18 @@ from ctrlplane._schema.models import WatchBatch
 from meshrdma._futures.callbacks import Callbacks
 
 PeerCallback = Callable[[str, str], object]
+RunOf = Callable[[str], str | None]
 
 
 class PeerEvents:
-    """The subscribers and what they have been told. Only the event loop thread may use it."""
+    """The subscribers and what they have been told. Only the event loop thread may use it.
 
-    def __init__(self, callbacks: Callbacks, linked_run: Callable[[str], str | None]) -> None:
+    `contact_run` gives the run of a peer that counts as present because of a link by contact.
+    """
+
+    def __init__(self, callbacks: Callbacks, linked_run: RunOf, contact_run: RunOf) -> None:
         self._callbacks = callbacks
-        self._linked_run = linked_run
+        self._linked_run, self._contact_run = linked_run, contact_run
         self._subscribers: list[PeerCallback] = []
         self._listed: dict[str, str] = {}  # the run that the control plane has for each alias
         self._announced: dict[str, str] = {}  # the run that the subscribers know for each alias
@@ -38,7 +42,10 @@ class PeerEvents:
             self.check(alias)
 
     def check(self, alias: str) -> None:
-        before, now = self._announced.get(alias), self._listed.get(alias)
+        before, now = (
+            self._announced.get(alias),
+            self._contact_run(alias) or self._listed.get(alias),
+        )
         # A peer with a live link is not lost just because the control plane has forgotten it.
         if before == now or (now is None and before == self._linked_run(alias)):
             return

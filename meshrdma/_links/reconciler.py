@@ -12,11 +12,13 @@ from ctrlplane._schema.limits import MAX_REASON_LENGTH
 from ctrlplane._schema.models import AgentRecord, ConnectionSpec, LinkReport
 from meshrdma._errors import MeshError, PeerUnavailable, StaleRegion
 from meshrdma._links import dialling, recovery
+from meshrdma._links.contact_book import ContactBook, KnownContact
 from meshrdma._links.context import Context
 from meshrdma._links.link import Link
 from meshrdma._links.peer import Peer
 from meshrdma._wireup import auth
 from meshrdma._wireup.auth import Handshake
+from meshrdma._wireup.contacts import Card, Record
 from meshrdma._wireup.protocol import LinkRequest, PeerGone
 
 _log = logging.getLogger("meshrdma")
@@ -43,9 +45,13 @@ class Reconciler:
     the event loop thread may call its methods, but any thread may read its attributes.
     """
 
-    def __init__(self, context: Context, alias: str, observer: Observer) -> None:
+    def __init__(self, context: Context, alias: str, observer: Observer, book: ContactBook) -> None:
         self.alias = alias
-        self.record: AgentRecord | None = None  # the control plane's record of the alias
+        self.contact = book.get(alias)
+        self.listed: AgentRecord | None = None  # the control plane's record of the alias
+        self.listed_spec: ConnectionSpec | None = None  # `their_spec`, as the control plane has it
+        # This is the run to dial. An active contact takes the place of the control plane's record.
+        self.record: Record | None = known.card if (known := self.active_contact) else None
         self.spec: ConnectionSpec | None = None  # what this agent has declared
         self.their_spec: ConnectionSpec | None = None  # what the other agent has declared
         self.topology_spec: ConnectionSpec | None = None  # what the topology wants
@@ -59,7 +65,7 @@ class Reconciler:
         self.refreshing = asyncio.Lock()  # `wait_for_link.refresh` uses this and the two counts.
         self.refreshes_begun = self.refreshes_ended = 0
         self.context = context
-        self._observer = observer
+        self._observer, self._book = observer, book
         self._started: Link | None = None  # the current link, even before it is attached
         self._started_at = 0.0
         self._attempt: asyncio.Task[None] | None = None
@@ -67,6 +73,7 @@ class Reconciler:
         self._is_dialling = False
         self._is_outdated = False  # The attempt began before the latest caller came.
         self._spec_is_implied = False  # The spec comes from first use, and not from connect_to.
+        self._spec_is_published = False
         self._was_in_topology = False  # If so, we drop the link once nobody wants it.
         self._dial_count = 0
         self._failures = 0
@@ -77,6 +84,11 @@ class Reconciler:
     def healthy_link(self) -> Link | None:
         link = self.link
         return None if link is None or link.is_draining or link.core.failure else link
+
+    @property
+    def active_contact(self) -> KnownContact | None:
+        contact = self.contact
+        return contact if contact is not None and contact.is_active else None
 
     @property
     def has_any_spec(self) -> bool:
@@ -118,6 +130,56 @@ class Reconciler:
 
     def observe(self, record: AgentRecord | None, their_spec: ConnectionSpec | None) -> None:
         """Take in what the control plane says. A link survives if the record merely expires."""
+        self.listed, self.listed_spec = record, their_spec
+        if (contact := self.contact) and contact.loss and record and record.run != contact.card.run:
+            self.forget_contact()
+        elif self.active_contact is None:
+            self._aim_at(record, their_spec)
+
+    def meet(self, card: Card) -> None:
+        """Make the run that a contact names the holder of this alias."""
+        if self.contact is None or self.contact.card != card:
+            self.forget_contact()
+            self.contact = self._book.add(self.alias, card)
+        self.contact.is_active = True
+        self._aim_at(card, self.their_spec)
+        if self.spec is None and self.contact.spec is not None:
+            self.declare(self.contact.spec)
+
+    def use_contact(self) -> None:
+        """Want a link to the contact, if there is one, even if the agent had given up on it."""
+        if (contact := self.contact) is None or self.refused_run == contact.card.run:
+            return
+        if not contact.is_active:
+            contact.failing_since = None
+            self.meet(contact.card)
+        if self.spec is None:
+            self.declare(ConnectionSpec(), implied=True)
+
+    def forget_contact(self) -> None:
+        """Fail whoever waits for the contact's run, and go by the control plane again."""
+        if (contact := self.contact) is not None:
+            self._book.forget(self.alias)
+            self.contact = None
+            if contact.is_active:
+                self._abandon_attempt()
+                self._drop_link("another run has taken its alias", "it sees a newer run of you")
+            self._give_up(contact, superseded(self.alias))
+
+    def _give_up(self, contact: KnownContact, error: MeshError) -> None:
+        """Stop dialling a contact, which lets the table forget this reconciler."""
+        contact.give_up(error)
+        self._set_spec(None)
+        self.observe(self.listed, self.listed_spec)
+
+    def _set_spec(self, spec: ConnectionSpec | None) -> None:
+        """A contact's spec is not published, as the control plane's alias may be another agent."""
+        is_public = spec is not None and self.contact is None
+        if is_public != self._spec_is_published or (is_public and spec != self.spec):
+            self.context.presence.publish_spec(self.alias, spec if is_public else None)
+        self.spec, self._spec_is_published = spec, is_public
+
+    def _aim_at(self, record: Record | None, their_spec: ConnectionSpec | None) -> None:
         if record is not None and (self.record is None or self.record.run != record.run):
             self._forget_failures()
             if self._is_dialling and self.record is not None:
@@ -137,17 +199,17 @@ class Reconciler:
         self._was_in_topology |= topology_spec is not None
 
     def declare(self, spec: ConnectionSpec, *, implied: bool = False) -> None:
-        if spec != self.spec:
-            self.context.presence.publish_spec(self.alias, spec)
-        self.spec, self._spec_is_implied, self.refused_run = spec, implied, None
+        self._set_spec(spec)
+        self._spec_is_implied, self.refused_run = implied, None
+        if self.contact is not None:
+            self.contact.spec = spec
         self.retry_now()
 
     def drop_idle_spec(self, *, even_if_declared: bool = False) -> None:
         """Withdraw an implied spec once its peer has gone, or such specs would pile up for ever."""
         is_idle = self.spec and not (self.record or self.link)
         if is_idle and (self._spec_is_implied or even_if_declared):
-            self.context.presence.publish_spec(self.alias, None)
-            self.spec = None
+            self._set_spec(None)
 
     def retry_now(self) -> None:
         """Skip the back-off and forget earlier failures, because a caller is waiting."""
@@ -157,9 +219,10 @@ class Reconciler:
 
     def disconnect(self, reason: str, goodbye: str) -> None:
         """Stop wanting a link, close the current one, and fail the parked transfers."""
-        if self.spec is not None:
-            self.context.presence.publish_spec(self.alias, None)
-        self.spec = self.their_spec = self.error = None
+        self._set_spec(None)
+        self.their_spec = self.listed_spec = self.error = None
+        if self.contact is not None:
+            self.contact.spec, self.contact.is_present = None, False
         self._abandon_attempt()
         self._drop_link(reason, goodbye)
         if self.peer is not None:
@@ -196,6 +259,8 @@ class Reconciler:
             raise PeerUnavailable(f"it still knows another run as {self.alias!r}")
         if self._is_handshaking and me.run < handshake.run and self._is_listed_run(handshake.run):
             raise PeerUnavailable("both sides dialled at once, and its own dial goes ahead")
+        if self.contact is not None and self.contact.card.run != handshake.run:
+            self.forget_contact()
         self._abandon_attempt()
         # The old link's lanes must have stopped before the new link carries a byte.
         self._drop_link("it opened a new link", "it has a newer link with you")
@@ -300,8 +365,15 @@ class Reconciler:
             kind = type(error) if isinstance(error, MeshError) else PeerUnavailable
             cause = str(error) or "it did not answer in time"
             _log.debug("cannot link to %r: %s", self.alias, cause)
+            failure = kind(f"cannot link to peer {self.alias!r}: {cause}")
             if not self._is_outdated:
-                self.error = kind(f"cannot link to peer {self.alias!r}: {cause}")
+                self.error = failure
+            if (contact := self.active_contact) and contact.note_failure(
+                failure,
+                was_reached=self._is_handshaking or not self._is_dialling,
+                timeout=self.context.settings.timeout,
+            ):
+                self._give_up(contact, failure)
 
     def _abandon_attempt(self) -> None:
         if self._attempt is not None:
@@ -319,7 +391,7 @@ class Reconciler:
             self.context, self.own_spec or ConnectionSpec(), dial_count=self._dial_count
         )
 
-    async def _dial(self, record: AgentRecord) -> None:
+    async def _dial(self, record: Record) -> None:
         self._dial_count += 1
         channel = await dialling.connect(self.context, record)
         try:
@@ -362,6 +434,10 @@ class Reconciler:
         # The spec may have changed meanwhile. Check that before any other thread can see the link.
         self._renew_if_unfit(link)
         self.link, self.error, self.has_linked = link, None, True
+        if contact := self.active_contact:
+            contact.note_link()
+            # Both ends now want the link, so each repairs it, and learns when the other has gone.
+            self.their_spec = handshake.request.spec
         choice = link.choice
         level = logging.WARNING if choice.is_degraded else logging.INFO
         details = choice.lanes.note or choice.passed_over
@@ -370,3 +446,7 @@ class Reconciler:
             self.context.event_loop.spawn(
                 recovery.supervise(self.context, link, handshake.is_dialler, lambda: self.record)
             )
+
+
+def superseded(alias: str) -> PeerUnavailable:
+    return PeerUnavailable(f"the run that the contact of {alias!r} names has lost that alias")

@@ -9,9 +9,11 @@ from ctrlplane._schema.models import LinkReport
 from meshrdma._control.publisher import LINK_REPORT_DELAY
 from meshrdma._errors import MeshError, StaleRegion
 from meshrdma._links import wait_for_link
+from meshrdma._links.contact_book import ContactBook, qualified_alias
 from meshrdma._links.context import Context
 from meshrdma._links.link import Link
 from meshrdma._links.reconciler import Observer, Reconciler
+from meshrdma._wireup.contacts import Card
 
 T = TypeVar("T")
 
@@ -29,6 +31,7 @@ class ReconcilerTable:
         self.by_alias: dict[str, Reconciler] = {}
         self.by_peer_id: dict[int, Reconciler] = {}  # by the id of the latest linked C peer
         self.reports: dict[str, LinkReport] = {}  # what heartbeats tell the control plane
+        self.contacts = ContactBook(in_use=self.by_alias)
         self.closed_by: MeshError | None = None
         # The next two outlive an alias's reconciler. They keep the latest aliases, oldest first.
         self.ever_linked: dict[str, None] = {}
@@ -41,10 +44,31 @@ class ReconcilerTable:
         if self.closed_by is not None:
             raise type(self.closed_by)(str(self.closed_by))
         if alias not in self.by_alias:
-            reconciler = self.by_alias[alias] = Reconciler(self._context, alias, self._observer)
+            reconciler = self.by_alias[alias] = Reconciler(
+                self._context, alias, self._observer, self.contacts
+            )
             reconciler.was_known = alias in self.ever_linked
             reconciler.refused_run = self._refused_runs.pop(alias, None)
         return self.by_alias[alias]
+
+    def alias_for(self, card: Card) -> str:
+        """Return the alias that a contact's run has or will get.
+
+        That is its own alias, unless this agent, a later run or an agent of the control plane has
+        it. So an old contact never touches the link to a later run.
+        """
+        if (alias := self.contacts.alias_of(card)) is not None:
+            return alias
+        holder, rival = self.by_alias.get(card.alias), self.contacts.get(card.alias)
+        if rival is not None:
+            is_taken = rival.card.started >= card.started
+        elif holder is not None and (link := holder.healthy_link):
+            is_taken = link.peer.run_id != card.run
+        else:
+            listed = holder.listed if holder is not None and holder.error is None else None
+            is_taken = listed is not None and listed.run != card.run
+        is_ours = card.alias == self._context.identity.alias
+        return qualified_alias(card) if is_taken or is_ours else card.alias
 
     @contextlib.contextmanager
     def using(self, alias: str) -> Iterator[Reconciler]:

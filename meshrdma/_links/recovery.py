@@ -9,13 +9,14 @@ import contextlib
 import logging
 from collections.abc import Callable
 
-from ctrlplane._schema.models import AgentRecord, ConnectionSpec
+from ctrlplane._schema.models import ConnectionSpec
 from meshrdma._errors import MeshError
 from meshrdma._links import dialling
 from meshrdma._links.context import Context
 from meshrdma._links.link import Link
 from meshrdma._wireup import auth
 from meshrdma._wireup.auth import Handshake
+from meshrdma._wireup.contacts import Record
 from meshrdma._wireup.negotiation import Setup
 from meshrdma._wireup.protocol import LinkRequest
 
@@ -27,7 +28,7 @@ _TRIALS_PER_CHANGE = 6  # A port can be active well before its switch forwards p
 
 
 async def supervise(
-    context: Context, link: Link, is_dialler: bool, get_record: Callable[[], AgentRecord | None]
+    context: Context, link: Link, is_dialler: bool, get_record: Callable[[], Record | None]
 ) -> None:
     """Run trials when our NICs change, and for as long as a probe that failed might succeed.
 
@@ -67,7 +68,7 @@ async def accept_trial(context: Context, handshake: Handshake, spec: ConnectionS
         handshake.channel.close()
 
 
-async def _dial_trial(context: Context, link: Link, record: AgentRecord) -> bool:
+async def _dial_trial(context: Context, link: Link, record: Record) -> bool:
     """Return whether a new link would be better than `link`."""
     request = dialling.make_request(context, link.spec, current_transport=link.choice.transport)
     try:

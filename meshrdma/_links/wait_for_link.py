@@ -18,17 +18,22 @@ async def link_for_use(reconciler: Reconciler) -> Link:
     """Return a link for a transfer or a lookup, and declare the connection if nobody has.
 
     A peer that has never had a link may still start, so it gets the whole timeout. If a peer has
-    had a link and is gone, this fails at once.
+    had a link or is known by its contact, and is gone, this fails at once.
     """
     if link := reconciler.healthy_link:
         return link
     context = reconciler.context
+    if reconciler.contact is not None and reconciler.contact.loss is not None:
+        await refresh(reconciler)  # The control plane may have another run for the alias by now.
+    contact_loss = _use_contact(reconciler)
     # The record is fetched during the dial and not before, so a frozen control plane delays
     # nothing.
     refreshed = context.event_loop.spawn(refresh(reconciler))
     refreshed.add_done_callback(lambda _: reconciler.wake_waiters())
 
     def give_up() -> MeshError | None:
+        if (loss := contact_loss()) is not None:
+            return loss
         if reconciler.has_lasting_error:
             return reconciler.error
         if reconciler.refused_run is not None:
@@ -60,14 +65,31 @@ async def link_for_use(reconciler: Reconciler) -> Link:
 
 
 async def link_as_declared(reconciler: Reconciler, timeout: float | None) -> Link:
-    """Return a link for `Connection.wait`, which waits through a peer's absence or restart."""
+    """Return a link for `Connection.wait`, which waits through a peer's absence or restart.
+
+    A contact names one run, so there is no such wait for a peer that is known by its contact.
+    """
+    contact_loss = _use_contact(reconciler)
 
     def give_up() -> MeshError | None:
         if reconciler.refused_run is not None and reconciler.spec is None:
             return _disconnected(reconciler)
-        return reconciler.error if reconciler.has_lasting_error else None
+        return contact_loss() or (reconciler.error if reconciler.has_lasting_error else None)
 
     return await _await_link(reconciler, timeout, give_up)
+
+
+def _use_contact(reconciler: Reconciler) -> Callable[[], MeshError | None]:
+    """Dial the alias's contact, if any. The result tells whether the agent has given up since."""
+    reconciler.use_contact()
+    first = reconciler.contact
+    losses = first.losses if first else 0
+
+    def loss() -> MeshError | None:
+        contact = first or reconciler.contact
+        return contact.loss if contact is not None and contact.losses > losses else None
+
+    return loss
 
 
 async def refresh(reconciler: Reconciler) -> None:
@@ -75,6 +97,8 @@ async def refresh(reconciler: Reconciler) -> None:
 
     All the callers that queue behind one request share the next request.
     """
+    if not reconciler.context.presence.has_control_plane:
+        return
     stale = reconciler.refreshes_begun
     async with reconciler.refreshing:
         if reconciler.refreshes_ended <= stale:
@@ -84,7 +108,7 @@ async def refresh(reconciler: Reconciler) -> None:
 
 
 async def _fetch_record(reconciler: Reconciler) -> None:
-    context, before = reconciler.context, reconciler.record
+    context, before = reconciler.context, reconciler.listed
     try:
         record = await context.event_loop.offload(
             lambda: context.presence.fetch_record(reconciler.alias)
@@ -92,8 +116,8 @@ async def _fetch_record(reconciler: Reconciler) -> None:
     except MeshError as error:
         _log.debug("going by the last known record of %r: %s", reconciler.alias, error)
         return
-    if record is not None or reconciler.record is before:
-        reconciler.observe(record, reconciler.their_spec)
+    if record is not None or reconciler.listed is before:
+        reconciler.observe(record, reconciler.listed_spec)
 
 
 async def _await_link(
@@ -124,6 +148,11 @@ def _timed_out(reconciler: Reconciler, timeout: float | None) -> MeshError:
     if reconciler.record is not None:
         return ConnectTimeout(
             f"{waited}; {reconciler.error or 'it does not answer, and may be frozen'}"
+        )
+    if not context.presence.has_control_plane:
+        return ConnectTimeout(
+            f"{waited}: no peer with that alias has dialled this agent, and connect_to has been "
+            "given no contact of one"
         )
     if context.presence.trouble:
         return ControlPlaneError(f"{waited}, for want of its address: {context.presence.trouble}")

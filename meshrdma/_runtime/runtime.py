@@ -33,23 +33,22 @@ from meshrdma._memory.arena import Arena
 from meshrdma._memory.registry import Registry
 from meshrdma._messaging.messenger import Messenger
 from meshrdma._runtime import at_exit, delivery
+from meshrdma._runtime.listening import listen
 from meshrdma._transports.base import TransportContext
 from meshrdma._transports.selection import Transports
 from meshrdma._wireup.auth import Identity
-from meshrdma._wireup.listener import Listener
+from meshrdma._wireup.contacts import SECRET_BYTES, Card, Contacts
 
 T = TypeVar("T")
 
 _log = logging.getLogger("meshrdma")
 
-_ROUTE_RETRY = 0.25
-
 
 class Runtime:
     """Owns all the parts of one agent. The public classes reach those parts through it."""
 
-    def __init__(self, settings: Settings, client: Client, alias: str, replace: bool) -> None:
-        self.settings = settings
+    def __init__(self, settings: Settings, presence: Presence, alias: str, replace: bool) -> None:
+        self.settings, self.presence = settings, presence
         self.local_handles: dict[str, _core.LocalRegion] = {}
         self.remote_handles: dict[str, dict[str, _core.RemoteRegion]] = {}
         self.on_shutdown: list[Callable[[], object]] = []
@@ -58,8 +57,7 @@ class Runtime:
         self._ending = threading.RLock()
         self._is_shut_down = self._skips_flush = False
         with contextlib.ExitStack() as undo:
-            undo.callback(client.close)
-            self._assemble(client, alias, replace, undo)
+            self._assemble(alias, replace, undo)
             undo.pop_all()
         at_exit.add(self)
 
@@ -189,14 +187,12 @@ class Runtime:
         self.arena.close()
         return frozen_peer
 
-    def _assemble(
-        self, client: Client, alias: str, replace: bool, undo: contextlib.ExitStack
-    ) -> None:
+    def _assemble(self, alias: str, replace: bool, undo: contextlib.ExitStack) -> None:
         settings = self.settings
         deadline = time.monotonic() + settings.timeout
-        listener, contact = self._listen(client.url, deadline, undo)
+        listening = listen(settings, lambda: self.presence.own_address(deadline), undo)
+        listener, address, port, self._interface = listening
 
-        self.presence = Presence(client, settings.timeout)
         # The devices must be closed after the event loop that watches them has stopped.
         devices = undo.enter_context(contextlib.ExitStack())
         self.event_loop = EventLoop()
@@ -229,16 +225,23 @@ class Runtime:
             settings.timeout,
         )
 
-        host, run = Host(contact.address, socket.gethostname()), secrets.token_hex(16)
+        contact = Contact(address, port, secrets.token_hex(32))
+        host, run = Host(address, socket.gethostname()), secrets.token_hex(16)
         nics, usable = self.nics(), self.transports.usable()
         record = AgentRecord(
             alias, run, settings.labels, host, nics, usable, contact, capabilities()
         )
         self.transfer_stats, self.retentions = TransferStats(), Retentions()
         self.alias = self.presence.join(record, replace=replace, deadline=deadline)
+        # A contact is not confidential, so it has a secret of its own and not the record's.
+        place = Contact(address, port, secrets.token_hex(SECRET_BYTES))
+        card = Card(self.alias, run, time.time_ns() // 1000, place)
+        self.contacts = Contacts(settings, card, listening.is_exposed)
         context = Context(
             settings=settings,
-            identity=Identity(settings.scope, self.alias, run, contact.secret, settings.token),
+            identity=Identity(
+                settings.scope, self.alias, run, contact.secret, settings.token, self.contacts
+            ),
             interface=self._interface,
             engine=self.engine,
             remote_handles=self.remote_handles,
@@ -266,21 +269,6 @@ class Runtime:
             make_report=self.reporter.report,
         )
 
-    def _listen(
-        self, url: str, deadline: float, undo: contextlib.ExitStack
-    ) -> tuple[Listener, Contact]:
-        """Open the agent's port, and choose the address that peers are to dial."""
-        host, advertise = self.settings.host, self.settings.advertise
-        address, port = network.split_address(advertise) if advertise else (None, None)
-        if host is None:
-            is_ours = address is not None and network.interface_with(address) is not None
-            host = address if address and is_ours else _route(url, deadline)
-        listener = Listener(host, self.settings.port)
-        undo.callback(listener.close)
-        own = _route(url, deadline) if network.is_wildcard(listener.address) else listener.address
-        self._interface = network.interface_with(own) or own
-        return listener, Contact(address or own, port or listener.port, secrets.token_hex(32))
-
     def _on_views(self, batch: WatchBatch) -> None:
         self.event_loop.post(self.link_manager.observe, batch)
         if batch.directives is not None:
@@ -302,14 +290,3 @@ class Runtime:
     async def _drain_events(self) -> None:
         while self.link_manager.events.dispatch():
             pass
-
-
-def _route(url: str, deadline: float) -> str:
-    """Return our address towards the control plane, whose name may resolve only once it is up."""
-    while True:
-        try:
-            return network.address_towards(url)
-        except ControlPlaneError:
-            if time.monotonic() + _ROUTE_RETRY > deadline:
-                raise
-            time.sleep(_ROUTE_RETRY)

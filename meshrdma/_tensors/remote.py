@@ -2,8 +2,8 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NoReturn, final
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NoReturn, Self, final
 
 from ctrlplane._schema.arguments import check_integer
 from ctrlplane._schema.limits import MAX_DIMENSIONS
@@ -14,6 +14,7 @@ from meshrdma._errors import OutOfBounds
 from meshrdma._memory import dtypes
 from meshrdma._memory.describe import allocate
 from meshrdma._messaging.active_messages import notification
+from meshrdma._tensors import reshaping
 from meshrdma._tensors.layout import Layout, layout_of
 from meshrdma._tensors.views import Blocks, View, choose_blocks, view_of
 
@@ -21,13 +22,41 @@ _MOST_BYTES = 2**56
 
 
 class _Remote(ABC):
-    """The reads and writes that one remote tensor and a list of them have in common."""
+    """The views, reads and writes that one remote tensor and a list of them have in common."""
 
     __slots__ = ("_engine",)
     _engine: Engine
 
     def __array__(self, *arguments: object, **options: object) -> NoReturn:
         raise TypeError("a remote tensor holds no data; use .read().wait()")
+
+    def view(self, *shape: Any) -> Self:
+        """Return the same elements in another shape, or the same bytes as another dtype.
+
+        It works as torch's `view` does. Give the sizes, of which one may be -1, or a tuple of
+        them, or a dtype. It raises `ValueError` if the strides do not allow the view. For
+        `RemoteTensors`, it applies to each tensor.
+
+        Example:
+            >>> agent.remote("prefill", "kv").view(-1, 2)[3].read().wait().tolist()
+            [6, 7]
+            >>> agent.remote("prefill", ["kv", "kv"]).view(np.uint8).shape
+            (3, 16)
+        """
+        return self._with_layouts(lambda layout: reshaping.view(layout, shape))
+
+    def permute(self, *dims: Any) -> Self:
+        """Return a view whose axis `i` is this tensor's axis `dims[i]`.
+
+        `dims` may also be one tuple. For `RemoteTensors`, it applies to each tensor.
+
+        Example:
+            >>> agent.remote("prefill", "kv").permute(1, 0)[1].read().wait().tolist()
+            [1, 5, 9]
+            >>> agent.remote("prefill", ["kv", "kv"]).permute(1, 0).shape
+            (4, 3)
+        """
+        return self._with_layouts(lambda layout: reshaping.permute(layout, dims))
 
     def read(
         self,
@@ -144,6 +173,9 @@ class _Remote(ABC):
         chosen = None if blocks is None else blocks[:3]
         result = local if op == READ else None
         return self._engine.submit_views(op, views, chosen, result, am, stream, deadline)
+
+    @abstractmethod
+    def _with_layouts(self, change: Callable[[Layout], Layout]) -> Self: ...
 
     @abstractmethod
     def _allocate(self) -> Any: ...
@@ -277,6 +309,9 @@ class RemoteTensor(_Remote):
     def __repr__(self) -> str:
         return f"<RemoteTensor {self.name!r} of {self.peer!r}, {self._layout.dtype} {self.shape}>"
 
+    def _with_layouts(self, change: Callable[[Layout], Layout]) -> "RemoteTensor":
+        return RemoteTensor(self._engine, self._handle, change(self._layout))
+
     def _allocate(self) -> Any:
         is_on_gpu = self._handle._description.memory != "host"
         return allocate(self.shape, self.dtype, prefers_gpu=is_on_gpu)
@@ -374,6 +409,10 @@ class RemoteTensors(_Remote):
 
     def __repr__(self) -> str:
         return f"<RemoteTensors, {len(self)} of {self._handles[0].peer!r}>"
+
+    def _with_layouts(self, change: Callable[[Layout], Layout]) -> "RemoteTensors":
+        layouts = [change(layout) for layout in self._layouts]
+        return RemoteTensors(self._engine, self._handles, layouts, self._layout_indexes)
 
     def _allocate(self) -> Any:
         return [tensor._allocate() for tensor in self]

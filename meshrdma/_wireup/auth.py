@@ -2,7 +2,7 @@
 
 The key combines the control plane's token with the secret of the acceptor's run, which the control
 plane gives only to the agents that it admits. So an outsider is refused even where there is no
-token.
+token. A dial by contact has another key, which `contacts` derives from the token and the contact.
 """
 
 import hmac
@@ -11,9 +11,9 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from ctrlplane._schema.models import AgentRecord
 from meshrdma._errors import AuthError
 from meshrdma._wireup.channel import SetupSocket
+from meshrdma._wireup.contacts import Card, Contacts, Record
 from meshrdma._wireup.protocol import (
     Challenge,
     Failure,
@@ -36,6 +36,7 @@ class Identity:
     run: str
     secret: str = field(repr=False)
     token: str | None = field(repr=False)
+    contacts: Contacts = field(repr=False)
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,7 @@ class Handshake:
     run: str
     request: LinkRequest
     key: bytes = field(repr=False)
+    card: Card | None = None  # that of a peer that has dialled this agent by its contact
 
     def lane_token(self, purpose: str) -> bytes:
         """Derive a secret of the two ends, which authenticates another socket of the link."""
@@ -55,21 +57,26 @@ class Handshake:
 
 
 async def authenticate_as_dialler(
-    channel: SetupSocket, me: Identity, record: AgentRecord, request: LinkRequest
+    channel: SetupSocket, me: Identity, record: Record, request: LinkRequest
 ) -> Handshake:
     """Run the dialler's half of the handshake with the agent that `record` describes."""
-    hello = Hello(me.scope, me.alias, me.run, record.run, secrets.token_bytes(_NONCE_BYTES))
+    if isinstance(record, Card):
+        membership, contact = me.contacts.key_to_dial(record), me.contacts.own
+    else:
+        membership, contact = _member_key(me.token, record.contact.secret), ""
+    nonce = secrets.token_bytes(_NONCE_BYTES)
+    hello = Hello(me.scope, me.alias, me.run, record.run, nonce, by_contact=bool(contact))
     await channel.send(hello)
     challenge = await channel.receive(Challenge | Failure)
     if isinstance(challenge, Failure):
         raise challenge.error()
-    key = _handshake_key(me.token, record.contact.secret, hello, challenge.nonce)
+    key = _handshake_key(membership, hello, challenge.nonce)
     if not hmac.compare_digest(challenge.proof, _sign(key, "acceptor")):
         raise AuthError(
             f"peer {record.alias!r} has another token than this agent; "
             "give both the same token= or MESHRDMA_TOKEN"
         )
-    await channel.send(Proof(_sign(key, "dialler"), request))
+    await channel.send(Proof(_sign(key, "dialler"), request, contact))
     welcome = await channel.receive(Welcome | Failure)
     if isinstance(welcome, Failure):
         raise welcome.error()
@@ -84,16 +91,33 @@ async def authenticate_as_acceptor(channel: SetupSocket, me: Identity, hello: He
     if (hello.scope, hello.wanted_run) != (me.scope, me.run):
         raise PeerGone("it has exited, and another agent now listens at its address")
     nonce = secrets.token_bytes(_NONCE_BYTES)
-    key = _handshake_key(me.token, me.secret, hello, nonce)
+    membership = (
+        me.contacts.key_to_accept() if hello.by_contact else _member_key(me.token, me.secret)
+    )
+    key = _handshake_key(membership, hello, nonce)
     await channel.send(Challenge(nonce, _sign(key, "acceptor")))
     proof = await channel.receive(Proof)
     if not hmac.compare_digest(proof.proof, _sign(key, "dialler")):
         raise AuthError("the proof of membership is wrong; check the token")
-    return Handshake(channel, False, hello.alias, hello.run, proof.request, key)
+    card = _card_of_dialler(me, hello, proof) if hello.by_contact else None
+    return Handshake(channel, False, hello.alias, hello.run, proof.request, key, card)
 
 
-def _handshake_key(token: str | None, secret: str, hello: Hello, nonce: bytes) -> bytes:
-    membership = _sign((token or "").encode(), secret)
+def _card_of_dialler(me: Identity, hello: Hello, proof: Proof) -> Card:
+    try:
+        card = me.contacts.check(proof.contact)
+    except (ValueError, AuthError) as error:
+        raise AuthError(f"it refuses the dialler's own contact: {error}") from None
+    if card.run != hello.run:
+        raise AuthError("the dialler gave the contact of another run as its own")
+    return card
+
+
+def _member_key(token: str | None, secret: str) -> bytes:
+    return _sign((token or "").encode(), secret)
+
+
+def _handshake_key(membership: bytes, hello: Hello, nonce: bytes) -> bytes:
     return hmac.digest(membership, msgspec.msgpack.encode((hello, nonce)), "sha256")
 
 

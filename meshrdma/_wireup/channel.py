@@ -14,7 +14,7 @@ import msgspec
 
 from meshrdma._base import fork_safety
 from meshrdma._errors import PeerUnavailable, TransportUnavailable
-from meshrdma._wireup.protocol import MAGIC, PROTOCOL_VERSION
+from meshrdma._wireup.protocol import MAGIC, PROTOCOL_VERSION, PeerGone
 
 _HEADER = struct.Struct("<4sHI")  # magic, protocol version, length of the body
 _MAX_MESSAGE = 256 * 2**10
@@ -58,7 +58,7 @@ class SetupSocket:
         deadline = self._loop.time() + self.timeout
         magic, version, length = _HEADER.unpack(await self._read(_HEADER.size, deadline))
         if magic != MAGIC:
-            raise PeerUnavailable("what answers there is not a meshrdma agent")
+            raise PeerGone("what answers there is not a meshrdma agent")
         if version != PROTOCOL_VERSION:
             raise TransportUnavailable(
                 f"one agent speaks link protocol {version} and the other {PROTOCOL_VERSION}; "

@@ -11,7 +11,7 @@ from ctrlplane._schema.models import ConnectionSpec, Region
 from meshrdma import _errors
 
 MAGIC = b"MESH"
-PROTOCOL_VERSION = 3
+PROTOCOL_VERSION = 4
 MAX_KEYS_PER_LOOKUP = 2048
 
 
@@ -55,6 +55,7 @@ class Hello(Struct, tag=True):
     run: str
     wanted_run: str
     nonce: bytes
+    by_contact: bool = False  # The dialler has the acceptor's contact, and not its record.
 
 
 class LaneHello(Struct, tag=True):
@@ -85,6 +86,7 @@ class LinkRequest(Struct):
 class Proof(Struct, tag=True):
     proof: bytes
     request: LinkRequest
+    contact: str = ""  # A dialler by contact gives its own, so that the acceptor can dial it too.
 
 
 class Welcome(Struct, tag=True):

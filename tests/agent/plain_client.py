@@ -81,7 +81,7 @@ class PlainClient(contextlib.ExitStack):
 
     def sign(self, challenge, purpose, secret=None):
         secret = self.record.contact.secret if secret is None else secret
-        key = auth._handshake_key(None, secret, self.hello, challenge.nonce)
+        key = auth._handshake_key(auth._member_key(None, secret), self.hello, challenge.nonce)
         return auth._sign(key, purpose)
 
     def open_lane(self):

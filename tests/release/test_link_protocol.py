@@ -18,7 +18,7 @@ from meshrdma import _transports, _wireup
 from meshrdma._wireup.protocol import PROTOCOL_VERSION
 from tests.native.building import ROOT
 
-_KNOWN = (3, "14cc4efb411a4b21")
+_KNOWN = (4, "94928b6fc816cea4")
 
 
 def message_schemas():

@@ -24,16 +24,27 @@ def random_bytes(size, seed):
     return array
 
 
+def start_agent(url, alias, options):
+    """Start a direct agent if `url` is None."""
+    if url is None:
+        return meshrdma.start_direct_agent(alias, **options)
+    return meshrdma.start_peer_agent(url, alias, **options)
+
+
 class Target(Process):
     """A process with `it.agent`, and `it.tensors` by name."""
 
     def start(self, url, alias, options):
         def start(it):
-            it.agent = meshrdma.start_peer_agent(url, alias, **options)
+            it.agent = start_agent(url, alias, options)
             it.tensors = {}
             return it.agent.alias
 
         self.alias = self.run(start)
+
+    @property
+    def contact(self):
+        return self.run(lambda it: it.agent.contact)
 
     def register(self, name, size, *, seed=0, access="rw", shared=False):
         """Register `random_bytes(size, seed)`, and return a copy. `shared` uses `agent.empty`."""
@@ -59,6 +70,7 @@ class Mesh(contextlib.ExitStack):
     """The agents of one test, which it stops at the end.
 
     If `transport` is given, an agent may use only that one, unless its own options say otherwise.
+    While `url` is None, it starts direct agents.
     """
 
     def __init__(self, url, transport=None):
@@ -69,7 +81,7 @@ class Mesh(contextlib.ExitStack):
 
     def agent(self, alias=None, **options):
         """Start an agent in this process."""
-        agent = meshrdma.start_peer_agent(self.url, alias, **self._options("rxe0", options))
+        agent = start_agent(self.url, alias, self._options("rxe0", options))
         self.callback(agent.shutdown, flush=False)  # Its targets may be dead by then.
         return agent
 

@@ -1,0 +1,154 @@
+"""Writes and checks contacts, the strings by which agents reach each other without a control plane.
+
+A contact is a prefix, a card and a signature. The card is not encrypted, and the signature is made
+with a key that comes from the token. Anyone who has a contact can thus test guesses of the token,
+so that key is derived with scrypt, and nothing that a contact leads to uses the token itself.
+"""
+
+import base64
+import functools
+import hashlib
+import hmac
+import re
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta, Struct
+
+from ctrlplane._schema.arguments import check_name
+from ctrlplane._schema.models import AgentRecord, Contact
+from meshrdma._base.network import is_loopback
+from meshrdma._base.settings import Settings
+from meshrdma._errors import AuthError
+
+PREFIX = "mesh~"
+_FORM = re.compile(rf"({PREFIX}([\w-]{{1,2000}}))\.([\w-]{{22}})", re.ASCII)
+_SIGNATURE_BYTES = 16
+SECRET_BYTES = 16
+
+_Random = Annotated[bytes, Meta(min_length=16, max_length=16)]
+
+
+class Card(Struct, frozen=True):
+    """What a contact says about one run of an agent. `contact` is as in the control plane."""
+
+    alias: str
+    run: str
+    started: int  # in microseconds of Unix time, which tells the later of two runs of one alias
+    contact: Contact
+
+
+Record = AgentRecord | Card  # Either is enough to dial a run.
+
+
+class _Fields(Struct, array_like=True, forbid_unknown_fields=True):
+    scope: str
+    alias: str
+    run: _Random
+    started: int
+    address: str
+    port: Annotated[int, Meta(ge=1, le=65535)]
+    secret: _Random
+
+
+_decoder = msgspec.msgpack.Decoder(_Fields)
+
+
+class Contacts:
+    """This agent's own contact, and its rules for those of others. Any thread may use it.
+
+    `is_exposed` says that other hosts can reach the agent's port.
+    """
+
+    def __init__(self, settings: Settings, card: Card, is_exposed: bool) -> None:
+        self._scope, self._token, self._card = settings.scope, settings.token, card
+        self._is_loopback_only = settings.token is None and not settings.insecure
+        self._is_exposed = is_exposed
+
+    @property
+    def own(self) -> str:
+        card, place = self._card, self._card.contact
+        run, secret = bytes.fromhex(card.run), bytes.fromhex(place.secret)
+        fields = _Fields(
+            self._scope, card.alias, run, card.started, place.address, place.port, secret
+        )
+        signed = PREFIX + _encode(msgspec.msgpack.encode(fields))
+        return f"{signed}.{_signature(self._token, signed)}"
+
+    def check(self, text: str) -> Card:
+        """Return the card of a contact that this agent may dial."""
+        if (parts := _FORM.fullmatch(text)) is None:
+            raise _malformed("it is cut short, or holds characters that no contact has")
+        signed, body, signature = parts.groups()
+        if not hmac.compare_digest(signature, _signature(self._token, signed)):
+            raise AuthError(self._why_not_signed(signed, signature))
+        fields = _decode(body)
+        if fields.scope != self._scope:
+            raise AuthError(
+                f"the contact is of scope {fields.scope!r}, and this agent of {self._scope!r}"
+            )
+        if self._is_loopback_only and not is_loopback(fields.address):
+            raise AuthError(
+                f"the contact of {fields.alias!r} leads to {fields.address}, but an agent without "
+                "a token dials only loopback; set token= or MESHRDMA_TOKEN, or pass insecure=True"
+            )
+        if (run := fields.run.hex()) == self._card.run:
+            raise ValueError("that is this agent's own contact; a peer is another agent")
+        place = Contact(fields.address, fields.port, fields.secret.hex())
+        return Card(fields.alias, run, fields.started, place)
+
+    def key_to_dial(self, card: Card) -> bytes:
+        """Return the key that a dialler must prove it has. It takes the token and the contact."""
+        return hmac.digest(token_key(self._token), f"link {card.contact.secret}".encode(), "sha256")
+
+    def key_to_accept(self) -> bytes:
+        if self._is_loopback_only and self._is_exposed:
+            raise AuthError(
+                "it listens beyond loopback without a token, so it accepts no link by its contact; "
+                "give it a token, or insecure=True"
+            )
+        return self.key_to_dial(self._card)
+
+    def _why_not_signed(self, signed: str, signature: str) -> str:
+        if self._token is None:
+            cause = "was made with a token and this agent has none, or it has been altered"
+        elif signature == _signature(None, signed):
+            cause = "was made without a token, and this agent has one"
+        else:
+            cause = "was made with another token than this agent's, or it has been altered"
+        return f"the contact {cause}; give both agents the same token= or MESHRDMA_TOKEN"
+
+
+@functools.lru_cache(maxsize=16)
+def token_key(token: str | None) -> bytes:
+    """Derive a token's key, which takes 32 MiB and about a tenth of a second the first time.
+
+    The salt is fixed, since a salt in each contact would let anyone make an agent pay that again.
+    """
+    if token is None:
+        return b""
+    salt = b"meshrdma contact"
+    return hashlib.scrypt(token.encode(), salt=salt, n=2**15, r=8, p=1, maxmem=2**26, dklen=32)
+
+
+def _signature(token: str | None, signed: str) -> str:
+    return _encode(hmac.digest(token_key(token), signed.encode(), "sha256")[:_SIGNATURE_BYTES])
+
+
+def _encode(data: bytes) -> str:
+    return base64.urlsafe_b64encode(data).rstrip(b"=").decode()
+
+
+def _decode(body: str) -> _Fields:
+    """Check every field, because anyone can sign a contact for an agent that has no token."""
+    try:
+        fields = _decoder.decode(base64.urlsafe_b64decode(body + "=" * (-len(body) % 4)))
+        check_name("its alias", fields.alias)
+        check_name("its address", fields.address).encode("idna")
+    except (ValueError, msgspec.DecodeError) as error:
+        raise _malformed(str(error)) from None
+    return fields
+
+
+def _malformed(why: str) -> ValueError:
+    return ValueError(f"the contact is malformed ({why}); pass a peer's `contact` unchanged")
