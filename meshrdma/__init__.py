@@ -12,6 +12,7 @@ from meshrdma import weights
 from meshrdma._api.agent import PeerAgent
 from meshrdma._api.announcements import Announcements
 from meshrdma._api.connection import Connection
+from meshrdma._api.lease import Lease
 from meshrdma._api.retention import Retention
 from meshrdma._api.start import start_direct_agent, start_peer_agent
 from meshrdma._core import LocalRegion, Notification, RemoteRegion, Transfer
@@ -24,6 +25,7 @@ from meshrdma._errors import (
     ControlPlaneError,
     DeliveryError,
     InboxFull,
+    LeaseExpired,
     MeshError,
     OutOfBounds,
     PeerUnavailable,
@@ -54,6 +56,8 @@ __all__ = [
     "ControlPlaneError",
     "DeliveryError",
     "InboxFull",
+    "Lease",
+    "LeaseExpired",
     "LocalRegion",
     "MeshError",
     "Notification",

@@ -91,7 +91,22 @@ class Transfer:
     def imm_data(self) -> int: ...
     @property
     def path(self) -> str | None: ...
-    def _finish(self, result: object, failure: Callable[[], BaseException] | None, /) -> bool: ...
+    @property
+    def nbytes(self) -> int | None: ...
+    @property
+    def duration(self) -> float | None: ...
+    def _set_nbytes(self, nbytes: int, /) -> None: ...
+    @property
+    def _peers(self) -> set[Peer | str]:
+        """Whom it, or any part of it, is with. An alias stands for a run that was not known."""
+
+    def _finish(
+        self,
+        result: object,
+        failure: Callable[[], BaseException] | None,
+        is_cancelled: bool = False,
+        /,
+    ) -> bool: ...
     @property
     def _rts(self) -> tuple[int, int, float | None, int] | None:
         """The RTS that it has received: the peer's id, the region, the deadline, and the address
@@ -115,6 +130,23 @@ class Transfer:
 class Hold:
     def release(self) -> None: ...
     def copy(self) -> Hold: ...
+
+@final
+class Lease:
+    @property
+    def id(self) -> str: ...
+    @property
+    def holds_memory(self) -> bool:
+        """Whether it has not ended, or a write under it can still land."""
+
+    def renew(self, seconds: float, /) -> bool:
+        """Return False if it has ended."""
+
+    def end(self) -> bool:
+        """End it without waiting, and return whether no write under it can still land."""
+
+    def await_writers(self, seconds: float, /) -> bool:
+        """Return whether no write under it can still land. It may return early."""
 
 @final
 class LocalRegion:
@@ -165,6 +197,7 @@ class Engine:
         am: _ActiveMessage | None = None,
         stream: object = None,
         deadline: float | None = None,
+        lease: object = None,
         /,
     ) -> Transfer | None: ...
     def submit_arrays(
@@ -178,6 +211,7 @@ class Engine:
         am: _ActiveMessage | None,
         stream: object,
         deadline: float | None,
+        lease: object,
         /,
     ) -> Transfer | None: ...
     def submit_views(
@@ -189,12 +223,32 @@ class Engine:
         am: _ActiveMessage | None,
         stream: object,
         deadline: float | None,
+        lease: object,
         is_internal: bool = False,
         /,
     ) -> Transfer: ...
     def post(
-        self, peer: Peer, am: _ActiveMessage, deadline: float | None, is_reported: bool, /
+        self,
+        peer: Peer,
+        am: _ActiveMessage | None,
+        deadline: float | None,
+        is_reported: bool,
+        stream: object = None,
+        lease: object = None,
+        /,
     ) -> Transfer: ...
+    def join(
+        self,
+        parts: tuple[Transfer, ...],
+        peers: tuple[Peer, ...],
+        am: _ActiveMessage | None,
+        deadline: float | None,
+        /,
+    ) -> Transfer: ...
+    def lend(self, seconds: float, /) -> Lease: ...
+    def lease_count(self) -> int:
+        """Return how many leases the engine remembers."""
+
     def receive(
         self,
         kind: int,
@@ -256,6 +310,8 @@ class Engine:
 class Peer:
     @property
     def id(self) -> int: ...
+    @property
+    def alias(self) -> str: ...
     @property
     def has_parked(self) -> bool: ...
     @property

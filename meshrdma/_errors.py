@@ -126,6 +126,19 @@ class RegistrationError(MeshError):
     """
 
 
+class LeaseExpired(MeshError):
+    """The lease has run out or been revoked, or the peer never gave it.
+
+    The bytes that a failed read has left in its buffer must not be used.
+
+    Example:
+        >>> (lease := other.lend(30)).revoke()
+        >>> agent.remote("prefill", "kv").read(lease=lease.id).wait()
+        Traceback (most recent call last):
+        meshrdma.LeaseExpired: ...
+    """
+
+
 class TransferCancelled(MeshError):
     """The transfer was cancelled. Some of its bytes may have moved.
 

@@ -120,6 +120,10 @@ class Hooks:
         (found,) = (it for it in self.regions() if it.name == name and not it.is_ending)
         return found
 
+    def leases(self) -> int:
+        """Return how many leases the agent remembers."""
+        return self._runtime.engine.lease_count()
+
     def arena_bytes(self) -> int:
         """Return how much memory the file behind `agent.empty` occupies."""
         return os.fstat(self._runtime.arena.fileno()).st_blocks * 512

@@ -181,7 +181,7 @@ static bool may_receive(struct server *server)
         return true;
     uint64_t now = mesh_now();
     if (now < server->expires)
-        return now < atomic_load(&server->lane.link->clocks.lease_end);
+        return now < atomic_load(&server->lane.link->clocks.permit_end);
     mesh_channel_discard_rest(server->channel);
     server->verdict.status = MESH_WIRE_EXPIRED;
     return true;

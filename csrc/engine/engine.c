@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "engine/inbox.h"
+#include "engine/join.h"
 #include "engine/monitor.h"
 
 struct engine {
@@ -18,6 +19,7 @@ static void destroy(struct mesh_context *context)
     free(context->regions.by_address);
     mesh_inbox_free(context->inbox);
     free(context->deadlines.heap);
+    mesh_leases_end_all(&context->leases);
     mesh_list_free_all(&context->deliveries.losses);
     free(MESH_OWNER(context, struct engine, context));
 }
@@ -38,6 +40,9 @@ struct mesh_context *mesh_engine_start(unsigned thread_count, uint64_t timeout,
     pthread_mutex_init(&context->deadlines.lock, NULL);
     context->deadlines.wakes_at = MESH_NEVER;
     mesh_deliveries_init(&context->deliveries);
+    mesh_leases_init(&context->leases);
+    mesh_join_queue_init(&context->join_queue);
+    pthread_mutex_init(&context->join_lock, NULL);
     context->thread_count = MESH_MIN(MESH_MAX(thread_count, 1), MESH_MAX_PROGRESS_THREADS);
     for (unsigned i = 0; i < context->thread_count; i++)
         mesh_progress_init(&context->threads[i]);
@@ -51,10 +56,12 @@ void mesh_engine_stop(struct mesh_context *context)
 {
     if (atomic_exchange(&context->is_stopped, true))
         return;
+    mesh_leases_end_all(&context->leases);
     mesh_monitor_stop(context->monitor);
     for (unsigned i = 0; i < context->thread_count; i++)
         mesh_progress_stop(&context->threads[i]);
     struct mesh_error error;
     mesh_fail(&error, MESH_OTHER, "the agent has been shut down");
     mesh_inbox_end(context->inbox, &error);
+    mesh_joins_advance(context);
 }

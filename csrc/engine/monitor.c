@@ -6,7 +6,9 @@
 
 #include "engine/am_arrival.h"
 #include "engine/inbox.h"
+#include "engine/join.h"
 #include "link/context.h"
+#include "link/lease_use.h"
 #include "link/link.h"
 #include "link/outbox.h"
 #include "link/peer.h"
@@ -34,6 +36,8 @@ static bool dispatch(struct mesh_link *link, const struct mesh_frame *frame)
     uint64_t region;
     struct mesh_credit credit;
     struct mesh_heartbeat heartbeat;
+    struct mesh_lease_question question;
+    struct mesh_lease_answer answer;
     switch (frame->type) {
     case MESH_FRAME_HEARTBEAT:
         if (!read_body(frame, &heartbeat, sizeof heartbeat))
@@ -54,6 +58,11 @@ static bool dispatch(struct mesh_link *link, const struct mesh_frame *frame)
         return read_body(frame, &ack, sizeof ack) && mesh_outbox_note_ack(link, ack);
     case MESH_FRAME_CREDIT:
         return read_body(frame, &credit, sizeof credit) && mesh_outbox_add_credit(link, credit);
+    case MESH_FRAME_LEASE_QUESTION:
+        return read_body(frame, &question, sizeof question) &&
+               mesh_lease_owner_answer(&link->peer->context->monitor->lease_owner, link, question);
+    case MESH_FRAME_LEASE_ANSWER:
+        return read_body(frame, &answer, sizeof answer) && mesh_lease_use_note_answer(link, answer);
     case MESH_FRAME_REVOKE:
     case MESH_FRAME_RELEASED:
         if (!read_body(frame, &region, sizeof region))
@@ -172,6 +181,8 @@ static uint64_t expire_transfers(struct mesh_deadlines *deadlines, uint64_t now)
     for (struct mesh_transfer *due; (due = mesh_deadlines_take_due(deadlines, now, &next));) {
         if (due->peer)
             mesh_transfer_expire(due, now);
+        else if (due->join)
+            mesh_join_expire(due);
         else
             mesh_inbox_expire(due);
         mesh_transfer_unref(due);
@@ -195,6 +206,7 @@ static void *thread_main(void *argument)
                 was_notified = true;
         }
         uint64_t now = mesh_now();
+        next_check = MESH_MIN(next_check, monitor->lease_owner.reviews_at);
         if (!was_notified && now < next_check)
             continue;
 
@@ -212,7 +224,12 @@ static void *thread_main(void *argument)
             else
                 next_check = MESH_MIN(next_check, link->next_heartbeat);
         }
+        mesh_lease_owner_review(&monitor->lease_owner, now);
+        uint64_t next_sweep = mesh_leases_sweep(&monitor->context->leases, now);
+        next_check = MESH_MIN(next_check, MESH_MIN(next_sweep, monitor->lease_owner.reviews_at));
+        mesh_joins_advance(monitor->context);
     }
+    mesh_lease_owner_stop(&monitor->lease_owner);
     return NULL;
 }
 
@@ -224,6 +241,7 @@ bool mesh_monitor_start(struct mesh_context *context, uint64_t timeout, struct m
     pthread_mutex_init(&monitor->lock, NULL);
     mesh_list_init(&monitor->arrivals);
     mesh_list_init(&monitor->links);
+    mesh_lease_owner_init(&monitor->lease_owner, timeout);
     if (!mesh_poller_open(&monitor->poller, &context->monitor_doorbell, error))
         return false;
     if (mesh_thread_start(&monitor->thread, "mesh-monitor", thread_main, monitor, error))

@@ -1,10 +1,11 @@
 /* The monitor thread serves every control socket: heartbeats, active messages, revocations,
- * deadlines and teardown. It moves no bulk data and runs no Python, so neither of those can make a
- * healthy agent look dead. */
+ * leases, joins, deadlines and teardown. It moves no bulk data and runs no Python, so neither of
+ * those can make a healthy agent look dead. */
 #pragma once
 
 #include "base/list.h"
 #include "base/system.h"
+#include "link/lease_owner.h"
 
 struct mesh_context;
 struct mesh_link;
@@ -19,8 +20,9 @@ struct mesh_monitor {
     bool is_stopping;
     struct mesh_list arrivals;
 
-    /* Only the monitor thread uses this. It has a reference to each link. */
-    struct mesh_list links;
+    /* Only the monitor thread uses these. */
+    struct mesh_list links; /* It has a reference to each link. */
+    struct mesh_lease_owner lease_owner;
 };
 
 bool mesh_monitor_start(struct mesh_context *context, uint64_t timeout, struct mesh_error *error);

@@ -12,10 +12,12 @@ static bool move_at_once(struct mesh_transfer *transfer, struct mesh_peer *peer)
     struct mesh_link *link = peer->link;
     const struct mesh_plan *plan = &transfer->plan;
     if (!link || !link->transport->move_at_once || link->is_draining || link->slices_in_flight ||
-        transfer->am || transfer->cuda_events || plan->involves_gpu || !plan->bytes ||
-        !link->transport->move_at_once(link, plan))
+        transfer->am || transfer->lease || transfer->cuda_events || plan->involves_gpu ||
+        !plan->bytes || !link->transport->move_at_once(link, plan))
         return false;
-    mesh_stats_success(&peer->stats, plan->op, plan->bytes, transfer->timed_from);
+    transfer->ended_at = mesh_now();
+    mesh_counts_add_success(&peer->counts, plan->op, plan->bytes,
+                            transfer->ended_at - transfer->submitted_at);
     transfer->path = "host";
     atomic_store_explicit(&transfer->state, MESH_TRANSFER_DONE, memory_order_relaxed);
     return true;
@@ -30,7 +32,6 @@ bool mesh_transfer_start(struct mesh_transfer *transfer, struct mesh_peer *peer,
         pthread_mutex_unlock(&peer->lock);
         return false;
     }
-    transfer->timed_from = mesh_stats_begin(&peer->stats, plan->bytes);
     if (move_at_once(transfer, peer)) {
         pthread_mutex_unlock(&peer->lock);
         if (plan->strided_list)

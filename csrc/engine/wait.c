@@ -133,3 +133,8 @@ bool mesh_transfer_watch(struct mesh_transfer *transfer)
 {
     return !mesh_transfer_is_done(transfer) && rely_on_others(transfer, MESH_TRANSFER_WATCHED);
 }
+
+bool mesh_transfer_watch_for_join(struct mesh_transfer *transfer)
+{
+    return rely_on_others(transfer, MESH_TRANSFER_JOINED);
+}

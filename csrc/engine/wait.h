@@ -24,3 +24,5 @@ void mesh_transfer_leave_unattended(struct mesh_transfer *transfer);
 /* Asks for a MESH_EVENT_DONE that carries the transfer's address. Returns false if the transfer is
  * done already. */
 bool mesh_transfer_watch(struct mesh_transfer *transfer);
+/* The same, but the transfer's end goes to the join queue. */
+bool mesh_transfer_watch_for_join(struct mesh_transfer *transfer);

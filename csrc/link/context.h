@@ -5,6 +5,8 @@
 #include "base/fork.h"
 #include "link/deadlines.h"
 #include "link/deliveries.h"
+#include "link/join_queue.h"
+#include "link/leases.h"
 #include "memory/region.h"
 #include "progress/events.h"
 #include "progress/thread.h"
@@ -20,6 +22,8 @@ struct mesh_context {
     struct mesh_events events;
     struct mesh_deadlines deadlines;
     struct mesh_deliveries deliveries;
+    struct mesh_leases leases;
+    struct mesh_join_queue join_queue;
     unsigned thread_count;
     struct mesh_progress_thread threads[MESH_MAX_PROGRESS_THREADS]; /* started on first use */
 
@@ -29,6 +33,7 @@ struct mesh_context {
     /* These belong to engine/. The code in link/ does not look inside them. */
     struct mesh_inbox *inbox;
     struct mesh_monitor *monitor;
+    pthread_mutex_t join_lock;
     void (*destroy)(struct mesh_context *context);
 };
 

@@ -8,14 +8,16 @@
 #define MESH_MAX_FRAME_BODY (16 * MESH_MIB)
 
 enum mesh_frame_type {
-    MESH_FRAME_HEARTBEAT = 1, /* struct mesh_heartbeat */
-    MESH_FRAME_GOODBYE,       /* text: why the sender is closing the link */
-    MESH_FRAME_REVOKE,        /* a region id; the receiver stops using it, then answers RELEASED */
-    MESH_FRAME_RELEASED,      /* a region id */
-    MESH_FRAME_PYTHON,        /* a message between the two agents' Python code, opaque here */
-    MESH_FRAME_AM,            /* an active message; see am.h */
-    MESH_FRAME_ARRIVED,       /* enum mesh_am_ack, for the oldest unacknowledged active message */
-    MESH_FRAME_CREDIT,        /* struct mesh_credit */
+    MESH_FRAME_HEARTBEAT = 1,  /* struct mesh_heartbeat */
+    MESH_FRAME_GOODBYE,        /* text: why the sender is closing the link */
+    MESH_FRAME_REVOKE,         /* a region id; the receiver stops using it, then answers RELEASED */
+    MESH_FRAME_RELEASED,       /* a region id */
+    MESH_FRAME_PYTHON,         /* a message between the two agents' Python code, opaque here */
+    MESH_FRAME_AM,             /* an active message; see am.h */
+    MESH_FRAME_ARRIVED,        /* enum mesh_am_ack, for the oldest unacknowledged active message */
+    MESH_FRAME_CREDIT,         /* struct mesh_credit */
+    MESH_FRAME_LEASE_QUESTION, /* struct mesh_lease_question */
+    MESH_FRAME_LEASE_ANSWER,   /* struct mesh_lease_answer */
 };
 
 struct mesh_frame {

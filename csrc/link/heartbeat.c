@@ -5,14 +5,14 @@
 #include "link/peer.h"
 
 enum {
-    LEASE_PERIODS = 8,    /* This many periods are no longer than either agent's timeout. */
+    PERMIT_PERIODS = 8,   /* This many periods are no longer than either agent's timeout. */
     STALE_PERIODS = 3,    /* A healthy link's echo lags by two periods at most. */
     DRIFT_DIVISOR = 1000, /* NTP may slew each of the two clocks by 0.05 %. */
 };
 
 void mesh_heartbeat_start(struct mesh_link *link)
 {
-    atomic_store(&link->clocks.lease_end, mesh_now() + LEASE_PERIODS * link->heartbeat_period);
+    atomic_store(&link->clocks.permit_end, mesh_now() + PERMIT_PERIODS * link->heartbeat_period);
     mesh_heartbeat_send(link);
 }
 
@@ -46,12 +46,12 @@ void mesh_heartbeat_receive(struct mesh_link *link, struct mesh_heartbeat heartb
     if (!clocks->echoed || clocks->heard - clocks->echoed > STALE_PERIODS * link->heartbeat_period)
         mesh_heartbeat_send(link);
 
-    uint64_t old_end = atomic_load(&clocks->lease_end);
-    uint64_t new_end = heartbeat.echo + LEASE_PERIODS * link->heartbeat_period;
+    uint64_t old_end = atomic_load(&clocks->permit_end);
+    uint64_t new_end = heartbeat.echo + PERMIT_PERIODS * link->heartbeat_period;
     if (new_end <= old_end)
         return;
-    /* A lane reads the clock and then the lease, so one that has paused is always woken. */
-    atomic_store(&clocks->lease_end, new_end);
+    /* A lane reads the clock and then the permit, so one that has paused is always woken. */
+    atomic_store(&clocks->permit_end, new_end);
     if (mesh_now() >= old_end)
         mesh_link_notify_lanes(link);
 }

@@ -5,7 +5,7 @@
  *
  * - A write or active message with a deadline carries it in the target's time, and the target drops
  *   it after that time.
- * - A target serves writes only during a lease, which runs from the latest of its own heartbeats
+ * - A target serves writes only during a permit, which runs from the latest of its own heartbeats
  *   that the initiator has echoed. A link that has failed echoes none. */
 #pragma once
 
@@ -21,7 +21,7 @@ struct mesh_heartbeat {
 /* Part of a link. Once the link has started, only the monitor thread writes to this. */
 struct mesh_clocks {
     _Atomic int64_t offset; /* The peer's clock is at least this far ahead of ours. */
-    _Atomic uint64_t lease_end;
+    _Atomic uint64_t permit_end;
     bool is_known; /* whether `offset` has been measured; guarded by the peer's lock */
     uint64_t sampled_at, heard, echoed;
 };

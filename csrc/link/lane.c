@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "link/context.h"
+#include "link/lease_use.h"
 #include "link/link.h"
 #include "link/peer.h"
 
@@ -74,13 +75,15 @@ void mesh_lane_complete(struct mesh_lane *lane, const struct mesh_error *error)
         else
             mesh_transfer_try_finish(slice->transfer);
     } else if (slice->op == MESH_WRITE && !--lane->link->abandoned_writes) {
+        mesh_lease_use_end_abandoned(lane->link);
         mesh_link_notify_lanes(lane->link);
     }
     pthread_mutex_unlock(&peer->lock);
 }
 
 /* Lets failed transfers end without waiting for the peer. A write waits until its deadline has
- * passed, since only then will the target drop what is left of it. */
+ * passed, since only then will the target drop what is left of it. A leased write need not wait,
+ * because its lease keeps the owner from reusing the memory until the slices have ended. */
 static void abandon_slices(struct mesh_lane *lane)
 {
     struct mesh_peer *peer = lane->link->peer;
@@ -88,8 +91,8 @@ static void abandon_slices(struct mesh_lane *lane)
         struct mesh_slice *slice = &lane->slices[(lane->oldest + i) & (lane->depth - 1)];
         struct mesh_transfer *transfer = slice->transfer;
         pthread_mutex_lock(&peer->lock);
-        bool is_due =
-            transfer && transfer->error && (slice->op == MESH_READ || transfer->is_overdue);
+        bool is_due = transfer && transfer->error &&
+                      (slice->op == MESH_READ || transfer->is_overdue || transfer->lease);
         pthread_mutex_unlock(&peer->lock);
         if (!is_due)
             continue;

@@ -19,10 +19,11 @@ void *mesh_link_new(size_t size, const struct mesh_transport *transport, struct 
     link->peer = mesh_peer_ref(peer);
     link->id = atomic_fetch_add(&peer->context->last_id, 1) + 1;
     mesh_control_init(&link->control, -1);
-    atomic_init(&link->clocks.lease_end, MESH_NEVER);
+    atomic_init(&link->clocks.permit_end, MESH_NEVER);
     pthread_mutex_init(&link->lifecycle, NULL);
     mesh_list_init(&link->fences.releases);
     mesh_list_init(&link->ams_sent);
+    mesh_list_init(&link->unended_writes);
     mesh_list_init(&link->monitor_node);
     return link;
 }
@@ -134,6 +135,7 @@ void mesh_link_unref(struct mesh_link *link)
     for (unsigned i = 0; i < link->lane_count; i++)
         mesh_lane_free(link->lanes[i]);
     mesh_list_free_all(&link->fences.releases);
+    mesh_map_clear(&link->admitted_writes);
     mesh_control_close(&link->control);
     mesh_peer_unref(link->peer);
     free(link);

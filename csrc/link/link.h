@@ -20,12 +20,12 @@
  *
  * Locks are taken in this order:
  *
- * 1. The link's `lifecycle`.
+ * 1. The context's `join_lock`, or else the link's `lifecycle`.
  * 2. A lane's `lock`, and then its `borrow_lock`.
  * 3. The inbox's lock.
  * 4. The peer's lock.
  * 5. One leaf lock: that of a control socket, a progress thread, the region table, the events,
- *    the deadlines, the deliveries or the monitor's doorbell.
+ *    the deadlines, the deliveries, the leases, the join queue or the monitor's doorbell.
  *
  * The monitor's own lock comes after `lifecycle` and before its doorbell's. A region's `memh_lock`
  * is held while memory is registered, which is slow, so none of these locks may be held with it. */
@@ -54,6 +54,7 @@ struct mesh_link {
     unsigned slices_in_flight;
     /* Abandoned write slices in flight. No write starts until they end. */
     unsigned abandoned_writes;
+    struct mesh_list unended_writes; /* uses of leases whose END_WRITE waits for those slices */
     struct mesh_fences fences;
     struct mesh_list ams_sent; /* active messages that are sent and not yet acknowledged */
     uint32_t credit_used[MESH_AM_KINDS]; /* by the active messages that we sent */
@@ -71,6 +72,7 @@ struct mesh_link {
     /* Only the monitor thread may use these, once the link has started. */
     struct mesh_list monitor_node;
     uint64_t heartbeat_period, next_heartbeat, heard_at;
+    struct mesh_map admitted_writes; /* the peer's writes under our leases, by serial number */
 };
 
 /* A transport calls this. `size` is that of its own link structure, which is returned zeroed. */

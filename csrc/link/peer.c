@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "link/context.h"
+#include "link/lease_use.h"
 #include "link/link.h"
 #include "link/outbox.h"
 #include "link/remotes.h"
@@ -22,6 +23,7 @@ struct mesh_peer *mesh_peer_new(struct mesh_context *context, const char *alias)
         mesh_list_init(&peer->outbox[kind]);
     mesh_list_init(&peer->parked);
     mesh_list_init(&peer->cuda_waiting);
+    mesh_list_init(&peer->lease_waiting);
     return peer;
 }
 
@@ -30,6 +32,7 @@ void mesh_peer_unref(struct mesh_peer *peer)
     if (atomic_fetch_sub(&peer->refs, 1) != 1)
         return;
     mesh_remotes_forget(peer);
+    mesh_map_clear(&peer->leased);
     pthread_mutex_destroy(&peer->lock);
     mesh_context_unref(peer->context);
     free(peer->ended);
@@ -88,6 +91,15 @@ static const char *gpu_path(struct mesh_link *link, const struct mesh_transfer *
     return path ? path : "staged";
 }
 
+void mesh_peer_enqueue(struct mesh_peer *peer, struct mesh_transfer *transfer)
+{
+    struct mesh_link *link = peer->link;
+    transfer->queue = link->transport->route(link, &transfer->plan);
+    transfer->path = transfer->plan.involves_gpu ? gpu_path(link, transfer) : "host";
+    mesh_list_append(&peer->queues[transfer->queue], &transfer->node);
+    set_waiting(peer, transfer->queue, true);
+}
+
 bool mesh_peer_place(struct mesh_peer *peer, struct mesh_transfer *transfer)
 {
     struct mesh_link *link = peer->link;
@@ -98,11 +110,10 @@ bool mesh_peer_place(struct mesh_peer *peer, struct mesh_transfer *transfer)
     } else if (!is_ready(link, &transfer->plan)) {
         mesh_list_append(&peer->parked, &transfer->node);
         return false;
+    } else if (transfer->lease && transfer->plan.op == MESH_WRITE) {
+        mesh_lease_use_announce(transfer);
     } else {
-        transfer->queue = link->transport->route(link, &transfer->plan);
-        transfer->path = transfer->plan.involves_gpu ? gpu_path(link, transfer) : "host";
-        mesh_list_append(&peer->queues[transfer->queue], &transfer->node);
-        set_waiting(peer, transfer->queue, true);
+        mesh_peer_enqueue(peer, transfer);
     }
     return true;
 }
@@ -128,7 +139,8 @@ bool mesh_peer_drain(struct mesh_link *link)
     pthread_mutex_lock(&peer->lock);
     link->is_draining = true;
     bool is_busy = peer->link == link && (atomic_load(&peer->waiting) || link->slices_in_flight ||
-                                          !mesh_list_is_empty(&link->ams_sent));
+                                          !mesh_list_is_empty(&link->ams_sent) ||
+                                          !mesh_list_is_empty(&peer->lease_waiting));
     pthread_mutex_unlock(&peer->lock);
     return !is_busy;
 }
@@ -147,6 +159,7 @@ void mesh_peer_detach(struct mesh_link *link, const struct mesh_error *error)
     peer->link = peer->newest_link = NULL;
     for (int i = 0; i < MESH_QUEUE_COUNT; i++)
         abort_all(&peer->queues[i], error);
+    abort_all(&peer->lease_waiting, error);
     if (!link->is_draining)
         abort_all(&peer->cuda_waiting, error);
     mesh_outbox_detach(link, error);
@@ -230,6 +243,7 @@ void mesh_peer_purge_locked(struct mesh_peer *peer)
         purge(peer, &peer->queues[i]);
     purge(peer, &peer->parked);
     purge(peer, &peer->cuda_waiting);
+    purge(peer, &peer->lease_waiting);
 }
 
 void mesh_peer_purge(struct mesh_peer *peer)

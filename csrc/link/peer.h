@@ -34,10 +34,13 @@ struct mesh_peer {
     struct mesh_link *link;        /* the attached link, if it has not failed; or null */
     struct mesh_link *newest_link; /* the same, but it may be started and not yet attached */
     struct mesh_list queues[MESH_QUEUE_COUNT], parked;
-    struct mesh_list cuda_waiting; /* transfers that wait for the work on a CUDA stream */
+    struct mesh_list cuda_waiting;  /* transfers that wait for the work on a CUDA stream */
+    struct mesh_list lease_waiting; /* transfers that wait for an answer about their lease */
+    struct mesh_map leased; /* the transfers that have asked about their lease, by serial number */
+    uint64_t last_lease_serial;
     struct mesh_list outbox[MESH_AM_KINDS];
     struct mesh_map remotes;
-    struct mesh_stats stats;
+    struct mesh_counts counts;
     struct mesh_error *ended; /* why this peer's handles are refused for good, or null */
 };
 
@@ -66,9 +69,11 @@ void mesh_peer_purge(struct mesh_peer *peer);
 /* The rest need the peer's lock. This one fails if the peer or a region of the plan has ended. */
 bool mesh_peer_check(struct mesh_peer *peer, const struct mesh_plan *plan,
                      struct mesh_error *error);
-/* Queues, parks or finishes the transfer. Returns false if it is parked only because its memory is
- * not prepared. The caller must then drop the lock and call mesh_peer_resume. */
+/* Queues, parks, announces or finishes the transfer. Returns false if it is parked only because its
+ * memory is not prepared. The caller must then drop the lock and call mesh_peer_resume. */
 bool mesh_peer_place(struct mesh_peer *peer, struct mesh_transfer *transfer);
+/* The transfer must have pieces, and its memory must be ready for the attached link. */
+void mesh_peer_enqueue(struct mesh_peer *peer, struct mesh_transfer *transfer);
 void mesh_peer_park(struct mesh_peer *peer, struct mesh_transfer *transfer);
 void mesh_peer_dequeue(struct mesh_peer *peer, struct mesh_transfer *transfer);
 void mesh_peer_purge_locked(struct mesh_peer *peer);

@@ -4,6 +4,7 @@
 
 #include "cuda/event.h"
 #include "link/context.h"
+#include "link/lease_use.h"
 #include "link/link.h"
 #include "link/outbox.h"
 #include "link/peer.h"
@@ -25,6 +26,10 @@ struct mesh_transfer *mesh_transfer_new(struct mesh_transfer *reused)
     transfer->cuda_events = NULL;
     transfer->path = NULL;
     transfer->started_at = 0;
+    transfer->submitted_at = mesh_now();
+    transfer->lease = NULL;
+    transfer->join = NULL;
+    transfer->parts = NULL;
     transfer->error = NULL;
     mesh_list_init(&transfer->node);
     transfer->queue = MESH_NO_QUEUE;
@@ -44,6 +49,7 @@ struct mesh_transfer *mesh_transfer_new_peerless(struct mesh_context *context)
         atomic_init(&transfer->refs, 2); /* One reference lasts until it is done. */
         transfer->context = mesh_context_ref(context);
         transfer->receive_queue = NULL;
+        atomic_init(&transfer->is_unwanted, false);
         transfer->copied = 0;
         transfer->backup = NULL;
         mesh_plan_init(&transfer->plan, MESH_READ, 0, 0, NULL);
@@ -65,8 +71,10 @@ void mesh_transfer_unref(struct mesh_transfer *transfer)
         mesh_cuda_event_free(transfer->cuda_events);
     if (transfer->context) {
         free(transfer->backup);
+        free(transfer->join);
         mesh_context_unref(transfer->context);
     }
+    free(transfer->lease);
     free(transfer->error);
     free(transfer);
 }
@@ -82,6 +90,8 @@ void mesh_transfer_try_finish(struct mesh_transfer *transfer)
     }
     mesh_plan_free(plan);
     transfer->queue = MESH_NO_QUEUE;
+    if (transfer->lease && mesh_lease_use_must_wait(transfer))
+        return;
     if (!transfer->am || !mesh_outbox_must_wait(transfer))
         mesh_transfer_finish(transfer);
 }
@@ -90,11 +100,12 @@ void mesh_transfer_finish(struct mesh_transfer *transfer)
 {
     struct mesh_peer *peer = transfer->peer;
     struct mesh_context *context = peer ? peer->context : transfer->context;
+    transfer->ended_at = mesh_now();
     if (peer && transfer->error)
-        peer->stats.counts.errors[transfer->error->status]++;
+        peer->counts.errors[transfer->error->status]++;
     else if (peer && transfer->plan.bytes)
-        mesh_stats_success(&peer->stats, transfer->plan.op, transfer->plan.bytes,
-                           transfer->timed_from);
+        mesh_counts_add_success(&peer->counts, transfer->plan.op, transfer->plan.bytes,
+                                transfer->ended_at - transfer->submitted_at);
     if (transfer->deadline != MESH_NEVER)
         mesh_deadlines_remove(&context->deadlines, transfer);
     if (transfer->is_delivery)
@@ -106,6 +117,8 @@ void mesh_transfer_finish(struct mesh_transfer *transfer)
         mesh_futex_wake(&transfer->state);
     if (before & MESH_TRANSFER_WATCHED)
         mesh_events_post(&context->events, MESH_EVENT_DONE, (uintptr_t)transfer, 0, NULL, 0);
+    if (before & MESH_TRANSFER_JOINED)
+        mesh_join_queue_post(context, transfer);
     /* Whoever holds the peer's lock also holds the peer, so this is not its last reference. */
     mesh_transfer_unref(transfer);
 }

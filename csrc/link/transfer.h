@@ -1,9 +1,9 @@
 /* A transfer is one batch of reads or writes, from its submission until its local bytes are the
  * caller's again. It may be followed by an active message, or consist of only that.
  *
- * The same structure serves for two things that have no peer and an empty plan: a receive, which
- * waits for an active message (engine/inbox.h), and a future, which the agent's Python code
- * completes. */
+ * The same structure serves for three things that have no peer and an empty plan: a receive, which
+ * waits for an active message (engine/inbox.h), a join (engine/join.h), and a future, which the
+ * agent's Python code completes. */
 #pragma once
 
 #include "base/list.h"
@@ -14,6 +14,7 @@ enum {
     MESH_TRANSFER_DONE = 1,
     MESH_TRANSFER_SLEPT_ON = 2, /* A thread needs a futex wake-up. */
     MESH_TRANSFER_WATCHED = 4,  /* The agent needs a MESH_EVENT_DONE. */
+    MESH_TRANSFER_JOINED = 8,   /* It is a part of a join; see join_queue.h. */
 };
 
 #define MESH_NO_QUEUE (-1)
@@ -22,8 +23,12 @@ struct mesh_transfer {
     _Atomic uint32_t state;
     atomic_uint refs;
     struct mesh_peer *peer;
-    struct mesh_context *context; /* a reference; only a receive or a future has it */
-    uint64_t started_at;          /* Only submitting and waiting threads use this. */
+    struct mesh_context *context;    /* a reference; only a transfer without a peer has it */
+    uint64_t started_at;             /* Only submitting and waiting threads use this. */
+    uint64_t submitted_at, ended_at; /* The second is set just before it is done. */
+    struct mesh_join *join;          /* owned; only a join has it */
+    struct mesh_part *parts;         /* its places in joins; guarded by the join queue's lock */
+    atomic_bool is_unwanted; /* It is a future, and a join has asked for it to be cancelled. */
 
     /* These are set before the transfer starts. */
     uint64_t deadline; /* MESH_NEVER if it has none */
@@ -41,8 +46,9 @@ struct mesh_transfer {
     /* It is in a queue while it has uncut pieces, or else in a list of waiting transfers. */
     struct mesh_list node;
     int queue;
-    uint64_t timed_from; /* when it began, or 0 if it is not timed */
-    const char *path;    /* the value of Transfer.path; null until it is queued */
+    struct mesh_lease_use
+        *lease;       /* owned; null unless it still needs the owner's word on a lease */
+    const char *path; /* the value of Transfer.path; null until it is queued */
     /* The events that must complete before it moves a byte. mesh_transfer_start takes them over. */
     struct mesh_cuda_event *cuda_events;
     unsigned users;     /* slices in flight, and a thread that is preparing its memory */
@@ -58,17 +64,17 @@ struct mesh_transfer {
 };
 
 /* Returns a transfer whose plan the caller must initialise and fill before mesh_transfer_start. The
- * caller may also set its `am` and `cuda_events`. `reused` is null, or a transfer that owns nothing
- * and whose memory is taken. */
+ * caller may also set its `am`, `lease` and `cuda_events`. `reused` is null, or a transfer that
+ * owns nothing and whose memory is taken. */
 struct mesh_transfer *mesh_transfer_new(struct mesh_transfer *reused);
-/* Returns a receive or a future, which is under way until mesh_transfer_finish. */
+/* Returns a receive, a join or a future, which is under way until mesh_transfer_finish. */
 struct mesh_transfer *mesh_transfer_new_peerless(struct mesh_context *context);
 void mesh_transfer_finish(struct mesh_transfer *transfer);
 void mesh_transfer_unref(struct mesh_transfer *transfer);
 
 /* Returns false if the transfer has finished or failed, or its active message has been sent. A
- * cancelled transfer is done only once no lane uses its memory, and for a write, once no more of
- * its bytes can land. */
+ * cancelled transfer is done only once no lane uses its memory, and for a write without a lease,
+ * once no more of its bytes can land. */
 bool mesh_transfer_cancel(struct mesh_transfer *transfer);
 /* The monitor thread calls this when the transfer's deadline has come. */
 void mesh_transfer_expire(struct mesh_transfer *transfer, uint64_t now);
@@ -83,6 +89,6 @@ static inline bool mesh_transfer_is_done(struct mesh_transfer *transfer)
 
 /* These two need the peer's lock, and may finish and free the transfer. The first gives it an error
  * and dequeues it. The second finishes it unless it is still queued, in use, or waiting for an
- * ack. */
+ * answer or an ack. */
 void mesh_transfer_abort(struct mesh_transfer *transfer, const struct mesh_error *error);
 void mesh_transfer_try_finish(struct mesh_transfer *transfer);

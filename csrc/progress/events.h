@@ -15,7 +15,8 @@ enum mesh_event_kind {
     /* Active messages of kind `detail` are being refused. The payload is the alias of one
      * sender. */
     MESH_EVENT_INBOX_FULL,
-    MESH_EVENT_DONE, /* A watched transfer is done. The subject is its address. */
+    MESH_EVENT_DONE,     /* A watched transfer is done. The subject is its address. */
+    MESH_EVENT_UNWANTED, /* A join wants a future cancelled. The subject is the future's address. */
 };
 
 struct mesh_event {

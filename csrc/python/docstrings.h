@@ -41,7 +41,8 @@
     "Stop the transfer. Return False if it is too late for that.\n\n"                              \
     "The buffer is yours again once the transfer is done. A cancelled read does not wait for\n"    \
     "the peer's threads. A cancelled write is done when the peer has answered, so that no byte\n"  \
-    "of it lands later.\n\n"                                                                       \
+    "of it lands later. A write with a lease does not wait, since the lease protects its "         \
+    "owner.\n\n"                                                                                   \
     "Example:\n"                                                                                   \
     "    >>> agent.recv(\"prefill\", bytearray(8)).cancel()\n"                                     \
     "    True"
@@ -76,6 +77,25 @@
     "    >>> _ = (transfer := agent.remote(\"prefill\", \"kv\").read()).wait()\n"                  \
     "    >>> transfer.path\n"                                                                      \
     "    'host'"
+
+#define DOC_TRANSFER_NBYTES                                                                        \
+    "The size of a finished transfer in bytes. It is None until the transfer is done.\n\n"         \
+    "For a read, a write or a `send` it is what the call was to move, even if it failed. For a\n"  \
+    "`recv` it is what was received, for a join the sum over its parts, and otherwise 0.\n\n"      \
+    "Example:\n"                                                                                   \
+    "    >>> _ = (transfer := agent.remote(\"prefill\", \"kv\").read()).wait()\n"                  \
+    "    >>> transfer.nbytes\n"                                                                    \
+    "    48"
+
+#define DOC_TRANSFER_DURATION                                                                      \
+    "The seconds from a transfer's submission to its end. It is None until the transfer is\n"      \
+    "done.\n\n"                                                                                    \
+    "It does not depend on when you look. A join counts from the submission of its first "         \
+    "part.\n\n"                                                                                    \
+    "Example:\n"                                                                                   \
+    "    >>> _ = (transfer := agent.remote(\"prefill\", \"kv\").read()).wait()\n"                  \
+    "    >>> transfer.duration > 0\n"                                                              \
+    "    True"
 
 #define DOC_LOCAL_REGION                                                                           \
     "A handle on one of this agent's registrations. It is stale once that registration\n"          \

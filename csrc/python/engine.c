@@ -6,6 +6,8 @@
 #include "python/arguments.h"
 #include "python/errors.h"
 #include "python/future.h"
+#include "python/join.h"
+#include "python/lease.h"
 #include "python/messaging.h"
 #include "python/peer.h"
 #include "python/regions.h"
@@ -47,6 +49,7 @@ static void engine_dealloc(EngineObject *self)
     }
     mesh_map_clear(&self->orphans); /* The agent's shutdown has released its values. */
     mesh_map_clear(&self->with_listeners);
+    mesh_map_clear(&self->joined_futures);
     Py_DECREF(self->locals);
     Py_DECREF(self->remotes);
     Py_DECREF(self->completions);
@@ -94,7 +97,12 @@ static PyObject *engine_fileno(EngineObject *self, PyObject *unused)
 
 static PyObject *engine_next_event(EngineObject *self, PyObject *unused)
 {
-    struct mesh_event *event = mesh_events_take(&self->context->events);
+    struct mesh_event *event;
+    while ((event = mesh_events_take(&self->context->events)) &&
+           event->kind == MESH_EVENT_UNWANTED) {
+        cancel_unwanted(self, event->subject);
+        free(event);
+    }
     if (!event)
         Py_RETURN_NONE;
     if (event->kind == MESH_EVENT_DONE)
@@ -122,6 +130,9 @@ static PyMethodDef methods[] = {
     MESH_METHOD("has_receives", engine_has_receives, METH_VARARGS),
     MESH_METHOD("fail_receives", engine_fail_receives, METH_VARARGS),
     MESH_METHOD("new_future", engine_new_future, METH_VARARGS),
+    MESH_METHOD("join", engine_join, METH_VARARGS),
+    MESH_METHOD("lend", engine_lend, METH_VARARGS),
+    MESH_METHOD("lease_count", engine_lease_count, METH_NOARGS),
     MESH_METHOD("unread", engine_unread, METH_NOARGS),
     MESH_METHOD("deliveries", engine_deliveries, METH_NOARGS),
     MESH_METHOD("losses", engine_losses, METH_NOARGS),

@@ -16,6 +16,7 @@ static const char *const class_names[MESH_STATUS_COUNT] = {
     [MESH_REGION_NOT_FOUND] = "RegionNotFound",
     [MESH_VERSION_UNAVAILABLE] = "VersionUnavailable",
     [MESH_CHECKSUM_MISMATCH] = "ChecksumMismatch",
+    [MESH_LEASE_EXPIRED] = "LeaseExpired",
     [MESH_OTHER] = "MeshError",
 };
 

@@ -1,6 +1,7 @@
 #include "python/future.h"
 
 #include "engine/inbox.h"
+#include "engine/join.h"
 #include "python/errors.h"
 #include "python/transfer_lifetime.h"
 
@@ -32,13 +33,16 @@ PyObject *engine_new_future(EngineObject *self, PyObject *arguments)
     return (PyObject *)future;
 }
 
-/* Arguments: result, failure. Returns False if the future had been finished before. */
+/* Arguments: result, failure[, is_cancelled]. Returns False if the future had been finished before.
+ */
 PyObject *transfer_finish(TransferObject *self, PyObject *arguments)
 {
     PyObject *result, *failure;
-    if (!PyArg_ParseTuple(arguments, "OO", &result, &failure))
+    int is_cancelled = false;
+    if (!PyArg_ParseTuple(arguments, "OO|p", &result, &failure, &is_cancelled))
         return NULL;
-    struct mesh_error error;
+    /* A join needs only the status. It takes its exception from `failure`. */
+    struct mesh_error error = {is_cancelled ? MESH_CANCELLED : MESH_OTHER, "a part of it failed"};
     if (failure != Py_None && self->recipient) {
         PyObject *exception = PyObject_CallNoArgs(failure);
         bool is_known = exception && error_from(exception, &error);
@@ -50,9 +54,12 @@ PyObject *transfer_finish(TransferObject *self, PyObject *arguments)
         Py_RETURN_FALSE;
     self->result = Py_NewRef(result);
     self->failure = failure == Py_None ? NULL : Py_NewRef(failure);
-    if (self->failure && self->recipient)
+    if (self->failure)
         self->transfer->error = mesh_alloc_copy(&error, sizeof error);
     mesh_transfer_finish(self->transfer);
+    /* A shutdown fails its futures after the monitor thread has stopped. */
+    if (atomic_load(&self->transfer->state) & MESH_TRANSFER_JOINED)
+        mesh_joins_advance(self->engine->context);
     Py_CLEAR(self->canceller);
     Py_RETURN_TRUE;
 }

@@ -38,17 +38,19 @@ PyObject *result_of_am(const struct mesh_am *am)
                                  payload);
 }
 
-/* Arguments: peer, am, deadline, is_reported. */
+/* Arguments: peer, am, deadline, is_reported[, stream, lease]. With a lease, `am` may be None. */
 PyObject *engine_post(EngineObject *self, PyObject *arguments)
 {
-    PyObject *peer, *am, *deadline;
+    PyObject *peer, *am, *deadline, *stream = Py_None, *lease = Py_None;
     int is_reported;
     struct submission work;
-    if (!PyArg_ParseTuple(arguments, "O!O!Op", peer_type, &peer, &PyTuple_Type, &am, &deadline,
-                          &is_reported) ||
-        !begin_submission(&work, self, MESH_READ, 0, 0, (PyObject *[]){am, Py_None, deadline}))
+    if (!PyArg_ParseTuple(arguments, "O!OOp|OO", peer_type, &peer, &am, &deadline, &is_reported,
+                          &stream, &lease) ||
+        !begin_submission(&work, self, MESH_READ, 0, 0,
+                          (PyObject *[]){am, stream, deadline, lease}))
         return NULL;
     work.peer = peer_of(peer);
+    work.recipient = peer;
     work.is_internal = !is_reported;
     return finish_submission(&work, PLANNED);
 }

@@ -10,6 +10,7 @@
 #include "python/engine.h"
 #include "python/errors.h"
 #include "python/hold.h"
+#include "python/lease.h"
 #include "python/link.h"
 #include "python/messaging.h"
 #include "python/peer.h"
@@ -18,7 +19,7 @@
 #include "python/views.h"
 
 PyTypeObject *engine_type, *local_region_type, *remote_region_type, *peer_type, *link_type,
-    *transfer_type, *arena_buffer_type, *hold_type;
+    *transfer_type, *arena_buffer_type, *hold_type, *lease_type;
 
 static PyObject *usable_cores(PyObject *module, PyObject *unused)
 {
@@ -170,6 +171,7 @@ PyMODINIT_FUNC PyInit__core(void)
         mesh_python_add_type(module, &remote_region_spec, &remote_region_type) &&
         mesh_python_add_type(module, &arena_buffer_spec, &arena_buffer_type) &&
         mesh_python_add_type(module, &hold_spec, &hold_type) &&
+        mesh_python_add_type(module, &lease_spec, &lease_type) &&
         mesh_python_add_type(module, &peer_spec, &peer_type) &&
         mesh_python_add_type(module, &link_spec, &link_type) &&
         mesh_python_add_type(module, &transfer_spec, &transfer_type))

@@ -54,14 +54,14 @@ static PyObject *peer_adopt(PeerObject *self, PyObject *arguments)
         free(elements);
         return NULL;
     }
-    struct mesh_remote *remote =
-        mesh_remote_adopt(mesh_peer_ref(self->peer), id, name, length, access);
+    struct mesh_remote *remote = mesh_remote_adopt(self->peer, id, name, length, access);
     remote->is_on_gpu = is_on_gpu;
     remote->address = address;
     free(remote->elements); /* Only a thread with the GIL reads them. */
     remote->elements = elements;
-    *handle = (RemoteRegionObject){handle->ob_base, remote, Py_NewRef(self->alias),
-                                   Py_NewRef(description), NULL};
+    *handle = (RemoteRegionObject){
+        handle->ob_base,        remote, Py_NewRef((PyObject *)self), Py_NewRef(self->alias),
+        Py_NewRef(description), NULL};
     return (PyObject *)handle;
 }
 
@@ -107,8 +107,8 @@ static PyObject *peer_end(PeerObject *self, PyObject *exception)
 static PyObject *peer_take_counts(PeerObject *self, PyObject *unused)
 {
     pthread_mutex_lock(&self->peer->lock);
-    struct mesh_counts counts = self->peer->stats.counts;
-    self->peer->stats.counts = (struct mesh_counts){0};
+    struct mesh_counts counts = self->peer->counts;
+    self->peer->counts = (struct mesh_counts){0};
     pthread_mutex_unlock(&self->peer->lock);
     if (!memcmp(&counts, &(struct mesh_counts){0}, sizeof counts))
         Py_RETURN_NONE;
@@ -130,6 +130,11 @@ static PyObject *peer_take_counts(PeerObject *self, PyObject *unused)
 static PyObject *peer_id(PeerObject *self, void *unused)
 {
     return PyLong_FromUnsignedLongLong(self->peer->id);
+}
+
+static PyObject *peer_alias(PeerObject *self, void *unused)
+{
+    return Py_NewRef(self->alias);
 }
 
 static PyObject *peer_has_parked(PeerObject *self, void *unused)
@@ -162,6 +167,7 @@ static PyMethodDef methods[] = {
 
 static PyGetSetDef fields[] = {
     MESH_GETTER("id", peer_id),
+    MESH_GETTER("alias", peer_alias),
     MESH_GETTER("is_busy", peer_is_busy),
     MESH_GETTER("has_parked", peer_has_parked),
     {0},

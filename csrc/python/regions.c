@@ -159,10 +159,9 @@ static void remote_dealloc(RemoteRegionObject *self)
     struct mesh_peer *peer = self->remote->peer;
     if (self->weak_references)
         PyObject_ClearWeakRefs((PyObject *)self);
-    if (!mesh_context_is_inherited(peer->context)) {
+    if (!mesh_context_is_inherited(peer->context))
         mesh_remote_unref(self->remote);
-        mesh_peer_unref(peer);
-    }
+    Py_DECREF(self->peer);
     Py_DECREF(self->alias);
     Py_DECREF(self->description);
     mesh_python_free(self);

@@ -101,6 +101,7 @@ PyObject *engine_submit(EngineObject *self, PyObject *const *arguments, Py_ssize
     if (!begin_submission(&work, self, op_from(arguments[0]), (size_t)size, (size_t)size,
                           count > 3 ? arguments + 3 : NULL))
         return NULL;
+    work.recipient = alias;
     enum outcome outcome = PLANNED;
     for (Py_ssize_t i = 0; i < size && outcome == PLANNED; i++)
         outcome = add_assignment(

@@ -1,15 +1,17 @@
 #include "python/submit_common.h"
 
 #include "engine/submit.h"
+#include "link/lease_use.h"
 #include "plan/overlap.h"
 #include "python/arguments.h"
 #include "python/cuda.h"
 #include "python/errors.h"
 #include "python/lazy_gil.h"
+#include "python/lease.h"
 #include "python/regions.h"
 #include "python/transfer_lifetime.h"
 
-static struct mesh_am *am_from(PyObject *tuple)
+struct mesh_am *am_from(PyObject *tuple)
 {
     unsigned kind;
     long long number;
@@ -33,6 +35,12 @@ static bool take_options(struct submission *work, PyObject *const *options)
 {
     PyObject *am = options[OPTION_AM];
     work->stream = options[OPTION_STREAM];
+    if (options[OPTION_LEASE] != Py_None) {
+        struct mesh_lease_id id;
+        if (!lease_id_from(options[OPTION_LEASE], &id))
+            return false;
+        work->transfer->lease = mesh_lease_use_new(id);
+    }
     return to_deadline(options[OPTION_DEADLINE], &work->transfer->deadline) &&
            (am == Py_None || (work->transfer->am = am_from(am)));
 }
@@ -44,6 +52,7 @@ bool begin_submission(struct submission *work, EngineObject *engine, enum mesh_o
         return false;
     work->engine = engine;
     work->peer = NULL;
+    work->recipient = NULL;
     work->stream = Py_None;
     work->handles = &work->first_handles;
     work->handle_count = 0;
@@ -93,6 +102,16 @@ static bool needs_cuda_events(const struct submission *work)
     return work->stream != Py_None || work->transfer->plan.gpus;
 }
 
+static PyObject *wrap(struct submission *work, struct mesh_transfer *transfer)
+{
+    TransferObject *self = wrap_transfer(work->engine, transfer);
+    if (self) {
+        self->nbytes = transfer ? transfer->plan.bytes : 0;
+        self->recipient = Py_XNewRef(work->recipient);
+    }
+    return (PyObject *)self;
+}
+
 static PyObject *start(struct submission *work, enum outcome outcome)
 {
     struct mesh_transfer *transfer = work->transfer;
@@ -111,15 +130,15 @@ static PyObject *start(struct submission *work, enum outcome outcome)
         bool started = mesh_transfer_start(work->transfer, work->peer, &gil.caller, &work->error);
         lazy_gil_restore(&gil);
         if (started)
-            return (PyObject *)wrap_transfer(work->engine, work->transfer);
+            return wrap(work, transfer);
         outcome = REFUSED;
     }
-    bool lacks_recipient = outcome == PLANNED && work->transfer->am;
+    bool lacks_recipient = outcome == PLANNED && (transfer->am || transfer->lease);
     mesh_transfer_unref(work->transfer);
     if (outcome == NOT_PLAIN || lacks_recipient)
         Py_RETURN_NONE;
     if (outcome == PLANNED)
-        return (PyObject *)wrap_transfer(work->engine, NULL);
+        return wrap(work, NULL);
     return outcome == REFUSED ? raise_error(&work->error) : NULL;
 }
 
@@ -131,7 +150,10 @@ PyObject *finish_submission(struct submission *work, enum outcome outcome)
         Py_INCREF(work->handles[i].local);
         Py_INCREF(work->handles[i].remote);
     }
+    /* Starting may release the GIL, and another thread may then drop the handles. */
+    Py_XINCREF(work->recipient);
     PyObject *transfer = start(work, outcome);
+    Py_XDECREF(work->recipient);
     for (size_t i = 0; i < kept; i++) {
         Py_DECREF(work->handles[i].local);
         Py_DECREF(work->handles[i].remote);
@@ -157,6 +179,7 @@ enum outcome select_remote(struct submission *work, PyObject *handle, struct mes
         return REFUSED;
     }
     work->peer = peer;
+    work->recipient = ((RemoteRegionObject *)handle)->peer;
     return PLANNED;
 }
 

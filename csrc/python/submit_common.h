@@ -12,6 +12,7 @@ struct submission {
     EngineObject *engine;
     struct mesh_transfer *transfer;
     struct mesh_peer *peer;
+    PyObject *recipient; /* borrowed; the Peer of `peer`, or else its alias, or null */
     PyObject *stream;
     /* Borrowed references to the handles of the plan's pairs, if it has any. */
     struct handles {
@@ -25,10 +26,13 @@ struct submission {
 };
 
 /* Every way of submitting ends with these arguments, each of which may be None. */
-enum { OPTION_AM, OPTION_STREAM, OPTION_DEADLINE, OPTION_COUNT };
+enum { OPTION_AM, OPTION_STREAM, OPTION_DEADLINE, OPTION_LEASE, OPTION_COUNT };
 
-/* `options` may be null. An active message is the tuple (kind, number, size, payload). On failure
- * an exception is set, and finish_submission must not be called. */
+/* Converts the tuple (kind, number, size, payload). Returns null with an exception set. */
+struct mesh_am *am_from(PyObject *tuple);
+
+/* `options` may be null. On failure an exception is set, and finish_submission must not be called.
+ */
 bool begin_submission(struct submission *work, EngineObject *engine, enum mesh_op op, size_t pieces,
                       size_t pairs, PyObject *const *options);
 /* Returns the Transfer, None for NOT_PLAIN, or null with an exception set. */

@@ -3,10 +3,12 @@
 #include <math.h>
 
 #include "engine/inbox.h"
+#include "engine/join.h"
 #include "python/arguments.h"
 #include "python/docstrings.h"
 #include "python/errors.h"
 #include "python/future.h"
+#include "python/join.h"
 #include "python/lazy_gil.h"
 #include "python/messaging.h"
 #include "python/transfer_lifetime.h"
@@ -25,6 +27,8 @@ static bool see_done(TransferObject *self)
             return false; /* Only the parent process can decide which message it gets. */
         mesh_inbox_commit(self->transfer);
     }
+    for (Py_ssize_t i = 0; !self->is_seen && i < part_count(self); i++)
+        see_done(part_at(self, i));
     self->is_seen = true;
     Py_CLEAR(self->undoer);
     Py_CLEAR(self->keepalive);
@@ -37,9 +41,14 @@ static void acknowledge(TransferObject *self)
     struct mesh_context *context = self->engine->context;
     if (self->transfer && self->transfer->is_loss && !mesh_context_is_inherited(context))
         mesh_deliveries_acknowledge(&context->deliveries, self->transfer);
+    if (self->role == ROLE_JOIN && !self->is_acknowledged) {
+        self->is_acknowledged = true;
+        for (Py_ssize_t i = 0; i < part_count(self); i++)
+            acknowledge(part_at(self, i));
+    }
 }
 
-/* These three need the transfer to be done. The exception is made anew each time, since the
+/* These four need the transfer to be done. The exception is made anew each time, since the
  * traceback of a stored one would keep the transfer alive. */
 static bool has_failed(TransferObject *self)
 {
@@ -48,8 +57,23 @@ static bool has_failed(TransferObject *self)
 
 static PyObject *make_exception(TransferObject *self)
 {
+    if (self->role == ROLE_JOIN && self->transfer->join->failed != MESH_NO_PART)
+        return make_exception(part_at(self, (Py_ssize_t)self->transfer->join->failed));
     return self->failure ? PyObject_CallNoArgs(self->failure)
                          : exception_from(self->transfer->error);
+}
+
+static PyObject *outcome_of(TransferObject *self);
+
+/* The list is made once, so that `wait` always returns the same object. */
+static PyObject *results_of_parts(TransferObject *self)
+{
+    PyObject *results = PyList_New(0);
+    for (Py_ssize_t i = 0; results && i < part_count(self); i++)
+        mesh_python_append(&results, outcome_of(part_at(self, i)));
+    if (results && !self->result)
+        self->result = Py_NewRef(results);
+    return results;
 }
 
 static PyObject *outcome_of(TransferObject *self)
@@ -64,6 +88,8 @@ static PyObject *outcome_of(TransferObject *self)
     }
     if (is_receive(self))
         return result_of_am(self->transfer->am);
+    if (self->role == ROLE_JOIN && !self->result)
+        return results_of_parts(self);
     return Py_NewRef(self->result ? self->result : Py_None);
 }
 
@@ -78,7 +104,7 @@ static void raise_timeout(TransferObject *self, uint64_t timeout)
     else
         PyErr_Format(PyExc_TimeoutError,
                      "%s after %llu ms; the transfer goes on, so wait again or cancel it",
-                     is_future(self) ? "not done" : "nothing has arrived", waited);
+                     is_receive(self) ? "nothing has arrived" : "not done", waited);
 }
 
 static bool parse_timeout(PyObject *const *arguments, Py_ssize_t count, PyObject *keywords,
@@ -112,7 +138,7 @@ static bool await_done(TransferObject *self, PyObject *const *arguments, Py_ssiz
         return true;
     if (!check_not_inherited(self->engine->context))
         return false;
-    if (is_future(self) && timeout) {
+    if (needs_event_loop(self) && timeout) {
         PyObject *none = PyObject_CallMethod(self->engine->completions, "check_may_wait", NULL);
         if (!none)
             return false;
@@ -176,6 +202,8 @@ static PyObject *transfer_cancel(TransferObject *self, PyObject *unused)
         return undo_fetch(self);
     if (self->role == ROLE_MOVE)
         return PyBool_FromLong(mesh_transfer_cancel(self->transfer));
+    if (self->role == ROLE_JOIN)
+        return PyBool_FromLong(mesh_join_cancel(self->transfer));
     if (is_receive(self))
         return PyBool_FromLong(mesh_inbox_cancel(self->transfer));
     /* The call may finish the future, which drops its own reference. */
@@ -208,6 +236,8 @@ static PyObject *transfer_uses_memory(TransferObject *self, void *unused)
 {
     if (is_done(self))
         Py_RETURN_FALSE;
+    if (self->role == ROLE_JOIN)
+        return PyBool_FromLong(mesh_join_has_parts_left(self->transfer));
     return PyBool_FromLong(self->role == ROLE_MOVE ? mesh_transfer_uses_memory(self->transfer)
                                                    : self->uses_memory);
 }
@@ -243,6 +273,33 @@ static PyObject *transfer_path(TransferObject *self, void *unused)
     return path ? PyUnicode_FromString(path) : Py_NewRef(Py_None);
 }
 
+static PyObject *transfer_nbytes(TransferObject *self, void *unused)
+{
+    if (!see_done(self))
+        Py_RETURN_NONE;
+    if (self->role == ROLE_RECEIVE || self->role == ROLE_RECEIVE_FUTURE)
+        return has_failed(self) ? PyLong_FromLong(0) : outcome_of(self);
+    return PyLong_FromUnsignedLongLong(self->nbytes);
+}
+
+static PyObject *transfer_set_nbytes(TransferObject *self, PyObject *arguments)
+{
+    unsigned long long nbytes;
+    if (!PyArg_ParseTuple(arguments, "K", &nbytes))
+        return NULL;
+    self->nbytes = nbytes;
+    Py_RETURN_NONE;
+}
+
+static PyObject *transfer_duration(TransferObject *self, void *unused)
+{
+    if (!is_done(self))
+        Py_RETURN_NONE;
+    const struct mesh_transfer *transfer = self->transfer;
+    uint64_t duration = transfer ? transfer->ended_at - transfer->submitted_at : 0;
+    return PyFloat_FromDouble((double)duration / MESH_SECOND);
+}
+
 static PyObject *transfer_repr(TransferObject *self)
 {
     if (!is_done(self) || !has_failed(self))
@@ -267,6 +324,7 @@ static PyMethodDef methods[] = {
     MESH_METHOD("throw", transfer_throw, METH_O, "For asyncio, which runs it as a coroutine."),
     MESH_METHOD("close", transfer_cancel, METH_NOARGS, "For asyncio; the same as `cancel`."),
     MESH_METHOD("_finish", transfer_finish, METH_VARARGS),
+    MESH_METHOD("_set_nbytes", transfer_set_nbytes, METH_VARARGS),
     MESH_METHOD("_end_claim", transfer_end_claim, METH_O),
     MESH_METHOD("_fetch_rts", transfer_fetch_rts, METH_NOARGS),
     MESH_METHOD("_pass_claim", transfer_pass_claim, METH_NOARGS),
@@ -277,6 +335,9 @@ static PyMethodDef methods[] = {
 
 static PyGetSetDef fields[] = {
     MESH_GETTER("path", transfer_path, DOC_TRANSFER_PATH),
+    MESH_GETTER("nbytes", transfer_nbytes, DOC_TRANSFER_NBYTES),
+    MESH_GETTER("duration", transfer_duration, DOC_TRANSFER_DURATION),
+    MESH_GETTER("_peers", transfer_peers),
     MESH_GETTER("_uses_memory", transfer_uses_memory),
     MESH_GETTER("_is_receive", transfer_is_receive),
     MESH_GETTER("_rts", transfer_rts),

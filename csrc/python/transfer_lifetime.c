@@ -34,7 +34,8 @@ TransferObject *wrap_transfer(EngineObject *engine, struct mesh_transfer *transf
         self->transfer = transfer;
         self->role = ROLE_MOVE;
         self->is_seen = self->uses_memory = false;
-        self->keepalive = self->result = self->failure = NULL;
+        self->nbytes = 0;
+        self->parts = self->keepalive = self->result = self->failure = NULL;
         self->canceller = self->undoer = self->recipient = self->listeners = NULL;
         Py_INCREF((PyObject *)engine);
     } else if (transfer) {
@@ -71,6 +72,8 @@ static void abandon(TransferObject *self)
         mesh_inbox_cancel(transfer);
     if (is_future(self) && !mesh_transfer_is_done(transfer))
         mesh_transfer_finish(transfer);
+    if (is_future(self))
+        mesh_map_remove(&self->engine->joined_futures, (uintptr_t)transfer);
     if (adopt_orphan(self))
         return;
     if (self->role == ROLE_RECEIVE)
@@ -83,6 +86,7 @@ void transfer_dealloc(TransferObject *self)
     PyObject_GC_UnTrack(self);
     if (self->transfer && !mesh_context_is_inherited(self->engine->context))
         abandon(self);
+    Py_XDECREF(self->parts);
     Py_XDECREF(self->keepalive);
     Py_XDECREF(self->result);
     Py_XDECREF(self->failure);
@@ -102,6 +106,7 @@ void transfer_dealloc(TransferObject *self)
 int transfer_traverse(TransferObject *self, visitproc visit, void *arg)
 {
     if (is_done(self)) {
+        Py_VISIT(self->parts);
         Py_VISIT(self->keepalive);
         Py_VISIT(self->result);
     }

@@ -7,7 +7,7 @@
 struct mesh_transfer *new_transfer(void);
 /* Takes over the reference to `transfer`, which is null if there was nothing to do. */
 TransferObject *wrap_transfer(EngineObject *engine, struct mesh_transfer *transfer);
-/* Makes a receive or a future. */
+/* Makes a receive, a join or a future. */
 TransferObject *new_peerless_transfer(EngineObject *engine, enum transfer_role role);
 
 void transfer_dealloc(TransferObject *self);

@@ -14,9 +14,10 @@ typedef struct {
     PyObject *locals;      /* {name: LocalRegion}, kept by the agent */
     PyObject *remotes;     /* {alias: {name: RemoteRegion}}, kept by the agent */
     PyObject *completions; /* the Python object that runs callbacks and implements `await` */
-    /* The key of these two maps is the address of a `struct mesh_transfer`. */
+    /* The key of these three maps is the address of a `struct mesh_transfer`. */
     struct mesh_map orphans; /* the `keepalive` of each transfer that was dropped while under way */
     struct mesh_map with_listeners; /* a reference to each Transfer that has listeners */
+    struct mesh_map joined_futures; /* each future that is a part of a join, without a reference */
     bool is_closing; /* The engine finishes what it has, and takes no more from the program. */
 } EngineObject;
 
@@ -30,7 +31,8 @@ typedef struct {
 
 typedef struct {
     PyObject ob_base;
-    struct mesh_remote *remote; /* The handle also holds a reference to its peer. */
+    struct mesh_remote *remote;
+    PyObject *peer; /* the Peer, which keeps `remote->peer` alive */
     PyObject *alias, *description;
     PyObject *weak_references;
 } RemoteRegionObject;
@@ -42,6 +44,7 @@ enum transfer_role {
     ROLE_RECEIVE_RESULT,
     ROLE_FUTURE,         /* The agent's Python code finishes it. */
     ROLE_RECEIVE_FUTURE, /* It is a future for a `recv`, which may have to fetch an RTS. */
+    ROLE_JOIN,
 };
 
 typedef struct {
@@ -49,24 +52,36 @@ typedef struct {
     EngineObject *engine;
     struct mesh_transfer *transfer; /* null if there was nothing to do */
     enum transfer_role role;
-    bool is_seen;     /* The program knows that it is done. */
-    bool uses_memory; /* A future may touch its caller's tensors until it is done. */
+    bool is_seen;         /* The program knows that it is done. */
+    bool uses_memory;     /* A future may touch its caller's tensors until it is done. */
+    bool has_futures;     /* for a join: The event loop finishes some of its parts. */
+    bool is_acknowledged; /* for a join: The program knows of its parts' errors. */
+    uint8_t depth;   /* for a join: 1, or one more than that of the deepest join among its parts */
+    uint64_t nbytes; /* the value of Transfer.nbytes, except in a receive */
     /* Each of these may be null. */
+    PyObject *parts;     /* for a join: a tuple of Transfers */
     PyObject *keepalive; /* what keeps its local memory alive until it is done */
     PyObject *result;    /* what `wait` returns */
     PyObject *failure;   /* for a future: called to make its exception */
     PyObject *canceller; /* for a future: called by `cancel`, until it is done */
     PyObject *undoer;    /* for a receive future, until it is seen; see undo_fetch */
-    PyObject *recipient; /* for a future: the alias that it delivers to */
+    /* Whom it is with: a Peer, or an alias if the run is not known, or for a join a set of those.
+     */
+    PyObject *recipient;
     PyObject *listeners; /* a list, while the transfer is in the engine's `with_listeners` */
 } TransferObject;
 
 extern PyTypeObject *engine_type, *local_region_type, *remote_region_type, *peer_type, *link_type,
-    *transfer_type, *arena_buffer_type, *hold_type;
+    *transfer_type, *arena_buffer_type, *hold_type, *lease_type;
 
 static inline bool is_future(TransferObject *self)
 {
     return self->role == ROLE_FUTURE || self->role == ROLE_RECEIVE_FUTURE;
+}
+
+static inline bool needs_event_loop(TransferObject *self)
+{
+    return is_future(self) || (self->role == ROLE_JOIN && self->has_futures);
 }
 
 static inline bool is_done(TransferObject *self)

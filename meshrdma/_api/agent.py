@@ -24,6 +24,7 @@ from meshrdma import _core
 from meshrdma._api.announcements import Announcements
 from meshrdma._api.assignments import Assignment
 from meshrdma._api.connection import Connection, connect
+from meshrdma._api.lease import Lease
 from meshrdma._api.retention import Retention
 from meshrdma._api.submitter import Submitter
 from meshrdma._base.settings import deadline_of
@@ -50,7 +51,9 @@ class PeerAgent:
 
     A call that returns a `Transfer` does not wait for it. If the call takes `timeout`, the transfer
     is cancelled after that many seconds and fails with `TransferTimeout`. If it takes `stream`, the
-    transfer starts after the work that is queued on that CUDA stream.
+    transfer starts after the work that is queued on that CUDA stream. If it takes `lease`, which
+    is the `id` of the peer's `Lease`, the transfer fails with `LeaseExpired` unless that lease was
+    live from its first byte to its last.
 
     Example:
         >>> agent.remote("prefill", "kv")[1].read().wait().tolist()
@@ -132,6 +135,31 @@ class PeerAgent:
             check_callable("on_cancel", on_cancel)
         event_loop, deadline = self._live().event_loop, deadline_of(timeout)
         return coroutines.follow(self._engine, event_loop, future, on_cancel, deadline)
+
+    def join(
+        self,
+        transfers: Iterable[Transfer],
+        *,
+        notify: bytes | None = None,
+        timeout: float | None = None,
+    ) -> Transfer:
+        """Return one transfer that ends once all of these have. Its result lists their results.
+
+        If a part fails, the others are cancelled and the join fails with that part's error. A
+        cancel or the `timeout` cancels every part. The parts may be with different peers, done
+        already, or joins, but not receives. Dropping them or the join stops nothing.
+
+        `notify` is sent once to each peer of the parts, after all of them have succeeded. As with
+        any `notify`, the join is done only once those peers' agents have it, and it is too late to
+        cancel once it has been sent. If a part's peer has never been linked, this call connects.
+
+        Example:
+            >>> kv = agent.remote("prefill", "kv")
+            >>> joined = agent.join([kv[0].read(), kv[2].read()], notify=b"done")
+            >>> [row.tolist() for row in joined.wait()]
+            [[0, 1, 2, 3], [8, 9, 10, 11]]
+        """
+        return self._submitter.join(transfers, notify, timeout)
 
     def shutdown(self, *, flush: bool = True) -> None:
         """Leave the mesh and release all registered memory. Calling it again does nothing.
@@ -567,6 +595,16 @@ class PeerAgent:
             self._engine, runtime.event_loop, look_up, what, deadline=deadline
         )
 
+    def lend(self, seconds: float) -> Lease:
+        """Return a `Lease` that ends in that many seconds, unless it is renewed. It never blocks.
+
+        Example:
+            >>> lease = other.lend(30)
+            >>> agent.remote("prefill", "kv")[1].read(lease=lease.id).wait().tolist()
+            [4, 5, 6, 7]
+        """
+        return Lease(self._live().engine, seconds, self.timeout)
+
     @overload
     def get_handle(self, name: str, peer: None = None) -> LocalRegion: ...
     @overload
@@ -682,6 +720,7 @@ class PeerAgent:
         stream: Any = None,
         *,
         timeout: float | None = None,
+        lease: str | None = None,
     ) -> Transfer:
         """Write as `write` does, and then give the peer's `imm_recv` a 32-bit number.
 
@@ -694,7 +733,7 @@ class PeerAgent:
             7
         """
         am = active_messages.immediate(imm_data)
-        return self._submitter.tuples(WRITE, peer, assignments, am, stream, timeout)
+        return self._submitter.tuples(WRITE, peer, assignments, am, stream, timeout, lease)
 
     def imm_recv(self, peer: str, stream: Any = None, *, timeout: float | None = None) -> Transfer:
         """Return a transfer whose result is the number of that peer's next `write_with_imm`.
@@ -750,6 +789,7 @@ class PeerAgent:
         assignments: Sequence[Assignment],
         stream: Any = None,
         timeout: float | None = None,
+        lease: str | None = None,
     ) -> Transfer:
         """Copy byte ranges of a peer's regions into this agent's regions.
 
@@ -766,11 +806,11 @@ class PeerAgent:
             >>> out.tolist()
             [4, 5]
         """
-        if stream is None and timeout is None:
+        if stream is None and timeout is None and lease is None:
             transfer = self._engine.submit(READ, peer, assignments)
             if transfer is not None:
                 return transfer
-        return self._submitter.tuples(READ, peer, assignments, None, stream, timeout)
+        return self._submitter.tuples(READ, peer, assignments, None, stream, timeout, lease)
 
     def write(
         self,
@@ -778,6 +818,7 @@ class PeerAgent:
         assignments: Sequence[Assignment],
         stream: Any = None,
         timeout: float | None = None,
+        lease: str | None = None,
     ) -> Transfer:
         """Copy byte ranges of this agent's regions into a peer's. Assignments are as for `read`.
 
@@ -787,11 +828,11 @@ class PeerAgent:
             >>> cache[0].tolist()
             [9, 9, 2, 3]
         """
-        if stream is None and timeout is None:
+        if stream is None and timeout is None and lease is None:
             transfer = self._engine.submit(WRITE, peer, assignments)
             if transfer is not None:
                 return transfer
-        return self._submitter.tuples(WRITE, peer, assignments, None, stream, timeout)
+        return self._submitter.tuples(WRITE, peer, assignments, None, stream, timeout, lease)
 
     def read_many(
         self,
@@ -804,6 +845,7 @@ class PeerAgent:
         notify: bytes | None = None,
         stream: Any = None,
         timeout: float | None = None,
+        lease: str | None = None,
     ) -> Transfer:
         """Read many byte ranges between two regions, given as arrays of integers.
 
@@ -820,9 +862,8 @@ class PeerAgent:
             >>> out.tolist()
             [11, 2]
         """
-        return self._submitter.arrays(
-            READ, local, remote, (local_offsets, remote_offsets, lengths), notify, stream, timeout
-        )
+        columns = local_offsets, remote_offsets, lengths
+        return self._submitter.arrays(READ, local, remote, columns, notify, stream, timeout, lease)
 
     def write_many(
         self,
@@ -835,6 +876,7 @@ class PeerAgent:
         notify: bytes | None = None,
         stream: Any = None,
         timeout: float | None = None,
+        lease: str | None = None,
     ) -> Transfer:
         """Write many byte ranges between two regions. The arguments are as for `read_many`.
 
@@ -847,9 +889,8 @@ class PeerAgent:
             >>> cache[0].tolist()
             [9, 1, 2, 9]
         """
-        return self._submitter.arrays(
-            WRITE, local, remote, (local_offsets, remote_offsets, lengths), notify, stream, timeout
-        )
+        columns = local_offsets, remote_offsets, lengths
+        return self._submitter.arrays(WRITE, local, remote, columns, notify, stream, timeout, lease)
 
     def _live(self) -> Runtime:
         self._runtime.check()

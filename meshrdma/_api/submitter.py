@@ -1,17 +1,19 @@
-"""Submits the byte-level reads and writes, and resolves the names of peers' regions."""
+"""Submits byte-level reads and writes, and joins, and resolves the names of peers' regions."""
 
 import asyncio
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Coroutine, Iterable
+from typing import Any, TypeVar
 
 from ctrlplane._schema.arguments import check_name
 from meshrdma._api.assignments import as_arrays, by_handle, check_handles
 from meshrdma._base.settings import deadline_of
-from meshrdma._core import RemoteRegion, Transfer
+from meshrdma._core import Peer, RemoteRegion, Transfer
 from meshrdma._errors import TransferTimeout
 from meshrdma._messaging import active_messages
 from meshrdma._messaging.active_messages import ActiveMessage
 from meshrdma._runtime.runtime import Runtime
+
+T = TypeVar("T")
 
 
 class Submitter:
@@ -33,9 +35,10 @@ class Submitter:
         am: ActiveMessage | None,
         stream: Any,
         timeout: float | None,
+        lease: str | None,
     ) -> Transfer:
         deadline = None if timeout is None else deadline_of(timeout)
-        if transfer := self._engine.submit(op, peer, assignments, am, stream, deadline):
+        if transfer := self._engine.submit(op, peer, assignments, am, stream, deadline, lease):
             return transfer
         self._runtime.check()
         registry, alias = self._runtime.registry, self.other(peer)
@@ -46,9 +49,13 @@ class Submitter:
             registry.handle,
             lambda names: self.resolve(alias, names, deadline),
         )
+        if lease is not None and not plain:
+            return self._engine.post(
+                self._run_of(alias, deadline), am, deadline, True, stream, lease
+            )
         if am is not None and not plain:
             return self._runtime.messenger.post_after(alias, am, stream, deadline)
-        transfer = self._engine.submit(op, alias, plain, am, stream, deadline)
+        transfer = self._engine.submit(op, alias, plain, am, stream, deadline, lease)
         assert transfer is not None
         return transfer
 
@@ -61,18 +68,38 @@ class Submitter:
         notify: Any,
         stream: Any,
         timeout: float | None,
+        lease: str | None,
     ) -> Transfer:
         deadline = None if timeout is None else deadline_of(timeout)
         am = None if notify is None else active_messages.notification(notify)
-        transfer = self._engine.submit_arrays(op, local, remote, *columns, am, stream, deadline)
+        transfer = self._engine.submit_arrays(
+            op, local, remote, *columns, am, stream, deadline, lease
+        )
         if transfer is None:
             check_handles(self._engine, local, remote)
             here, there, lengths = as_arrays(*columns)
             transfer = self._engine.submit_arrays(
-                op, local, remote, here, there, lengths, am, stream, deadline
+                op, local, remote, here, there, lengths, am, stream, deadline, lease
             )
             assert transfer is not None
         return transfer
+
+    def join(self, transfers: Iterable[Transfer], notify: Any, timeout: float | None) -> Transfer:
+        self._runtime.check()
+        if not isinstance(transfers, Iterable):
+            raise TypeError(f"join() takes a list of transfers, not a {type(transfers).__name__}")
+        parts, deadline = tuple(transfers), deadline_of(timeout)
+        for part in parts:
+            if not isinstance(part, Transfer):
+                raise TypeError(f"join() takes transfers, not {type(part).__name__}")
+        if notify is None:
+            return self._engine.join(parts, (), None, deadline)
+        am = active_messages.notification(notify)
+        named = {peer for part in parts for peer in part._peers}
+        peers = [peer for peer in named if isinstance(peer, Peer)]
+        aliases = {peer for peer in named if isinstance(peer, str)} - {it.alias for it in peers}
+        peers += [self._run_of(self.other(alias), deadline) for alias in aliases]
+        return self._engine.join(parts, tuple(peers), am, deadline)
 
     def resolve(
         self, alias: str, names: list[str], deadline: float | None = None
@@ -82,21 +109,38 @@ class Submitter:
         runtime.check()
         found, missing = self.known(alias, names)
         if missing:
-            found |= runtime.event_loop.call(self._ask(alias, missing, deadline))
+            found |= self._call(
+                lambda: runtime.link_manager.resolve(alias, missing),
+                deadline,
+                f"peer {alias!r} did not resolve {missing[0]!r} within the timeout; "
+                "nothing was moved",
+            )
         return found
 
-    async def _ask(
-        self, alias: str, names: list[str], deadline: float | None
-    ) -> dict[str, RemoteRegion]:
-        try:
-            async with asyncio.timeout_at(deadline) as limit:
-                return await self._runtime.link_manager.resolve(alias, names)
-        except TimeoutError:
-            if not limit.expired():
-                raise
-            raise TransferTimeout(
-                f"peer {alias!r} did not resolve {names[0]!r} within the timeout; nothing was moved"
-            ) from None
+    def _run_of(self, alias: str, deadline: float | None) -> Peer:
+        """Return the alias's current run. It blocks if the peer must be connected."""
+        manager = self._runtime.link_manager
+        reconciler = manager.reconcilers.get(alias)
+        link = (reconciler and reconciler.healthy_link) or self._call(
+            lambda: manager.link_for_use(alias),
+            deadline,
+            f"there was no link to peer {alias!r} within the timeout",
+        )
+        return link.peer.core
+
+    def _call(
+        self, work: Callable[[], Coroutine[Any, Any, T]], deadline: float | None, if_late: str
+    ) -> T:
+        async def limited() -> T:
+            try:
+                async with asyncio.timeout_at(deadline) as limit:
+                    return await work()
+            except TimeoutError:
+                if not limit.expired():
+                    raise
+                raise TransferTimeout(if_late) from None
+
+        return self._runtime.event_loop.call(limited())
 
     def known(self, alias: str, names: list[str]) -> tuple[dict[str, RemoteRegion], list[str]]:
         """Return the handles that are cached, and the names that the peer must be asked for."""

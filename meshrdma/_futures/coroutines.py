@@ -130,7 +130,7 @@ class _Future:
         transfer, self.transfer = self.transfer, None
         if transfer is not None:
             failure = None if error is None else functools.partial(type(error), *error.args)
-            transfer._finish(result, failure)
+            transfer._finish(result, failure, type(error) is TransferCancelled)
 
     def _cancel_task(self) -> None:
         if self._task is not None:

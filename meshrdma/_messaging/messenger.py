@@ -51,10 +51,13 @@ class Messenger:
             am = self._once_ready(buffer, lambda: active_messages.message(buffer.view()))
             if isinstance(am, Deferred):
                 am = am._replace(hold=buffer.hold)
-            return self.post(alias, am, deadline)
-        self._tracker.check()
-        send = RendezvousSend(self._context, self._send_queue, alias, buffer)
-        return send.begin(lambda rts: self._once_ready(buffer, lambda: rts), deadline)
+            transfer = self.post(alias, am, deadline)
+        else:
+            self._tracker.check()
+            send = RendezvousSend(self._context, self._send_queue, alias, buffer)
+            transfer = send.begin(lambda rts: self._once_ready(buffer, lambda: rts), deadline)
+        transfer._set_nbytes(buffer.nbytes)
+        return transfer
 
     def receive_immediate(self, alias: str, deadline: float | None) -> Transfer:
         transfer = self._engine.receive(_core.IMMEDIATE, alias, deadline)

@@ -140,7 +140,7 @@ class StagedReceive:
             views = [(handle, 0, buffer.address, buffer.gpu, None, (nbytes,), 1, (1,), (1,))]
             reads.append(
                 self._engine.submit_views(
-                    _core.READ, views, None, None, None, NO_WAIT, expires, True
+                    _core.READ, views, None, None, None, NO_WAIT, expires, None, True
                 )
             )
 

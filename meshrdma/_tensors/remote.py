@@ -65,6 +65,7 @@ class _Remote(ABC):
         notify: bytes | None = None,
         stream: Any = None,
         timeout: float | None = None,
+        lease: str | None = None,
     ) -> Transfer:
         """Copy the tensor into `out`, or into a new contiguous tensor, which is the transfer's
         result.
@@ -80,7 +81,7 @@ class _Remote(ABC):
         """
         if out is None:
             out, stream = self._allocate(), None if stream is None else AndCurrent(stream)
-        return self._submit(READ, out, None, notify, stream, timeout)
+        return self._submit(READ, out, None, notify, stream, timeout, lease)
 
     def write(
         self,
@@ -89,6 +90,7 @@ class _Remote(ABC):
         notify: bytes | None = None,
         stream: Any = None,
         timeout: float | None = None,
+        lease: str | None = None,
     ) -> Transfer:
         """Copy `src`, which must have the same shape and dtype, into the peer's tensor.
 
@@ -100,7 +102,7 @@ class _Remote(ABC):
             [1, 1, 1, 1]
             >>> agent.remote("prefill", ["kv"])[0].write([np.ones(4, np.int32)]).wait()
         """
-        return self._submit(WRITE, src, None, notify, stream, timeout)
+        return self._submit(WRITE, src, None, notify, stream, timeout, lease)
 
     def read_blocks(
         self,
@@ -112,6 +114,7 @@ class _Remote(ABC):
         notify: bytes | None = None,
         stream: Any = None,
         timeout: float | None = None,
+        lease: str | None = None,
     ) -> Transfer:
         """Read chosen blocks of a paged cache. A block is one index along `dim`.
 
@@ -129,7 +132,7 @@ class _Remote(ABC):
             [[8, 9, 10, 11]]
         """
         blocks = choose_blocks(local_blocks, remote_blocks, dim, self._ranks())
-        return self._submit(READ, outs, blocks, notify, stream, timeout)
+        return self._submit(READ, outs, blocks, notify, stream, timeout, lease)
 
     def write_blocks(
         self,
@@ -141,6 +144,7 @@ class _Remote(ABC):
         notify: bytes | None = None,
         stream: Any = None,
         timeout: float | None = None,
+        lease: str | None = None,
     ) -> Transfer:
         """Copy block `local_blocks[i]` of `srcs` to the peer's block `remote_blocks[i]`, along
         `dim`.
@@ -156,7 +160,7 @@ class _Remote(ABC):
             >>> layers.write_blocks(srcs, remote_blocks=[2], local_blocks=[0], dim=0).wait()
         """
         blocks = choose_blocks(local_blocks, remote_blocks, dim, self._ranks())
-        return self._submit(WRITE, srcs, blocks, notify, stream, timeout)
+        return self._submit(WRITE, srcs, blocks, notify, stream, timeout, lease)
 
     def _submit(
         self,
@@ -166,13 +170,14 @@ class _Remote(ABC):
         notify: bytes | None,
         stream: Any,
         timeout: float | None,
+        lease: str | None,
     ) -> Transfer:
         views = self._views(op, local, blocks)
         deadline = None if timeout is None else deadline_of(timeout)
         am = None if notify is None else notification(notify)
         chosen = None if blocks is None else blocks[:3]
         result = local if op == READ else None
-        return self._engine.submit_views(op, views, chosen, result, am, stream, deadline)
+        return self._engine.submit_views(op, views, chosen, result, am, stream, deadline, lease)
 
     @abstractmethod
     def _with_layouts(self, change: Callable[[Layout], Layout]) -> Self: ...
@@ -193,8 +198,8 @@ class RemoteTensor(_Remote):
 
     Integers, slices, None and `...` index it as in numpy. It refers to one registration, and raises
     `StaleRegion` once that has ended. The local tensor of a read or write need not be registered.
-    `notify` is sent to the peer once the bytes have moved. `stream` and `timeout` are as for
-    `PeerAgent`.
+    `notify` is sent to the peer once the bytes have moved. `stream`, `timeout` and `lease` are as
+    for `PeerAgent`.
 
     Example:
         >>> agent.remote("prefill", "kv")[1:, ::2]

@@ -118,7 +118,7 @@ static void play_target(struct mesh_link *link, struct mesh_pipe *pipe,
     struct mesh_transfer *transfers[TRANSFERS];
     for (int i = 0; i < TRANSFERS; i++)
         transfers[i] = start_transfer(i % 2 ? MESH_WRITE : MESH_READ, local, remote, 0, 0, PIECE,
-                                      PIECES, NULL, MESH_NEVER);
+                                      PIECES, NULL, MESH_NEVER, NULL);
     for (unsigned turn = 0; turn < turns_before_expiry; turn++)
         take_turn(link);
     for (int i = 0; i < TRANSFERS / 2; i++) {
@@ -166,7 +166,7 @@ static void play_long_frame(struct mesh_link *link, struct script *script, bool 
         struct mesh_remote *remote = mesh_remote_adopt(link->peer, 1, "far", LONG, MESH_READ);
         CHECK(mesh_remote_unpack_rkey(remote, link, NULL, 0, &error));
         struct mesh_transfer *transfer =
-            start_transfer(MESH_READ, region, remote, 0, 0, LONG, 1, NULL, MESH_NEVER);
+            start_transfer(MESH_READ, region, remote, 0, 0, LONG, 1, NULL, MESH_NEVER, NULL);
         progress_until_idle(link);
         CHECK(mesh_transfer_is_done(transfer));
         discard_link(link);

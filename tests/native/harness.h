@@ -9,6 +9,7 @@
 #include "engine/inbox.h"
 #include "engine/monitor.h"
 #include "engine/submit.h"
+#include "link/lease_use.h"
 #include "link/link.h"
 #include "link/peer.h"
 #include "link/remotes.h"
@@ -60,17 +61,20 @@ static inline void ignore_blocking(struct mesh_caller *caller)
 }
 
 /* Moves `count` pieces of `length` bytes, with a gap of `length` after each, from the two offsets
- * on. Returns null if the transfer was refused. It takes over `am`, which may be null. */
+ * on. Returns null if the transfer was refused. It takes over `am`. That and `lease` may be null.
+ */
 static inline struct mesh_transfer *start_transfer(enum mesh_op op, struct mesh_region *local,
                                                    struct mesh_remote *remote, int64_t here,
                                                    int64_t there, int64_t length, size_t count,
-                                                   struct mesh_am *am, uint64_t deadline)
+                                                   struct mesh_am *am, uint64_t deadline,
+                                                   const struct mesh_lease_id *lease)
 {
     struct mesh_error error;
     struct mesh_caller caller = {ignore_blocking};
     struct mesh_transfer *transfer = mesh_transfer_new(NULL);
     transfer->am = am;
     transfer->deadline = deadline;
+    transfer->lease = lease ? mesh_lease_use_new(*lease) : NULL;
     CHECK(mesh_plan_init(&transfer->plan, op, count, 1, &error));
     CHECK(mesh_plan_select(&transfer->plan, local, remote, &error));
     for (size_t i = 0; i < count; i++, here += 2 * length, there += 2 * length)

@@ -1,5 +1,5 @@
-/* Threads submit, notify, wait, poll and cancel on two engines while regions are revoked and links
- * are torn down under them. It is meant for ThreadSanitizer.
+/* Threads submit, join, notify, wait, poll and cancel on two engines while regions and leases are
+ * revoked and links are torn down under them. It is meant for ThreadSanitizer.
  *
  *   stress tcp|shm|mapped ROUNDS */
 #include <poll.h>
@@ -7,6 +7,7 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include "engine/join.h"
 #include "harness.h"
 #include "transports/shm/liveness.h"
 #include "transports/shm/shared.h"
@@ -85,7 +86,7 @@ static void finish(struct mesh_transfer *transfer, unsigned manner)
 {
     struct mesh_caller caller = {ignore_blocking};
     if (manner == 0)
-        mesh_transfer_cancel(transfer);
+        transfer->join ? mesh_join_cancel(transfer) : mesh_transfer_cancel(transfer);
     if (manner == 1)
         mesh_transfer_watch(transfer);
     if (manner == 2)
@@ -94,6 +95,42 @@ static void finish(struct mesh_transfer *transfer, unsigned manner)
         CHECK(mesh_now() < deadline);
         mesh_transfer_wait(transfer, 30 * MESH_SECOND, &caller);
     }
+}
+
+/* Returns a join of the part alone, and takes over the part. */
+static struct mesh_transfer *join(struct mesh_transfer *part, bool notifies, uint64_t deadline)
+{
+    struct mesh_transfer *transfer = mesh_transfer_new_peerless(sides[0].context);
+    CHECK(mesh_join_init(transfer, 2));
+    mesh_join_add_part(transfer, part);
+    if (notifies) {
+        struct mesh_transfer *notification = mesh_transfer_new(NULL);
+        CHECK(mesh_plan_init(&notification->plan, MESH_READ, 0, 0, NULL));
+        notification->am = mesh_am_new((struct mesh_am_header){0}, "", 0);
+        mesh_join_add_notification(transfer, sides[0].peer, notification);
+    }
+    transfer->deadline = deadline;
+    mesh_join_start(transfer);
+    mesh_transfer_unref(part);
+    return transfer;
+}
+
+/* Some leases run out, or are revoked, while their transfer is under way. */
+static struct mesh_lease *lend(unsigned *seed)
+{
+    uint64_t length =
+        rand_r(seed) % 2 ? 60 * MESH_SECOND : (uint64_t)rand_r(seed) % MESH_MILLISECOND;
+    struct mesh_lease *lease = mesh_lease_new(sides[1].context, length, NULL);
+    CHECK(lease);
+    return lease;
+}
+
+static void take_back(struct mesh_lease *lease)
+{
+    mesh_lease_revoke(sides[1].context, lease);
+    for (uint64_t deadline = mesh_now() + 30 * MESH_SECOND;
+         !mesh_lease_await_writers(lease, deadline);)
+        CHECK(mesh_now() < deadline);
 }
 
 /* Reads use one half of a worker's share of the source, and writes the other. */
@@ -115,13 +152,24 @@ static void *work(void *argument)
         uint64_t deadline =
             has_deadline ? mesh_now() + (uint64_t)rand_r(&seed) % MESH_MILLISECOND : MESH_NEVER;
         memset(local->base + start, 0, length);
+        bool is_joined = rand_r(&seed) % 4 == 0;
+        struct mesh_lease *lease = lend(&seed);
+        bool is_leased = rand_r(&seed) % 3 == 0;
         struct mesh_transfer *transfer = start_transfer(
             writes ? MESH_WRITE : MESH_READ, local, remote, start, start + writes * SHARE / 2,
             shapes[shape].length, shapes[shape].count,
-            notifies ? mesh_am_new((struct mesh_am_header){0}, "", 0) : NULL, deadline);
+            notifies && !is_joined ? mesh_am_new((struct mesh_am_header){0}, "", 0) : NULL,
+            is_joined ? MESH_NEVER : deadline, is_leased ? &lease->id : NULL);
+        if (transfer && is_joined)
+            transfer = join(transfer, notifies, deadline);
+        if (rand_r(&seed) % 4 == 0)
+            take_back(lease);
+        if (transfer)
+            finish(transfer, (unsigned)rand_r(&seed) % 8);
+        take_back(lease);
+        mesh_lease_unref(lease);
         if (!transfer)
             return NULL; /* the region has been revoked, or the peer has ended */
-        finish(transfer, (unsigned)rand_r(&seed) % 8);
         if (!transfer->error) {
             CHECK(writes || is_filled(local->base + start, length, FILL));
             successes++;

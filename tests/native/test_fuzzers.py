@@ -29,6 +29,10 @@ SEEDS = {
     "fuzz_am": [
         b"".join(bytes([action, kind, 0, 4, 36]) for kind in range(5) for action in (3, 0, 4, 1, 5))
     ],
+    "fuzz_lease": [
+        bytes([0, 1, 1, 0, 0, 2, 1, 1, 2, 0, 0, 0, 3, 0, 0, 0, 0, 1, 2, 0, 3, 0, 0, 9]),
+        bytes([4, 0, 1, 1, 4, 0, 0, 0, 5, 0, 0, 1, 1, 2, 1, 0, 1, 1, 1, 0, 1, 1, 0, 0, 6, 0, 0, 2]),
+    ],
     "fuzz_ring": [struct.pack("<BBHI", 0, 0, 40000, 9) * 2 + struct.pack("<BBHI", 1, 1, 60000, 5)],
     "fuzz_non_temporal": [bytes([8, 200, 3, 5, 0, 7, 33, 64, 128, 255, 0, 0, 1])],
 }

@@ -5,6 +5,7 @@
 #include "link/am.h"
 #include "link/control.h"
 #include "link/heartbeat.h"
+#include "link/lease_protocol.h"
 #include "transports/shm/shm.h"
 
 #define SIZE(name) printf("struct %s: %zu bytes\n", #name, sizeof(struct name))
@@ -22,6 +23,8 @@ int main(void)
     SIZE(mesh_am_header), FIELD(mesh_am_header, number), FIELD(mesh_am_header, size);
     FIELD(mesh_am_header, expires), SIZE(mesh_heartbeat), FIELD(mesh_heartbeat, echo);
     SIZE(mesh_credit), FIELD(mesh_credit, bytes);
+    SIZE(mesh_lease_question), FIELD(mesh_lease_question, step), FIELD(mesh_lease_question, id);
+    SIZE(mesh_lease_answer), FIELD(mesh_lease_answer, is_live);
     SIZE(mesh_shm_guard), FIELD(mesh_shm_guard, nonce), FIELD(mesh_shm_guard, slots),
         FIELD(mesh_shm_guard, duplex);
     SIZE(mesh_duplex), FIELD(mesh_duplex, from);
@@ -31,7 +34,7 @@ int main(void)
     NUMBER(MESH_READ), NUMBER(MESH_WRITE), NUMBER(MESH_WIRE_MAX_PIECES),
         NUMBER(MESH_WIRE_MAX_BYTES);
     NUMBER(MESH_WIRE_PAD_FROM), NUMBER(MESH_WIRE_PAD_TO);
-    NUMBER(MESH_WIRE_EXPIRED), NUMBER(MESH_AM_REFUSED), NUMBER(MESH_FRAME_CREDIT),
-        NUMBER(MESH_SHM_FDS);
+    NUMBER(MESH_WIRE_EXPIRED), NUMBER(MESH_AM_REFUSED), NUMBER(MESH_FRAME_LEASE_ANSWER),
+        NUMBER(MESH_LEASE_END_WRITE), NUMBER(MESH_SHM_FDS);
     NUMBER(MESH_AM_KINDS), NUMBER(MESH_AM_WINDOW), NUMBER(MESH_MAX_PAYLOAD);
 }

@@ -18,7 +18,7 @@ from meshrdma import _transports, _wireup
 from meshrdma._wireup.protocol import PROTOCOL_VERSION
 from tests.native.building import ROOT
 
-_KNOWN = (4, "94928b6fc816cea4")
+_KNOWN = (4, "bf4809a003a59093")
 
 
 def message_schemas():

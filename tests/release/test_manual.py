@@ -103,6 +103,11 @@ def test_tensors(mesh):
         layers = page.run_next(layers=[np.zeros((2, 10, 2, 4, 2)) for _ in caches])["layers"]
         assert np.array_equal(layers[79][:, 1], caches["kv.79"][:, 42, :, :4])
         layers = [np.zeros((2, 10, 2, 8, 2)) for _ in caches]
+        assert not page.run_next(prefill=prefill, layers=layers)["lease"].live
+        assert np.array_equal(layers[9][:, 0], caches["kv.9"][:, 7])
+        halves = [[np.zeros((2, 2, 2, 2, 2)) for _ in caches] for _ in range(2)]
+        assert page.run_next(destinations=halves)["rate"] > 0
+        assert np.array_equal(halves[1][3][:, 0], caches["kv.3"][:, 42, :, 2:4])
         fetch = page.run_next(names=list(caches), layers=layers, free=[4])["fetch"]
         asyncio.run(fetch(types.SimpleNamespace(peer="prefill", blocks=[6])))
         assert np.array_equal(layers[5][:, 4], caches["kv.5"][:, 6])
