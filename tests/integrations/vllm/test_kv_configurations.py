@@ -1,0 +1,103 @@
+"""Servers that differ in parallelism and block size, with each kind of cache that a CPU can run."""
+
+import httpx
+import pytest
+
+from tests.integrations.vllm import models
+from tests.integrations.vllm.kv_models import CONFIGS, WINDOW
+from tests.integrations.vllm.kv_support import (
+    alone,
+    await_no_blocks_held,
+    check_hand_off,
+    decode,
+    mesh_server,
+    prefill,
+    salt,
+)
+from tests.integrations.vllm.servers import ExitedEarly, serving
+
+TP2 = {"tensor_parallel_size": 2}
+PP2 = {"pipeline_parallel_size": 2}
+TCP = {"env": {"MESHRDMA_TRANSPORTS": "tcp"}}
+# vLLM's Mamba 2 kernel for CPUs cannot keep the states that a prefix cache needs.
+UNCACHED = {"no_enable_prefix_caching": True}
+# This is how vLLM runs by default, with its workers in processes of their own.
+SPAWNED = {"env": {"VLLM_WORKER_MULTIPROC_METHOD": "spawn", "VLLM_ENABLE_V1_MULTIPROCESSING": "1"}}
+
+CASES = {
+    "tp-2-and-1": ("grouped", TP2 | TCP, TCP),
+    "tp-4-and-2": ("grouped", {"tensor_parallel_size": 4}, TP2),
+    "replicated-heads": ("one-kv-head", TP2, {}),
+    "blocks-of-96-and-64": ("grouped", TP2 | {"block_size": 96}, {"block_size": 64}),
+    "pipeline": ("grouped", PP2, TP2),
+    "data-parallel": ("grouped", {"data_parallel_size": 2}, SPAWNED),
+    "mla": ("mla", TP2, {}),
+    "sliding-window": ("sliding", TP2, {}),
+    "mamba2": ("mamba2", TP2 | UNCACHED, UNCACHED),
+    "short-conv": ("short-conv", TP2, {}),
+}
+# With these lengths, the last token is the first of a block, or its window starts at a block's end.
+LENGTHS = [20, 64, 65, WINDOW + 63, WINDOW + 64, 300, 700]
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_both_directions(case, tmp_path):
+    kind, first, second = CASES[case]
+    models.make(tmp_path, CONFIGS[kind]())
+    computed = int(kind in ("sliding", "mamba2", "short-conv"))
+    with serving(mesh_server(tmp_path, **first), mesh_server(tmp_path, **second)) as pair:
+        for source, target in pair, pair[::-1]:
+            for length in LENGTHS:
+                prompt = models.prompt(length, seed=length)
+                check_hand_off(source, target, prompt, computed=computed)
+            check_shared_prefixes(source, target)
+            assert decode(target, [7], prefill(source, [7])).matches(alone(target, [7]))
+        await_no_blocks_held(*pair)
+
+
+def check_shared_prefixes(source, target):
+    """Each request meets the blocks that earlier ones have left in both prefix caches."""
+    prompt, shared = models.prompt(400), {"cache_salt": salt()}
+    for length in 129, 300, 300, 256, 400:
+        parameters = prefill(source, prompt[:length], **shared)
+        got = decode(target, prompt[:length], parameters, **shared)
+        assert got.matches(alone(target, prompt[:length])), length
+    for server in source, target:
+        for length in 200, 257, 390:
+            expected = alone(server, prompt[:length])
+            assert server.complete(prompt[:length], **shared).matches(expected), length
+
+
+def test_a_window_moves_only_into_blocks_that_divide_the_prefill_servers(tmp_path):
+    models.make(tmp_path, CONFIGS["sliding"]())
+    with serving(mesh_server(tmp_path, block_size=64), mesh_server(tmp_path)) as (large, small):
+        for length in LENGTHS:
+            check_hand_off(large, small, models.prompt(length), computed=1)
+        prompt = models.prompt(300)
+        with pytest.raises(httpx.HTTPStatusError):
+            decode(large, prompt, prefill(small, prompt))
+        assert "block size (64) must divide the prefill server's (32)" in large.log()
+        await_no_blocks_held(large, small)
+
+
+def test_a_model_is_known_by_its_weights_and_not_by_its_folder(tmp_path):
+    for name, seed in ("first", 0), ("copy", 0), ("tuned", 1):
+        models.make(tmp_path / name, models.config(), seed)
+    servers = [mesh_server(tmp_path / name) for name in ("first", "copy", "tuned")]
+    with serving(*servers) as (first, copy, tuned):
+        prompt = models.prompt(100)
+        check_hand_off(first, copy, prompt)
+        with pytest.raises(httpx.HTTPStatusError):
+            decode(tuned, prompt, prefill(first, prompt))
+        assert "the prefill server has another model" in tuned.log()
+        await_no_blocks_held(first, tuned)
+
+
+def test_an_unsupported_option_stops_the_server_from_starting(tmp_path):
+    models.make(tmp_path, models.config())
+    with (
+        mesh_server(tmp_path, extra={"bidirectional_kv_xfer": True}) as server,
+        pytest.raises(ExitedEarly),
+    ):
+        server.ready()
+    assert "MeshConnector does not support bidirectional_kv_xfer" in server.log()
