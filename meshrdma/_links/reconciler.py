@@ -135,6 +135,8 @@ class Reconciler:
             self.forget_contact()
         elif self.active_contact is None:
             self._aim_at(record, their_spec)
+        else:
+            self._step()
 
     def meet(self, card: Card) -> None:
         """Make the run that a contact names the holder of this alias."""

@@ -87,6 +87,12 @@ def test_getting_started(tmp_path):
     ]
 
 
+def test_direct_agents(capsys):
+    with Page("direct-agents") as page:
+        page.run_next()
+    assert capsys.readouterr().out == "[0 1 2 3]\n"
+
+
 def test_tensors(mesh):
     import torch
 

@@ -49,6 +49,7 @@ PATHS = {
     ],
     "system": [
         "control/test_etcd.py",
+        "faults/test_direct_hosts.py",
         "faults/test_isolation.py",
         "faults/test_network.py",
         "fleet/test_status_page.py",
