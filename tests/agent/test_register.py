@@ -173,7 +173,8 @@ def test_a_wild_pointer_is_refused(owner, ptr, length):
 
 def test_a_length_that_runs_off_the_mapping_is_refused(owner):
     memory = np.zeros(8)
-    with pytest.raises(RegistrationError, match="not all mapped"):
+    # What follows the array is a hole or a guard page, depending on the heap that it came from.
+    with pytest.raises(RegistrationError, match=r"not all mapped|the CPU cannot read"):
         owner.register_memory_region("long", memory.ctypes.data, 0, 2**62)
 
 
