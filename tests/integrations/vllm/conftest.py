@@ -12,5 +12,7 @@ def pytest_itemcollected(item):
 def pytest_runtest_makereport():
     report = yield
     if report.failed:
-        report.sections += [(f"log of {it.url}", it.log_tail()) for it in servers.running]
+        shown = servers.closed + servers.running
+        report.sections += [(f"log of {it.url}", it.log_tail()) for it in shown]
+    servers.closed.clear()
     return report

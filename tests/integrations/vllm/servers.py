@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -37,7 +38,8 @@ _DEFAULTS = {
 
 # These lie below the ports that the kernel hands out, so nothing takes one while a server starts.
 _ports = itertools.count(20000 + os.getpid() % 100 * 100)
-running = []  # A test that fails shows the logs of these servers.
+# A test that fails shows the logs of the running servers, and of those that it has closed.
+running, closed = [], []
 
 
 class ExitedEarly(Exception):
@@ -63,6 +65,9 @@ class Server:
         self.url = f"http://127.0.0.1:{self.port}"
         self.http = httpx.Client(base_url=self.url, timeout=_REQUEST_SECONDS, trust_env=False)
         self._log = tempfile.NamedTemporaryFile(prefix="vllm-", suffix=".log")  # noqa: SIM115
+        if options.get("pipeline_parallel_size", 1) > 1:
+            # Later stages get their buffers in a warm-up, which on CPU only a compiled model has.
+            options, env = {"enforce_eager": None} | options, {"VLLM_CPU_CI_ENV": "1"} | (env or {})
         flags = _flags(_DEFAULTS | {"port": self.port} | options)
         self._process = subprocess.Popen(
             ["setpriv", "--pdeathsig=KILL", "vllm", "serve", str(model), *flags, *arguments],
@@ -150,6 +155,7 @@ class Server:
     def close(self):
         if self in running:
             running.remove(self)
+            closed.append(self)
             self.kill()
             self.http.close()
             self._final_log = self.log()
@@ -161,7 +167,10 @@ class Server:
         return Path(self._log.name).read_text(errors="replace")
 
     def log_tail(self):
-        return "\n".join(self.log().splitlines()[-_LOG_LINES_SHOWN:])
+        """Return the end of the log, after the exceptions that came before it."""
+        lines = self.log().splitlines()
+        causes = [it for it in lines[:-_LOG_LINES_SHOWN] if re.search(r"\w+Error: ", it)]
+        return "\n".join([*causes[-10:], *lines[-_LOG_LINES_SHOWN:]])
 
 
 def completion_request(prompt, count=8, **fields):
