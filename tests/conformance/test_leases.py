@@ -171,15 +171,13 @@ def test_the_owner_runs_no_python(mesh, tmp_path):
     regions, fifo = pair.regions(200 * KIB), bytes(tmp_path / "fifo")
     lease = lend(pair.target)
     os.mkfifo(fifo)
-    # PyDLL keeps the GIL during a call, and opening a FIFO blocks until its other end is opened.
-    pair.target.begin(
-        lambda it: (
-            it.agent.notify(
-                next(iter(it.agent.get_connections())), it.agent.lend(10 * SHORT).id.encode()
-            ),
-            ctypes.PyDLL(None).open(fifo, os.O_RDONLY),
-        )[1]
-    )
+
+    def hold_gil(it, alias):
+        it.agent.notify(alias, it.agent.lend(3 if IN_LAB else 0.5).id.encode())
+        # PyDLL keeps the GIL during a call, and opening a FIFO blocks until its other end opens.
+        return ctypes.PyDLL(None).open(fifo, os.O_RDONLY)
+
+    pair.target.begin(hold_gil, pair.agent.alias)
     brief = pair.agent.next_notification().wait(DEADLINE).payload.decode()
     assert isinstance(
         regions.submit_endless("write", lease=brief).exception(DEADLINE), LeaseExpired

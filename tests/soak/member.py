@@ -14,6 +14,7 @@ import traceback
 
 import meshrdma
 from tests.soak.burst import Burst
+from tests.soak.lent import Lender
 from tests.soak.messages import Receiver
 from tests.soak.notifications import NotificationChecker
 from tests.soak.payload import Violation, expect
@@ -83,7 +84,7 @@ class Member:
             Receiver(self._agent, each.peer, [seed, size + turn], self._report)
             for turn, each in enumerate(self._traffic)
         ]
-        self._threads = [*self._traffic, *receivers]
+        self._threads = [*self._traffic, *receivers, Lender(self._agent, seed, self._report)]
         for thread in self._threads:
             thread.start()
 

@@ -7,7 +7,7 @@ import time
 import numpy as np
 
 import meshrdma
-from tests.soak import payload, served
+from tests.soak import lent, payload, served
 from tests.soak.messages import Sender
 from tests.soak.notifications import Series
 from tests.soak.payload import GAP, POISON, SOURCE, SPAN, Violation, expect
@@ -74,6 +74,9 @@ class Traffic(threading.Thread):
         self._series.send_with(self._read_strided)
         if self._should_inject("free"):
             self._tensor[SOURCE:][:span].read(self.dropped.make(span))
+        if self._rng.random() < 0.3:
+            has_held = lent.borrow(self._agent, self.peer, self._rng)
+            self.counts["joins within a lease" if has_held else "joins beyond a lease"] += 1
         if self._rng.random() < 0.1:
             self._sender.send(
                 self._rng.choice(_SHORT_DELAYS) if self._should_inject("deadline") else None

@@ -30,6 +30,7 @@ PATHS = {
         "weights/test_spreading.py",
     ],
     "slow_in_guest": [
+        "conformance/test_join.py",
         "conformance/test_weights.py",
         "faults/test_control_plane.py",
         "faults/test_exit.py",
@@ -40,6 +41,7 @@ PATHS = {
     "slow_in_cuda_guest": [
         "conformance/test_concurrency.py",
         "conformance/test_departures.py",
+        "conformance/test_leases.py",
         "conformance/test_messaging.py",
         "conformance/test_progress.py",
         "conformance/test_remote_tensors.py",
