@@ -67,7 +67,8 @@ class Server:
         self._log = tempfile.NamedTemporaryFile(prefix="vllm-", suffix=".log")  # noqa: SIM115
         if options.get("pipeline_parallel_size", 1) > 1:
             # Later stages get their buffers in a warm-up, which on CPU only a compiled model has.
-            options, env = {"enforce_eager": None} | options, {"VLLM_CPU_CI_ENV": "1"} | (env or {})
+            traced = {"mode": "DYNAMO_TRACE_ONCE", "backend": "eager"}
+            options = {"enforce_eager": None, "compilation_config": traced} | options
         flags = _flags(_DEFAULTS | {"port": self.port} | options)
         self._process = subprocess.Popen(
             ["setpriv", "--pdeathsig=KILL", "vllm", "serve", str(model), *flags, *arguments],
