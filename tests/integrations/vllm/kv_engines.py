@@ -2,14 +2,18 @@
 
 import contextlib
 import copy
+import logging
 import random
 import types
 import uuid
 from unittest import mock
 
+import pytest
 import torch
 from vllm import SamplingParams
+from vllm.config import KVTransferConfig
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
+from vllm.engine.arg_utils import EngineArgs
 from vllm.v1 import kv_cache_interface as specs
 from vllm.v1.kv_cache_layout import KVCacheLayout
 from vllm.v1.outputs import KVConnectorOutput
@@ -17,11 +21,37 @@ from vllm.v1.request import Request, RequestStatus
 from vllm.v1.worker.utils import allocate_kv_cache
 
 from meshrdma.integrations.vllm._kv import connector
+from tests.integrations.vllm import models
 from tests.support.waiting import eventually
 
 BLOCKS = 24
 LAYERS = ["layer.0", "layer.1"]
 UNTOUCHED = 0x55
+
+
+@pytest.fixture(scope="module")
+def config(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    models.config(architectures=["LlamaForCausalLM"]).save_pretrained(folder)
+    return EngineArgs(
+        model=str(folder),
+        skip_tokenizer_init=True,
+        dtype="float32",
+        enforce_eager=True,
+        max_num_seqs=2,
+        kv_transfer_config=KVTransferConfig(kv_connector="MeshConnector", kv_role="kv_both"),
+    ).create_engine_config()
+
+
+@pytest.fixture
+def log(caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("vllm"), "propagate", True)
+    return caplog
+
+
+def attention(heads=4, tp=1, block=16, kind=specs.FullAttentionSpec, **fields):
+    fields = {"head_size": 8, "dtype": torch.bfloat16} | fields
+    return kind(block_size=block, num_kv_heads=max(heads // tp, 1), **fields)
 
 
 def cache_config(spec, layout):
@@ -32,9 +62,9 @@ def cache_config(spec, layout):
     return specs.KVCacheConfig(BLOCKS, [tensor], [specs.KVCacheGroupSpec(LAYERS, spec)])
 
 
-def request(length, parameters):
+def request(length, parameters, **fields):
     sampling = SamplingParams(max_tokens=1, extra_args={"kv_transfer_params": parameters})
-    return Request(uuid.uuid4().hex, list(range(length)), sampling, None)
+    return Request(uuid.uuid4().hex, list(range(length)), sampling, None, **fields)
 
 
 class Engine(contextlib.ExitStack):
@@ -48,7 +78,7 @@ class Engine(contextlib.ExitStack):
         named = types.SimpleNamespace(get_name=lambda: backend)
         module = types.SimpleNamespace(get_attn_backend=lambda: named)
         config.compilation_config.static_forward_context = dict.fromkeys(LAYERS, module)
-        cache = cache_config(spec, KVCacheLayout[layout])
+        self.config, self.cache = config, (cache := cache_config(spec, KVCacheLayout[layout]))
         self.caches, self.workers = [], []
         for rank in range(tp):
             with mock.patch.multiple(
@@ -83,16 +113,16 @@ class Engine(contextlib.ExitStack):
             results.append(worker.get_transfer_results(set()))
         return results
 
-    def lend(self, length, table):
+    def lend(self, length, table, **fields):
         """Return the `kv_transfer_params` of a prompt that has been computed into `table`."""
-        computed = request(length, {"do_remote_decode": True})
+        computed = request(length, {"do_remote_decode": True}, **fields)
         self.scheduler.on_new_request(computed)
         computed.status = RequestStatus.FINISHED_LENGTH_CAPPED
         return self.scheduler.request_finished_all_groups(computed, (table,))[1]
 
-    def load(self, length, table, parameters, cached=0):
+    def load(self, length, table, parameters, cached=0, **fields):
         """Return whether every worker has loaded the prompt into `table`."""
-        wanted = request(length, parameters)
+        wanted = request(length, parameters, **fields)
         self.scheduler.on_new_request(wanted)
         tokens, _ = self.scheduler.get_num_new_matched_tokens(wanted, cached)
         blocks = types.SimpleNamespace(get_block_ids=lambda: (table,))

@@ -2,6 +2,7 @@
 
 import uuid
 
+from tests.integrations.vllm.models import Completion
 from tests.integrations.vllm.servers import Server
 from tests.support.waiting import eventually
 
@@ -20,7 +21,7 @@ def mesh_server(folder, *, policy=None, extra=None, **options):
     config = {"kv_connector": "MeshConnector", "kv_role": "kv_both"}
     config |= {"kv_load_failure_policy": policy} if policy else {}
     config |= {"kv_connector_extra_config": extra} if extra else {}
-    return Server(folder, kv_transfer_config=config, **options)
+    return Server(folder, **{"kv_transfer_config": config} | options)
 
 
 def salt():
@@ -41,6 +42,16 @@ def alone(server, prompt):
     return server.complete(prompt, cache_salt=salt())
 
 
+def reference(server, prompt):
+    """Return the prompt with another last token, and what the server alone generates after that.
+
+    A decoder computes that token with its decoding kernels. In bfloat16 the kernels for prefill
+    round differently, so here the token is one that the server has generated.
+    """
+    whole = server.complete(prompt[:-1], 9, cache_salt=salt())
+    return prompt[:-1] + whole.tokens[:1], Completion(whole.tokens[1:], whole.logprobs[1:])
+
+
 def tokens_from(server, source):
     return server.metric("vllm:prompt_tokens_by_source_total", source=source)
 
@@ -48,7 +59,7 @@ def tokens_from(server, source):
 def check_hand_off(source, target, prompt, *, computed=0, cached=0, **fields):
     """The decoder must answer as it does alone, and compute only `computed` prompt tokens."""
     sources = ("external_kv_transfer", "local_compute", "local_cache_hit")
-    expected = alone(target, prompt)
+    prompt, expected = reference(target, prompt)
     before = [tokens_from(target, it) for it in sources]
     got = decode(target, prompt, prefill(source, prompt), **fields)
     assert got.matches(expected), (got[:2], expected[:2])

@@ -12,17 +12,33 @@ from tests.integrations.vllm.kv_support import (
     decode,
     mesh_server,
     prefill,
+    reference,
     salt,
 )
 from tests.integrations.vllm.servers import ExitedEarly, serving
 
 TP2 = {"tensor_parallel_size": 2}
 PP2 = {"pipeline_parallel_size": 2}
+BF16 = {"dtype": "bfloat16"}  # It rounds too coarsely to compare across tensor-parallel sizes.
 TCP = {"env": {"MESHRDMA_TRANSPORTS": "tcp"}}
 # vLLM's Mamba 2 kernel for CPUs cannot keep the states that a prefix cache needs.
 UNCACHED = {"no_enable_prefix_caching": True}
+# With vLLM's own small kernels for CPUs, even one server gives wrong tokens for some models.
+NATIVE = {
+    "compilation_config": {"custom_ops": ["none"]},
+    "ir_op_priority": {"rms_norm": ["native"], "fused_add_rms_norm": ["native"]},
+}
 # This is how vLLM runs by default, with its workers in processes of their own.
 SPAWNED = {"env": {"VLLM_WORKER_MULTIPROC_METHOD": "spawn", "VLLM_ENABLE_V1_MULTIPROCESSING": "1"}}
+MULTI = {
+    "kv_transfer_config": {
+        "kv_connector": "MultiConnector",
+        "kv_role": "kv_both",
+        "kv_connector_extra_config": {
+            "connectors": [{"kv_connector": "MeshConnector", "kv_role": "kv_both"}]
+        },
+    }
+}
 
 CASES = {
     "tp-2-and-1": ("grouped", TP2 | TCP, TCP),
@@ -31,10 +47,12 @@ CASES = {
     "blocks-of-96-and-64": ("grouped", TP2 | {"block_size": 96}, {"block_size": 64}),
     "pipeline": ("grouped", PP2, TP2),
     "data-parallel": ("grouped", {"data_parallel_size": 2}, SPAWNED),
-    "mla": ("mla", TP2, {}),
+    "inside-multi-connector": ("grouped", MULTI, MULTI),
+    "mla": ("mla", TP2 | NATIVE, NATIVE),
     "sliding-window": ("sliding", TP2, {}),
     "mamba2": ("mamba2", TP2 | UNCACHED, UNCACHED),
-    "short-conv": ("short-conv", TP2, {}),
+    "short-conv": ("short-conv", TP2 | NATIVE, NATIVE),
+    "gated-delta": ("gated-delta", BF16 | UNCACHED, BF16 | UNCACHED),
 }
 # With these lengths, the last token is the first of a block, or its window starts at a block's end.
 LENGTHS = [20, 64, 65, WINDOW + 63, WINDOW + 64, 300, 700]
@@ -44,7 +62,7 @@ LENGTHS = [20, 64, 65, WINDOW + 63, WINDOW + 64, 300, 700]
 def test_both_directions(case, tmp_path):
     kind, first, second = CASES[case]
     models.make(tmp_path, CONFIGS[kind]())
-    computed = int(kind in ("sliding", "mamba2", "short-conv"))
+    computed = int(kind in ("sliding", "mamba2", "short-conv", "gated-delta"))
     with serving(mesh_server(tmp_path, **first), mesh_server(tmp_path, **second)) as pair:
         for source, target in pair, pair[::-1]:
             for length in LENGTHS:
@@ -59,13 +77,25 @@ def check_shared_prefixes(source, target):
     """Each request meets the blocks that earlier ones have left in both prefix caches."""
     prompt, shared = models.prompt(400), {"cache_salt": salt()}
     for length in 129, 300, 300, 256, 400:
-        parameters = prefill(source, prompt[:length], **shared)
-        got = decode(target, prompt[:length], parameters, **shared)
-        assert got.matches(alone(target, prompt[:length])), length
+        start, expected = reference(target, prompt[:length])
+        got = decode(target, start, prefill(source, start, **shared), **shared)
+        assert got.matches(expected), length
     for server in source, target:
-        for length in 200, 257, 390:
+        for length in 200, 270, 390:
             expected = alone(server, prompt[:length])
             assert server.complete(prompt[:length], **shared).matches(expected), length
+
+
+def test_the_samples_of_one_request_on_several_engines(tmp_path):
+    models.make(tmp_path, models.config())
+    with serving(
+        mesh_server(tmp_path, extra={"kv_lease_duration": 6}),
+        mesh_server(tmp_path, data_parallel_size=2, max_num_seqs=1),
+    ) as (source, target):
+        prompt = models.prompt(200)
+        reply = decode(target, prompt, prefill(source, prompt), n=7, temperature=1, top_k=1).reply
+        assert [it["token_ids"] for it in reply["choices"]] == [alone(target, prompt).tokens] * 7
+        await_no_blocks_held(source, target, timeout=20)
 
 
 def test_a_window_moves_only_into_blocks_that_divide_the_prefill_servers(tmp_path):

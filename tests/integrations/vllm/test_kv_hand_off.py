@@ -4,8 +4,10 @@ import base64
 import concurrent.futures
 
 import httpx
+import msgspec
 import pytest
 
+import meshrdma
 from meshrdma.integrations.vllm._kv.hand_off import HandOff
 from tests.integrations.vllm import models
 from tests.integrations.vllm.kv_support import (
@@ -149,13 +151,34 @@ def test_the_parameters_of_another_prompt_are_refused(pair):
     assert "belongs to another prompt" in refusal(target, models.prompt(100, seed=2), parameters)
 
 
-def test_hand_offs_go_on_after_both_servers_have_slept(pair):
+def test_a_server_that_sleeps_has_no_cache_registered_until_it_wakes(pair):
     source, target = pair
-    check_hand_off(source, target, models.prompt(100))
+    prompt = models.prompt(100)
+    parameters = prefill(source, prompt)
+    decode(target, prompt, parameters)
+    with meshrdma.start_direct_agent() as agent:
+        scheduler = agent.connect_to(HandOff.unseal(parameters["meshrdma"]).contact).peer_alias
+        manifest = msgspec.msgpack.decode(agent.remote(scheduler, "manifest").read().wait())
+        worker = agent.connect_to(manifest["shards"][0]["contact"]).peer_alias
+        cache = agent.remote(worker, "kv/0")
+        for server in pair:
+            server.post("/sleep", level=1)
+        with pytest.raises(meshrdma.StaleRegion):
+            cache[:8].read().wait()
+        with pytest.raises(meshrdma.RegionNotFound):
+            agent.remote(worker, "kv/0")
     for server in pair:
-        server.post("/sleep", level=1)
         server.post("/wake_up")
-    check_hand_off(source, target, models.prompt(100))
+    check_hand_off(source, target, prompt)
+
+
+def test_a_hand_off_serves_only_one_request(pair):
+    source, target = pair
+    prompt = models.prompt(100)
+    parameters = prefill(source, prompt)
+    decode(target, prompt, parameters)
+    await_no_blocks_held(source)
+    assert "took its blocks back" in refusal(target, prompt, parameters)
 
 
 def test_a_server_sleeps_only_once_its_blocks_have_been_read(pair):

@@ -2,52 +2,26 @@
 
 import copy
 import itertools
-import logging
 import math
 
 import pytest
 import torch
-from vllm.config import KVTransferConfig
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
-from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.layers.mamba import mamba_utils
 from vllm.v1 import kv_cache_interface as specs
 from vllm.v1.attention.backends.registry import MambaAttentionBackendEnum
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
 from meshrdma.integrations.vllm._kv.connector import MeshConnector
-from tests.integrations.vllm import models
-from tests.integrations.vllm.kv_engines import LAYERS, UNTOUCHED, Engine, cache_config
+from tests.integrations.vllm import kv_engines
+from tests.integrations.vllm.kv_engines import LAYERS, UNTOUCHED, Engine, attention, cache_config
 
 pytestmark = pytest.mark.vllm_ci
 
+config, log = kv_engines.config, kv_engines.log
+
 LENGTH = 150
 Shapes = mamba_utils.MambaStateShapeCalculator
-
-
-@pytest.fixture(scope="module")
-def config(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("model")
-    models.config(architectures=["LlamaForCausalLM"]).save_pretrained(folder)
-    return EngineArgs(
-        model=str(folder),
-        skip_tokenizer_init=True,
-        dtype="float32",
-        enforce_eager=True,
-        max_num_seqs=2,
-        kv_transfer_config=KVTransferConfig(kv_connector="MeshConnector", kv_role="kv_both"),
-    ).create_engine_config()
-
-
-@pytest.fixture
-def log(caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("vllm"), "propagate", True)
-    return caplog
-
-
-def attention(heads=4, tp=1, block=16, kind=specs.FullAttentionSpec, **fields):
-    fields = {"head_size": 8, "dtype": torch.bfloat16} | fields
-    return kind(block_size=block, num_kv_heads=max(heads // tp, 1), **fields)
 
 
 def tokens_of(engine, rank, layer, table):
@@ -158,7 +132,7 @@ def test_an_unknown_packing_moves_only_whole(config, log):
         (attention(), "FLASHINFER", "as FLASHINFER torch.bfloat16"),
         (attention(head_size=16), "FLASH_ATTN", "has the shape (4, 16, 32, 2)"),
         (attention(heads=2), "FLASH_ATTN", "has the shape (2, 16, 16, 2)"),
-        (attention(kind=specs.SlidingWindowSpec, sliding_window=9), "FLASH_ATTN", "only a window"),
+        (attention(kind=specs.SlidingWindowSpec, sliding_window=9), "FLASH_ATTN", "a window cache"),
     ],
 )
 def test_another_cache_on_the_far_side_is_refused_untouched(config, log, spec, backend, cause):

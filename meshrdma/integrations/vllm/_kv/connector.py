@@ -45,7 +45,7 @@ class MeshConnector(KVConnectorBase_V1, SupportsHMA):
             self._agent = agent = meshrdma.start_direct_agent()
             seconds = options.lease_seconds
             self._prefill = Prefill(agent, vllm_config, kv_cache_config, seconds, stats)
-            self._decode = Decode(agent, stats)
+            self._decode = Decode(agent, vllm_config, kv_cache_config, options, stats)
         else:
             rank = get_pp_group().rank_in_group, get_tp_group().rank_in_group
             self._worker = Worker(vllm_config, kv_cache_config, options, rank, stats)

@@ -2,18 +2,22 @@
 
 import collections
 import dataclasses
+import re
 import time
 from typing import Literal
 
 import msgspec
+from vllm.config import VllmConfig
 from vllm.logger import init_logger
+from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.request import Request
 
 from meshrdma import MeshError, PeerAgent, Transfer
 from meshrdma.integrations.vllm._kv.errors import Refused
-from meshrdma.integrations.vllm._kv.hand_off import PARAMETER, HandOff, asks_for, digest_of
+from meshrdma.integrations.vllm._kv.hand_off import PARAMETER, HandOff, Prompt, asks_for
 from meshrdma.integrations.vllm._kv.messages import LoadOrder, Notice, Orders
 from meshrdma.integrations.vllm._kv.metrics import Stats
+from meshrdma.integrations.vllm._kv.options import Options, tokens_left_to_decoder
 
 _log = init_logger("vllm.meshrdma")
 
@@ -43,8 +47,18 @@ class _Offer:
 
 
 class Decode:
-    def __init__(self, agent: PeerAgent, stats: Stats) -> None:
-        self._agent, self._stats = agent, stats
+    def __init__(
+        self,
+        agent: PeerAgent,
+        config: VllmConfig,
+        cache: KVCacheConfig,
+        options: Options,
+        stats: Stats,
+    ) -> None:
+        self._agent, self._config, self._options, self._stats = agent, config, options, stats
+        self._left_to_decoder = tokens_left_to_decoder(config, cache)
+        # Only the id tells an engine of a dense model that it is one of several.
+        self._has_siblings = bool(re.search(r"_dp\d+$", config.kv_transfer_config.engine_id))
         self._claims: dict[str, _Claim] = {}  # by sealed hand-off
         self._claimed: dict[str, str] = {}  # the sealed hand-off of each request
         self._released = collections.OrderedDict[int, None]()  # hashes of sealed hand-offs
@@ -59,12 +73,18 @@ class Decode:
             hand_off = HandOff.unseal(sealed)
             # Another sample of the request has loaded it already, so this one computes whatever
             # the prefix cache lacks.
-            if hash(sealed) in self._released:
+            if _is_sample(request.request_id) and hash(sealed) in self._released:
                 return
             self._claim(request.request_id, sealed, hand_off)
-            tokens = hand_off.tokens
-            if tokens > request.num_prompt_tokens or hand_off.digest != digest_of(request, tokens):
-                raise Refused("kv_transfer_params belongs to another prompt")
+            tokens = hand_off.prompt.tokens
+            Prompt.of(request, min(tokens, request.num_prompt_tokens), self._config).check(
+                hand_off.prompt, compares_checkpoints=self._options.compares_checkpoints
+            )
+            if tokens > request.num_prompt_tokens - self._left_to_decoder:
+                raise Refused(
+                    "the hand-off includes the prompt's last token, which this server must "
+                    "compute; is --disable-hybrid-kv-cache-manager the same on both servers?"
+                )
             self._offers[request.request_id] = _Offer(tokens, sealed)
         except (ValueError, MeshError) as error:
             self._offers[request.request_id] = _Offer(request.num_prompt_tokens, error)
@@ -103,7 +123,9 @@ class Decode:
             self._released[hash(sealed)] = None
             if len(self._released) > _REMEMBERED_RELEASES:
                 self._released.popitem(last=False)
-            self._tell(claim.peer, "release", [claim.id])
+            # Other engines may hold other samples, so such a hand-off is left to expire.
+            if not (self._has_siblings and _is_sample(request_id)):
+                self._tell(claim.peer, "release", [claim.id])
 
     def take_orders(self) -> Orders:
         """Renewals go out only here, so a decoder that has stopped stepping holds nothing."""
@@ -143,3 +165,8 @@ class Decode:
             )
         except MeshError as error:
             report(error)
+
+
+def _is_sample(request_id: str) -> bool:
+    """vLLM splits a request with `n > 1` into requests whose ids begin with their index."""
+    return bool(re.match(r"\d+_", request_id))

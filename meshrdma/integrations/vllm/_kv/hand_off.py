@@ -1,6 +1,5 @@
 """The hand-off that travels in `kv_transfer_params`, through routers and clients."""
 
-import array
 import base64
 import hashlib
 import hmac
@@ -8,6 +7,7 @@ from typing import Annotated, Any, Self
 
 import msgspec
 import torch
+from vllm.config import VllmConfig
 from vllm.v1.request import Request
 
 from meshrdma.integrations.vllm._kv.errors import Refused
@@ -16,14 +16,49 @@ PARAMETER = "meshrdma"
 _SIGNATURE_BYTES = 32
 
 
+class Prompt(msgspec.Struct, frozen=True, array_like=True, forbid_unknown_fields=True):
+    """All of a request that decides the KV cache of its first tokens.
+
+    Unless it is compared, a decoder may keep another prompt's KV cache in its prefix cache.
+    """
+
+    tokens: Annotated[int, msgspec.Meta(gt=0)]
+    text: bytes
+    media: bytes | None  # None if this server does not hash its media
+    adapter_path: bytes
+
+    @classmethod
+    def of(cls, request: Request, tokens: int, config: VllmConfig) -> Self:
+        adapter = request.lora_request
+        text = _digest([adapter and adapter.lora_name, request.all_token_ids[:tokens]])
+        if request.prompt_embeds is not None:
+            embeds = request.prompt_embeds[:tokens].contiguous().view(torch.uint8)
+            text = _digest([text, embeds.numpy().data.cast("B")])
+        settings, media = config.model_config.multimodal_config, None
+        if (
+            not settings
+            or settings.mm_processor_cache_gb
+            or config.cache_config.enable_prefix_caching
+        ):
+            media = _digest(
+                [it.identifier for it in request.mm_features if it.mm_position.offset < tokens]
+            )
+        return cls(tokens, text, media, _digest(adapter and adapter.lora_path))
+
+    def check(self, theirs: Self, *, compares_checkpoints: bool) -> None:
+        if self.text != theirs.text or (self.media and theirs.media and self.media != theirs.media):
+            raise Refused("kv_transfer_params belongs to another prompt")
+        if compares_checkpoints and self.adapter_path != theirs.adapter_path:
+            raise Refused("the prefill server has loaded this LoRA adapter from another path")
+
+
 class HandOff(msgspec.Struct, frozen=True, array_like=True, forbid_unknown_fields=True):
     """The blocks that a prefill server keeps for one request."""
 
     id: Annotated[str, msgspec.Meta(max_length=32)]
     contact: str  # of the prefill server's scheduler
     seconds: Annotated[float, msgspec.Meta(gt=0)]  # how long it lasts without a renewal
-    tokens: Annotated[int, msgspec.Meta(gt=0)]
-    digest: bytes  # of those first tokens of the prompt
+    prompt: Prompt
     tables: list[list[int]]  # one for each cache group
     leases: list[str]  # one for each shard of the manifest
 
@@ -56,19 +91,5 @@ def asks_for(request: Request, flag: str) -> bool:
     return isinstance(parameters, dict) and bool(parameters.get(flag))
 
 
-def digest_of(request: Request, tokens: int) -> bytes:
-    """Hash all that decides the KV cache of a prompt's first tokens.
-
-    Without this check, a decoder would keep another prompt's KV cache in its prefix cache.
-    """
-    media = [
-        (it.identifier, it.mm_position.offset)
-        for it in request.mm_features
-        if it.mm_position.offset < tokens
-    ]
-    adapter = request.lora_request and request.lora_request.lora_name
-    digest = hashlib.sha256(msgspec.msgpack.encode((tokens, adapter, media)))
-    digest.update(array.array("q", request.all_token_ids[:tokens]))
-    if request.prompt_embeds is not None:
-        digest.update(request.prompt_embeds[:tokens].contiguous().view(torch.uint8).numpy())
-    return digest.digest()
+def _digest(value: object) -> bytes:
+    return hashlib.sha256(msgspec.msgpack.encode(value)).digest()

@@ -6,10 +6,13 @@ from pathlib import Path
 from typing import Self
 
 import msgspec
+import numpy as np
+import numpy.typing as npt
 import vllm
 from vllm.config import VllmConfig
 
 import meshrdma
+from meshrdma.integrations.vllm import _loaded
 from meshrdma.integrations.vllm._kv.errors import Refused
 
 _SETTINGS = (
@@ -22,6 +25,7 @@ _SETTINGS = (
 )
 _SAMPLES_PER_FILE = 64
 _SAMPLE_BYTES = 1024
+_VERSION_BYTES = 2048
 
 
 class Identity(msgspec.Struct, frozen=True):
@@ -52,20 +56,32 @@ class Identity(msgspec.Struct, frozen=True):
         name = f"{model.model}@{revision}" if revision else model.model
         return cls(plain, name, _sample_weights(Path(model.model)))
 
-    def check(self, theirs: Self, *, compares_checkpoints: bool) -> None:
+    def check(self, theirs: Self) -> None:
         for name, here in self.facts.items():
             if (there := theirs.facts.get(name)) != here:
                 raise Refused(f"the prefill server's {name} is {there}, but this one's is {here}")
-        if self.checkpoint and theirs.checkpoint:
+
+    def check_weights(self, theirs: Self, their_version: npt.NDArray[np.uint8]) -> None:
+        """`their_version` is what `loaded_version` has returned on the prefill server."""
+        version = their_version.tobytes().rstrip(b"\0").decode(errors="replace")
+        if version or _loaded.version:
+            is_same = np.array_equal(their_version, loaded_version())
+        elif self.checkpoint and theirs.checkpoint:
             is_same = self.checkpoint == theirs.checkpoint
         else:
             is_same = self.model == theirs.model
-        if compares_checkpoints and not is_same:
+        if not is_same:
             raise Refused(
-                f"the prefill server has another model ({theirs.model!r}) than this one "
-                f"({self.model!r}); if their weights are equal after all, set "
+                f"the prefill server has another model ({version or theirs.model}) than this one "
+                f"({_loaded.version or self.model}); to use its KV cache anyway, set "
                 "enforce_handshake_compat to false in this server's kv_connector_extra_config"
             )
+
+
+def loaded_version() -> npt.NDArray[np.uint8]:
+    """Return the name of this worker's published weights, at a size that never changes."""
+    text = _loaded.version.encode()[:_VERSION_BYTES].ljust(_VERSION_BYTES, b"\0")
+    return np.frombuffer(text, np.uint8)
 
 
 def _sample_weights(folder: Path) -> str | None:

@@ -35,7 +35,7 @@ class Load:
             return self.is_cancelled
         if not self.transfer.done():
             return False
-        self.error = self.error or self.transfer.exception()
+        self.error = self.error or self.transfer.exception() or self._other_weights(self.transfer)
         if self.error is None or self.is_cancelled:
             return True
         if not isinstance(self.error, LeaseExpired | Refused):
@@ -46,6 +46,13 @@ class Load:
             self._source = self._sources.get(self._contact)
             return self.poll()
         return True
+
+    def _other_weights(self, transfer: Transfer) -> Refused | None:
+        try:
+            self._sources.check_weights(self._route, transfer.wait()[-1])
+        except Refused as refusal:
+            return refusal
+        return None
 
     def _start(self) -> None:
         # Whatever goes wrong with one request must fail that request and not the engine. The
@@ -64,6 +71,8 @@ class Load:
                         lease=read.lease,
                     )
                 )
+            started.append(route.version.read())
+            self._route = route
         except Exception as error:  # noqa: BLE001
             self.error = error
         self.transfer = self._agent.join(started)

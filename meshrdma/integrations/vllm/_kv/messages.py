@@ -15,6 +15,8 @@ from meshrdma.integrations.vllm._kv.pages import Layer
 
 # The name under which a scheduler's agent registers its server's manifest.
 MANIFEST = "manifest"
+# The name under which a worker's agent registers the version of its weights.
+VERSION = "version"
 
 # A worker's rank in its pipeline, and its rank in its tensor-parallel group.
 Rank = tuple[int, int]

@@ -78,5 +78,15 @@ def check_supported(config: VllmConfig, cache: specs.KVCacheConfig) -> None:
                 raise _unsupported("a KV cache that compresses several tokens into one state")
 
 
+def tokens_left_to_decoder(config: VllmConfig, cache: specs.KVCacheConfig) -> int:
+    """Return how many of a prompt's last tokens a hand-off must leave out.
+
+    A decoder computes the last token itself. A state must not include that token yet, and a window
+    must not have moved past what it attends to. Some drafters need more tokens.
+    """
+    keeps_all = all(specs.is_full_attention_spec(it.kv_cache_spec) for it in cache.kv_cache_groups)
+    return max(int(not keeps_all), int(config.num_prefill_lookahead_tokens) - 1)
+
+
 def _unsupported(what: str) -> ValueError:
     return ValueError(f"MeshConnector does not support {what}")

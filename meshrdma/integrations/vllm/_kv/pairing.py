@@ -65,10 +65,10 @@ def _check(name: str, local: Layer, remote: Layer) -> None:
         raise Refused(
             f"the prefill server packs {name} as {remote.packing}, but this one as {local.packing}"
         )
-    if remote.kind == "window" and local.kind != "window":
+    if remote.kind != local.kind:
         raise Refused(
-            f"the prefill server keeps only a window of {name}, but this one keeps every token; "
-            "--disable-hybrid-kv-cache-manager must be the same on both"
+            f"the prefill server has a {remote.kind} cache for {name}, and this one a {local.kind} "
+            "cache; --disable-hybrid-kv-cache-manager must be the same on both"
         )
     # A larger block would begin with tokens that the prefill server has dropped, and would then
     # enter the prefix cache half empty.

@@ -10,11 +10,11 @@ import msgspec
 import numpy as np
 from vllm.config import VllmConfig
 from vllm.logger import init_logger
-from vllm.v1.kv_cache_interface import KVCacheConfig, is_full_attention_spec
+from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.request import Request, RequestStatus
 
 from meshrdma import PeerAgent
-from meshrdma.integrations.vllm._kv.hand_off import PARAMETER, HandOff, asks_for, digest_of
+from meshrdma.integrations.vllm._kv.hand_off import PARAMETER, HandOff, Prompt, asks_for
 from meshrdma.integrations.vllm._kv.identity import Identity
 from meshrdma.integrations.vllm._kv.messages import (
     MANIFEST,
@@ -26,6 +26,7 @@ from meshrdma.integrations.vllm._kv.messages import (
     Rank,
 )
 from meshrdma.integrations.vllm._kv.metrics import Stats
+from meshrdma.integrations.vllm._kv.options import tokens_left_to_decoder
 
 _log = init_logger("vllm.meshrdma")
 
@@ -50,10 +51,7 @@ class Prefill:
     ) -> None:
         self._agent, self._config, self._seconds, self._stats = agent, config, lease_seconds, stats
         self._key = secrets.token_bytes(32)
-        # A decoder computes the prompt's last token itself. A state must not include that token
-        # yet, and a window must not have moved past what it attends to. Some drafters need more.
-        keeps_all = all(is_full_attention_spec(it.kv_cache_spec) for it in cache.kv_cache_groups)
-        self._left_to_decoder = max(int(not keeps_all), config.num_prefill_lookahead_tokens - 1)
+        self._left_to_decoder = tokens_left_to_decoder(config, cache)
         self._accepted: set[str] = set()
         self._spare: dict[Rank, collections.deque[str]] = {}
         self._leases_taken = 0
@@ -62,6 +60,11 @@ class Prefill:
         self._ended: list[_Kept] = []
 
     def publish(self, greetings: dict[Rank, Greeting]) -> None:
+        if not all(isinstance(it, Greeting) for it in greetings.values()):
+            raise ValueError(
+                "MeshConnector does not support a MultiConnector in which an earlier connector, "
+                "such as NixlConnector, has a handshake too"
+            )
         ranks = sorted(greetings)
         self._spare = {it: collections.deque(greetings[it].leases) for it in ranks}
         shards = [greetings[it].shard for it in ranks]
@@ -96,13 +99,11 @@ class Prefill:
             return False, parameters
         leases = {rank: spare.popleft() for rank, spare in self._spare.items()}
         self._leases_taken += 1
-        tokens = request.num_prompt_tokens
         hand_off = HandOff(
             id=secrets.token_urlsafe(16),
             contact=self._agent.contact,
             seconds=self._seconds,
-            tokens=tokens,
-            digest=digest_of(request, tokens),
+            prompt=Prompt.of(request, request.num_prompt_tokens, self._config),
             tables=list(tables),
             leases=list(leases.values()),
         )

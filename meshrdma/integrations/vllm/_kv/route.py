@@ -12,6 +12,7 @@ import torch
 from meshrdma import RemoteTensor, RemoteTensors
 from meshrdma.integrations.vllm._kv.errors import Refused
 from meshrdma.integrations.vllm._kv.hand_off import HandOff
+from meshrdma.integrations.vllm._kv.identity import Identity
 from meshrdma.integrations.vllm._kv.messages import LoadOrder
 from meshrdma.integrations.vllm._kv.pages import TOKEN_AXIS, View
 from meshrdma.integrations.vllm._kv.pairing import Channel, Side
@@ -34,6 +35,8 @@ class Route:
     """All that one worker needs in order to read from one prefill server."""
 
     key: bytes
+    identity: Identity
+    version: RemoteTensor  # It changes with each update of the weights, so each load reads it.
     channels: dict[Channel, list[tuple[View, View]]]
     local_regions: Mapping[str, torch.Tensor]
     remote_regions: dict[tuple[int, str], RemoteTensor]  # by source and name

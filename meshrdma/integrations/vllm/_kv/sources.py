@@ -4,12 +4,14 @@ import collections
 from collections.abc import Generator, Mapping
 
 import msgspec
+import numpy as np
+import numpy.typing as npt
 import torch
 
 from meshrdma import PeerAgent, Transfer
 from meshrdma.integrations.vllm._kv.errors import Refused
 from meshrdma.integrations.vllm._kv.identity import Identity
-from meshrdma.integrations.vllm._kv.messages import MANIFEST, Manifest, Shard
+from meshrdma.integrations.vllm._kv.messages import MANIFEST, VERSION, Manifest, Shard
 from meshrdma.integrations.vllm._kv.options import Options
 from meshrdma.integrations.vllm._kv.pairing import pair
 from meshrdma.integrations.vllm._kv.route import Route
@@ -65,6 +67,10 @@ class Sources:
         self._by_contact.move_to_end(contact)
         return self._by_contact[contact]
 
+    def check_weights(self, route: Route, version: npt.NDArray[np.uint8]) -> None:
+        if self._options.compares_checkpoints:
+            self._identity.check_weights(route.identity, version)
+
     def forget(self, contact: str, source: Source) -> None:
         if self._by_contact.get(contact) is source:
             del self._by_contact[contact]
@@ -79,15 +85,15 @@ class Sources:
             manifest = msgspec.msgpack.decode(read.wait(), type=Manifest)
         except msgspec.DecodeError as error:
             raise Refused(f"the prefill server runs another meshrdma version: {error}") from error
-        self._identity.check(
-            manifest.identity, compares_checkpoints=self._options.compares_checkpoints
-        )
+        self._identity.check(manifest.identity)
         channels = pair(self._own, manifest.shards)
         needed = {(it.source, there.region) for it in channels for _, there in channels[it]}
-        lookups = {}
-        for source, region in needed:
+        version, lookups = (min(needed)[0], VERSION), {}
+        for source, region in *needed, version:
             alias = agent.connect_to(manifest.shards[source].contact).peer_alias
             lookups[source, region] = agent.remote_async(alias, region, timeout=agent.timeout)
         yield from lookups.values()
         found = {key: lookup.wait() for key, lookup in lookups.items()}
-        return Route(manifest.key, channels, self._regions, found)
+        return Route(
+            manifest.key, manifest.identity, found[version], channels, self._regions, found
+        )

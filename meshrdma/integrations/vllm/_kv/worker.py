@@ -13,9 +13,10 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 import meshrdma
 from meshrdma.integrations.vllm._kv.describe import describe, layer_specs
 from meshrdma.integrations.vllm._kv.errors import Refused
-from meshrdma.integrations.vllm._kv.identity import Identity
+from meshrdma.integrations.vllm._kv.identity import Identity, loaded_version
 from meshrdma.integrations.vllm._kv.loads import Load
 from meshrdma.integrations.vllm._kv.messages import (
+    VERSION,
     Greeting,
     LoadOrder,
     NewLeases,
@@ -43,6 +44,8 @@ class Worker:
         self._specs = layer_specs(cache)
         self._zeroes_blocks = cache.needs_kv_cache_zeroing
         self._agent = meshrdma.start_direct_agent()
+        self._version = loaded_version().copy()
+        self._agent.register_tensor(VERSION, self._version, "r")
         self._is_registered = False
         self._leases: dict[str, meshrdma.Lease] = {}
         self._unreported_leases: list[str] = []
@@ -78,6 +81,8 @@ class Worker:
         return Greeting(self._shard, self._lend(steps * self._config.scheduler_config.max_num_seqs))
 
     def obey(self, orders: Orders) -> None:
+        # A step follows each update of the weights before any hand-off does.
+        self._version[:] = loaded_version()
         for order in orders.loads:
             if self._zeroes_blocks:
                 self._zero_last_blocks(order)
@@ -107,7 +112,9 @@ class Worker:
             elif load.transfer is not None:
                 self._stats.add("load_time_seconds", time.perf_counter() - load.began)
                 self._stats.add("xfer_time_seconds", load.transfer.duration or 0)
-                self._stats.add("bytes_transferred", load.transfer.nbytes or 0)
+                self._stats.add(
+                    "bytes_transferred", (load.transfer.nbytes or 0) - self._version.nbytes
+                )
         return results
 
     def take_new_leases(self) -> NewLeases | None:
