@@ -5,19 +5,18 @@ import os
 import platform
 import re
 import subprocess
-import tomllib
 from collections.abc import Collection
 from pathlib import Path
 
 import psutil
 
+import meshrdma
+
 from .environment import NIXL, OTHER_PEERS, TORCH
-from .paths import ROOT
 
 
 def describe(families: Collection[str], rounds: int) -> dict[str, str]:
-    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    versions = [f"meshrdma {project['version']}", f"Python {platform.python_version()}"]
+    versions = [f"meshrdma {meshrdma.__version__}", f"Python {platform.python_version()}"]
     versions += [requirement.replace("==", " ") for requirement in (NIXL, *OTHER_PEERS, TORCH)]
     if "perftest" in families:
         query = ["dpkg-query", "--show", "--showformat=${Package} ${Version}", "perftest"]

@@ -85,4 +85,5 @@ TRANSFERS = {case.name: case for case in (*ON_SAME_HOST, *PAGED, STRIPED_READ)}
 
 IDLE = "idle"
 MESH = "mesh"
-NAMES = (*TRANSFERS, IDLE, MESH)
+VLLM = "vllm"
+NAMES = (*TRANSFERS, IDLE, MESH, VLLM)

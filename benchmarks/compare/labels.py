@@ -29,6 +29,12 @@ GROUPS = {
         "perftest": "perftest",
     },
     "Eight agents in one process": {"meshrdma-mesh": "meshrdma, mesh", "dlslime-mesh": "DLSlime"},
+    "Between two vLLM servers": {
+        "vllm-mesh-tcp": "MeshConnector, tcp",
+        "vllm-nixl-tcp": "NixlConnector, TCP",
+        "vllm-mesh-local": "MeshConnector, local",
+        "vllm-nixl-local": "NixlConnector, same host",
+    },
 }
 CONTENDERS = {name: label for group in GROUPS.values() for name, label in group.items()}
 
@@ -57,6 +63,8 @@ METRICS = {
     "cable-2-share": Metric("second cable", "%"),
     "mesh-up": Metric("start to last read", "ms"),
     "mesh-down": Metric("shutdown", "ms"),
+    "vllm-transfer": Metric("transfer of a 1,024-token prompt", "ms"),
+    "vllm-first-token": Metric("the decoder's first token", "ms"),
 }
 
 

@@ -79,6 +79,15 @@ MESHES = (
     Entry("dlslime-mesh", (), service=services.dlslime_ctrl),
 )
 
+_MESH_CONNECTOR, _NIXL_CONNECTOR = {"connector": "MeshConnector"}, {"connector": "NixlConnector"}
+CONNECTORS = (
+    Entry("vllm-mesh-tcp", (), env={"MESHRDMA_TRANSPORTS": "tcp"}, options=_MESH_CONNECTOR),
+    Entry("vllm-nixl-tcp", (), env=_UCX_TCP, options=_NIXL_CONNECTOR),
+    Entry("vllm-nixl-tcp", (), "tuned", env=_UCX_TCP_TUNED, options=_NIXL_CONNECTOR),
+    Entry("vllm-mesh-local", (), options=_MESH_CONNECTOR),
+    Entry("vllm-nixl-local", (), env=_UCX, options=_NIXL_CONNECTOR),
+)
+
 ONE_CABLE = _meshrdma(
     "rdma", "rdma", (TINY_READ, MIB_READ), devices={"initiator": "rxe0", "target": "rxe1"}
 )
@@ -95,7 +104,7 @@ READV_FLOOR = "floors-readv"
 MEMCPY_FLOOR = "floors-memcpy"
 
 ON_HOST = (
-    *dict.fromkeys(entry.contender for entry in (*PAIRS, *MESHES)),
+    *dict.fromkeys(entry.contender for entry in (*PAIRS, *MESHES, *CONNECTORS)),
     *(TCP_FLOOR, READV_FLOOR, MEMCPY_FLOOR),
 )
 IN_GUEST = (ONE_CABLE.contender, TWO_CABLES.contender, PERFTEST)

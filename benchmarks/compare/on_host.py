@@ -1,11 +1,16 @@
-"""The rounds that run on the machine itself: tcp, same host, the floors and the mesh."""
+"""The rounds that run on the machine itself: tcp, same host, the floors, the mesh and vLLM."""
 
+import json
+import os
+import subprocess
+import tempfile
 from collections.abc import Collection
 
 from benchmarks import floors
 
 from . import driver, lineup
-from .cases import IDLE, MESH, ON_SAME_HOST, TINY_READ, Case
+from .cases import IDLE, MESH, ON_SAME_HOST, TINY_READ, VLLM, Case
+from .paths import ROOT, WITH_VLLM
 from .results import Results, announce
 
 
@@ -28,6 +33,20 @@ def run(results: Results, contenders: Collection[str], cases: Collection[str], r
             if entry.contender in contenders and MESH in cases:
                 announce(number, entry.contender)
                 results.add(entry.contender, driver.measure_mesh(entry))
+        for entry in lineup.CONNECTORS:
+            if entry.contender in contenders and VLLM in cases:
+                announce(number, f"{entry.contender} ({entry.setting})")
+                results.add(entry.contender, _measure_connector(entry), entry.setting)
+
+
+def _measure_connector(entry: lineup.Entry) -> dict[str, float]:
+    with tempfile.NamedTemporaryFile("r") as output:
+        module = f"{__package__}.vllm_servers"
+        command = [WITH_VLLM, "python", "-m", module, entry.options["connector"], output.name]
+        environment = {**os.environ, **entry.env}
+        subprocess.run(command, cwd=ROOT, env=environment, stdout=2, check=True, timeout=900)
+        figures: dict[str, float] = json.load(output)
+        return figures
 
 
 def _run_pair(results: Results, entry: lineup.Entry, cases: list[Case], *, idle: bool) -> None:

@@ -65,6 +65,10 @@ TARGETS = (
     Target("meshrdma-rdma", "read-1MiB", ("perftest",), 0.9),
     Target("meshrdma-mesh", "mesh-up", ("dlslime-mesh",), 5),
     Target("meshrdma-mesh", "mesh-down", ("dlslime-mesh",), 30),
+    Target("vllm-mesh-tcp", "vllm-transfer", ("vllm-nixl-tcp",), 0.5, bounds_time=True),
+    Target("vllm-mesh-tcp", "vllm-first-token", ("vllm-nixl-tcp",), 1, bounds_time=True),
+    Target("vllm-mesh-local", "vllm-transfer", ("vllm-nixl-local",), 1, bounds_time=True),
+    Target("vllm-mesh-local", "vllm-first-token", ("vllm-nixl-local",), 1, bounds_time=True),
 )
 
 # Both cables must carry a striped read. Probes alone put a few bytes on each, so ask for a share.
