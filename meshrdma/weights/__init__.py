@@ -23,7 +23,7 @@ from meshrdma.weights._packing import check_dtype
 from meshrdma.weights._progress import Progress
 from meshrdma.weights._snapshot import Snapshot
 from meshrdma.weights._sources import Sources
-from meshrdma.weights._tensors import ShardedTensor
+from meshrdma.weights._tensors import ShardedTensor, share_in
 
 __all__ = [
     "Fetched",
@@ -186,12 +186,18 @@ def fetch(
     timeout: float | None = None,
     offer: bool = False,
     progress: Progress = False,
+    rank: int = 0,
+    world_size: int | None = None,
 ) -> Transfer:
     """Do the first half of `pull` in the background. The transfer's result is a `Fetched`.
 
     It touches no tensor of the caller's, so a model can go on serving meanwhile. `like` is the
     module or mapping that the version will be applied to, and limits the fetch to the share that
-    it needs. The other arguments are as for `pull`.
+    it needs. It may also be a list of `ShardedTensor` objects, from a snapshot of any version with
+    the same shapes.
+
+    The ranks of one reader give their `rank` and the `world_size`. Their offers together then keep
+    the version available, as an offer of every tensor does. The other arguments are as for `pull`.
 
     Example:
         >>> model = {"w": np.zeros((2, 2))}
@@ -199,12 +205,17 @@ def fetch(
         >>> fetching.wait().apply(model).version
         1
     """
-    _destination.check_type(like)
+    if not isinstance(like, list):
+        _destination.check_type(like)
+    if world_size is not None:
+        world_size = check_integer("world_size", world_size, 1, _MOST_RANKS)
+    rank = check_integer("rank", rank, 0, (world_size or 1) - 1)
     channel, number, seconds = _channel_of(agent, name), _number(version), _seconds(agent, timeout)
-    wants_of = _destination.share_of(like)
+    wants_of = share_in(like) if isinstance(like, list) else _destination.share_of(like)
 
     def work(stop: threading.Event) -> Fetched:
         with contextlib.closing(Sources(channel, number, seconds, stop)) as sources:
+            sources.rank_in_world = rank, world_size
             wants = wants_of(sources.version)
             staged = _staging.stage(
                 sources, wants, list, progress, verify=bool(verify), offer=bool(offer)

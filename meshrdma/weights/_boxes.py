@@ -48,6 +48,17 @@ def cut(shards: Iterable[Shard], wanted: Ranges) -> Iterator[Piece]:
             yield Piece(shard, tuple(map(shifted, chosen, start)), positions)
 
 
+def joined(spans: Iterable[range]) -> list[range]:
+    """Return the spans in order, with those that overlap or touch made one."""
+    result: list[range] = []
+    for span in sorted(spans, key=lambda it: it.start):
+        if result and span.start <= result[-1].stop:
+            result[-1] = range(result[-1].start, max(result[-1].stop, span.stop))
+        else:
+            result.append(span)
+    return result
+
+
 def shifted(indexes: range, start: int) -> range:
     return range(indexes.start - start, indexes.stop - start, indexes.step)
 

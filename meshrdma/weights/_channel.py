@@ -53,7 +53,7 @@ class Channel:
     # Finding versions
 
     def versions(self, *, also: Listed) -> list[Listed]:
-        """List the versions. `also` gets its offers even if it can no longer be read whole."""
+        """List the versions. `also` gets its offers even if it is no longer available."""
         publishers, offers = self._directory.publishers()[0], self._directory.offers()
         its_offers = [(peer, offer) for peer, offer in offers.items() if offer.id == also.id]
         return [also._replace(parts=[], offers=its_offers), *list_versions(publishers, offers)]
@@ -150,8 +150,16 @@ class Channel:
         with self.lock:
             if self._offer is not None and self._offer[1] is store:
                 record = structs.replace(self._offer[0], is_complete=True, is_whole=is_whole)
-                self._offer = record, store
+                self._offer, store.record = (record, store), record
                 self._directory.set_offer(record)
+
+    def offer_again(self, store: Store, record: Offer) -> Store:
+        """Return the store that now serves the memory of an earlier, complete offer."""
+        if self.offered(record.id) is not store:
+            store = store.twin()
+            store.record = structs.replace(record, prefix=store.prefix)
+            self.offer(store.record, store)
+        return store
 
     def abandon_offer(self, store: Store) -> None:
         """Withdraw the offer of a fetch that has failed, without hiding that failure."""

@@ -29,7 +29,7 @@ def check_type(into: Any) -> None:
 def share_of(like: Any) -> Callable[[Version], Wants]:
     """Note the boxes of a model now, on its owner's thread. The result says what it needs later."""
     if like is None or not (isinstance(like, Mapping) or _modules.is_module(like)):
-        return lambda version: dict.fromkeys(version.catalogue.keys)
+        return lambda version: dict.fromkeys(version.catalogue.keys).items()
     state = _modules.state_dict_of(like)
     buffers = _modules.transient_buffers(like, on_meta=True) if _modules.is_module(like) else {}
     tensors, tree = _tree.flatten(state)
@@ -47,11 +47,11 @@ def share_of(like: Any) -> Callable[[Version], Wants]:
         nested = version.catalogue.keys if tree and not _modules.is_module(like) else ()
         extra = (key for key in _tree.tensors_in(version.tree) if "_extra_state" in key)
         wants = dict.fromkeys([*nested, *extra]) | wants
-        return {
-            key: box if box and len(box) == len(published[key][0].kind.shape) else None
+        return [
+            (key, box if box and len(box) == len(published[key][0].kind.shape) else None)
             for key, box in wants.items()
             if key in published
-        }
+        ]
 
     return wants_of
 
@@ -107,7 +107,7 @@ class Destination:
     def release(self) -> None:
         _state.release(it.local for it in self.targets)
 
-    def wants(self) -> dict[str, Ranges | None]:
+    def wants(self) -> Wants:
         targets = [it for it in self.targets if it.twin is None]
         wants: dict[str, Ranges | None] = {it.key: None for it in targets if it.key and it.plain}
         for target in (it for it in targets if not it.plain):
@@ -115,7 +115,7 @@ class Destination:
             is_all = target.local.memory.shape == target.local.shape
             box = None if is_all else target.box
             wants[target.key] = box if wants.get(target.key, box) == box else None
-        return wants | dict.fromkeys(self.new_keys)
+        return (wants | dict.fromkeys(self.new_keys)).items()
 
     def probes(self) -> Probes:
         return [

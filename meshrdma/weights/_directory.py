@@ -5,6 +5,7 @@ a new version are not woken by each other's offers.
 """
 
 import collections
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import msgspec
@@ -53,12 +54,14 @@ class Offer(Struct, frozen=True):
     order: int
     prefix: str
     share: str  # It is equal for readers that want the same chunks.
-    is_whole: bool  # It wants every chunk.
-    is_complete: bool  # It has all that it wants.
+    rank: int = 0
+    world_size: int | None = None  # The offers of so many ranks together keep the version.
+    is_whole: bool = False  # It wants every chunk.
+    is_complete: bool = False  # It has all that it wants.
 
 
 class Listed(NamedTuple):
-    """A version that can be read whole, and who holds it."""
+    """A version that is available, and who holds it."""
 
     number: int
     id: str
@@ -91,8 +94,19 @@ class Directory:
         return msgspec.convert(found.by_peer, dict[str, Offer])
 
 
+def keepers(offers: Iterable[Offer]) -> list[Offer]:
+    """Return the offers that keep their versions available, alone or with their other ranks."""
+    complete = [it for it in offers if it.is_complete]
+    ranks = collections.defaultdict(set)
+    for offer in complete:
+        ranks[offer.id, offer.world_size].add(offer.rank)
+    return [
+        it for it in complete if it.is_whole or len(ranks[it.id, it.world_size]) == it.world_size
+    ]
+
+
 def list_versions(publishers: dict[str, Publisher], offers: dict[str, Offer]) -> list[Listed]:
-    """Return the versions that can be read whole, in the order in which they were published."""
+    """Return the available versions, in the order in which they were published."""
     attempts = collections.defaultdict[object, list[tuple[str, Part]]](list)
     for peer, publisher in publishers.items():
         for part in publisher.parts:
@@ -111,9 +125,8 @@ def list_versions(publishers: dict[str, Publisher], offers: dict[str, Offer]) ->
             versions[id] = twin._replace(
                 order=max(twin.order, first.order), parts=twin.parts + parts
             )
-    for offer in offers.values():
-        if offer.is_whole and offer.is_complete:
-            versions.setdefault(offer.id, Listed(offer.number, offer.id, offer.order, [], []))
+    for offer in keepers(offers.values()):
+        versions.setdefault(offer.id, Listed(offer.number, offer.id, offer.order, [], []))
     for peer, offer in offers.items():
         if offer.id in versions:
             versions[offer.id].offers.append((peer, offer))

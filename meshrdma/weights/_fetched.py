@@ -55,7 +55,7 @@ class Fetched(Tensors):
 
     def __init__(self, channel: Channel, staged: Staged, sources: dict[str, int]) -> None:
         super().__init__(staged.version)
-        self._sources = sources
+        self._channel, self._sources = channel, sources
         self._staged: Staged | None = staged
         self._worker = Worker(channel.agent)
 
@@ -85,6 +85,21 @@ class Fetched(Tensors):
             return self._apply(destination)
         finally:
             destination.release()
+
+    def offer(self) -> None:
+        """Offer this copy again, in place of a later offer or after a later fetch has failed.
+
+        It must have been fetched with `offer=True`.
+
+        Example:
+            >>> fetched = weights.fetch(agent, "policy", offer=True).wait()
+            >>> weights.unpublish(agent, "policy")
+            >>> fetched.offer()
+        """
+        staged = self._open()
+        if (record := staged.store.record) is None:
+            raise ValueError("this copy was never offered; fetch it with offer=True")
+        staged.store = self._channel.offer_again(staged.store, record)
 
     def close(self) -> None:
         """Let the next fetch reuse the memory. An offer of the version goes on.

@@ -1,7 +1,9 @@
 """A torch tensor that has no data until it is used. Only a caller of `lazy` imports this module."""
 
+from collections.abc import Callable
 from typing import Any
 
+import numpy
 import torch
 from torch.utils._pytree import tree_map_only
 
@@ -15,12 +17,13 @@ class LazyTensor(torch.Tensor):
     reads it into a new tensor first."""
 
     _view: Any  # a ShardedTensor
+    _record: Callable[[Any], object] | None  # If there is one, it is called in place of a read.
 
     @staticmethod
-    def __new__(cls, view: Any) -> "LazyTensor":
+    def __new__(cls, view: Any, record: Callable[[Any], object] | None) -> "LazyTensor":
         dtype = dtypes.from_name(dtypes.name_of(view.dtype), "torch")
         self = torch.Tensor._make_wrapper_subclass(cls, view.shape, dtype=dtype)
-        self._view = view
+        self._view, self._record = view, record
         return self
 
     def __repr__(self) -> str:  # type: ignore[override]
@@ -35,11 +38,19 @@ class LazyTensor(torch.Tensor):
         return self._read().tolist()
 
     def _read(self) -> torch.Tensor:
+        if self._record is not None:
+            self._record(self._view)
+            # numpy's zeros take no memory until they are written.
+            zeros = torch.from_numpy(numpy.zeros(self.nbytes, numpy.uint8))
+            return zeros.view(self.dtype).view(self.shape)
         tensor: torch.Tensor = self._view.read(torch.empty(self.shape, dtype=self.dtype)).wait()
         return tensor
 
     def _along(self, dim: int, index: int | slice) -> "LazyTensor":
-        return LazyTensor(self._view[(*[slice(None)] * (dim % self.ndim), index)])
+        return self._at(*[slice(None)] * (dim % self.ndim), index)
+
+    def _at(self, *index: int | slice | None) -> "LazyTensor":
+        return LazyTensor(self._view[index], self._record)
 
     def _split(self, sizes: int | list[int], dim: int = 0) -> list["LazyTensor"]:
         meta = torch.empty(self.shape[dim], device="meta").split(sizes)  # type: ignore[no-untyped-call]
@@ -52,6 +63,9 @@ class LazyTensor(torch.Tensor):
         return self._along(dim, slice(start, end, step))
 
     def _copy_to(self, target: torch.Tensor) -> torch.Tensor:
+        if self._record is not None:
+            self._record(self._view)
+            return target
         is_plain = type(target) in (torch.Tensor, torch.nn.Parameter)
         if is_plain and target.is_meta:
             return target
@@ -74,8 +88,10 @@ class LazyTensor(torch.Tensor):
 
 
 _VIEWS: dict[Any, Any] = {
-    _aten.alias.default: lambda it: LazyTensor(it._view),
-    _aten.detach.default: lambda it: LazyTensor(it._view),
+    _aten.alias.default: LazyTensor._at,
+    _aten.detach.default: LazyTensor._at,
+    _aten.unbind.int: lambda it, dim=0: [it._along(dim, at) for at in range(it.shape[dim])],
+    _aten.unsqueeze.default: lambda it, dim: it._at(*[slice(None)] * (dim % (it.ndim + 1)), None),
     _aten.select.int: LazyTensor._along,
     _aten.slice.Tensor: LazyTensor._slice,
     _aten.narrow.default: lambda it, dim, start, size: it._slice(dim, start, start + size or None),

@@ -223,7 +223,8 @@ class ChunkRead:
                     f"{keys}; it may have changed tensors that it serves in place"
                 )
         if isinstance(self._error, RegionNotFound | StaleRegion | None):
-            return self._sources.unavailable("its holders have withdrawn it")
+            keys = self._version.catalogue.keys_with(self._ids[left])
+            return self._sources.unavailable(f"its holders lack or have withdrawn some of {keys}")
         return self._sources.unavailable(self._error)
 
 

@@ -18,7 +18,7 @@ from meshrdma._errors import (
 )
 from meshrdma.weights._catalogue import Version
 from meshrdma.weights._channel import Channel
-from meshrdma.weights._directory import Listed, Offer, Part
+from meshrdma.weights._directory import Listed, Offer, Part, keepers
 from meshrdma.weights._holders import Holder, OwnHolder
 from meshrdma.weights._manifest import Manifest, digest_of
 
@@ -42,6 +42,7 @@ class Sources:
         self.stop = stop  # It is set when the work under way should give up.
         self.bytes_by_peer = collections.Counter[str]()
         self.share = ""  # It is that of this reader's offer, if there is one.
+        self.rank_in_world: tuple[int, int | None] = 0, None  # These go into that offer.
         self._holders: dict[str, Holder] = {}
         deadline, last_failure = time.monotonic() + timeout, None
         while True:
@@ -105,7 +106,8 @@ class Sources:
         """Yield the holders in groups, best first. A group's holders are to share the load.
 
         Readers that fetch at the same moment form a chain, in which each reads from the one before
-        it. Publishers come last, so that they send little more than one copy.
+        it. Publishers follow the offers that are tried first, so that they send little more than
+        one copy.
         """
         by_failures = collections.defaultdict(list)
         for holder in self._holders.values():
@@ -123,6 +125,8 @@ class Sources:
             for first in range(0, min(len(rest), _OFFERS_TRIED), _OFFERS_AT_ONCE):
                 yield [holder for holder, _ in rest[first : first + _OFFERS_AT_ONCE]]
             yield [it for it in others if isinstance(it.record, Part)]
+            for first in range(_OFFERS_TRIED, len(rest), _OFFERS_TRIED):
+                yield [holder for holder, _ in rest[first : first + _OFFERS_TRIED]]
 
     @property
     def position(self) -> int:
@@ -185,13 +189,14 @@ class Sources:
             holder.record, holder.is_ahead = record, is_ahead
 
     def _read_manifests(self) -> list[Manifest]:
-        """Read them from holders that have the whole version, and that thereby retain it."""
+        """Read them from holders that keep the version available, and that thereby retain it."""
+        keeping = {it.prefix for it in keepers(offer for _, offer in self.listed.offers)}
         found: dict[int, Manifest] = {}
         error: MeshError = VersionUnavailable("its holders have withdrawn it")
         for _ in range(2):  # In the second round, silent offers are given their full time.
             for holder in (holder for tier in self.tiers() for holder in tier):
                 record = holder.record
-                if isinstance(record, Offer) and not (record.is_whole and record.is_complete):
+                if isinstance(record, Offer) and record.prefix not in keeping:
                     continue
                 if isinstance(record, Part) and record.rank in found:
                     continue

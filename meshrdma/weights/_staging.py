@@ -2,7 +2,7 @@
 
 import array
 import collections
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 import numpy
@@ -22,8 +22,8 @@ from meshrdma.weights._slabs import ALIGNMENT, Bytes, Slab, aligned, check_room
 from meshrdma.weights._sources import Sources
 from meshrdma.weights._store import READY, Store, state_of
 
-# It maps each wanted key to the wanted box of that tensor, or to None for all of it.
-Wants = Mapping[str, Ranges | None]
+# Each is a key and a wanted box of that tensor, or None for all of it. A key may come again.
+Wants = Collection[tuple[str, Ranges | None]]
 # Each is a shard, and the address of a caller's dense tensor that may hold it already.
 Probes = list[tuple[Shard, int]]
 
@@ -54,8 +54,7 @@ class Staged:
         return not self.store.is_suspect
 
     def has_shards(self, firsts: Integers, nbytes: Integers) -> bool:
-        """A shard's chunks are fetched as one range, so its first and its last tell."""
-        return self.store.has(firsts) and self.store.has(firsts + (nbytes - 1) // CHUNK_BYTES)
+        return self.store.has(_manifest.chunks_from(firsts, -(-nbytes // CHUNK_BYTES), firsts)[0])
 
     def find(self, piece: Piece) -> Strided | None:
         """Return where the copy has that piece, if it does."""
@@ -111,6 +110,8 @@ def stage(
         offer
         and not own.is_in_place
         and len(own.regions) == 1
+        and own.record is not None
+        and (own.record.rank, own.record.world_size) == sources.rank_in_world
         and _is_intact(own, version, plan.ids)
     ):
         staged = Staged(version, own)
@@ -188,7 +189,7 @@ def begin_offer(sources: Sources, store: Store, ids: Integers) -> None:
     sources.share = _manifest.digest_of(ids.tobytes())
     store.manifests = sources.version.manifests
     record = Offer(
-        listed.number, listed.id, listed.order, store.prefix, sources.share, False, False
+        listed.number, listed.id, listed.order, store.prefix, sources.share, *sources.rank_in_world
     )
     sources.channel.offer(record, store)
     sources.relist(at_once=True)
@@ -297,7 +298,7 @@ def _in_cache(
 
 def _plan(catalogue: Catalogue, wants: Wants, *, by_chunks: bool) -> _Plan:
     """With `by_chunks`, a part of a shard is fetched as the whole chunks around it."""
-    if not any(wants.values()) and list(wants) == catalogue.keys:
+    if [None if box else key for key, box in wants] == catalogue.keys:
         return _plan_for_all(catalogue)
     return _make_plan(catalogue, wants, by_chunks=by_chunks)
 
@@ -305,38 +306,34 @@ def _plan(catalogue: Catalogue, wants: Wants, *, by_chunks: bool) -> _Plan:
 def _plan_for_all(catalogue: Catalogue) -> _Plan:
     if catalogue.plan_for_all is None:
         catalogue.plan_for_all = _make_plan(
-            catalogue, dict.fromkeys(catalogue.keys), by_chunks=True
+            catalogue, dict.fromkeys(catalogue.keys).items(), by_chunks=True
         )
     plan: _Plan = catalogue.plan_for_all
     return plan
 
 
 def _make_plan(catalogue: Catalogue, wants: Wants, *, by_chunks: bool) -> _Plan:
-    wanted: dict[int, Shard] = {}  # by first chunk
-    spans: dict[int, range] = {}  # Of these shards, only some chunks are wanted.
+    wanted: dict[int, tuple[Shard, list[range]]] = {}  # It has chunks by their shard's first.
     pieces: dict[tuple[int, Ranges], Piece] = {}
-    for key, box in wants.items():
+    for key, box in wants:
         if box is None:
             for shard in catalogue.shards[key]:
                 if shard.nbytes:
-                    wanted[shard.first] = shard
-                    spans.pop(shard.first, None)
+                    wanted[shard.first] = shard, [range(-(-shard.nbytes // CHUNK_BYTES))]
             continue
         for piece in _boxes.cut(catalogue.shards[key], box):
-            first, span = piece.shard.first, piece.chunk_range()
-            if not by_chunks and not piece.is_whole:
+            first = piece.shard.first
+            if by_chunks or piece.is_whole:
+                wanted.setdefault(first, (piece.shard, []))[1].append(piece.chunk_range())
+            else:
                 pieces[first, piece.ranges] = piece
-            elif first not in wanted:
-                wanted[first], spans[first] = piece.shard, span
-            elif (other := spans.get(first)) is not None:
-                spans[first] = range(min(span.start, other.start), max(span.stop, other.stop))
     rows, end = array.array("q"), 0
-    for first, shard in wanted.items():
-        span = spans.get(first) or range(-(-shard.nbytes // CHUNK_BYTES))
+    for first, (shard, spans) in wanted.items():
         # This leaves no gap between the shards of a tensor, so that they can be viewed as one.
         end += -end % min(shard.kind.itemsize & -shard.kind.itemsize, ALIGNMENT)
-        rows.extend((first + span.start, len(span), end))
-        end += min(shard.nbytes, span.stop * CHUNK_BYTES) - span.start * CHUNK_BYTES
+        for span in spans if len(spans) == 1 else _boxes.joined(spans):
+            rows.extend((first + span.start, len(span), end))
+            end += min(shard.nbytes, span.stop * CHUNK_BYTES) - span.start * CHUNK_BYTES
     exact = []
     for piece in pieces.values():
         exact.append((piece, end := aligned(end)))

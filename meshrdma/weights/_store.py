@@ -18,6 +18,7 @@ from meshrdma._api.agent import PeerAgent
 from meshrdma._core import Transfer
 from meshrdma._memory.strided import Strided
 from meshrdma.weights import _manifest
+from meshrdma.weights._directory import Offer
 from meshrdma.weights._manifest import Integers, Manifest
 
 # An entry of the index has one of these in its lowest two bits, then an offset, then a region.
@@ -46,6 +47,7 @@ class Store:
         self.addresses = numpy.zeros(chunks, numpy.int64)
         self.manifests: list[Manifest] = []
         self.regions: list[tuple[Any, Strided]] = []  # Each is a dense tensor and its description.
+        self.record: Offer | None = None  # It is set once the store has been offered complete.
         self.is_in_place = False  # Some regions are a caller's tensors, which could change.
         self.is_withdrawn = False  # Those tensors are the caller's again.
         self.is_suspect = False  # A load hook has had views of it since it was last checked.
@@ -74,6 +76,13 @@ class Store:
 
     def has(self, chunks: Integers) -> bool:
         return bool((state_of(self.index[chunks]) == READY).all())
+
+    def twin(self) -> "Store":
+        """Return a store of the same memory under another prefix, since one is served only once."""
+        twin = Store(0)
+        twin.index, twin.addresses, twin.manifests = self.index, self.addresses, self.manifests
+        twin.regions = self.regions.copy()
+        return twin
 
     def serve(self, agent: PeerAgent) -> None:
         self._agent = agent

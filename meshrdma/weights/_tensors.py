@@ -2,7 +2,7 @@
 
 import collections
 import math
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from typing import Any, Self, final
 
 from msgspec import structs
@@ -17,7 +17,7 @@ from meshrdma._tensors.views import check_destination
 from meshrdma.weights import _modules
 from meshrdma.weights._boxes import Ranges
 from meshrdma.weights._catalogue import Version
-from meshrdma.weights._manifest import BUFFER_PREFIX
+from meshrdma.weights._manifest import BUFFER_PREFIX, digest_of
 
 
 class Tensors(Mapping[str, "ShardedTensor"]):
@@ -44,11 +44,31 @@ class Tensors(Mapping[str, "ShardedTensor"]):
         """
         return self._version.metadata
 
-    def lazy(self) -> Iterator[tuple[str, Any]]:
+    def digest(self, key: str | None = None) -> str:
+        """Return a hash of the version's tensors, or of one of them, without reading any.
+
+        It is equal for tensors that were published with equal values, in equal shards.
+
+        Example:
+            >>> weights.open(agent, "policy").digest() == weights.open(other, "policy").digest()
+            True
+        """
+        version = self._version
+        if key is None:
+            return digest_of([(it.layout, it.hashes) for it in version.manifests])
+        shards = version.catalogue.shards[self[key].key]
+        return digest_of([(it.kind, version.hashes[it.ids].tobytes()) for it in shards])
+
+    def lazy(
+        self, *, record: "Callable[[ShardedTensor], object] | None" = None
+    ) -> Iterator[tuple[str, Any]]:
         """Yield `(name, tensor)` pairs of torch tensors that hold no data, for an engine's loader.
 
         Slicing such a tensor moves nothing, and `parameter.copy_(tensor)` reads just those bytes.
         Any other operation first reads it into a new tensor. The names have no wrappers' prefixes.
+
+        With `record`, nothing is read. It is called with each part that would be, a `copy_` leaves
+        its target as it was, and other operations see zeros. `fetch` takes those parts as `like`.
 
         Example:
             >>> import torch
@@ -59,7 +79,7 @@ class Tensors(Mapping[str, "ShardedTensor"]):
         """
         from meshrdma.weights._lazy import LazyTensor
 
-        return ((name, LazyTensor(view)) for name, view in self._named())
+        return ((name, LazyTensor(view, record)) for name, view in self._named())
 
     def prefetch(self, max_bytes: int = 256 * 2**20) -> "Prefetch":
         """Iterate over `(name, tensor)` pairs of new tensors, reading ahead within a budget.
@@ -163,6 +183,26 @@ class ShardedTensor:
         self._axes = axes
 
     @property
+    def key(self) -> str:
+        """The name under which the whole tensor was published.
+
+        Example:
+            >>> weights.open(agent, "policy")["w"][0].key
+            'w'
+        """
+        return self._key
+
+    @property
+    def ranges(self) -> tuple[range, ...]:
+        """The indexes that it covers along each dimension of the whole tensor.
+
+        Example:
+            >>> weights.open(agent, "policy")["w"][1].ranges
+            (range(1, 2), range(0, 2))
+        """
+        return self._ranges
+
+    @property
     def shape(self) -> tuple[int, ...]:
         """The size of each dimension.
 
@@ -244,3 +284,20 @@ class ShardedTensor:
         strides = tuple(by_axis.get(axis, 0) for axis in range(len(self._ranges)))
         into = structs.replace(local, shape=tuple(map(len, self._ranges)), strides=strides)
         return self._tensors._read(self._key, self._ranges, into, out, stream, timeout)
+
+
+def share_in(parts: Iterable[object]) -> Callable[[Version], list[tuple[str, Ranges]]]:
+    """Note some parts of any version. The result finds the same parts in another."""
+    noted = []
+    for part in parts:
+        if not isinstance(part, ShardedTensor):
+            raise TypeError(f"a list must hold ShardedTensor objects, not a {type(part).__name__}")
+        noted.append((part.key, part.ranges, part._kind.shape))
+
+    def wants_of(version: Version) -> list[tuple[str, Ranges]]:
+        for key, _, shape in noted:
+            if not (shards := version.catalogue.shards.get(key)) or shards[0].kind.shape != shape:
+                raise ValueError(f"{version} has no tensor {key!r} of shape {shape}")
+        return [(key, ranges) for key, ranges, _ in noted]
+
+    return wants_of

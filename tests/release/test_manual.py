@@ -137,6 +137,8 @@ def test_weights(mesh):
         assert qkv.equal(torch.cat([each.weight[2:4] for each in model.values()]))
         page.run_next(engine=engine)
         torch.testing.assert_close(loaded, dict(model.state_dict()))
+        assert len(page.run_next(engine_on_meta=engine)["parts"]) == 3
+        torch.testing.assert_close(loaded, dict(model.state_dict()))
 
 
 def test_fleet(mesh, client, monkeypatch, tmp_path):
