@@ -7,7 +7,17 @@ import functools
 def register() -> None:
     """Make the KV connector, the weight-transfer backend and the load format known to vLLM."""
     from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+    from vllm.distributed.weight_transfer import WeightTransferEngineFactory
+    from vllm.model_executor.model_loader import register_model_loader
+
+    from meshrdma.integrations.vllm._weights import hooks
+    from meshrdma.integrations.vllm._weights.loader import MeshLoader
 
     KVConnectorFactory.register_connector(
         "MeshConnector", f"{__name__}._kv.connector", "MeshConnector"
     )
+    WeightTransferEngineFactory.register_engine(
+        "meshrdma", f"{__name__}._weights.engine", "MeshWeightEngine"
+    )
+    register_model_loader("meshrdma")(MeshLoader)  # vLLM takes no module path for a loader.
+    hooks.install()
