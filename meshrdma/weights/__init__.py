@@ -14,7 +14,7 @@ import msgspec
 from ctrlplane._schema.arguments import FOREVER, check_integer, check_name, check_seconds
 from meshrdma._api.agent import PeerAgent
 from meshrdma._core import Transfer
-from meshrdma.weights import _destination, _in_place, _staging, _tree
+from meshrdma.weights import _bands, _destination, _in_place, _staging, _tree
 from meshrdma.weights._background import Worker
 from meshrdma.weights._channel import Channel, channel_of
 from meshrdma.weights._directory import Part
@@ -53,6 +53,7 @@ def publish(
     dtype: Any = None,
     copy: bool = True,
     metadata: Mapping[str, Any] | None = None,
+    bands: Mapping[str, int] | None = None,
 ) -> Transfer:
     """Serve a new version of some weights. The state may change as soon as this returns.
 
@@ -72,6 +73,8 @@ def publish(
         dtype: The dtype to which floating-point tensors are converted.
         copy: If False, the tensors are served in place, and readers refuse any that have changed.
         metadata: Plain values, which readers get as `.metadata`.
+        bands: For each pattern of keys, such as "*.o_proj.weight", the number of bands into which
+            the tensors' last dimension is cut. A reader of some columns fetches only their bands.
 
     Example:
         >>> weights.publish(other, "policy", {"w": np.ones((2, 2))}, version=2).wait()
@@ -83,6 +86,8 @@ def publish(
     rank = check_integer("rank", rank, 0, world_size - 1)
     if dtype is not None and not copy:
         raise ValueError("converting to a dtype takes a copy, so it cannot go with copy=False")
+    if bands and not copy:
+        raise ValueError("cutting into bands takes a copy, so it cannot go with copy=False")
     return channel.publications.publish(
         Part(check_integer("version", version), rank, world_size, ""),
         state,
@@ -90,6 +95,7 @@ def publish(
         check_integer("keep", keep, 1),
         None if dtype is None else check_dtype(dtype),
         bool(copy),
+        _bands.check(bands),
     )
 
 

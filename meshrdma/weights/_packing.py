@@ -44,7 +44,8 @@ class Packer:
         self.slabs: list[Slab] = []
         self.origins_in_place: set[int] = set()
         self._dtype, self._spares, self._copy = dtype, spare_slabs, copy
-        self._keys: dict[str, int] = {}  # Each key has the index of its kind.
+        self._keys: list[str] = []  # A key comes once for each of its bands.
+        self._kind_indexes: list[int] = []
         self._kinds: dict[
             Kind, tuple[int, Kind, int]
         ] = {}  # Each has its index, itself and its size.
@@ -65,7 +66,9 @@ class Packer:
             position, memory, kind = len(self._keys), local.memory, self._kind_of(local)
             if kind not in self._kinds:
                 self._kinds[kind] = len(self._kinds), kind, kind.nbytes
-            self._keys[key], kind, nbytes = self._kinds[kind]
+            kind_index, kind, nbytes = self._kinds[kind]
+            self._keys.append(key)
+            self._kind_indexes.append(kind_index)
             may_be_tied = nbytes and memory.origin in repeated
             if may_be_tied and firsts.setdefault(local.identity, position) != position:
                 self._ties[position] = firsts[local.identity]
@@ -90,7 +93,7 @@ class Packer:
         counts = -(-nbytes // _manifest.CHUNK_BYTES)
         store.place(numpy.arange(len(sizes)), regions.repeat(counts), addresses)
         store.set_ready(slice(None))
-        layout = Layout(list(self._keys), list(self._kinds), list(self._keys.values()), self._ties)
+        layout = Layout(self._keys, list(self._kinds), self._kind_indexes, self._ties)
         self._regions = []
         return store, _manifest.encode(layout), _hash(store, sizes)
 

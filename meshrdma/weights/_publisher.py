@@ -16,7 +16,7 @@ import meshrdma
 from meshrdma._api.agent import PeerAgent
 from meshrdma._core import Transfer
 from meshrdma._errors import ControlPlaneError, MeshError
-from meshrdma.weights import _manifest, _modules, _safetensors, _state, _tree
+from meshrdma.weights import _bands, _manifest, _modules, _safetensors, _state, _tree
 from meshrdma.weights._background import Worker
 from meshrdma.weights._directory import Directory, Part, Publisher
 from meshrdma.weights._group import Group
@@ -65,7 +65,14 @@ class Publications:
         return next((it.store for it in self._listed if it.store.prefix == prefix), None)
 
     def publish(
-        self, draft: Part, state: Any, metadata: dict[str, Any], keep: int, dtype: Any, copy: bool
+        self,
+        draft: Part,
+        state: Any,
+        metadata: dict[str, Any],
+        keep: int,
+        dtype: Any,
+        copy: bool,
+        bands: _bands.Bands,
     ) -> Transfer:
         with self._call():
             if self._listed and draft.number <= (newest := self._listed[-1].part.number):
@@ -86,7 +93,7 @@ class Publications:
                 packer = Packer(dtype, spares, copy=copy)
                 for batch in itertools.chain([first], batches):
                     self._end_changed(batch)
-                    packer.add(batch, is_all=is_all)
+                    packer.add(_bands.cut(batch, bands), is_all=is_all)
                 # Tensors that are served in place are hashed and held before the call returns.
                 packed = None if copy else self._serve(packer, tree, metadata)
 

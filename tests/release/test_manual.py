@@ -139,6 +139,8 @@ def test_weights(mesh):
         torch.testing.assert_close(loaded, dict(model.state_dict()))
         assert len(page.run_next(engine_on_meta=engine)["parts"]) == 3
         torch.testing.assert_close(loaded, dict(model.state_dict()))
+        page.run_next()
+        assert weights.pull(replica, "policy", into=model).version == 5
 
 
 def test_fleet(mesh, client, monkeypatch, tmp_path):

@@ -121,3 +121,29 @@ def test_digests_are_equal_for_equal_values(trainer, reader):
     first, same, other = snapshots
     assert first.digest() == same.digest() != other.digest()
     assert first.digest("a") == first.digest("b") == other.digest("c") != first.digest("c")
+
+
+@pytest.mark.parametrize("dtype", [None, torch.float16])
+def test_a_reader_of_columns_fetches_only_their_bands(mesh, trainer, reader, dtype):
+    state = {"a.down": (tied := torch.rand(64, 100)), "b.down": tied, "bias.down": torch.rand(9)}
+    state |= {"array.down": torch.rand(2, 3, 10).numpy(), "up": torch.rand(64, 100)}
+    publish(trainer, 1, state, bands={"*.down": 4}, dtype=dtype)
+    expected = {key: torch.as_tensor(it).to(dtype) for key, it in state.items()}
+    snapshot = weights.open(reader, "model")
+    parts = [snapshot[key][:, 50:] for key in ("a.down", "b.down", "up")]
+    fetched = weights.fetch(reader, "model", like=parts, offer=True).wait(DEADLINE)
+    assert fetched.sources == {"trainer": expected["a.down"].nbytes // 2 + expected["up"].nbytes}
+    assert fetched["b.down"][:, 50:].read().wait().equal(expected["b.down"][:, 50:])
+    pulled = weights.pull(mesh.agent(), "model").state
+    pulled = {key: torch.as_tensor(it) for key, it in pulled.items()}
+    torch.testing.assert_close(pulled, expected, rtol=0, atol=0)
+
+
+def test_bad_bands_are_refused(trainer):
+    for options, error in [
+        ({"bands": 8}, TypeError),
+        ({"bands": {"*": 0}}, ValueError),
+        ({"bands": {"*": 2}, "copy": False}, ValueError),
+    ]:
+        with pytest.raises(error, match="bands"):
+            publish(trainer, 1, STATE, **options)

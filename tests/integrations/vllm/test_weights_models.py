@@ -136,7 +136,8 @@ def test_a_trainer_whose_ranks_have_dtensors(ctrl_url, tmp_path):
             for key, tensor in state.items()
         }
         it.agent = meshrdma.start_peer_agent(ctrl_url, f"{name}-{rank}")
-        weights.publish(it.agent, name, shards, version=2, rank=rank, world_size=3).wait()
+        options = {"rank": rank, "world_size": 3, "bands": {"*.o_proj.weight": 2, "*.down*": 4}}
+        weights.publish(it.agent, name, shards, version=2, **options).wait()
 
     config = models.config()
     with started(ctrl_url, tmp_path, config, **TP2) as (trainer, it), contextlib.ExitStack() as end:

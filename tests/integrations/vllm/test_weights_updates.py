@@ -97,6 +97,15 @@ def test_each_rank_reads_only_its_share(started, trainer, tp):
     checked = total - by_rows + by_rows // tp
     assert [sum(it["sources"].values()) for it in status(started)] == [checked] * tp
 
+    # Bands remove that surplus. What is left comes from the matrices that are below one chunk.
+    model = trainer.publish(6, bands={"*.o_proj.weight": 4, "*.down_proj*": 4})
+    update(started, trainer.info(6))
+    by_columns = sum(it.nbytes for key, it in state.items() if "o_proj" in key or "down_" in key)
+    banded = checked - by_columns + by_columns // tp
+    assert [sum(it["sources"].values()) for it in status(started)] == [banded] * tp
+    assert banded - exact == MIB - MIB // tp
+    assert_serves(started, model)
+
 
 def test_only_what_has_changed_is_read(started, trainer, old, tp):
     old.get_parameter(GATE).neg_()
