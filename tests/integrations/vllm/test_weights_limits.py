@@ -107,12 +107,14 @@ def test_a_dry_run_changes_nothing_and_finds_what_a_reload_would_lose(mesh):
 
     model, agent = Direct(2, 3), mesh.agent()
     model.copy, before = torch.ones(()), {key: it.clone() for key, it in model.named_parameters()}
+    model.register_buffer("scale", torch.ones(1))
     record_metadata_for_reloading(model)
     weights.publish(agent, "policy", torch.nn.Linear(2, 3), version=1).wait()
     share = Share(model, weights.open(agent, "policy"))
     assert list(share.gaps()) == []
     assert list(share.obstacles_to_reloading()) == [
-        "vLLM cannot reload 'weight', which the model loads without weight_loader"
+        "vLLM cannot reload 'weight', which the model loads without weight_loader",
+        "it has nothing for the buffer 'scale', which vLLM's reload would lose",
     ]
     torch.testing.assert_close(dict(model.named_parameters()), before, rtol=0, atol=0)
     assert (model.copy.item(), hasattr(model, "is_loaded")) == (1, False)

@@ -72,7 +72,7 @@ class Replica:
             raise WeightsError(self._failure)
         try:
             return self._fetch is None or self._fetch.advance(patience)
-        except WeightsError as error:
+        except Exception as error:
             self._failure = str(error)
             self._abandon()
             raise

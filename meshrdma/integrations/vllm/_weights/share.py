@@ -64,10 +64,16 @@ class Share:
                     yield f"{[it.name for it in written]} are tied here, but its values differ"
 
     def obstacles_to_reloading(self) -> Iterator[str]:
-        """The layerwise reload keeps only what goes through a `weight_loader`."""
+        """The layerwise reload rebuilds a layer from what goes through its `weight_loader`s."""
+        rebuilt = {it.name.rpartition(".")[0] for it in self._targets if it.written}
         for it in self._targets:
-            if it.bypasses_weight_loader and it.name.rpartition(".")[2] not in SKIP_TENSORS:
+            layer, _, attribute = it.name.rpartition(".")
+            if attribute in SKIP_TENSORS:
+                continue
+            if it.bypasses_weight_loader:
                 yield f"vLLM cannot reload {it.name!r}, which the model loads without weight_loader"
+            elif layer in rebuilt and it.numel and not it.written and not it.is_parameter:
+                yield f"it has nothing for the buffer {it.name!r}, which vLLM's reload would lose"
 
 
 def layout_of(snapshot: weights.Snapshot) -> dict[str, tuple[tuple[int, ...], object]]:
