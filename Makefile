@@ -77,7 +77,7 @@ bench: tools install ## Measure latency, bandwidth and idle CPU under pytest-ben
 conditions: tools install ## Measure under load and delay, and with tensors, weights and a large fleet
 	$(BIN)/python -m benchmarks.conditions $(ARGS)
 
-compare: compare-packages install ## Measure against other engines and the machine's floors
+compare: compare-packages install vllm ## Measure against other engines and the machine's floors
 	$(BIN)/python -m benchmarks.compare $(ARGS)
 
 against: install ## Measure the working tree beside the commit in ARGS
