@@ -9,6 +9,7 @@ MESHRDMA_REQUIRE_RDMA ?= OFF
 VENV := .venv
 BIN := $(VENV)/bin
 STAMPS := $(VENV)/stamps
+EXAMPLE_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 VLLM_VENV := .venv-vllm
 CMAKE_TREE := build/editable
 PIP_INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
@@ -18,7 +19,7 @@ EACH_C_FILE := git ls-files -z '*.c' '*.h' | xargs -0 --no-run-if-empty
 
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: help demo test-fast test test-integrations gpu soak fuzz lint format docs bench conditions compare against clean
+.PHONY: help demo test-fast test test-integrations vllm-example gpu soak fuzz lint format docs bench conditions compare against clean
 .PHONY: install tools vllm test-packages compare-packages always
 .DELETE_ON_ERROR:
 # Prerequisites are in order: system packages decide what the build finds.
@@ -39,6 +40,10 @@ test: test-packages tools install vllm ## Run every tier of the tests; as root, 
 
 test-integrations: vllm ## Run every test against real vLLM servers, on the CPU
 	scripts/with-vllm python -m pytest tests/integrations $(ARGS)
+
+vllm-example: vllm ## Run real vLLM servers on meshrdma, on the CPU
+	$(BIN)/hf download --quiet $(EXAMPLE_MODEL) --include '*.json' --include '*.txt' --include '*.safetensors'
+	scripts/with-vllm python examples/vllm_serving.py $(EXAMPLE_MODEL)
 
 vllm: tools install ## Build the environment in which scripts/with-vllm runs commands
 	@$(PYTHON) -m scripts.system_packages vllm

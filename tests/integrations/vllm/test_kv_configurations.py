@@ -3,6 +3,7 @@
 import httpx
 import pytest
 
+import ctrlplane
 from tests.integrations.vllm import models
 from tests.integrations.vllm.kv_models import CONFIGS, WINDOW
 from tests.integrations.vllm.kv_support import (
@@ -16,6 +17,8 @@ from tests.integrations.vllm.kv_support import (
     salt,
 )
 from tests.integrations.vllm.servers import ExitedEarly, serving
+from tests.integrations.vllm.weights_support import Trainer, update
+from tests.integrations.vllm.weights_support import server as updatable
 
 TP2 = {"tensor_parallel_size": 2}
 PP2 = {"pipeline_parallel_size": 2}
@@ -131,3 +134,25 @@ def test_an_unsupported_option_stops_the_server_from_starting(tmp_path):
     ):
         server.ready()
     assert "MeshConnector does not support bidirectional_kv_xfer" in server.log()
+
+
+def test_a_hand_off_needs_the_same_version_of_the_weights_on_both_servers(tmp_path):
+    models.make(tmp_path, config := models.config())
+    connector = {"kv_transfer_config": {"kv_connector": "MeshConnector", "kv_role": "kv_both"}}
+    with (
+        ctrlplane.embedded() as ctrl,
+        Trainer(ctrl.url, config) as trainer,
+        serving(*(updatable(tmp_path, ctrl.url, **connector) for _ in range(2))) as (
+            source,
+            target,
+        ),
+    ):
+        prompt, model = models.prompt(100), trainer.publish(1)
+        check_hand_off(source, target, prompt)
+        update(target, trainer.info(1))
+        with pytest.raises(httpx.HTTPStatusError):
+            decode(target, prompt, prefill(source, prompt))
+        assert f"than this one (version 1 of {trainer.name!r}" in target.log()
+        update(source, trainer.info(1))
+        got = decode(target, prompt, prefill(source, prompt))
+        assert got.matches(models.generate(model, prompt))

@@ -7,6 +7,7 @@ from typing import Any
 
 import meshrdma
 from meshrdma import weights
+from meshrdma.integrations.vllm import _loaded
 from meshrdma.integrations.vllm._weights import ranks, share
 from meshrdma.integrations.vllm._weights.fetch import Fetch, newest
 from meshrdma.integrations.vllm._weights.ranks import WeightsError, logger
@@ -95,6 +96,7 @@ class Replica:
         if self._offered is not None and self._offered[0] != request.name:
             weights.unpublish(self.connect(), self._offered[0])
         self._offered = (request.name, fetched) if request.offer else None
+        _loaded.version = f"version {fetched.version} of {request.name!r}, {fetched.digest()}"
         self.status = {"name": request.name, "version": fetched.version, "sources": fetched.sources}
         logger.info(
             "Loaded version %(version)s of %(name)r, with bytes from %(sources)s", self.status
