@@ -84,8 +84,8 @@ class PeerAgent:
         contact is of use only to those who have that token too.
 
         Example:
-            >>> agent.connect_to(other.contact).wait().peer_alias
-            'prefill'
+            >>> agent.connect_to(other.contact).wait().state
+            'connected'
         """
         return self._runtime.contacts.own
 
@@ -424,7 +424,8 @@ class PeerAgent:
     def disconnect(self, peer: str) -> None:
         """End all access between this agent and the peer, in both directions.
 
-        The peer is refused until this agent calls `connect_to` again, or the peer restarts.
+        The peer's run is refused under every alias, until this agent calls `connect_to` for it
+        again. A peer that restarts is a new run.
 
         Example:
             >>> connection = agent.connect_to("prefill").wait()

@@ -31,7 +31,8 @@ class Connection:
     def peer_alias(self) -> str:
         """The alias by which this agent knows the peer.
 
-        For a contact whose alias already stands for another agent here, it is "ALIAS@RUN".
+        The alias of a contact never comes to stand for another run. It is "ALIAS@RUN" where the
+        peer's own alias could.
 
         Example:
             >>> agent.connect_to("prefill").peer_alias
@@ -57,7 +58,7 @@ class Connection:
             manager.reconcilers.get(self._alias),
             manager.contacts.get(self._alias),
         )
-        if self._run is not None and (contact is None or contact.card.run != self._run):
+        if self._run is not None and contact is None:
             return "failed"
         if contact is not None and not contact.is_active and contact.spec is not None:
             return "failed"
@@ -150,7 +151,7 @@ class Connection:
         self._runtime.check()
         if not self.is_connected():
             self._runtime.event_loop.call(
-                self._runtime.link_manager.await_link(self._alias, self._run, seconds)
+                self._runtime.link_manager.await_link(self._alias, self._run is not None, seconds)
             )
         return self
 

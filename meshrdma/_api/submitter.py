@@ -11,6 +11,7 @@ from meshrdma._core import Peer, RemoteRegion, Transfer
 from meshrdma._errors import TransferTimeout
 from meshrdma._messaging import active_messages
 from meshrdma._messaging.active_messages import ActiveMessage
+from meshrdma._messaging.recipient import Recipient
 from meshrdma._runtime.runtime import Runtime
 
 T = TypeVar("T")
@@ -95,7 +96,11 @@ class Submitter:
         if notify is None:
             return self._engine.join(parts, (), None, deadline)
         am = active_messages.notification(notify)
-        named = {peer for part in parts for peer in part._peers}
+        named = {
+            (peer.peer or str(peer)) if isinstance(peer, Recipient) else peer
+            for part in parts
+            for peer in part._peers
+        }
         peers = [peer for peer in named if isinstance(peer, Peer)]
         aliases = {peer for peer in named if isinstance(peer, str)} - {it.alias for it in peers}
         peers += [self._run_of(self.other(alias), deadline) for alias in aliases]

@@ -1,9 +1,10 @@
 """Remembers the peers that an agent knows by their contacts, and gives each an alias.
 
-No control plane says when such a peer has gone, or which of two runs holds an alias. The agent
-decides the first from its own dials, and the second from the times in the contacts.
+An alias that a contact has been given never stands for another run. No control plane says when
+such a peer has gone, so the agent decides that from its own dials.
 """
 
+import re
 import time
 from collections.abc import Container
 from dataclasses import dataclass
@@ -14,6 +15,9 @@ from meshrdma._wireup.contacts import Card
 from meshrdma._wireup.protocol import PeerGone
 
 CONTACTS_REMEMBERED = 16_384
+
+# These are the forms of made-up and qualified aliases, which a chosen alias must not pass for.
+_RESERVED = re.compile(r"agent-[0-9a-f]{12,16}|.*@[0-9a-f]{16}")
 
 
 @dataclass(eq=False, slots=True)
@@ -53,29 +57,40 @@ class ContactBook:
     It never forgets the aliases that are `in_use`.
     """
 
-    def __init__(self, in_use: Container[str]) -> None:
+    def __init__(self, in_use: Container[str], has_control_plane: bool) -> None:
         self._by_alias: dict[str, KnownContact] = {}  # oldest first
-        self._in_use = in_use
-        self.get = self._by_alias.get
+        self._aliases: dict[str, str] = {}  # by run id
+        # This has the run that got each chosen alias. The program may hold the alias for ever, so
+        # nothing is removed, and once it is full, no more chosen aliases are given.
+        self._first_runs: dict[str, str] = {}
+        self._in_use, self._has_control_plane = in_use, has_control_plane
+        self.get, self.alias_of = self._by_alias.get, self._aliases.get
 
-    def alias_of(self, card: Card) -> str | None:
-        """Return the alias under which the card's run is known, if it is."""
-        for alias in (card.alias, qualified_alias(card)):
-            if (known := self._by_alias.get(alias)) and known.card == card:
-                return alias
-        return None
+    def may_have_own_alias(self, card: Card) -> bool:
+        """Return whether no other run has had the card's alias here, or is entitled to it."""
+        if card.alias in self._by_alias:
+            return False
+        if card.is_alias_made_up:
+            return True
+        # With a control plane, a chosen alias stands for whichever run holds it there.
+        if self._has_control_plane or _RESERVED.fullmatch(card.alias):
+            return False
+        if card.alias in self._first_runs:
+            return self._first_runs[card.alias] == card.run
+        return len(self._first_runs) < CONTACTS_REMEMBERED
 
     def add(self, alias: str, card: Card) -> KnownContact:
-        self.forget(alias)
-        if len(self._by_alias) >= CONTACTS_REMEMBERED:
-            self.forget(next((it for it in self._by_alias if it not in self._in_use), alias))
+        if len(self._by_alias) >= CONTACTS_REMEMBERED and (
+            oldest := next((it for it in self._by_alias if it not in self._in_use), None)
+        ):
+            del self._aliases[self._by_alias.pop(oldest).card.run]
+        if alias == card.alias and not card.is_alias_made_up:
+            self._first_runs[alias] = card.run
         known = self._by_alias[alias] = KnownContact(card)
+        self._aliases[card.run] = alias
         return known
 
-    def forget(self, alias: str) -> None:
-        self._by_alias.pop(alias, None)
 
-
-def qualified_alias(card: Card) -> str:
-    """Return the alias for a run whose own alias belongs to another. It fits the limit on names."""
-    return f"{card.alias[:56]}@{card.run[:16]}"
+def qualified_alias(alias: str, run: str) -> str:
+    """Return the alias for a run that cannot have its own. It fits the limit on names."""
+    return f"{alias[:56]}@{run[:16]}"

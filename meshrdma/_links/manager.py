@@ -15,7 +15,7 @@ from meshrdma._links.link import Found, Link
 from meshrdma._links.open_links import OpenLinks
 from meshrdma._links.peer import Peer
 from meshrdma._links.peer_events import PeerEvents
-from meshrdma._links.reconciler import Reconciler, superseded
+from meshrdma._links.reconciler import Reconciler
 from meshrdma._links.reconciler_table import ReconcilerTable
 from meshrdma._links.relink import Relinker
 from meshrdma._wireup.auth import Handshake
@@ -52,7 +52,7 @@ class LinkManager:
         if batch.snapshot:
             for alias in self.reconcilers.keys() - {view.alias for view in batch.views}:
                 self.reconcilers[alias].set_topology_spec(None)
-                self.reconcilers[alias].observe(self.reconcilers[alias].listed, None)
+                self.reconcilers[alias].observe(self.reconcilers[alias].record, None)
         for view in batch.views:
             if view.spec or view.from_topology or view.alias in self.reconcilers:
                 reconciler = self._table.get_or_create(view.alias)
@@ -62,16 +62,13 @@ class LinkManager:
 
     def declare(self, alias: str, spec: ConnectionSpec) -> None:
         with self._table.using(alias) as reconciler:
-            contact = reconciler.contact
-            if contact and contact.loss and self._context.presence.has_control_plane:
-                reconciler.forget_contact()  # The caller wants whichever run has the alias next.
             reconciler.declare(spec)
             reconciler.use_contact()
 
     def declare_contact(self, card: Card, spec: ConnectionSpec) -> str:
         """Declare a connection to the run that a contact names, and return its alias."""
         with self._table.using(self._table.alias_for(card)) as reconciler:
-            if reconciler.contact is None or reconciler.contact.card != card:
+            if reconciler.contact is None:
                 reconciler.meet(card)
             reconciler.declare(spec)
             reconciler.use_contact()
@@ -79,17 +76,17 @@ class LinkManager:
 
     def declared_alias(self, card: Card, spec: ConnectionSpec) -> str | None:
         """Return the alias of a contact for which `declare_contact` has nothing to do."""
-        alias = self.contacts.alias_of(card)
+        alias = self.contacts.alias_of(card.run)
         if alias is None or (reconciler := self.reconcilers.get(alias)) is None:
             return None
         is_kept_up = reconciler.active_contact and not reconciler.has_lasting_error
         return alias if is_kept_up and reconciler.spec == spec else None
 
-    async def await_link(self, alias: str, run: str | None, timeout: float | None) -> None:
-        """Wait for a link to the alias. With `run`, only that contact's run will do."""
+    async def await_link(self, alias: str, is_contact: bool, timeout: float | None) -> None:
+        """Wait for a link to the alias. `is_contact` says that a contact was given that alias."""
+        if is_contact and self.contacts.get(alias) is None:
+            raise PeerUnavailable(f"the contact of {alias!r} is forgotten; call connect_to again")
         with self._table.using(alias) as reconciler:
-            if run is not None and not (reconciler.contact and reconciler.contact.card.run == run):
-                raise superseded(alias)
             await wait_for_link.link_as_declared(reconciler, timeout)
 
     async def look_up(self, alias: str, keys: Sequence[str | int]) -> tuple[Link, list[Found]]:
@@ -117,18 +114,19 @@ class LinkManager:
         return handles
 
     async def disconnect(self, alias: str) -> None:
-        """Close the link, and refuse the alias's current run until `declare` is called again."""
+        """Close every link to the alias's run, and refuse that run until `declare` is called."""
         with self._table.using(alias) as reconciler:
             if reconciler.healthy_link is None:
                 await wait_for_link.refresh(reconciler)
-            if reconciler.contact is not None:
-                reconciler.refused_run = reconciler.contact.card.run
-            elif reconciler.healthy_link is None and reconciler.record is not None:
-                reconciler.refused_run = reconciler.record.run
-            elif reconciler.peer is not None:
-                reconciler.refused_run = reconciler.peer.run_id
-            reconciler.disconnect("this agent disconnected it", "it has disconnected this agent")
-        await self._links.until_quiesced(alias)
+            aliases = {alias}
+            if (run := reconciler.run) is not None:
+                self._table.refusals.add(run)
+                aliases |= self._table.aliases_of(run)
+            for name in aliases:
+                with self._table.using(name) as each:
+                    each.disconnected_run = run
+                    each.disconnect("this agent disconnected it", "it has disconnected this agent")
+        await self._links.until_quiesced(aliases)
 
     def revoke(self, regions: list[int], are_named: bool, expires: float | None) -> Awaitable[None]:
         """Make every peer, and every queued transfer of ours, release withdrawn regions."""
@@ -207,12 +205,9 @@ class LinkManager:
         self._table.forget_if_unused(reconciler)
 
     def _admit(self, handshake: Handshake) -> None:
-        card = handshake.card
-        with self._table.using(
-            self._table.alias_for(card) if card else handshake.alias
-        ) as reconciler:
-            if card is not None:
-                reconciler.meet(card)
+        with self._table.using(self._table.alias_of_dialler(handshake)) as reconciler:
+            if handshake.card is not None:
+                reconciler.meet(handshake.card)
             reconciler.admit(handshake)
 
     def _present_run(self, alias: str) -> str | None:

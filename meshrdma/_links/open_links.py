@@ -1,7 +1,7 @@
 """Tracks every link through which a peer might touch this agent's memory, and revokes access."""
 
 import asyncio
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Container
 
 from meshrdma._errors import PeerUnavailable
 from meshrdma._links.context import Context
@@ -26,9 +26,9 @@ class OpenLinks:
         await link.until_quiesced()
         del self.by_id[link.core.id]
 
-    async def until_quiesced(self, alias: str | None = None) -> None:
-        """Wait until the closed links to `alias`, or to every peer, no longer touch our memory."""
-        links = [link for link in self.all() if alias in (None, link.peer.alias)]
+    async def until_quiesced(self, aliases: Container[str] | None = None) -> None:
+        """Wait until the closed links to `aliases`, or to all peers, no longer touch our memory."""
+        links = [link for link in self.all() if aliases is None or link.peer.alias in aliases]
         await self._within_timeout(links, [link.until_quiesced() for link in links])
 
     def revoke(self, regions: list[int], expires: float | None) -> Awaitable[None]:

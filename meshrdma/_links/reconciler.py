@@ -9,13 +9,14 @@ from typing import Any, Protocol
 from msgspec import structs
 
 from ctrlplane._schema.limits import MAX_REASON_LENGTH
-from ctrlplane._schema.models import AgentRecord, ConnectionSpec, LinkReport
+from ctrlplane._schema.models import ConnectionSpec, LinkReport
 from meshrdma._errors import MeshError, PeerUnavailable, StaleRegion
 from meshrdma._links import dialling, recovery
 from meshrdma._links.contact_book import ContactBook, KnownContact
 from meshrdma._links.context import Context
 from meshrdma._links.link import Link
 from meshrdma._links.peer import Peer
+from meshrdma._links.refusals import Refusals
 from meshrdma._wireup import auth
 from meshrdma._wireup.auth import Handshake
 from meshrdma._wireup.contacts import Card, Record
@@ -43,19 +44,26 @@ class Reconciler:
     Every input ends in `_step`, which compares what is wanted with what exists, and dials if a link
     is missing. An attempt is the one task that is setting up a link, whichever end dialled. Only
     the event loop thread may call its methods, but any thread may read its attributes.
+
+    An alias that has a contact stands for that run alone, and the control plane has no say in it.
     """
 
-    def __init__(self, context: Context, alias: str, observer: Observer, book: ContactBook) -> None:
+    def __init__(
+        self,
+        context: Context,
+        alias: str,
+        observer: Observer,
+        book: ContactBook,
+        refusals: Refusals,
+    ) -> None:
         self.alias = alias
         self.contact = book.get(alias)
-        self.listed: AgentRecord | None = None  # the control plane's record of the alias
-        self.listed_spec: ConnectionSpec | None = None  # `their_spec`, as the control plane has it
-        # This is the run to dial. An active contact takes the place of the control plane's record.
+        # This is the run to dial, from the contact if there is one, or from the control plane.
         self.record: Record | None = known.card if (known := self.active_contact) else None
         self.spec: ConnectionSpec | None = None  # what this agent has declared
         self.their_spec: ConnectionSpec | None = None  # what the other agent has declared
         self.topology_spec: ConnectionSpec | None = None  # what the topology wants
-        self.refused_run: str | None = None  # the run id that the program has disconnected
+        self.disconnected_run: str | None = None  # its run when the program disconnected it
         self.peer: Peer | None = None  # the latest run that has completed a handshake
         self.has_linked = False
         self.was_known = False  # An earlier reconciler for this alias had a link.
@@ -65,7 +73,8 @@ class Reconciler:
         self.refreshing = asyncio.Lock()  # `wait_for_link.refresh` uses this and the two counts.
         self.refreshes_begun = self.refreshes_ended = 0
         self.context = context
-        self._observer, self._book = observer, book
+        self._observer, self._book, self._refusals = observer, book, refusals
+        self._lifts_up_to = 0  # The latest connect_to overrides the refusals up to this count.
         self._started: Link | None = None  # the current link, even before it is attached
         self._started_at = 0.0
         self._attempt: asyncio.Task[None] | None = None
@@ -95,8 +104,23 @@ class Reconciler:
         return bool(self.spec or self.their_spec or self.topology_spec)
 
     @property
+    def run(self) -> str | None:
+        """The id of the run that the alias stands for now, or else stood for last."""
+        if (contact := self.contact) is not None:
+            return contact.card.run
+        if (link := self._started) is not None:
+            return link.peer.run_id
+        if (record := self.record) is not None:
+            return record.run
+        return self.disconnected_run or (self.peer.run_id if self.peer else None)
+
+    @property
+    def is_refused(self) -> bool:
+        return self.run in self._refusals
+
+    @property
     def is_wanted(self) -> bool:
-        return self.has_any_spec and not self._is_listed_run(self.refused_run or "")
+        return self.has_any_spec and not (self.record and self.is_refused)
 
     @property
     def own_spec(self) -> ConnectionSpec | None:
@@ -128,29 +152,26 @@ class Reconciler:
         """Whether the last attempt failed in a way that trying again will not fix."""
         return self.error is not None and not isinstance(self.error, PeerUnavailable)
 
-    def observe(self, record: AgentRecord | None, their_spec: ConnectionSpec | None) -> None:
+    def observe(self, record: Record | None, their_spec: ConnectionSpec | None) -> None:
         """Take in what the control plane says. A link survives if the record merely expires."""
-        self.listed, self.listed_spec = record, their_spec
-        if (contact := self.contact) and contact.loss and record and record.run != contact.card.run:
-            self.forget_contact()
-        elif self.active_contact is None:
+        if self.contact is None:
             self._aim_at(record, their_spec)
         else:
             self._step()
 
     def meet(self, card: Card) -> None:
-        """Make the run that a contact names the holder of this alias."""
-        if self.contact is None or self.contact.card != card:
-            self.forget_contact()
+        """Start or resume going by the contact. The table has chosen this alias for its run."""
+        if self.contact is None:
             self.contact = self._book.add(self.alias, card)
+            self._set_spec(self.spec)
         self.contact.is_active = True
         self._aim_at(card, self.their_spec)
         if self.spec is None and self.contact.spec is not None:
-            self.declare(self.contact.spec)
+            self.declare(self.contact.spec, implied=True)
 
     def use_contact(self) -> None:
         """Want a link to the contact, if there is one, even if the agent had given up on it."""
-        if (contact := self.contact) is None or self.refused_run == contact.card.run:
+        if (contact := self.contact) is None or self.is_refused:
             return
         if not contact.is_active:
             contact.failing_since = None
@@ -158,24 +179,14 @@ class Reconciler:
         if self.spec is None:
             self.declare(ConnectionSpec(), implied=True)
 
-    def forget_contact(self) -> None:
-        """Fail whoever waits for the contact's run, and go by the control plane again."""
-        if (contact := self.contact) is not None:
-            self._book.forget(self.alias)
-            self.contact = None
-            if contact.is_active:
-                self._abandon_attempt()
-                self._drop_link("another run has taken its alias", "it sees a newer run of you")
-            self._give_up(contact, superseded(self.alias))
-
     def _give_up(self, contact: KnownContact, error: MeshError) -> None:
         """Stop dialling a contact, which lets the table forget this reconciler."""
         contact.give_up(error)
         self._set_spec(None)
-        self.observe(self.listed, self.listed_spec)
+        self._aim_at(None, None)
 
     def _set_spec(self, spec: ConnectionSpec | None) -> None:
-        """A contact's spec is not published, as the control plane's alias may be another agent."""
+        """A contact's spec is not published, or the peer would dial through the control plane."""
         is_public = spec is not None and self.contact is None
         if is_public != self._spec_is_published or (is_public and spec != self.spec):
             self.context.presence.publish_spec(self.alias, spec if is_public else None)
@@ -183,6 +194,7 @@ class Reconciler:
 
     def _aim_at(self, record: Record | None, their_spec: ConnectionSpec | None) -> None:
         if record is not None and (self.record is None or self.record.run != record.run):
+            self._refusals.lift(record.run, self._lifts_up_to)
             self._forget_failures()
             if self._is_dialling and self.record is not None:
                 self._abandon_attempt()
@@ -202,7 +214,11 @@ class Reconciler:
 
     def declare(self, spec: ConnectionSpec, *, implied: bool = False) -> None:
         self._set_spec(spec)
-        self._spec_is_implied, self.refused_run = implied, None
+        if not implied:
+            self._lifts_up_to = self._refusals.count
+            for run in (self.run, self.disconnected_run):
+                self._refusals.lift(run, self._lifts_up_to)
+        self._spec_is_implied, self.disconnected_run = implied, None
         if self.contact is not None:
             self.contact.spec = spec
         self.retry_now()
@@ -222,7 +238,8 @@ class Reconciler:
     def disconnect(self, reason: str, goodbye: str) -> None:
         """Stop wanting a link, close the current one, and fail the parked transfers."""
         self._set_spec(None)
-        self.their_spec = self.listed_spec = self.error = None
+        self.their_spec = self.error = None
+        self._lifts_up_to = 0
         if self.contact is not None:
             self.contact.spec, self.contact.is_present = None, False
         self._abandon_attempt()
@@ -246,8 +263,7 @@ class Reconciler:
     def admit(self, handshake: Handshake) -> None:
         """Accept a link that the other agent has dialled, or raise the reason for refusing it."""
         me, current = self.context.identity, self._started
-        if handshake.run == self.refused_run:
-            raise PeerGone(f"it has disconnected {self.alias!r}, and must call connect_to again")
+        self._check_not_refused(handshake.run)
         if handshake.request.current_transport is not None:
             trial = recovery.accept_trial(
                 self.context, handshake, self.own_spec or ConnectionSpec()
@@ -261,8 +277,6 @@ class Reconciler:
             raise PeerUnavailable(f"it still knows another run as {self.alias!r}")
         if self._is_handshaking and me.run < handshake.run and self._is_listed_run(handshake.run):
             raise PeerUnavailable("both sides dialled at once, and its own dial goes ahead")
-        if self.contact is not None and self.contact.card.run != handshake.run:
-            self.forget_contact()
         self._abandon_attempt()
         # The old link's lanes must have stopped before the new link carries a byte.
         self._drop_link("it opened a new link", "it has a newer link with you")
@@ -272,6 +286,11 @@ class Reconciler:
         """Wake whoever is waiting on `changed`."""
         self.changed.set()
         self.changed = asyncio.Event()
+
+    def _check_not_refused(self, run: str) -> None:
+        self._refusals.lift(run, self._lifts_up_to)
+        if run in self._refusals:
+            raise PeerGone(f"it has disconnected {self.alias!r}, and must call connect_to again")
 
     def _is_listed_run(self, run: str) -> bool:
         return self.record is not None and self.record.run == run
@@ -427,6 +446,7 @@ class Reconciler:
         self._started_at = time.monotonic()
         self._is_dialling = self._is_handshaking = False
         self._observer.link_started(self, link)
+        self._check_not_refused(handshake.run)  # It may just have been, under another alias.
         await link.restore_handles()
         if link is not self._started:
             return
@@ -436,6 +456,7 @@ class Reconciler:
         # The spec may have changed meanwhile. Check that before any other thread can see the link.
         self._renew_if_unfit(link)
         self.link, self.error, self.has_linked = link, None, True
+        self.disconnected_run = None
         if contact := self.active_contact:
             contact.note_link()
             # Both ends now want the link, so each repairs it, and learns when the other has gone.
@@ -448,7 +469,3 @@ class Reconciler:
             self.context.event_loop.spawn(
                 recovery.supervise(self.context, link, handshake.is_dialler, lambda: self.record)
             )
-
-
-def superseded(alias: str) -> PeerUnavailable:
-    return PeerUnavailable(f"the run that the contact of {alias!r} names has lost that alias")

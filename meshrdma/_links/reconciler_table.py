@@ -13,6 +13,8 @@ from meshrdma._links.contact_book import ContactBook, qualified_alias
 from meshrdma._links.context import Context
 from meshrdma._links.link import Link
 from meshrdma._links.reconciler import Observer, Reconciler
+from meshrdma._links.refusals import Refusals
+from meshrdma._wireup.auth import Handshake
 from meshrdma._wireup.contacts import Card
 
 T = TypeVar("T")
@@ -31,11 +33,12 @@ class ReconcilerTable:
         self.by_alias: dict[str, Reconciler] = {}
         self.by_peer_id: dict[int, Reconciler] = {}  # by the id of the latest linked C peer
         self.reports: dict[str, LinkReport] = {}  # what heartbeats tell the control plane
-        self.contacts = ContactBook(in_use=self.by_alias)
+        self.contacts = ContactBook(self.by_alias, context.presence.has_control_plane)
+        self.refusals = Refusals()
         self.closed_by: MeshError | None = None
         # The next two outlive an alias's reconciler. They keep the latest aliases, oldest first.
         self.ever_linked: dict[str, None] = {}
-        self._refused_runs: dict[str, str] = {}
+        self._disconnected_runs: dict[str, str] = {}
         self._departed: dict[Reconciler, None] = {}  # those still declared, oldest first
         self._users: collections.Counter[str] = collections.Counter()
         self._context, self._observer = context, observer
@@ -45,30 +48,39 @@ class ReconcilerTable:
             raise type(self.closed_by)(str(self.closed_by))
         if alias not in self.by_alias:
             reconciler = self.by_alias[alias] = Reconciler(
-                self._context, alias, self._observer, self.contacts
+                self._context, alias, self._observer, self.contacts, self.refusals
             )
             reconciler.was_known = alias in self.ever_linked
-            reconciler.refused_run = self._refused_runs.pop(alias, None)
+            reconciler.disconnected_run = self._disconnected_runs.pop(alias, None)
         return self.by_alias[alias]
 
     def alias_for(self, card: Card) -> str:
         """Return the alias that a contact's run has or will get.
 
-        That is its own alias, unless this agent, a later run or an agent of the control plane has
-        it. So an old contact never touches the link to a later run.
+        A link by contact and a link through the control plane never share an alias. The two ends
+        thus agree on which link a new one replaces, even where two runs have both.
         """
-        if (alias := self.contacts.alias_of(card)) is not None:
+        if (alias := self.contacts.alias_of(card.run)) is not None:
             return alias
-        holder, rival = self.by_alias.get(card.alias), self.contacts.get(card.alias)
-        if rival is not None:
-            is_taken = rival.card.started >= card.started
-        elif holder is not None and (link := holder.healthy_link):
-            is_taken = link.peer.run_id != card.run
-        else:
-            listed = holder.listed if holder is not None and holder.error is None else None
-            is_taken = listed is not None and listed.run != card.run
-        is_ours = card.alias == self._context.identity.alias
-        return qualified_alias(card) if is_taken or is_ours else card.alias
+        holder = self.by_alias.get(card.alias)
+        is_taken = card.alias == self._context.identity.alias or (
+            holder is not None and (holder.run is not None or holder.is_attempting)
+        )
+        if is_taken or not self.contacts.may_have_own_alias(card):
+            return qualified_alias(card.alias, card.run)
+        return card.alias
+
+    def alias_of_dialler(self, handshake: Handshake) -> str:
+        if handshake.card is not None:
+            return self.alias_for(handshake.card)
+        if self.contacts.get(handshake.alias) is None:
+            return handshake.alias
+        # A contact has this made-up alias, and the run's own contact may get the form with one "@".
+        return qualified_alias(f"{handshake.alias}@", handshake.run)
+
+    def aliases_of(self, run: str) -> set[str]:
+        aliases = {alias for alias, reconciler in self.by_alias.items() if reconciler.run == run}
+        return aliases | {alias} if (alias := self.contacts.alias_of(run)) else aliases
 
     @contextlib.contextmanager
     def using(self, alias: str) -> Iterator[Reconciler]:
@@ -138,8 +150,8 @@ class ReconcilerTable:
             self.by_peer_id.pop(peer.core.id, None)
             peer.end(StaleRegion(f"peer {reconciler.alias!r} has unregistered it, or has left"))
         del self.by_alias[reconciler.alias]
-        if reconciler.refused_run is not None:
-            _remember(self._refused_runs, reconciler.alias, reconciler.refused_run)
+        if reconciler.disconnected_run is not None:
+            _remember(self._disconnected_runs, reconciler.alias, reconciler.disconnected_run)
 
 
 def _remember(table: dict[str, T], alias: str, value: T) -> None:

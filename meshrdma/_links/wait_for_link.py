@@ -23,8 +23,6 @@ async def link_for_use(reconciler: Reconciler) -> Link:
     if link := reconciler.healthy_link:
         return link
     context = reconciler.context
-    if reconciler.contact is not None and reconciler.contact.loss is not None:
-        await refresh(reconciler)  # The control plane may have another run for the alias by now.
     contact_loss = _use_contact(reconciler)
     # The record is fetched during the dial and not before, so a frozen control plane delays
     # nothing.
@@ -36,10 +34,8 @@ async def link_for_use(reconciler: Reconciler) -> Link:
             return loss
         if reconciler.has_lasting_error:
             return reconciler.error
-        if reconciler.refused_run is not None:
-            if reconciler.record is None or reconciler.record.run == reconciler.refused_run:
-                return _disconnected(reconciler) if refreshed.done() else None
-            reconciler.refused_run = None
+        if reconciler.is_refused:
+            return _disconnected(reconciler) if refreshed.done() else None
         if reconciler.own_spec is None:
             reconciler.declare(ConnectionSpec(), implied=True)
         had_link = reconciler.has_linked or reconciler.was_known
@@ -72,7 +68,7 @@ async def link_as_declared(reconciler: Reconciler, timeout: float | None) -> Lin
     contact_loss = _use_contact(reconciler)
 
     def give_up() -> MeshError | None:
-        if reconciler.refused_run is not None and reconciler.spec is None:
+        if reconciler.is_refused or (reconciler.disconnected_run and reconciler.spec is None):
             return _disconnected(reconciler)
         return contact_loss() or (reconciler.error if reconciler.has_lasting_error else None)
 
@@ -97,7 +93,7 @@ async def refresh(reconciler: Reconciler) -> None:
 
     All the callers that queue behind one request share the next request.
     """
-    if not reconciler.context.presence.has_control_plane:
+    if reconciler.contact is not None or not reconciler.context.presence.has_control_plane:
         return
     stale = reconciler.refreshes_begun
     async with reconciler.refreshing:
@@ -108,7 +104,7 @@ async def refresh(reconciler: Reconciler) -> None:
 
 
 async def _fetch_record(reconciler: Reconciler) -> None:
-    context, before = reconciler.context, reconciler.listed
+    context, before = reconciler.context, reconciler.record
     try:
         record = await context.event_loop.offload(
             lambda: context.presence.fetch_record(reconciler.alias)
@@ -116,8 +112,8 @@ async def _fetch_record(reconciler: Reconciler) -> None:
     except MeshError as error:
         _log.debug("going by the last known record of %r: %s", reconciler.alias, error)
         return
-    if record is not None or reconciler.listed is before:
-        reconciler.observe(record, reconciler.listed_spec)
+    if record is not None or reconciler.record is before:
+        reconciler.observe(record, reconciler.their_spec)
 
 
 async def _await_link(

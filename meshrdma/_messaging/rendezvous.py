@@ -18,6 +18,7 @@ from meshrdma._memory.span import Span
 from meshrdma._messaging import active_messages
 from meshrdma._messaging.active_messages import ActiveMessage
 from meshrdma._messaging.buffers import Buffer
+from meshrdma._messaging.recipient import Recipient
 from meshrdma._messaging.send_queue import Deferred, SendQueue
 
 
@@ -39,10 +40,10 @@ class RendezvousSend:
         deadline: float | None,
     ) -> Transfer:
         """Send the RTS. `prepare` readies the buffer, and returns the RTS as is or deferred."""
-        self._deadline = deadline
+        self._deadline, recipient = deadline, Recipient(self._alias)
         try:
             rts = prepare(active_messages.rts(self._region.id, self._region.span.nbytes))
-            self._rts = self._send_queue.post(self._alias, rts, deadline, False)
+            self._rts = self._send_queue.post(self._alias, rts, deadline, recipient)
         except MeshError:
             self._context.registry.deregister_anonymous(self._region)
             raise
@@ -54,7 +55,7 @@ class RendezvousSend:
             deadline=deadline,
             on_cancel=self._cancel,
             uses_memory=True,
-            recipient=self._alias,
+            recipient=recipient,
         )
 
     async def _complete(self) -> None:

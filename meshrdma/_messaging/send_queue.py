@@ -15,6 +15,7 @@ from meshrdma._links.link import Link
 from meshrdma._links.manager import LinkManager
 from meshrdma._links.peer import Peer
 from meshrdma._messaging.active_messages import ActiveMessage
+from meshrdma._messaging.recipient import Recipient
 
 _log = logging.getLogger("meshrdma")
 
@@ -30,8 +31,10 @@ class Deferred(NamedTuple):
 class _Entry:
     """A queued active message. Its recipient may be a run that this agent has not yet linked to."""
 
-    def __init__(self, alias: str, am: ActiveMessage | Deferred, deadline: float | None) -> None:
-        self.key, self.deadline = (alias, am[0]), deadline
+    def __init__(
+        self, recipient: Recipient, am: ActiveMessage | Deferred, deadline: float | None
+    ) -> None:
+        self.recipient, self.key, self.deadline = recipient, (str(recipient), am[0]), deadline
         self.deferred = am if isinstance(am, Deferred) else None
         self.am = None if isinstance(am, Deferred) else _with_own_payload(am)
         self.building: asyncio.Task[None] | None = None
@@ -58,16 +61,20 @@ class SendQueue:
         alias: str,
         am: ActiveMessage | Deferred,
         deadline: float | None,
-        is_reported: bool = True,
+        part_of: Recipient | None = None,
     ) -> Transfer:
         """Post a message now if nothing is queued ahead of it and there is a link, or queue it.
 
-        If `is_reported` is false, a shutdown leaves it to the caller to report a failure.
+        `part_of` is the recipient of a larger delivery that the message begins. It is told the
+        run, and a shutdown leaves it to that delivery to report a failure.
         """
+        is_reported = part_of is None
         is_next = not isinstance(am, Deferred) and (alias, am[0]) not in self._queues
         if is_next and (link := self.link_to(alias)):
+            if part_of is not None:
+                part_of.peer = link.peer.core
             return self._engine.post(link.peer.core, am, deadline, is_reported)  # type: ignore[arg-type]
-        entry = _Entry(alias, am, deadline)
+        entry = _Entry(part_of or Recipient(alias), am, deadline)
         self._event_loop.run_soon(lambda: self._enqueue(entry))
         return run_as_transfer(
             self._engine,
@@ -77,7 +84,7 @@ class SendQueue:
             deadline=deadline,
             on_cancel=lambda: self._withdraw(entry),
             uses_memory=isinstance(am, Deferred),
-            recipient=alias if is_reported else None,
+            recipient=entry.recipient if is_reported else None,
         )
 
     def post_to_current_peer(self, alias: str, am: ActiveMessage) -> None:
@@ -169,6 +176,8 @@ class SendQueue:
             transfer is None or type(_failure_of(transfer)) is StaleRegion
         ):
             self._post_to(outcome, entry)
+        if entry.peer is not None:
+            entry.recipient.peer = entry.peer.core
         entry.is_dispatched.set()
 
     async def _build(self, entry: _Entry, queue: OrderedDict[_Entry, None]) -> None:

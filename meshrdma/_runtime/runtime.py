@@ -235,7 +235,7 @@ class Runtime:
         self.alias = self.presence.join(record, replace=replace, deadline=deadline)
         # A contact is not confidential, so it has a secret of its own and not the record's.
         place = Contact(address, port, secrets.token_hex(SECRET_BYTES))
-        card = Card(self.alias, run, time.time_ns() // 1000, place)
+        card = Card(self.alias, run, not alias, place)
         self.contacts = Contacts(settings, card, listening.is_exposed)
         context = Context(
             settings=settings,

@@ -34,7 +34,7 @@ class Card(Struct, frozen=True):
 
     alias: str
     run: str
-    started: int  # in microseconds of Unix time, which tells the later of two runs of one alias
+    is_alias_made_up: bool  # The alias is random, and the program did not choose it.
     contact: Contact
 
 
@@ -45,7 +45,7 @@ class _Fields(Struct, array_like=True, forbid_unknown_fields=True):
     scope: str
     alias: str
     run: _Random
-    started: int
+    is_alias_made_up: bool
     address: str
     port: Annotated[int, Meta(ge=1, le=65535)]
     secret: _Random
@@ -70,7 +70,7 @@ class Contacts:
         card, place = self._card, self._card.contact
         run, secret = bytes.fromhex(card.run), bytes.fromhex(place.secret)
         fields = _Fields(
-            self._scope, card.alias, run, card.started, place.address, place.port, secret
+            self._scope, card.alias, run, card.is_alias_made_up, place.address, place.port, secret
         )
         signed = PREFIX + _encode(msgspec.msgpack.encode(fields))
         return f"{signed}.{_signature(self._token, signed)}"
@@ -95,7 +95,7 @@ class Contacts:
         if (run := fields.run.hex()) == self._card.run:
             raise ValueError("that is this agent's own contact; a peer is another agent")
         place = Contact(fields.address, fields.port, fields.secret.hex())
-        return Card(fields.alias, run, fields.started, place)
+        return Card(fields.alias, run, fields.is_alias_made_up, place)
 
     def key_to_dial(self, card: Card) -> bytes:
         """Return the key that a dialler must prove it has. It takes the token and the contact."""

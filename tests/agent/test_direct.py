@@ -102,8 +102,7 @@ def test_a_peer_that_went_before_the_first_dial_fails_at_once(mesh, agent):
     successor = holding(mesh.agent("prefill", port=fields_of(gone.contact).port), 2)
     assert_gone(agent, gone.contact, "another agent now listens")
     assert Hooks(successor).peers() == {}
-    assert agent.connect_to(successor.contact).peer_alias == "prefill"
-    assert number_at(agent, "prefill") == 2
+    assert number_at(agent, agent.connect_to(successor.contact).peer_alias) == 2
 
 
 def test_a_stream_of_requests_does_not_hide_that_a_peer_is_gone(mesh, agent):
@@ -148,16 +147,13 @@ def test_only_the_latest_contacts_and_those_in_use_are_remembered(mesh, agent, m
 
 
 @pytest.mark.parametrize("dials", [True, False])
-def test_a_later_run_takes_the_alias_from_a_frozen_one(mesh, agent, dials):
+def test_a_later_run_does_not_wait_for_a_frozen_one(mesh, agent, dials):
     frozen = mesh.target("prefill", transports=["tcp"])
-    old = agent.connect_to(frozen.contact).wait(DEADLINE)
+    agent.connect_to(frozen.contact).wait(DEADLINE)
     frozen.freeze()
     later = holding(mesh.agent("prefill"), 2)
     (agent.connect_to(later.contact) if dials else later.connect_to(agent.contact)).wait(DEADLINE)
-    assert number_at(agent, "prefill") == 2
-    assert old.state == "failed"
-    with pytest.raises(PeerUnavailable, match="has lost that alias"):
-        old.wait(DEADLINE)
+    assert number_at(agent, agent.connect_to(later.contact).peer_alias) == 2
 
 
 def test_live_agents_with_one_alias_are_told_apart(mesh):
@@ -216,7 +212,7 @@ def test_members_may_use_both_a_contact_and_the_control_plane(members):
     member, first = members.agent(**PATIENT), holding(members.agent("prefill"), 1)
     assert number_at(member, "prefill") == 1
     link = Hooks(member).peers()["prefill"].link
-    assert member.connect_to(first.contact).wait(DEADLINE).peer_alias == "prefill"
+    assert member.connect_to(first.contact).wait(DEADLINE).peer_alias.startswith("prefill@")
     assert Hooks(member).peers()["prefill"].link == link
     check_reads(first, member)
     first.shutdown()

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from meshrdma import PeerUnavailable, StaleRegion
+from meshrdma import PeerUnavailable
 from meshrdma._testing import Hooks
 from tests.support.waiting import DEADLINE, eventually
 
@@ -41,7 +41,7 @@ def test_both_ends_use_a_link_by_contact_and_repair_it(mesh, ctrl_url, member):
     assert target.contents("data")[:5].tolist() == [7] * 5
 
 
-def test_a_killed_peer_fails_at_once_and_its_next_run_takes_its_alias(mesh):
+def test_a_killed_peer_fails_at_once_and_its_next_run_gets_another_alias(mesh):
     mesh.url = None
     agent, first = mesh.agent(**OPTIONS), mesh.target("prefill", **OPTIONS)
     first.register("data", 1000, seed=1)
@@ -56,13 +56,13 @@ def test_a_killed_peer_fails_at_once_and_its_next_run_takes_its_alias(mesh):
 
     second = mesh.target("prefill", **OPTIONS)
     expected = second.register("data", 1000, seed=2)
-    assert agent.connect_to(second.contact).peer_alias == "prefill"
-    new = agent.remote("prefill", "data")
-    link = Hooks(agent).peers()["prefill"].link
+    peer = agent.connect_to(second.contact).peer_alias
+    new = agent.remote(peer, "data")
+    link = Hooks(agent).peers()[peer].link
     with pytest.raises(PeerUnavailable, match="nothing listens"):
         agent.remote(agent.connect_to(old_contact).peer_alias, "data")
-    with pytest.raises(StaleRegion):
+    with pytest.raises(PeerUnavailable, match="nothing listens"):
         old.read().wait(DEADLINE)
     assert connection.state == "failed"
     assert np.array_equal(new.read().wait(DEADLINE), expected)
-    assert Hooks(agent).peers()["prefill"].link == link
+    assert Hooks(agent).peers()[peer].link == link

@@ -18,7 +18,7 @@ from meshrdma import _transports, _wireup
 from meshrdma._wireup.protocol import PROTOCOL_VERSION
 from tests.native.building import ROOT
 
-_KNOWN = (4, "bf4809a003a59093")
+_KNOWN = (4, "c278c57881afe968")
 
 
 def message_schemas():
