@@ -28,6 +28,10 @@ def either(request):
     return request.getfixturevalue(request.param)
 
 
+def linked(agent):
+    return [alias for alias, it in agent.get_connections().items() if it[alias].is_connected()]
+
+
 def made_up(mesh):
     return mesh.agent(**PATIENT)
 
@@ -121,8 +125,16 @@ def test_disconnect_ends_the_access_of_a_run_under_every_alias(
     name, second = (other.contact, "p") if by_contact else ("p", other.contact)
     if is_linked_twice:
         agent.connect_to(second).wait(DEADLINE)
-    agent.disconnect(agent.connect_to(name).wait(DEADLINE).peer_alias)
-    assert_gone(other, agent.contact, "disconnected")
+    peer = agent.connect_to(name).wait(DEADLINE).peer_alias
+    eventually(lambda: len(linked(other)) == 1 + is_linked_twice, "the other end of each link")
+    handles = [other.remote(alias, "number") for alias in linked(other)]
+    agent.disconnect(peer)
+    for handle in handles:
+        with pytest.raises(PeerUnavailable):
+            handle.read().wait(DEADLINE)
+    eventually(lambda: not linked(other), "noticing the closed links")
+    with pytest.raises(PeerUnavailable, match="disconnected"):
+        other.connect_to(agent.contact).wait(DEADLINE)
 
     def is_refused_by_alias():
         with pytest.raises(PeerUnavailable) as caught:
