@@ -1,5 +1,7 @@
 """Servers that differ in parallelism and block size, with each kind of cache that a CPU can run."""
 
+import concurrent.futures
+
 import httpx
 import pytest
 
@@ -17,8 +19,9 @@ from tests.integrations.vllm.kv_support import (
     salt,
 )
 from tests.integrations.vllm.servers import ExitedEarly, serving
-from tests.integrations.vllm.weights_support import Trainer, update
+from tests.integrations.vllm.weights_support import Trainer, assert_serves, update
 from tests.integrations.vllm.weights_support import server as updatable
+from tests.support.waiting import eventually
 
 TP2 = {"tensor_parallel_size": 2}
 PP2 = {"pipeline_parallel_size": 2}
@@ -156,3 +159,23 @@ def test_a_hand_off_needs_the_same_version_of_the_weights_on_both_servers(tmp_pa
         update(source, trainer.info(1))
         got = decode(target, prompt, prefill(source, prompt))
         assert got.matches(models.generate(model, prompt))
+
+
+def test_an_update_without_a_pause_waits_for_steps_and_hand_offs_under_way(tmp_path):
+    """With a pipeline, as with a GPU's scheduler, vLLM frees blocks only once a step has ended."""
+    models.make(tmp_path, config := models.config())
+    connector = {"kv_connector": "MeshConnector", "kv_role": "kv_both"}
+    connector["kv_connector_extra_config"] = {"kv_lease_duration": 2}
+    with (
+        ctrlplane.embedded() as ctrl,
+        Trainer(ctrl.url, config) as trainer,
+        serving(updatable(tmp_path, ctrl.url, kv_transfer_config=connector, **PP2)) as (server,),
+        concurrent.futures.ThreadPoolExecutor() as pool,
+    ):
+        model = trainer.publish(1)
+        running = pool.submit(server.complete, models.prompt(20), 1000)
+        eventually(lambda: server.metric("vllm:generation_tokens_total"), "a token")
+        prefill(server, models.prompt(100))
+        update(server, trainer.info(1), pause=False)
+        assert len(running.result().tokens) == 1000
+        assert_serves(server, model)

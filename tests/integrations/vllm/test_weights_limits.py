@@ -82,6 +82,8 @@ def test_both_refuse_quantization(configure):
 def test_the_loader_refuses_a_draft_model_and_a_malformed_configuration(configure):
     with pytest.raises(ValueError, match="does not support a draft model"):
         make_loader(name="policy").load_model(configure(), configure().model_config)
+    with pytest.raises(ValueError, match="does not support a draft model"):
+        make_loader(name="policy").load_model(it := configure(), it.model_config, "draft_model")
     with pytest.raises(ValueError, match="--model-loader-extra-config is malformed"):
         make_loader()
 
@@ -94,7 +96,7 @@ def test_an_update_is_refused_while_the_weights_are_asleep(configure):
     )
     with pytest.raises(Exception, match="the weights are asleep"):
         core.collective_rpc("update_weights", kwargs={"update_info": {"name": "policy"}})
-    assert calls == [("finish_weight_update",)]
+    assert calls == [("finish_weight_update", False)]
 
 
 def test_a_dry_run_changes_nothing_and_finds_what_a_reload_would_lose(mesh):

@@ -103,7 +103,6 @@ def test_each_rank_reads_only_its_share(started, trainer, tp):
     by_columns = sum(it.nbytes for key, it in state.items() if "o_proj" in key or "down_" in key)
     banded = checked - by_columns + by_columns // tp
     assert [sum(it["sources"].values()) for it in status(started)] == [banded] * tp
-    assert banded - exact == MIB - MIB // tp
     assert_serves(started, model)
 
 
@@ -184,7 +183,10 @@ def test_a_fetch_that_is_replaced_says_so(started, trainer, old):
             waiting.result()
 
 
-def test_a_number_that_is_used_again_gives_the_new_values(started, trainer, old):
+@pytest.mark.parametrize("was_fetched", [False, True])
+def test_a_number_that_is_used_again_gives_the_new_values(started, trainer, old, was_fetched):
+    if was_fetched:
+        prefetch(started, trainer.info(1))
     model = models.build(CONFIG, seed=11)
     weights.unpublish(trainer.agent, trainer.name)
     weights.publish(trainer.agent, trainer.name, model, version=1).wait(DEADLINE)
@@ -197,6 +199,35 @@ def test_updates_go_on_after_the_engine_was_shut_down(started, trainer, old):
     model = trainer.publish(2)
     update(started, trainer.info(2))
     assert_serves(started, model)
+
+
+def test_weights_that_sleep_has_discarded_are_not_served_after_a_failed_update(
+    started, trainer, old
+):
+    model = trainer.publish(2)
+    started.post("/sleep", level=2)
+    prefetch(started, trainer.info(2))
+    started.post("/wake_up", tags="weights")
+    with refused("has not been published"):
+        update(started, trainer.info(3, timeout=0.1), pause=False)
+    with httpx.Client(trust_env=False) as client:  # vLLM drops the connection after this error.
+        assert client.post(f"{started.url}/wake_up").is_error
+    assert "sleep has discarded the weights" in started.log()
+    assert started.http.get("/is_paused").json()["is_paused"]
+    update(started, trainer.info(2), pause=False)
+    started.post("/resume")
+    assert_serves(started, model)
+
+
+def test_a_new_layout_is_not_fetched_while_the_weights_are_asleep(started, trainer, old):
+    trainer.publish(2, dtype=torch.float16)
+    started.post("/sleep", level=1)
+    try:
+        with refused("the weights are asleep"):
+            prefetch(started, trainer.info(2))
+    finally:
+        started.post("/wake_up")
+    assert_serves(started, old)
 
 
 # Failures

@@ -43,6 +43,17 @@ class Fetch:
         next(self._steps, None)
         return self.result is not None
 
+    def is_superseded(self) -> bool:
+        """Return whether the version has since been published again, with other values."""
+        if self.result is None:
+            return False
+        try:
+            with weights.open(self._agent, self.request.name, self.number, timeout=0) as current:
+                return current.digest() != self.result[0].digest()
+        except meshrdma.MeshError as error:  # The copy is whole, and needs no holder.
+            ranks.logger.info("Version %s cannot be found again: %s", self.number, error)
+            return False
+
     def cancel(self) -> None:
         self._steps.close()
 

@@ -3,14 +3,13 @@
 from typing import Any
 
 
-def check_for_loading(vllm_config: Any, model_config: Any) -> None:
+def check_for_loading(vllm_config: Any, model_config: Any, prefix: str) -> None:
     _refuse(
         "--load-format meshrdma",
         {
             _QUANTIZED: _is_quantized(vllm_config),
-            "a draft model; give it a draft_load_config with another load_format": (
-                model_config is not vllm_config.model_config
-            ),
+            "a draft model": model_config is not vllm_config.model_config
+            or prefix == "draft_model",
         },
     )
 

@@ -19,7 +19,7 @@ class MeshLoader(BaseModelLoader):
         """There is nothing to download, since the weights never reach a disk."""
 
     def load_model(self, vllm_config: Any, model_config: Any, prefix: str = "") -> Any:
-        limits.check_for_loading(vllm_config, model_config)
+        limits.check_for_loading(vllm_config, model_config, prefix)
         return super().load_model(vllm_config, model_config, prefix)
 
     def load_weights(self, model: Any, model_config: Any) -> None:

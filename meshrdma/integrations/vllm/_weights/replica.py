@@ -22,6 +22,7 @@ class Replica:
 
     def __init__(self, model: Any) -> None:
         self.status: dict[str, Any] = {"name": None, "version": None, "sources": {}}
+        self.is_asleep = False  # The model's memory is unmapped. The engine core knows that.
         self._model = model
         self._agent: meshrdma.PeerAgent | None = None
         self._share: Share | None = None
@@ -93,24 +94,27 @@ class Replica:
         request, (fetched, its_share) = self._fetch.request, self._fetch.result
         self._fetch = None
         yield fetched, its_share
-        if self._offered is not None and self._offered[0] != request.name:
-            weights.unpublish(self.connect(), self._offered[0])
-        self._offered = (request.name, fetched) if request.offer else None
+        earlier, self._offered = self._offered, (request.name, fetched) if request.offer else None
         _loaded.version = f"version {fetched.version} of {request.name!r}, {fetched.digest()}"
         self.status = {"name": request.name, "version": fetched.version, "sources": fetched.sources}
         logger.info(
             "Loaded version %(version)s of %(name)r, with bytes from %(sources)s", self.status
         )
+        if earlier is not None and earlier[0] != request.name and self._agent is not None:
+            try:
+                weights.unpublish(self._agent, earlier[0])
+            except meshrdma.MeshError:  # The update has succeeded, and every rank must say so.
+                logger.exception("This rank goes on offering %r.", earlier[0])
 
     def _is_fetching(self, request: Request) -> bool:
         if (fetch := self._fetch) is None or fetch.request.name != request.name:
             return False
         if (request.offer, request.verify) != (fetch.request.offer, fetch.request.verify):
             return False
-        if request.version is not None:
-            return request.version == fetch.number
-        agent = self.connect()
-        return ranks.together(lambda: newest(agent, request))[0] == fetch.number
+        agent, number = self.connect(), request.version
+        if number is None:
+            number = ranks.together(lambda: newest(agent, request))[0]
+        return number == fetch.number and not any(ranks.together(fetch.is_superseded))
 
     def _abandon(self) -> None:
         """Drop the fetch, and go back to offering what the model has."""
@@ -131,6 +135,11 @@ class Replica:
     def _share_of(self, snapshot: weights.Snapshot, *, is_reload: bool) -> Share:
         def find() -> share.Boxes:
             if self._share is None or self._share.layout != share.layout_of(snapshot):
+                if self.is_asleep:  # Loaders read real tensors, such as the map of experts.
+                    raise WeightsError(
+                        "the weights are asleep, and this is the first version with its keys, "
+                        "shapes and dtypes; call /wake_up?tags=weights first"
+                    )
                 self._share = Share(self._model, snapshot)
             return self._share.boxes()
 
