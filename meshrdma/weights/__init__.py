@@ -75,6 +75,7 @@ def publish(
         metadata: Plain values, which readers get as `.metadata`.
         bands: For each pattern of keys, such as "*.o_proj.weight", the number of bands into which
             the tensors' last dimension is cut. A reader of some columns fetches only their bands.
+            By default a copy has 8 bands for the matrices that engines divide by columns.
 
     Example:
         >>> weights.publish(other, "policy", {"w": np.ones((2, 2))}, version=2).wait()
@@ -95,7 +96,7 @@ def publish(
         check_integer("keep", keep, 1),
         None if dtype is None else check_dtype(dtype),
         bool(copy),
-        _bands.check(bands),
+        _bands.check(bands) if copy else {},
     )
 
 

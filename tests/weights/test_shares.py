@@ -139,6 +139,16 @@ def test_a_reader_of_columns_fetches_only_their_bands(mesh, trainer, reader, dty
     torch.testing.assert_close(pulled, expected, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize(("options", "share"), [({}, 4), ({"bands": {}}, 1), ({"copy": False}, 1)])
+def test_the_usual_matrices_have_bands_by_default(trainer, reader, options, share):
+    matrix, key = torch.rand(512, 1024), "layers.0.mlp.down_proj.weight"
+    publish(trainer, 1, {key: matrix}, **options)
+    part = weights.open(reader, "model")[key][:, 256:512]
+    fetched = weights.fetch(reader, "model", like=[part], verify=True).wait(DEADLINE)
+    assert fetched.sources == {"trainer": matrix.nbytes // share}
+    assert fetched[key][:, 256:512].read().wait().equal(matrix[:, 256:512])
+
+
 def test_bad_bands_are_refused(trainer):
     for options, error in [
         ({"bands": 8}, TypeError),

@@ -90,19 +90,12 @@ def test_each_rank_reads_only_its_share(started, trainer, tp):
     exact = (total - norms) // tp + norms
     assert [it["sources"] for it in status(started)] == [{trainer.agent.alias: exact}] * tp
 
-    # A check takes whole chunks, and each chunk of a matrix has some of every rank's columns.
-    trainer.publish(5)
+    # A check takes whole chunks, which adds only the matrices that are below one chunk.
+    model = trainer.publish(5)
     update(started, trainer.info(5))
-    by_rows = sum(it.nbytes for key, it in state.items() if "gate_" in key or "up_" in key)
-    checked = total - by_rows + by_rows // tp
+    small = sum(it.nbytes for it in state.values() if it.nbytes <= MIB)
+    checked = (total - small) // tp + small
     assert [sum(it["sources"].values()) for it in status(started)] == [checked] * tp
-
-    # Bands remove that surplus. What is left comes from the matrices that are below one chunk.
-    model = trainer.publish(6, bands={"*.o_proj.weight": 4, "*.down_proj*": 4})
-    update(started, trainer.info(6))
-    by_columns = sum(it.nbytes for key, it in state.items() if "o_proj" in key or "down_" in key)
-    banded = checked - by_columns + by_columns // tp
-    assert [sum(it["sources"].values()) for it in status(started)] == [banded] * tp
     assert_serves(started, model)
 
 
