@@ -299,7 +299,7 @@ class _Module(Destination):
 
     def apply(self, staged: Staged) -> Any:
         loads_plainly = _modules.loads_plainly(self.into)
-        if loads_plainly and all(it.plain and it.local.memory.hold for it in self.targets):
+        if loads_plainly and all(it.local.memory.hold for it in self.targets):
             return super().apply(staged)  # Its copy bypasses the caches, unlike torch's.
         new, values = self._new_tensors(staged), {}
         for target in self.targets:
