@@ -36,6 +36,7 @@ NATIVE = {
 }
 # This is how vLLM runs by default, with its workers in processes of their own.
 SPAWNED = {"env": {"VLLM_WORKER_MULTIPROC_METHOD": "spawn", "VLLM_ENABLE_V1_MULTIPROCESSING": "1"}}
+NGRAM = {"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}}
 MULTI = {
     "kv_transfer_config": {
         "kv_connector": "MultiConnector",
@@ -54,6 +55,7 @@ CASES = {
     "pipeline": ("grouped", PP2, TP2),
     "data-parallel": ("grouped", {"data_parallel_size": 2}, SPAWNED),
     "inside-multi-connector": ("grouped", MULTI, MULTI),
+    "speculative": ("grouped", NGRAM, {}),
     "mla": ("mla", TP2 | NATIVE, NATIVE),
     "sliding-window": ("sliding", TP2, {}),
     "mamba2": ("mamba2", TP2 | UNCACHED, UNCACHED),

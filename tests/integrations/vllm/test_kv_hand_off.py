@@ -2,6 +2,10 @@
 
 import base64
 import concurrent.futures
+import contextlib
+import subprocess
+import sys
+from pathlib import Path
 
 import httpx
 import msgspec
@@ -22,7 +26,7 @@ from tests.integrations.vllm.kv_support import (
     salt,
     tokens_from,
 )
-from tests.integrations.vllm.servers import completion_request, serving
+from tests.integrations.vllm.servers import completion_request, free_port, serving
 from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.vllm_ci
@@ -59,6 +63,26 @@ def test_the_decoder_generates_what_transformers_does(model, pair):
 def test_either_server_can_prefill_for_the_other(pair, length):
     for source, target in pair, pair[::-1]:
         check_hand_off(source, target, models.prompt(length, seed=length))
+
+
+def test_behind_the_proxy_that_vllm_has_for_nixl(pair):
+    (source, target), port = pair, free_port()
+    command = [sys.executable, Path(sys.prefix, "bin", "vllm-proxy.py"), f"--port={port}"]
+    command += ["--prefiller-hosts=127.0.0.1", f"--prefiller-ports={source.port}"]
+    command += ["--decoder-hosts=127.0.0.1", f"--decoder-ports={target.port}"]
+    with contextlib.ExitStack() as stack:
+        stack.callback(stack.enter_context(subprocess.Popen(command)).kill)
+        proxy = stack.enter_context(httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=60))
+
+        def is_up():
+            with contextlib.suppress(httpx.ConnectError):
+                return proxy.get("/healthcheck").is_success
+
+        eventually(is_up, "the proxy")
+        prompt, before = models.prompt(200), tokens_from(target, "external_kv_transfer")
+        reply = proxy.post("/v1/completions", json=completion_request(prompt, cache_salt=salt()))
+    assert tokens_from(target, "external_kv_transfer") - before == 200
+    assert reply.json()["choices"][0]["token_ids"] == alone(target, prompt).tokens
 
 
 def test_only_what_the_prefix_cache_lacks_is_read(pair):
