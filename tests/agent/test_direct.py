@@ -173,7 +173,12 @@ def test_live_agents_with_one_alias_are_told_apart(mesh):
 def test_a_disconnected_peer_is_refused_until_it_is_connected_again(mesh, agent):
     other = holding(mesh.agent(**PATIENT), 1)
     holding(agent, 0).connect_to(other.contact).wait(DEADLINE)
+    theirs = other.connect_to(agent.contact).wait(DEADLINE)
     agent.disconnect(other.alias)
+    with pytest.raises(PeerUnavailable):
+        number_at(other, agent.alias)
+    # Until the refused end sees its link close, `wait` finds that link.
+    eventually(lambda: theirs.state != "connected", "the end of the link")
     assert_gone(other, agent.contact, "disconnected")
     with pytest.raises(PeerUnavailable, match="was disconnected"):
         number_at(agent, other.alias)
