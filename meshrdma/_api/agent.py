@@ -396,7 +396,7 @@ class PeerAgent:
             1 if ib_port is None else check_integer("ib_port", ib_port, 1, 255),
             1 if qp_num is None else check_integer("qp_num", qp_num, 1, MAX_QP_NUM),
         )
-        return connect(runtime, peer_alias, spec)
+        return connect(runtime, peer_alias, spec, self._other)
 
     def query_connection(self, peer: str) -> Connection | None:
         """Return the connection to `peer` if either side has declared one, and otherwise None.

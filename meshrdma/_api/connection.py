@@ -1,9 +1,10 @@
 """`Connection`, the public view of the link to one alias."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal, Self
 
-from ctrlplane._schema.arguments import check_name, check_seconds
+from ctrlplane._schema.arguments import check_seconds
 from ctrlplane._schema.models import ConnectionSpec
 from meshrdma._links.link import Link
 from meshrdma._runtime.runtime import Runtime
@@ -167,7 +168,9 @@ class Connection:
         return link if link is not None and self._run in (None, link.peer.run_id) else None
 
 
-def connect(runtime: Runtime, peer: object, spec: ConnectionSpec) -> Connection:
+def connect(
+    runtime: Runtime, peer: object, spec: ConnectionSpec, check_alias: Callable[[object], str]
+) -> Connection:
     """Declare a connection to an alias or a contact. Any thread may call this."""
     manager, event_loop = runtime.link_manager, runtime.event_loop
     if isinstance(peer, str) and peer.startswith(contacts.PREFIX):
@@ -176,9 +179,7 @@ def connect(runtime: Runtime, peer: object, spec: ConnectionSpec) -> Connection:
             lambda: manager.declare_contact(card, spec)
         )
         return Connection(runtime, alias, card.run)
-    alias = str(check_name("peer", peer))
-    if alias == runtime.alias:
-        raise ValueError(f"{alias!r} is this agent itself; a peer is another agent")
+    alias = check_alias(peer)
     if not runtime.presence.has_control_plane and manager.contacts.get(alias) is None:
         raise ValueError(
             f"{alias!r} is neither a contact nor the alias of a peer that this agent knows; "
