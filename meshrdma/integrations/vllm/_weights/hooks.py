@@ -1,4 +1,4 @@
-"""Wraps vLLM's `collective_rpc`, for what a worker cannot do. Other backends pass straight through.
+"""Wraps methods of vLLM's engine, for what a worker cannot do. Other backends pass through.
 
 - When a worker raises, vLLM leaves the other workers' replies unread, and takes them for the
   replies to later calls. So the workers return their errors, and the engine core raises them.
