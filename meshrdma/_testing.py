@@ -112,8 +112,10 @@ class Hooks:
     def regions(self) -> list[RegionState]:
         """Return every registration that holds memory, with or without a name."""
         return [
-            RegionState(it.id, it.description.name, it.span.address, it.span.nbytes, is_ending)
-            for it, is_ending in self._runtime.event_loop.run(self._runtime.registry.entries)
+            RegionState(
+                it.id, it.handle.name, it.span.address, it.span.nbytes, it.handle._is_withdrawn
+            )
+            for it in self._runtime.registry.entries()
         ]
 
     def region(self, name: str) -> RegionState:

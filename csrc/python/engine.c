@@ -10,6 +10,7 @@
 #include "python/lease.h"
 #include "python/messaging.h"
 #include "python/peer.h"
+#include "python/region_names.h"
 #include "python/regions.h"
 #include "python/submit.h"
 #include "python/views.h"
@@ -139,7 +140,9 @@ static PyMethodDef methods[] = {
     MESH_METHOD("begin_closing", engine_begin_closing, METH_NOARGS),
     MESH_METHOD("add_region", engine_add_region, METH_VARARGS),
     MESH_METHOD("owns", engine_owns, METH_O),
-    MESH_METHOD("withdraw", engine_withdraw, METH_VARARGS),
+    MESH_METHOD("withdraw", engine_withdraw, METH_FASTCALL),
+    MESH_METHOD("name_regions", engine_name_regions, METH_FASTCALL),
+    MESH_METHOD("named_bytes", engine_named_bytes, METH_NOARGS),
     MESH_METHOD("retire", engine_retire, METH_VARARGS),
     MESH_METHOD("new_peer", engine_new_peer, METH_O),
     MESH_METHOD("fileno", engine_fileno, METH_NOARGS),

@@ -35,8 +35,10 @@ PyObject *engine_add_region(EngineObject *self, PyObject *arguments)
                           &tensor) ||
         !elements_from(description, model.length, &model.elements))
         return NULL;
-    LocalRegionObject *handle = PyObject_New(LocalRegionObject, local_region_type);
+    PyObject *name = PyUnicode_FromString(model.name);
+    LocalRegionObject *handle = name ? PyObject_New(LocalRegionObject, local_region_type) : NULL;
     if (!handle) {
+        Py_XDECREF(name);
         free(model.elements);
         return NULL;
     }
@@ -46,8 +48,9 @@ PyObject *engine_add_region(EngineObject *self, PyObject *arguments)
     handle->context = mesh_context_ref(self->context);
     handle->region = mesh_region_add(&self->context->regions, &model);
     handle->is_retired = false;
+    handle->name = name;
     handle->tensor = tensor == Py_None ? NULL : Py_NewRef(tensor);
-    return Py_BuildValue("NK", handle, (unsigned long long)handle->region->id);
+    return (PyObject *)handle;
 }
 
 PyObject *engine_owns(EngineObject *self, PyObject *handle)
@@ -58,15 +61,6 @@ PyObject *engine_owns(EngineObject *self, PyObject *handle)
                            ((RemoteRegionObject *)handle)->remote->peer->context == self->context);
 }
 
-PyObject *engine_withdraw(EngineObject *self, PyObject *arguments)
-{
-    LocalRegionObject *handle;
-    if (!PyArg_ParseTuple(arguments, "O!", local_region_type, &handle))
-        return NULL;
-    atomic_store(&handle->region->withdrawn, true);
-    Py_RETURN_NONE;
-}
-
 PyObject *engine_retire(EngineObject *self, PyObject *arguments)
 {
     LocalRegionObject *handle;
@@ -74,8 +68,13 @@ PyObject *engine_retire(EngineObject *self, PyObject *arguments)
     if (!PyArg_ParseTuple(arguments, "O!d", local_region_type, &handle, &timeout))
         return NULL;
     bool is_retired;
-    MESH_WITHOUT_GIL(is_retired =
-                         mesh_region_retire(handle->region, mesh_now() + to_nanoseconds(timeout)));
+    struct mesh_region *region = handle->region;
+    /* Only waiting and deregistering from a NIC are worth the GIL, which is slow to get back. */
+    if (timeout || atomic_load(&region->memhs))
+        MESH_WITHOUT_GIL(is_retired =
+                             mesh_region_retire(region, mesh_now() + to_nanoseconds(timeout)));
+    else
+        is_retired = mesh_region_retire(region, 0);
     handle->is_retired |= is_retired;
     if (is_retired)
         Py_CLEAR(handle->tensor); /* torch will not swap a tensor that has a weak reference. */
@@ -112,6 +111,7 @@ static PyObject *local_has_moved(LocalRegionObject *self, void *unused)
 static void local_dealloc(LocalRegionObject *self)
 {
     Py_XDECREF(self->tensor);
+    Py_DECREF(self->name);
     /* A region that could not be retired may still be in use, so it is left allocated. */
     if (self->is_retired && !mesh_context_is_inherited(self->context)) {
         mesh_region_free(self->region);
@@ -122,7 +122,17 @@ static void local_dealloc(LocalRegionObject *self)
 
 static PyObject *local_name(LocalRegionObject *self, void *unused)
 {
-    return PyUnicode_FromString(self->region->name);
+    return Py_NewRef(self->name);
+}
+
+static PyObject *local_id(LocalRegionObject *self, void *unused)
+{
+    return PyLong_FromUnsignedLongLong(self->region->id);
+}
+
+static PyObject *local_is_withdrawn(LocalRegionObject *self, void *unused)
+{
+    return PyBool_FromLong(atomic_load(&self->region->withdrawn));
 }
 
 static PyObject *local_nbytes(LocalRegionObject *self, void *unused)
@@ -139,6 +149,8 @@ static PyObject *local_repr(LocalRegionObject *self)
 static PyGetSetDef local_fields[] = {
     MESH_GETTER("name", local_name, DOC_LOCAL_REGION_NAME),
     MESH_GETTER("nbytes", local_nbytes, DOC_LOCAL_REGION_NBYTES),
+    MESH_GETTER("_id", local_id),
+    MESH_GETTER("_is_withdrawn", local_is_withdrawn),
     MESH_GETTER("_has_moved", local_has_moved),
     {0},
 };

@@ -7,7 +7,6 @@ extern PyType_Spec local_region_spec, remote_region_spec;
 
 PyObject *engine_add_region(EngineObject *self, PyObject *arguments);
 PyObject *engine_owns(EngineObject *self, PyObject *handle);
-PyObject *engine_withdraw(EngineObject *self, PyObject *arguments);
 PyObject *engine_retire(EngineObject *self, PyObject *arguments);
 /* Whether the region's tensor has been given other memory, or -1 with an exception set. This may
  * run Python code. */

@@ -11,7 +11,8 @@
 typedef struct {
     PyObject ob_base;
     struct mesh_context *context;
-    PyObject *locals;      /* {name: LocalRegion}, kept by the agent */
+    PyObject *locals;      /* {name: LocalRegion}; see region_names.h */
+    uint64_t named_bytes;  /* the total length of those regions */
     PyObject *remotes;     /* {alias: {name: RemoteRegion}}, kept by the agent */
     PyObject *completions; /* the Python object that runs callbacks and implements `await` */
     /* The key of these three maps is the address of a `struct mesh_transfer`. */
@@ -26,6 +27,7 @@ typedef struct {
     struct mesh_context *context;
     struct mesh_region *region;
     bool is_retired;
+    PyObject *name;   /* a plain str, whose hash and comparison run no Python code */
     PyObject *tensor; /* a weak reference to the torch tensor that was registered, or null */
 } LocalRegionObject;
 

@@ -232,6 +232,9 @@ class PeerAgent:
         runtime = self._live()
         if peer is not None and peer != self.alias:
             with runtime.control_client() as client:
+                if (record := runtime.presence.fetch_record(check_name("alias", peer))) is None:
+                    return None
+                runtime.event_loop.call(runtime.link_manager.ask_to_publish(record))
                 return client.get_resource(peer)
         report = runtime.read_locked(runtime.reporter.report)
         summary = AgentSummary.of(runtime.presence.record, report, report.state)
@@ -269,7 +272,7 @@ class PeerAgent:
         runtime, topic = self._live(), check_name("topic", topic)
         plain, presence = plain_json("value", value, MAX_VALUE_BYTES), runtime.presence
         version = runtime.event_loop.run(lambda: presence.publish_announcement(topic, plain))
-        presence.await_published(version, 1)
+        presence.await_published(version)
 
     def announcements(
         self, topic: str, *, since: str | None = None, timeout: float | None = None
@@ -452,36 +455,35 @@ class PeerAgent:
             >>> agent.register_tensor("scores", np.ones(3), access="r").nbytes
             24
         """
-        return self.register_tensors({check_name("region name", name): tensor}, access)[name]
+        registry = self._live().registry
+        _check_access(access)
+        return registry.register({name: _span_to_register(name, tensor)}, access)[name]
 
     def register_tensors(
         self, tensors: Mapping[str, Any], access: Access = "rw", *, listed: bool = True
     ) -> dict[str, LocalRegion]:
         """Register every tensor of a mapping in one step, and return the handles by name.
 
-        If one cannot be registered, none is. With `listed=False` the control plane is not told,
-        which is quicker. Peers that know the names can still use them.
+        If one cannot be registered, none is. With `listed=False` the control plane is not told.
+        Peers that know the names can still use them.
 
         Example:
             >>> list(agent.register_tensors({"k": np.zeros(4), "v": np.zeros(4)}))
             ['k', 'v']
         """
         registry = self._live().registry
-        if not isinstance(access, str) or access not in ACCESS_BITS:
-            raise ValueError(f'access must be "rw", "r" or "none", not {access!r}')
+        _check_access(access)
         if not isinstance(tensors, Mapping):
             raise TypeError(f"tensors must map names to tensors, not be a {type(tensors).__name__}")
         spans: dict[str, Span] = {}
         try:
             for name, tensor in tensors.items():
-                check_name("region name", name)
-                spans[name] = span_of(tensor)
-        except BaseException as error:
-            error.add_note(f"while registering {name!r}")
+                spans[name] = _span_to_register(name, tensor)
+        except BaseException:
             for span in spans.values():
                 span.release()
             raise
-        return registry.register(spans, access, listed=bool(listed))
+        return registry.register(spans, access, bool(listed))
 
     def empty(
         self, name: str, shape: int | Iterable[int], dtype: Any, *, device: Any = "cpu"
@@ -896,6 +898,20 @@ class PeerAgent:
     def _live(self) -> Runtime:
         self._runtime.check()
         return self._runtime
+
+
+def _check_access(access: object) -> None:
+    if not isinstance(access, str) or access not in ACCESS_BITS:
+        raise ValueError(f'access must be "rw", "r" or "none", not {access!r}')
+
+
+def _span_to_register(name: str, tensor: Any) -> Span:
+    check_name("region name", name)
+    try:
+        return span_of(tensor)
+    except BaseException as error:
+        error.add_note(f"while registering {name!r}")
+        raise
 
 
 def _names(name: object) -> list[str]:

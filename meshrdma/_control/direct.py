@@ -16,6 +16,7 @@ class Direct:
 
     has_control_plane = False
     record: AgentRecord
+    lease = 0.0
     trouble: str | None = None
 
     @property
@@ -66,7 +67,10 @@ class Direct:
     def publish_spec(self, alias: str, spec: ConnectionSpec | None) -> None:
         pass
 
-    def await_published(self, version: int, regions: int) -> None:
+    def is_published(self, version: int) -> bool:
+        return True
+
+    def await_published(self, version: int) -> None:
         pass
 
     def report_soon(self, delay: float = 0.0) -> None:

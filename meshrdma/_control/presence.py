@@ -12,13 +12,14 @@ from meshrdma._errors import MeshError
 
 
 class Presence(Protocol):
-    """The program's threads may use `client`, `fetch_record` and `await_published`.
+    """The program's threads may use `client`, `fetch_record` and the two `*_published` methods.
 
     The other methods may take a lock, so only the agent's own threads may call them.
     """
 
     has_control_plane: bool
     record: AgentRecord  # this agent's own, once it has joined
+    lease: float  # the seconds for which an agent stays listed without a heartbeat
     trouble: str | None  # why the control plane is not up to date
 
     @property
@@ -53,7 +54,9 @@ class Presence(Protocol):
 
     def publish_record(self, **fields: object) -> None: ...
 
-    def await_published(self, version: int, regions: int) -> None: ...
+    def is_published(self, version: int) -> bool: ...
+
+    def await_published(self, version: int) -> None: ...
 
     def report_soon(self, delay: float = ...) -> None: ...
 

@@ -33,7 +33,7 @@ T = TypeVar("T")
 
 _log = logging.getLogger("meshrdma")
 
-# A frozen control plane delays a registration by at most this, plus a little for each region.
+# A frozen control plane delays a caller by at most this, plus a little for each region.
 _PUBLISH_TIMEOUT = 2.0
 _TIMEOUT_PER_REGION = 1e-4
 _SPEC_SPACING = 0.02
@@ -47,8 +47,8 @@ _WARN_AFTER = 5.0  # At start-up the control plane may be starting too, so the w
 class Publisher:
     """Holds the published state, and runs the mesh-publisher thread that sends changes to it.
 
-    The program's threads may call `await_published`. The other methods take a lock, so only the
-    agent's own threads may call them.
+    The program's threads may call `is_published` and `await_published`. The other methods take a
+    lock, so only the agent's own threads may call them.
     """
 
     def __init__(self, client: Client, timeout: float) -> None:
@@ -63,6 +63,7 @@ class Publisher:
         self._announcements: dict[str, object] = {}
         self._unsent = Changes({}, {}, {})
         self._version = self._sent_version = 0  # counts of the changes made and sent
+        self._regions_unconfirmed = 0  # changes of regions in the versions that are not sent yet
         self.rejoins = 0  # joins after the first
         self._must_join = self.is_stopped = False
         self._heartbeat_at = 0.0
@@ -85,22 +86,24 @@ class Publisher:
                         warn_at = deadline
                 time.sleep(min(next(delays), deadline - now))
         self.record = msgspec.structs.replace(record, alias=joined.alias)
-        self._lease = joined.lease
+        self.lease = joined.lease
         return joined.alias
 
     def start_publishing(
         self, on_evicted: Callable[[MeshError], object], make_report: Callable[[], Report]
     ) -> threading.Thread:
         self._on_evicted, self._make_report = on_evicted, make_report
-        self._heartbeat_at = time.monotonic() + min(self._lease / 3, LINK_REPORT_DELAY)
+        self._heartbeat_at = time.monotonic() + min(self.lease / 3, LINK_REPORT_DELAY)
         return start_thread("mesh-publisher", own_work()(self._run))
 
     def publish_regions(self, regions: Mapping[str, Region | None]) -> int:
         """Queue changes, where None removes a name. Returns a version for `await_published`."""
         with self._changed:
-            _apply(self._regions, regions)
-            self._unsent.regions.update(regions)
-            return self._bump()
+            changes = {name: it for name, it in regions.items() if it != self._regions.get(name)}
+            _apply(self._regions, changes)
+            self._unsent.regions.update(changes)
+            self._regions_unconfirmed += len(changes)
+            return self._bump() if changes else self._version
 
     def publish_announcement(self, topic: str, value: object) -> int:
         with self._changed:
@@ -132,12 +135,13 @@ class Publisher:
                 self._heartbeat_at = soon
                 self._changed.notify_all()
 
-    def await_published(self, version: int, regions: int) -> None:
-        """Return once others can see that version, or at once if the control plane is down."""
-        if not self._published.wait_for(
-            lambda: self._sent_version >= version or self.trouble or self.is_stopped,
-            _PUBLISH_TIMEOUT + regions * _TIMEOUT_PER_REGION,
-        ):
+    def is_published(self, version: int) -> bool:
+        """Return whether others can see that version, or it is pointless to wait for that."""
+        return self._sent_version >= version or self.trouble is not None or self.is_stopped
+
+    def await_published(self, version: int) -> None:
+        timeout = _PUBLISH_TIMEOUT + self._regions_unconfirmed * _TIMEOUT_PER_REGION
+        if not self._published.wait_for(lambda: self.is_published(version), timeout):
             self.trouble = f"the control plane at {self.client.url} is not answering"
 
     def await_rejoin(self, after: int) -> None:
@@ -210,7 +214,7 @@ class Publisher:
         with self._changed:
             if time.monotonic() < self._heartbeat_at:
                 return
-            self._heartbeat_at = time.monotonic() + self._lease / 3
+            self._heartbeat_at = time.monotonic() + self.lease / 3
         self.membership.heartbeat(self._make_report())
 
     def _send_changes(self) -> None:
@@ -221,7 +225,7 @@ class Publisher:
                 changes = Changes({**self._regions}, {**self._specs}, {**self._announcements})
             self._unsent, self._must_join = Changes({}, {}, {}), False
         if joins:
-            self._lease = self.membership.join(record, changes).lease
+            self.lease = self.membership.join(record, changes).lease
             self.report_soon()
         elif changes.regions or changes.specs or changes.announcements:
             self.membership.update(changes)
@@ -230,6 +234,7 @@ class Publisher:
                 _log.info("the control plane at %s is back", self.client.url)
             self.rejoins += joins
             self._sent_version, self.trouble = version, None
+            self._regions_unconfirmed = len(self._unsent.regions)
             self._changed.notify_all()
         self._published.wake()
 

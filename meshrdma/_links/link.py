@@ -26,6 +26,7 @@ from meshrdma._wireup.protocol import (
     Drain,
     Failure,
     Lookup,
+    Publish,
     RegionKey,
     Reply,
     Retain,
@@ -40,6 +41,7 @@ _REVOKE_TIMEOUT = 5.0  # A peer that has not released a region by then loses its
 _NIC_READ_ALLOWANCE = 1.0
 
 Found = _core.RemoteRegion | MeshError  # the result of looking up one region
+_Message = Lookup | Publish | Drain | Busy | Retain | Reply
 
 
 class Link:
@@ -129,13 +131,15 @@ class Link:
     def receive(self, payload: bytes) -> None:
         """Handle a message that the peer's Python side sent on the control socket."""
         try:
-            message = decode(payload, Lookup | Drain | Busy | Retain | Reply)
+            message = decode(payload, _Message)
         except PeerUnavailable as error:
             self.close(str(error), "it could not read a message")
             return
         match message:
             case Lookup():
                 self._context.event_loop.spawn(self._serve_lookup(message))
+            case Publish():
+                self._context.event_loop.spawn(self._publish(reply_to=message.serial))
             case Busy():
                 self.peer.busy_at = time.monotonic()
             case Retain():
@@ -162,6 +166,11 @@ class Link:
         for start in range(0, len(keys), MAX_KEYS_PER_LOOKUP):
             found += await self._look_up_batch(list(keys[start : start + MAX_KEYS_PER_LOOKUP]))
         return found
+
+    async def ask_to_publish(self) -> bool:
+        """Wait until the peer has published its regions. Returns False if the link closes."""
+        await self._request(Publish)
+        return self.core.failure is None
 
     @contextlib.contextmanager
     def reporting_busy(self) -> Iterator[None]:
@@ -241,6 +250,10 @@ class Link:
         if reply_to is not None:
             self._send(Reply(reply_to, []))
 
+    async def _publish(self, reply_to: int) -> None:
+        await self._context.registry.listing.until_published()
+        self._send(Reply(reply_to, []))
+
     async def _request(self, make: Callable[[int], object]) -> list[Found]:
         """Send a request and return the reply's results, or no results if the link closes first."""
         serial = next(self._serials)
@@ -282,7 +295,7 @@ class Link:
             registry.register_test_pattern(self._context.identity.run)
         registry.end_moved(it.description.name for it in map(registry.find, keys) if it)
         while True:
-            entries = [registry.find(key) for key in keys]
+            entries = [registry.share(key) for key in keys]
             results = await self._pack_all(keys, entries)
             # There is no await between this check and the send, so no revocation can come between
             # them.

@@ -4,11 +4,11 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable, Sequence
 
-from ctrlplane._schema.models import ConnectionSpec, WatchBatch
+from ctrlplane._schema.models import AgentRecord, ConnectionSpec, WatchBatch
 from meshrdma import _core
 from meshrdma._errors import MeshError, PeerUnavailable
 from meshrdma._futures.callbacks import Callbacks
-from meshrdma._links import wait_for_link
+from meshrdma._links import publication, wait_for_link
 from meshrdma._links.context import Context
 from meshrdma._links.events import EventRouter
 from meshrdma._links.link import Found, Link
@@ -113,6 +113,11 @@ class LinkManager:
             handles[name] = result
         return handles
 
+    async def ask_to_publish(self, record: AgentRecord) -> None:
+        """Wait until the control plane lists that run's regions as they are now."""
+        reconciler = self.reconcilers.get(record.alias)
+        await publication.ask(self._context, record, reconciler.link if reconciler else None)
+
     async def disconnect(self, alias: str) -> None:
         """Close every link to the alias's run, and refuse that run until `declare` is called."""
         with self._table.using(alias) as reconciler:
@@ -205,6 +210,9 @@ class LinkManager:
         self._table.forget_if_unused(reconciler)
 
     def _admit(self, handshake: Handshake) -> None:
+        if handshake.request.asks_to_publish:
+            self._context.event_loop.spawn(publication.answer(self._context, handshake))
+            return
         with self._table.using(self._table.alias_of_dialler(handshake)) as reconciler:
             if handshake.card is not None:
                 reconciler.meet(handshake.card)

@@ -4,24 +4,27 @@ A region has a name, or it is anonymous. Peers can read an anonymous region only
 its id; large messages use those. A named region is listed in the control plane, unless it is
 registered as unlisted.
 
-A registration ends in three steps. First it leaves the tables, so that lookups no longer find it.
-Then it is revoked, which means that every peer is asked to stop using it. Finally it is retired:
-the engine waits for the transfers that still use it, and its memory is released.
+A registration ends in three steps. First it is withdrawn, so that lookups no longer find it. Then
+it is revoked, which means that every peer that has it is asked to stop using it. Finally it is
+retired: the engine waits for the transfers that still use it, and its memory is released.
 """
 
 import logging
 import time
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping, Sequence, Set
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping, Set
+from typing import Any, NoReturn
+
+from msgspec import Struct
 
 from ctrlplane._schema.limits import MAX_REGIONS
 from ctrlplane._schema.models import Access, Region
 from meshrdma import _core
 from meshrdma._base.event_loop import EventLoop, poll
+from meshrdma._base.threads import check_may_wait
 from meshrdma._control.presence import Presence
 from meshrdma._cuda import devices
 from meshrdma._errors import MeshError, PeerUnavailable, RegionNotFound, RegistrationError
+from meshrdma._memory.listing import Listing
 from meshrdma._memory.span import Span, span_of
 from meshrdma._memory.test_pattern import PATTERN_KEY, pattern_of
 from meshrdma._memory.tracking import Tracker
@@ -34,20 +37,22 @@ _log = logging.getLogger("meshrdma")
 _leaked_spans: list[Span] = []
 
 
-@dataclass(slots=True, eq=False)
-class Registration:
+class Registration(Struct, eq=False, gc=False):
     """One registered region. Its `description` is what peers and the control plane are told."""
 
     id: int
     handle: _core.LocalRegion
     description: Region
     span: Span
+    is_listed: bool
+    is_shared: bool = False  # A peer has asked for it, and so may have its rkey.
 
 
 class Registry:
     """The table of an agent's registrations.
 
-    Any thread may read it. It changes on the event loop's thread, so it needs no lock.
+    Any thread may read and change it, without a lock: csrc/python/region_names.h moves a name in
+    one step. Only ending a region that a peer or a transfer uses needs the event loop.
 
     `revoke(ids, are_named, expires)` must at once ask every peer to stop using those regions, and
     return an awaitable for the peers' answers.
@@ -63,40 +68,52 @@ class Registry:
         timeout: float,
     ) -> None:
         self._engine = engine
-        self._handles = handles  # The engine resolves names through this dictionary.
-        self._presence = presence
+        self._handles = handles  # These are the current names. Only the engine changes them.
         self._event_loop = event_loop
         self._revoke_at_peers = revoke
         self._timeout = 2 * timeout  # By then, the transfers of a silent peer have failed.
-        self._by_name: dict[str, Registration] = {}
-        self._by_id: dict[int, Registration] = {}
-        self._ending: set[Registration] = set()
+        self._by_id: dict[int, Registration] = {}  # every registration that holds memory
+        self._ending: set[_core.LocalRegion] = set()  # those of them that are withdrawn
         self._moved: set[str] = set()  # names whose tensors were given other memory
-        self._unlisted: set[str] = set()
-        self._named_bytes = 0
         self._test_pattern: Registration | None = None
         self._closed = False
+        self.listing = Listing(presence, event_loop, self._listed_as)
         self.tracker = Tracker(event_loop, self.end_moved)
 
     def find(self, key: str | int) -> Registration | None:
-        if key == PATTERN_KEY and self._test_pattern is not None:
-            key = self._test_pattern.id
-        return self._by_name.get(key) if isinstance(key, str) else self._by_id.get(key)
+        """Return the current registration that has this name or id."""
+        if key != PATTERN_KEY and isinstance(key, str):
+            while (handle := self._handles.get(key)) is not None:
+                # It is missing only if another thread has replaced and released it just now.
+                if (entry := self._by_id.get(handle._id)) is not None:
+                    return entry
+            return None
+        entry = self._test_pattern if isinstance(key, str) else self._by_id.get(key)
+        return None if entry is None or entry.handle._is_withdrawn else entry
+
+    def share(self, key: str | int) -> Registration | None:
+        """Find a registration for a peer, which may have it only if it is still current later.
+
+        A thread that ends it reads `is_shared` after withdrawing it. So either that thread revokes
+        the region, or the caller sees that it is withdrawn.
+        """
+        if (entry := self.find(key)) is not None:
+            entry.is_shared = True
+        return entry
 
     def names(self) -> list[str]:
-        return [name for name in self._by_name.copy() if name not in self._unlisted]
+        return list(self.descriptions())
 
-    def entries(self) -> list[tuple[Registration, bool]]:
-        """Return every registration that holds memory, and whether it is ending."""
-        return [(entry, entry in self._ending) for entry in {*self._by_id.values(), *self._ending}]
+    def entries(self) -> list[Registration]:
+        """Return every registration that holds memory."""
+        return list(self._by_id.copy().values())
 
     def totals(self) -> tuple[int, int]:
         """Return the number of named regions, and their total size in bytes."""
-        return len(self._by_name), self._named_bytes
+        return len(self._handles), self._engine.named_bytes()
 
     def descriptions(self) -> dict[str, Region]:
-        entries = self._by_name.copy().items()
-        return {name: it.description for name, it in entries if name not in self._unlisted}
+        return {name: it for name in self._handles.copy() if (it := self._listed_as(name))}
 
     def handle(self, name: str) -> _core.LocalRegion:
         if (handle := self._handles.get(name)) is None:
@@ -111,83 +128,67 @@ class Registry:
             f"{owner} has no region named {name!r}; it has registered {listing or 'nothing'}"
         )
 
-    # The next three methods block, so only a thread that may wait can call them.
+    # The next three methods may block, so only a thread that may wait can call them.
 
     def register(
-        self, spans: Mapping[str, Span], access: Access, *, listed: bool = True
+        self, spans: Mapping[str, Span], access: Access, listed: bool = True
     ) -> dict[str, _core.LocalRegion]:
         """Register all the spans or none, and end any registrations that had those names.
 
         The registry takes ownership of the spans.
         """
         handles: dict[str, _core.LocalRegion] = {}
-
-        async def swap() -> tuple[list[Registration], int]:
-            self._check(spans, access)
-            replaced = [self._withdraw(name) for name in spans if name in self._by_name]
-            added = {name: self._add(name, span, access) for name, span in spans.items()}
-            handles.update((name, entry.handle) for name, entry in added.items())
-            if listed:
-                self._unlisted -= added.keys()
-                version = self._publish({name: it.description for name, it in added.items()})
-            else:
-                version = self._publish({it.description.name: None for it in replaced})
-                self._unlisted |= added.keys()
-            await self._start_revoking(replaced)
-            return replaced, version
-
         try:
-            replaced, version = self._event_loop.call(swap())
+            check_may_wait()
+            for name, span in spans.items():
+                handles[name] = self._add(name, span, access, listed).handle
+            limit = MAX_REGIONS - len(self._moved - spans.keys()) if self._moved else MAX_REGIONS
+            replaced = self._engine.name_regions(handles, self._ending, limit)
+            if replaced is None:
+                raise RegistrationError(f"an agent can register at most {MAX_REGIONS} regions")
         except MeshError:
-            for span in [] if handles else spans.values():
+            self._end_now(self._entries_of(handles.values()))
+            for span in spans.values():
                 span.release()
             raise
-        self._retire(replaced)
-        self._presence.await_published(version, len(handles))
+        for name, handle in handles.items():
+            self._moved.discard(name)
+            if listed or replaced:
+                self.listing.note(name)
+            if (tensor := spans[name].tensor) is not None:
+                self.tracker.add(handle, tensor)
+        if self._closed:
+            self._refuse(handles.values())
+        if replaced:
+            self._end_now(self._entries_of(replaced))
         return handles
 
-    def unregister(self, name: str, only: Registration | None = None) -> None:
-        """End the registration with that name.
+    def unregister(self, name: str, entry: Registration | None) -> None:
+        """End `entry`, which had the name when the program asked, and wait for its release.
 
-        If `only` is given, a later registration that has since taken the name is left alone.
+        This also waits for earlier registrations of the name that have yet to be released.
         """
+        ending = [] if entry is None else [entry]
+        if self._ending:
+            ending += self._entries_of(it for it in self._ending.copy() if it.name == name)
+        if entry is not None:
+            self._withdraw(entry)
+        elif not ending and name not in self._moved:
+            raise self.not_found(name, "this agent", self.names())
+        self._moved.discard(name)
+        self._end_now(ending)
 
-        async def remove() -> tuple[list[Registration], int]:
-            if only is not None and self._by_name.get(name, only) is not only:
-                await self._start_revoking(ending := [only] if only in self._ending else [])
-                return ending, 0
-            if name in self._by_name:
-                self._remove_name(name)
-            # This includes those that an earlier call could not end, or another thread is ending.
-            ending = [entry for entry in self._ending.copy() if entry.description.name == name]
-            if not ending and name not in self._moved:
-                raise self.not_found(name, "this agent", self.names())
-            self._moved.discard(name)
-            version = self._publish({name: None})
-            await self._start_revoking(ending)
-            return ending, version
-
-        ending, version = self._event_loop.call(remove())
-        self._retire(ending)
-        self._presence.await_published(version, 1)
-
-    def deregister_anonymous(self, *entries: Registration) -> None:
-        """End anonymous regions, and wait until their memory has been released."""
-
-        async def revoke() -> list[Registration]:
-            await self._start_revoking(ending := self.hide_anonymous(entries))
-            return ending
-
+    def deregister_anonymous(self, entry: Registration) -> None:
+        """End an anonymous region, and wait until its memory has been released."""
         if not self._closed:
-            self._retire(self._event_loop.call(revoke()))
+            self._withdraw(entry)
+            self._end_now([entry])
 
     def register_anonymous(self, span: Span) -> Registration:
         """Register a span as an anonymous, read-only region. Any thread may call this."""
-        entry = self._add("", span, "r")
-        if self._closed:  # `close` may have run too early to see this entry.
-            self._by_id.pop(entry.id, None)
-            self._engine.retire(entry.handle, 0)
-            raise MeshError("the agent has been shut down")
+        entry = self._add("", span, "r", False)
+        if self._closed:
+            self._refuse([entry.handle])
         return entry
 
     # Only the event loop's thread may call the next five methods.
@@ -197,10 +198,9 @@ class Registry:
         if self._test_pattern is None:
             self._test_pattern = self.register_anonymous(span_of(pattern_of(run)))
 
-    def hide_anonymous(self, entries: Sequence[Registration]) -> list[Registration]:
-        """Hide anonymous regions from lookups, and return those that have yet to end."""
-        self._ending.update([entry for entry in entries if self._by_id.pop(entry.id, None)])
-        return [entry for entry in entries if entry in self._ending]
+    def hide_anonymous(self, entry: Registration) -> None:
+        """Hide an anonymous region from lookups."""
+        self._withdraw(entry)
 
     def end(
         self, entries: list[Registration], expires: float | None = None
@@ -222,58 +222,48 @@ class Registry:
 
     def end_named(self, names: Set[str]) -> Coroutine[Any, Any, None]:
         """As `end`, for whichever of these names are registered or have yet to be released."""
-        for name in (present := names & self._by_name.keys()):
-            self._remove_name(name)
-        self._publish(dict.fromkeys(present | (names & self._moved)))
-        self._moved -= names
-        return self.end([it for it in self._ending if it.description.name in names])
+        for entry in filter(None, map(self.find, names)):
+            self._withdraw(entry)
+        self._moved.difference_update(names)
+        return self.end(self._entries_of(it for it in self._ending.copy() if it.name in names))
 
     def end_moved(self, names: Iterable[str]) -> None:
         """If the tensor of any of these regions has moved, end every region whose tensor has."""
-        if not any(self._handles[name]._has_moved for name in names if name in self._handles):
+        if not any(it._has_moved for it in filter(None, map(self._handles.get, names))):
             return
-        moved = [name for name, handle in self._handles.items() if handle._has_moved]
-        if not moved:  # Another thread has given the tensor its old memory back.
+        candidates = self._entries_of(it for it in self._handles.copy().values() if it._has_moved)
+        # Another thread may have ended a registration, or given a tensor its old memory back.
+        if not (moved := [entry for entry in candidates if self._withdraw(entry)]):
             return
-        ending = self.end([self._remove_name(name) for name in moved])
-        self._moved.update(moved)
-        self._publish(dict.fromkeys(moved))
-        self._event_loop.spawn(ending)
+        self._moved.update({entry.description.name for entry in moved} - self._handles.keys())
+        self._event_loop.spawn(self.end(moved))
         _log.warning(
             "%d registrations have ended, %r among them, since their tensors were given other "
             "memory, as by `param.data = ...` or `module.to()`; register them again",
-            *(len(moved), moved[0]),
+            *(len(moved), moved[0].description.name),
         )
 
     def close(self, *, peers_are_quiesced: bool) -> None:
         """End every registration. All links must be closed, and the event loop stopped."""
-        self._closed, self._named_bytes = True, 0
-        self._ending.update(self._by_id.copy().values())
-        for table in (self._by_name, self._by_id, self._handles):
-            table.clear()
-        for entry in self._ending.copy():
-            if peers_are_quiesced and self._engine.retire(entry.handle, self._timeout):
-                self._release(entry)
-            else:
+        self._closed = True
+        for entry in self.entries():
+            self._withdraw(entry)
+            if not (peers_are_quiesced and self._try_to_release(entry, self._timeout)):
                 _leaked_spans.append(entry.span)
 
-    def _publish(self, changes: Mapping[str, Region | None]) -> int:
-        """Tell the control plane of the listed regions among these. 0 means that there are none."""
-        listed = {name: it for name, it in changes.items() if name not in self._unlisted}
-        self._unlisted -= changes.keys()
-        return self._presence.publish_regions(listed) if listed else 0
+    def _listed_as(self, name: str) -> Region | None:
+        entry = self.find(name)
+        return entry.description if entry is not None and entry.is_listed else None
 
-    def _check(self, spans: Mapping[str, Span], access: Access) -> None:
-        new = sum(name not in self._by_name and name not in self._moved for name in spans)
-        if len(self._by_name) + len(self._moved) + new > MAX_REGIONS:
-            raise RegistrationError(f"an agent can register at most {MAX_REGIONS} regions")
-        for name, span in spans.items():
-            if access == "rw" and not span.writable:
-                raise RegistrationError(f'{name!r} is read-only memory; pass access="r"')
+    def _entries_of(self, handles: Iterable[_core.LocalRegion]) -> list[Registration]:
+        """Return the registrations of those handles that still hold memory."""
+        return [entry for it in handles if (entry := self._by_id.get(it._id)) is not None]
 
-    def _add(self, name: str, span: Span, access: Access) -> Registration:
+    def _add(self, name: str, span: Span, access: Access, is_listed: bool) -> Registration:
+        if access == "rw" and not span.writable:
+            raise RegistrationError(f'{name!r} is read-only memory; pass access="r"')
         description = _description_of(name, span, access)
-        handle, region_id = self._engine.add_region(
+        handle = self._engine.add_region(
             name,
             span.address,
             span.nbytes,
@@ -284,62 +274,62 @@ class Registry:
             description,
             span.tensor,
         )
-        entry = Registration(region_id, handle, description, span)
-        self._by_id[region_id] = entry
-        if name:
-            self._by_name[name], self._handles[name] = entry, handle
-            self._named_bytes += span.nbytes
-            self._moved.discard(name)
-            if span.tensor is not None:
-                self.tracker.add(handle, span.tensor)
+        entry = Registration(handle._id, handle, description, span, is_listed)
+        self._by_id[entry.id] = entry
         return entry
 
-    def _withdraw(self, name: str) -> Registration:
-        """Start to end a named region.
+    def _refuse(self, handles: Iterable[_core.LocalRegion]) -> NoReturn:
+        """End registrations that `close` may have run too early to see."""
+        for entry in self._entries_of(handles):
+            self._withdraw(entry)
+            if not entry.is_shared:
+                self._try_to_release(entry, 0)
+        raise MeshError("the agent has been shut down")
 
-        The name stays in the tables for the caller to replace or delete, so that a name that is
-        registered again is never missing in between.
-        """
-        entry = self._by_name[name]
-        del self._by_id[entry.id]
-        self._named_bytes -= entry.description.nbytes
-        self._ending.add(entry)
-        self.tracker.discard(entry.handle)
-        return entry
+    def _withdraw(self, entry: Registration) -> bool:
+        """Start to end a registration, and return whether it still had its name."""
+        had_name = self._engine.withdraw(entry.handle, self._ending)
+        if had_name and entry.is_listed:
+            self.listing.note(entry.description.name)
+        return had_name
 
-    def _remove_name(self, name: str) -> Registration:
-        entry = self._withdraw(name)
-        del self._by_name[name], self._handles[name]
-        return entry
+    def _end_now(self, entries: list[Registration]) -> None:
+        """Release regions that lookups do not find, after revoking those that are in use."""
+        for entry in entries:
+            if entry.is_shared or not self._try_to_release(entry, 0):
+                self._revoke_and_release(entries)
+                return
+
+    def _revoke_and_release(self, entries: list[Registration]) -> None:
+        async def revoke() -> None:
+            await self._start_revoking(entries)
+
+        self._event_loop.call(revoke())
+        for entry in entries:
+            if not self._try_to_release(entry, self._timeout):
+                raise _still_in_use(entry)
 
     def _start_revoking(
         self, entries: list[Registration], expires: float | None = None
     ) -> Awaitable[None]:
-        if not entries:
-            (nothing := self._event_loop.loop.create_future()).set_result(None)
-            return nothing
-        for entry in entries:
-            self._engine.withdraw(entry.handle)
-        return self._revoke_at_peers(
-            [entry.id for entry in entries], bool(entries[0].description.name), expires
-        )
-
-    def _retire(self, entries: list[Registration]) -> None:
-        for entry in entries:
-            if not self._engine.retire(entry.handle, self._timeout):
-                raise _still_in_use(entry)
-            self._release(entry)
+        are_named = bool(entries and entries[0].description.name)
+        return self._revoke_at_peers([entry.id for entry in entries], are_named, expires)
 
     def _has_retired(self, entry: Registration, deadline: float) -> bool:
-        if self._engine.retire(entry.handle, 0):
-            self._release(entry)
-        elif time.monotonic() > deadline:
+        if not (is_released := self._try_to_release(entry, 0)) and time.monotonic() > deadline:
             raise _still_in_use(entry)
-        return entry not in self._ending
+        return is_released
 
-    def _release(self, entry: Registration) -> None:
-        self._ending.discard(entry)
+    def _try_to_release(self, entry: Registration, timeout: float) -> bool:
+        """Retire a region and release its memory, unless it is still in use after `timeout`."""
+        if not self._engine.retire(entry.handle, timeout):
+            return False
+        self._by_id.pop(entry.id, None)
+        self._ending.discard(entry.handle)
+        if entry.span.tensor is not None:
+            self.tracker.discard(entry.handle)
         entry.span.release()
+        return True
 
 
 def _description_of(name: str, span: Span, access: Access) -> Region:

@@ -25,7 +25,7 @@ _AM_BURST = 0.01
 class Tracker:
     """Checks the registered torch tensors, and calls `on_moved` with the names of those that moved.
 
-    Only the event loop's thread may use it, except for `check`. `on_moved` runs on that thread.
+    Any thread may use it. `on_moved` runs on the event loop's thread.
     """
 
     def __init__(self, event_loop: EventLoop, on_moved: Callable[[list[str]], None]) -> None:
@@ -38,8 +38,7 @@ class Tracker:
         self._tensors[handle] = tensor
         self._budget_restored_at = self._cost = 0.0
         if not self._is_ticking:
-            self._is_ticking = True
-            self._event_loop.loop.call_later(_SHORTEST_PERIOD, self._tick)
+            self._event_loop.post(self._start_ticking)
 
     def discard(self, handle: LocalRegion) -> None:
         self._tensors.pop(handle, None)
@@ -61,10 +60,18 @@ class Tracker:
         if moved:
             self._event_loop.run_soon(lambda: self._on_moved(moved))
 
-    def _tick(self) -> None:
-        self._tensors = {it: tensor for it, tensor in self._tensors.items() if tensor() is not None}
-        self.check()
-        self._is_ticking = bool(self._tensors)
-        if self._is_ticking:
+    def _start_ticking(self) -> None:
+        if not self._is_ticking:
+            self._is_ticking = True
             period = max(self._cost / _TIMER_SHARE, _SHORTEST_PERIOD)
             self._event_loop.loop.call_later(period, self._tick)
+
+    def _tick(self) -> None:
+        for handle, tensor in self._tensors.copy().items():
+            if tensor() is None or handle._is_withdrawn:
+                self.discard(handle)
+        self.check()
+        # An `add` that saw the flag set has already made the table non-empty.
+        self._is_ticking = False
+        if self._tensors:
+            self._start_ticking()

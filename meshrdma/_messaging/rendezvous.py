@@ -97,7 +97,7 @@ class RendezvousSend:
                     self._alias, active_messages.rendezvous_cancel(self._region.id)
                 )
         self._is_over = True
-        self._context.registry.hide_anonymous([self._region])
+        self._context.registry.hide_anonymous(self._region)
 
     async def _deregister(self) -> None:
         if self._is_withdrawn:

@@ -81,6 +81,8 @@ class LinkRequest(Struct):
     unusable: dict[str, str]  # the reason why it cannot use each other transport
     # Only a trial (see _links/recovery.py) sets this, to the transport of the running link.
     current_transport: str | None = None
+    # The dialler wants no link, and only asks what `Publish` does. The Welcome is the answer.
+    asks_to_publish: bool = False
 
 
 class Proof(Struct, tag=True):
@@ -107,6 +109,12 @@ class Lookup(Struct, tag=True):
 
     serial: int
     keys: list[str | int]  # region names, or the ids of regions
+
+
+class Publish(Struct, tag=True):
+    """Asks the receiver to reply once the control plane lists its regions as they are now."""
+
+    serial: int
 
 
 class Drain(Struct, tag=True):
@@ -138,7 +146,7 @@ class RegionKey(Struct, tag=True):
 
 
 class Reply(Struct, tag=True):
-    """Answers the Lookup or Drain that has the same serial."""
+    """Answers the Lookup, Publish or Drain that has the same serial."""
 
     serial: int
     results: list[RegionKey | Failure]

@@ -1,0 +1,12 @@
+/* Changes the engine's table of named regions.
+ *
+ * Each function runs no Python code between its first change and its last, so the GIL makes it
+ * atomic. Any thread may therefore register without a lock, even from a signal handler. A region
+ * that is withdrawn here is added to the caller's set `ending` in the same step. */
+#pragma once
+
+#include "python/types.h"
+
+PyObject *engine_name_regions(EngineObject *self, PyObject *const *arguments, Py_ssize_t count);
+PyObject *engine_withdraw(EngineObject *self, PyObject *const *arguments, Py_ssize_t count);
+PyObject *engine_named_bytes(EngineObject *self, PyObject *unused);
