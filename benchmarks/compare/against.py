@@ -70,23 +70,24 @@ def _compare(entry: lineup.Entry, starts: int) -> list[tuple[str, ...]]:
             ]
             for case in entry.cases * _TURNS_PER_START:
                 for name, pair in pairs:
-                    times[name, case.name].append(pair.measure(case, _SECONDS_PER_TURN)[case.name])
+                    for metric, value in pair.measure(case, _SECONDS_PER_TURN).items():
+                        times[name, metric].append(value)
     rows: list[tuple[str, ...]] = []
-    for case in entry.cases:
-        then, now = times["then", case.name], times["now", case.name]
+    for metric in dict.fromkeys(metric for _, metric in times):
+        then, now = times["then", metric], times["now", metric]
         low, middle, high = statistics.quantiles(
             new / old for old, new in zip(then, now, strict=True)
         )
         medians = (f"{statistics.median(each) * 1e6:,.3f}" for each in (then, now))
         rows.append(
-            (entry.contender, case.name, *medians, f"{middle:.3f}x", f"{low:.2f} to {high:.2f}")
+            (entry.contender, metric, *medians, f"{middle:.3f}x", f"{low:.2f} to {high:.2f}")
         )
     return rows
 
 
 def _using_build(entry: lineup.Entry, name: str) -> lineup.Entry:
     path = os.pathsep.join([str(_HOME / name), str(ROOT), sysconfig.get_path("purelib")])
-    environment = {"PYTHONPATH": path, "PYTHONSAFEPATH": "1"}
+    environment = {**entry.env, "PYTHONPATH": path, "PYTHONSAFEPATH": "1"}
     return dataclasses.replace(entry, setting=name, env=environment, interpreter=_PYTHON)
 
 

@@ -10,6 +10,7 @@ KIB = 1 << 10
 MIB = 1 << 20
 
 Offsets = NDArray[np.int64]
+Read = list[tuple[int, int, int]]  # the local offset, remote offset and length of each piece
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,31 @@ class PagedCase(Case):
         return here, 2 * there
 
 
+class OvertakingCase(Case):
+    """A short read that is submitted just after a long one, which repeats one piece."""
+
+    SHORT, PIECE, REPEATS = 64 * KIB, 32 * MIB, 64
+
+    def reads(self) -> tuple[Read, Read]:
+        """The long read and the short one, which share no bytes."""
+        return [(0, 0, self.PIECE)] * self.REPEATS, [(self.PIECE, self.PIECE, self.SHORT)]
+
+
+class InFlightCase(Case):
+    """Each piece is a read of its own, and all are submitted before the first is waited for."""
+
+    def reads(self) -> list[Read]:
+        local, remote = (side.tolist() for side in self.offsets())
+        return [[(here, there, self.size)] for here, there in zip(local, remote, strict=True)]
+
+
+@dataclass(frozen=True)
+class ThreadsCase(Case):
+    """Several threads make the blocking call on one agent."""
+
+    threads: int = 1
+
+
 PAGED_KV = PagedCase("paged-kv", "read", KIB, pieces=1_310_720)
 KV_CONTIGUOUS = Case("paged-kv-contiguous", "read", PAGED_KV.size * PAGED_KV.pieces)
 PAGED = (PAGED_KV, KV_CONTIGUOUS)
@@ -81,9 +107,26 @@ ON_SAME_HOST = (
     Case("read-64MiB-small-pages", "read", 64 * MIB, huge_pages=False),
     Case("write-64MiB-small-pages", "write", 64 * MIB, huge_pages=False),
 )
-TRANSFERS = {case.name: case for case in (*ON_SAME_HOST, *PAGED, STRIPED_READ)}
+
+REGISTER = Case("register-4KiB", "read", 4 * KIB)
+NOTIFY = Case("notify", "read", 8)
+IN_FLIGHT = InFlightCase("in-flight", "read", 4 * KIB, pieces=64)
+IN_FLIGHT_CONTIGUOUS = Case("in-flight-contiguous", "read", IN_FLIGHT.size * IN_FLIGHT.pieces)
+AFTER_COMPUTING = Case("after-computing", "read", 8)
+COMPUTING_SECONDS = 2e-3
+OVERTAKING = OvertakingCase("overtaking", "read", OvertakingCase.PIECE + OvertakingCase.SHORT)
+THREADS = tuple(ThreadsCase(f"threads-{count}", "read", 8, threads=count) for count in (6, 64))
+# Only the engines with a `FullEndpoint` run these.
+AROUND_TRANSFERS = (REGISTER, NOTIFY, IN_FLIGHT, IN_FLIGHT_CONTIGUOUS, OVERTAKING)
+
+TRANSFERS = {
+    case.name: case
+    for case in (*ON_SAME_HOST, *PAGED, STRIPED_READ, *AROUND_TRANSFERS, AFTER_COMPUTING, *THREADS)
+}
 
 IDLE = "idle"
 MESH = "mesh"
+STAR = "star"
+STAR_LEAVES = (20, 200)
 VLLM = "vllm"
-NAMES = (*TRANSFERS, IDLE, MESH, VLLM)
+NAMES = (*TRANSFERS, IDLE, MESH, STAR, VLLM)

@@ -10,7 +10,7 @@ from typing import Any
 from meshrdma._cli.children import BaseChild, call_all, gather
 from meshrdma._cli.errors import CommandFailed
 
-from .cases import Case
+from .cases import NOTIFY, Case
 from .contenders import Setup
 from .lineup import Entry
 from .programs import Program, spawn
@@ -58,7 +58,8 @@ class Pair:
         self.target.begin(Worker.serve, case.name)
         self.initiator.begin(method, case.name, *arguments)
         result, _ = gather(self.both)
-        destination.call(Worker.verify, case.name)
+        if case is not NOTIFY:  # It moves no memory, and checks each payload as it returns.
+            destination.call(Worker.verify, case.name)
         return result
 
 

@@ -3,12 +3,25 @@
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from . import services
-from .cases import MIB_READ, ON_SAME_HOST, OVER_NETWORK, PAGED, STRIPED_READ, TINY_READ, Case
+from .cases import (
+    AFTER_COMPUTING,
+    AROUND_TRANSFERS,
+    MIB_READ,
+    NOTIFY,
+    ON_SAME_HOST,
+    OVER_NETWORK,
+    OVERTAKING,
+    PAGED,
+    STRIPED_READ,
+    THREADS,
+    TINY_READ,
+    Case,
+)
 from .paths import PEERS_PYTHON
 
 Service = Callable[[], AbstractContextManager[str]]
@@ -54,6 +67,10 @@ _UCX_TCP_TUNED = {**_UCX_TCP, "UCX_TCP_TX_SEG_SIZE": "256K", "UCX_TCP_RX_SEG_SIZ
 _MOONCAKE = {"MC_TCP_MAX_QUEUED_TRANSFERS_PER_PEER": "65535"}
 _MOONCAKE_TUNED = {**_MOONCAKE, "MC_TCP_SLICE_SIZE": "4194304"}
 
+_TCP_CASES = (*AROUND_TRANSFERS, AFTER_COMPUTING)
+_SHORT_TCP_CASES = tuple(case for case in _TCP_CASES if case is not OVERTAKING)
+_PROGRESS_THREADS = {"no-thread": [], "two-threads": ["initiator", "target"]}
+
 PAIRS = (
     _meshrdma("tcp", "tcp", OVER_NETWORK),
     Entry("nixl-tcp", OVER_NETWORK, env=_UCX_TCP),
@@ -72,12 +89,31 @@ PAIRS = (
     Entry("nixl-tcp", PAGED, "tuned", env=_UCX_TCP_TUNED),
     _meshrdma("local", "local", PAGED),
     Entry("nixl-local", PAGED, env=_UCX),
+    # These are the cases around the transfer, which only meshrdma and NIXL run.
+    _meshrdma("tcp", "tcp", (*_TCP_CASES, *THREADS)),
+    replace(
+        _meshrdma("busy", "tcp", (TINY_READ, AFTER_COMPUTING)), env={"MESHRDMA_BUSY_POLL": "1"}
+    ),
+    Entry("nixl-tcp", _SHORT_TCP_CASES, env=_UCX_TCP),
+    Entry("nixl-tcp", _TCP_CASES, "tuned", env=_UCX_TCP_TUNED),
+    *(
+        Entry("nixl-tcp", THREADS, f"sync-{mode.lower()}", env=_UCX_TCP, options={"sync": mode})
+        for mode in ("STRICT", "RW")
+    ),
+    _meshrdma("local", "local", AROUND_TRANSFERS),
+    Entry("nixl-local", AROUND_TRANSFERS, env=_UCX),
+    *(
+        Entry(contender, (NOTIFY,), setting, env=env, options={"progress_threads": roles})
+        for contender, env in (("nixl-tcp", _UCX_TCP), ("nixl-local", _UCX))
+        for setting, roles in _PROGRESS_THREADS.items()
+    ),
 )
 
 MESHES = (
     Entry("meshrdma-mesh", (), service=services.ctrlplane),
     Entry("dlslime-mesh", (), service=services.dlslime_ctrl),
 )
+STAR = "meshrdma-star"
 
 _MESH_CONNECTOR, _NIXL_CONNECTOR = {"connector": "MeshConnector"}, {"connector": "NixlConnector"}
 CONNECTORS = (
@@ -105,6 +141,6 @@ MEMCPY_FLOOR = "floors-memcpy"
 
 ON_HOST = (
     *dict.fromkeys(entry.contender for entry in (*PAIRS, *MESHES, *CONNECTORS)),
-    *(TCP_FLOOR, READV_FLOOR, MEMCPY_FLOOR),
+    *(STAR, TCP_FLOOR, READV_FLOOR, MEMCPY_FLOOR),
 )
 IN_GUEST = (ONE_CABLE.contender, TWO_CABLES.contender, PERFTEST)

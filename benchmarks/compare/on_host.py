@@ -1,4 +1,4 @@
-"""The rounds that run on the machine itself: tcp, same host, the floors, the mesh and vLLM."""
+"""The rounds that run on the machine itself: tcp, same host, the floors, meshes and vLLM."""
 
 import json
 import os
@@ -8,8 +8,8 @@ from collections.abc import Collection
 
 from benchmarks import floors
 
-from . import driver, lineup
-from .cases import IDLE, MESH, ON_SAME_HOST, TINY_READ, VLLM, Case
+from . import driver, lineup, star
+from .cases import IDLE, MESH, ON_SAME_HOST, STAR, STAR_LEAVES, TINY_READ, VLLM, Case
 from .paths import ROOT, WITH_VLLM
 from .results import Results, announce
 
@@ -33,6 +33,10 @@ def run(results: Results, contenders: Collection[str], cases: Collection[str], r
             if entry.contender in contenders and MESH in cases:
                 announce(number, entry.contender)
                 results.add(entry.contender, driver.measure_mesh(entry))
+        if lineup.STAR in contenders and STAR in cases:
+            announce(number, lineup.STAR)
+            for leaves in STAR_LEAVES:
+                results.add(lineup.STAR, star.measure(leaves))
         for entry in lineup.CONNECTORS:
             if entry.contender in contenders and VLLM in cases:
                 announce(number, f"{entry.contender} ({entry.setting})")

@@ -5,6 +5,7 @@ to a file, is waited for with a deadline, and never outlives the run.
 """
 
 import contextlib
+import ctypes
 import os
 import socket
 import subprocess
@@ -34,6 +35,13 @@ class Program:
 
     def output(self) -> str:
         return self.log.read_text(errors="replace")
+
+    def cpu_seconds(self) -> float:
+        """Its user and system time. /proc would give these only in steps of 10 ms."""
+        clock = ctypes.c_int()
+        if code := ctypes.CDLL(None).clock_getcpuclockid(self.process.pid, ctypes.byref(clock)):
+            raise OSError(code, os.strerror(code))
+        return time.clock_gettime(clock.value)
 
     def error(self, what: str) -> CommandFailed:
         return CommandFailed(f"{self.name} {what}. The end of {self.log}:\n{self.output()[-3000:]}")

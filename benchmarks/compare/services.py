@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Iterator
 
 from .paths import PEERS_VENV
-from .programs import free_port, spawn
+from .programs import Program, free_port, spawn
 
 
 @contextlib.contextmanager
@@ -17,9 +17,15 @@ def nothing() -> Iterator[str]:
 
 @contextlib.contextmanager
 def ctrlplane() -> Iterator[str]:
+    with ctrlplane_program() as (url, _):
+        yield url
+
+
+@contextlib.contextmanager
+def ctrlplane_program() -> Iterator[tuple[str, Program]]:
     with spawn("ctrlplane", [sys.executable, "-m", "ctrlplane", "serve", "--port", "0"]) as server:
         url = re.compile(r"(http://[\d.]+:\d+)\D")
-        yield server.wait_until(lambda: url.search(server.output()), "print its URL")[1]
+        yield server.wait_until(lambda: url.search(server.output()), "print its URL")[1], server
 
 
 @contextlib.contextmanager

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from .results import Figures
 
 _TCP_PEERS = ("nixl-tcp", "mooncake", "dlslime", "gloo")
+_NIXL_TCP = ("nixl-tcp",)
 _NIXL = ("nixl-local",)
 
 
@@ -40,9 +41,11 @@ TARGETS = (
     Target("meshrdma-tcp", "write-1MiB", _TCP_PEERS, 1),
     Target("meshrdma-tcp", "read-64MiB", _TCP_PEERS, 1),
     Target("meshrdma-tcp", "write-64MiB", _TCP_PEERS, 1),
+    Target("meshrdma-tcp", "read-64MiB", _NIXL_TCP, 1.15),
+    Target("meshrdma-tcp", "write-64MiB", _NIXL_TCP, 1.15),
     Target("meshrdma-tcp", "read-64MiB", ("floors-tcp",), 0.9),
     Target("meshrdma-tcp", "write-64MiB", ("floors-tcp",), 0.9, baseline_metric="read-64MiB"),
-    Target("meshrdma-tcp", "blocks-16KiB", ("nixl-tcp",), 2),
+    Target("meshrdma-tcp", "blocks-16KiB", _NIXL_TCP, 2),
     Target("meshrdma-tcp", "blocks-256B", ("gloo",), 1),
     Target("meshrdma-local", "read-8B", _NIXL, 3),
     Target("meshrdma-local", "read-64MiB", _NIXL, 1),
@@ -57,14 +60,35 @@ TARGETS = (
     Target("meshrdma-empty", "blocks-256B", _NIXL, 50),
     *(
         Target(
-            ours, "paged-kv", (ours,), 2, bounds_time=True, baseline_metric="paged-kv-contiguous"
+            ours, "paged-kv", (ours,), most, bounds_time=True, baseline_metric="paged-kv-contiguous"
+        )
+        for ours, most in (("meshrdma-tcp", 2), ("meshrdma-local", 1.5))
+    ),
+    Target("meshrdma-tcp", "register-4KiB", _NIXL_TCP, 3, bounds_time=True),
+    Target("meshrdma-local", "register-4KiB", _NIXL, 3, bounds_time=True),
+    Target("meshrdma-tcp", "notify", _NIXL_TCP, 1, bounds_time=True),
+    Target("meshrdma-local", "notify", _NIXL, 0.4, bounds_time=True),
+    Target("meshrdma-tcp", "in-flight", _NIXL_TCP, 0.1, bounds_time=True),
+    Target("meshrdma-busy", "after-computing", _NIXL_TCP, 0.6, bounds_time=True),
+    *(
+        Target(
+            ours, "overtaking", (ours,), 0.05, bounds_time=True, baseline_metric="overtaking-long"
         )
         for ours in ("meshrdma-tcp", "meshrdma-local")
     ),
-    Target("meshrdma-rdma", "read-8B", ("perftest",), 1.5, bounds_time=True),
-    Target("meshrdma-rdma", "read-1MiB", ("perftest",), 0.9),
-    Target("meshrdma-mesh", "mesh-up", ("dlslime-mesh",), 5),
+    Target("meshrdma-tcp", "threads-64", ("meshrdma-tcp",), 0.9, baseline_metric="threads-6"),
+    Target("meshrdma-rdma", "read-8B", ("perftest",), 1.3, bounds_time=True),
+    Target("meshrdma-rdma", "read-1MiB", ("perftest",), 0.95),
+    Target("meshrdma-mesh", "mesh-up", ("dlslime-mesh",), 10),
     Target("meshrdma-mesh", "mesh-down", ("dlslime-mesh",), 30),
+    Target(
+        "meshrdma-star",
+        "star-200",
+        ("meshrdma-star",),
+        15,
+        bounds_time=True,
+        baseline_metric="star-20",
+    ),
     Target("vllm-mesh-tcp", "vllm-transfer", ("vllm-nixl-tcp",), 0.5, bounds_time=True),
     Target("vllm-mesh-tcp", "vllm-first-token", ("vllm-nixl-tcp",), 1, bounds_time=True),
     Target("vllm-mesh-local", "vllm-transfer", ("vllm-nixl-local",), 1, bounds_time=True),

@@ -1,8 +1,10 @@
 """Times a blocking call with as little of the harness in the figure as possible."""
 
 import statistics
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from itertools import repeat
 
 Call = Callable[[], object]
@@ -34,6 +36,39 @@ def p99(call: Call, seconds: float) -> float:
         end = clock()
         samples.append(end - start)
     return sorted(samples)[len(samples) * 99 // 100]
+
+
+def after_computing(call: Call, computing: float, seconds: float) -> float:
+    """The typical duration of a call that follows `computing` seconds of a busy Python loop."""
+    clock = time.perf_counter
+    samples: list[float] = []
+    deadline = clock() + seconds
+    while len(samples) < _MIN_SAMPLES or clock() < deadline:
+        busy_until = clock() + computing
+        while (start := clock()) < busy_until:
+            pass
+        call()
+        samples.append(clock() - start)
+    return statistics.median(samples)
+
+
+def in_threads(calls: Sequence[Call], seconds: float) -> float:
+    """The elapsed time divided by the number of calls, while a thread repeats each of `calls`."""
+    clock = time.perf_counter
+    started: list[float] = []
+    barrier = threading.Barrier(len(calls), lambda: started.append(clock()), timeout=60)
+
+    def count_calls(call: Call) -> tuple[int, float]:
+        barrier.wait()
+        count, end, deadline = 0, started[0], started[0] + seconds
+        while end < deadline:
+            call()
+            count, end = count + 1, clock()
+        return count, end
+
+    with ThreadPoolExecutor(len(calls)) as threads:
+        counts, ends = zip(*threads.map(count_calls, calls), strict=True)
+    return float((max(ends) - started[0]) / sum(counts))
 
 
 def idle_cpu(seconds: float) -> float:

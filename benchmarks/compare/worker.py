@@ -11,8 +11,8 @@ import time
 from multiprocessing.connection import Connection
 from typing import Any
 
-from . import memory, mesh, timing
-from .cases import TINY_READ, TRANSFERS, Case
+from . import memory, mesh, timing, workloads
+from .cases import TRANSFERS, Case
 from .contenders import Endpoint, Params, Setup
 
 # Some peers call a write done once it is in the socket, so the target may see it a little later.
@@ -47,21 +47,13 @@ class Worker:
             time.sleep(0.01)
 
     def serve(self, name: str) -> None:
-        self._endpoint.serve(TRANSFERS[name])
+        workloads.serve(self._endpoint, TRANSFERS[name])
 
     def call_once(self, name: str) -> None:
-        case = TRANSFERS[name]
-        self._endpoint.prepare(case)()
-        self._endpoint.finish(case)
+        workloads.call_once(self._endpoint, TRANSFERS[name])
 
     def measure(self, name: str, seconds: float) -> dict[str, float]:
-        case = TRANSFERS[name]
-        call = self._endpoint.prepare(case)
-        figures = {name: timing.median(call, seconds)}
-        if case is TINY_READ:
-            figures[f"{name}-p99"] = timing.p99(call, seconds)
-        self._endpoint.finish(case)
-        return figures
+        return workloads.measure(self._endpoint, TRANSFERS[name], seconds)
 
     def idle(self, seconds: float) -> float:
         return timing.idle_cpu(seconds)

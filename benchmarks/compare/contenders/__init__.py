@@ -1,11 +1,12 @@
 """One module for each contender. An engine's module has `open_endpoint(setup) -> Endpoint`."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from .. import memory
-from ..cases import Case
+from ..cases import Case, Read
 from ..timing import Call
 
 Params = dict[str, Any]  # what the other process needs in order to reach this one
@@ -57,3 +58,25 @@ class Endpoint(ABC):
 
     def addresses(self) -> dict[str, int]:
         return {region: buffer.ctypes.data for region, buffer in self.buffers.items()}
+
+
+class FullEndpoint(Endpoint):
+    """An endpoint that also registers, notifies and keeps several transfers in flight."""
+
+    @abstractmethod
+    def prepare_registration(self, array: memory.Bytes) -> Call:
+        """Return a closure that registers the array and unregisters it."""
+
+    @abstractmethod
+    def read_into_new(self, case: Case, array: memory.Bytes) -> None:
+        """Register the array as `prepare_registration` does, read into it, and unregister it."""
+
+    @abstractmethod
+    def prepare_notifications(self) -> tuple[Callable[[bytes], object], Callable[[], bytes]]:
+        """Return a function that notifies the peer, and one that waits for the next payload."""
+
+    @abstractmethod
+    def prepare_reads(
+        self, case: Case, reads: Sequence[Read]
+    ) -> tuple[Callable[[], list[Any]], Callable[[Any], object]]:
+        """Return a function that submits the reads in order, and one that waits for one of them."""

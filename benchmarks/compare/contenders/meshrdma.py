@@ -1,5 +1,7 @@
 """meshrdma, with default settings apart from the choice of transport."""
 
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -7,12 +9,15 @@ import numpy as np
 import meshrdma
 
 from .. import paged
-from ..cases import PAGED_KV, Case
+from ..cases import PAGED_KV, Case, Read
+from ..memory import Bytes
 from ..timing import Call
-from . import Endpoint, Params, Setup
+from . import FullEndpoint, Params, Setup
+
+_NEW_REGION = "new"
 
 
-class MeshrdmaEndpoint(Endpoint):
+class MeshrdmaEndpoint(FullEndpoint):
     def __init__(self, setup: Setup) -> None:
         self._transport = setup.options["transport"]
         self._agent = meshrdma.start_peer_agent(
@@ -56,6 +61,37 @@ class MeshrdmaEndpoint(Endpoint):
         return lambda: read_many(
             local, remote, local_offsets=local_offsets, remote_offsets=remote_offsets, lengths=size
         ).wait()
+
+    def prepare_registration(self, array: Bytes) -> Call:
+        register, unregister = self._agent.register_tensor, self._agent.unregister_memory_region
+
+        def cycle() -> None:
+            register(_NEW_REGION, array)
+            unregister(_NEW_REGION)
+
+        return cycle
+
+    def read_into_new(self, case: Case, array: Bytes) -> None:
+        agent, peer = self._agent, self._peer
+        handles = agent.register_tensor(_NEW_REGION, array), agent.get_handle(case.region, peer)
+        agent.read(peer, [(*handles, 0, 0, case.size)]).wait()
+        agent.unregister_memory_region(_NEW_REGION)
+
+    def prepare_notifications(self) -> tuple[Callable[[bytes], object], Callable[[], bytes]]:
+        next_notification = self._agent.next_notification
+        send = functools.partial(self._agent.notify, self._peer)
+        return send, lambda: next_notification().wait().payload
+
+    def prepare_reads(
+        self, case: Case, reads: Sequence[Read]
+    ) -> tuple[Callable[[], list[Any]], Callable[[Any], object]]:
+        agent, peer, read = self._agent, self._peer, self._agent.read
+        local, remote = agent.get_handle(case.region), agent.get_handle(case.region, peer)
+        batches = [
+            [(local, remote, there, here, length) for here, there, length in pieces]
+            for pieces in reads
+        ]
+        return lambda: [read(peer, batch) for batch in batches], meshrdma.Transfer.wait
 
     def close(self) -> None:
         self._agent.shutdown()

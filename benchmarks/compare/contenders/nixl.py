@@ -1,20 +1,29 @@
 """NIXL over UCX. The environment decides between TCP and the same-host transports."""
 
 import atexit
+import functools
 import os
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
-from nixl_cu12 import nixl_agent, nixl_agent_config, nixl_xfer_handle
+from nixl_cu12 import nixl_agent, nixl_agent_config, nixl_thread_sync_t, nixl_xfer_handle
 
-from ..cases import Case
+from ..cases import Case, Read
+from ..memory import Bytes
 from ..timing import Call
-from . import Endpoint, Params, Setup
+from . import FullEndpoint, Params, Setup
 
 
-class NixlEndpoint(Endpoint):
+class NixlEndpoint(FullEndpoint):
     def __init__(self, setup: Setup) -> None:
         # The initiator polls for itself, and a progress thread there would only compete with it.
-        config = nixl_agent_config(enable_prog_thread=setup.role == "target", backends=["UCX"])
+        progress_threads = setup.options.get("progress_threads", ["target"])
+        config = nixl_agent_config(
+            enable_prog_thread=setup.role in progress_threads,
+            backends=["UCX"],
+            sync_mode=nixl_thread_sync_t[f"NIXL_THREAD_SYNC_{setup.options.get('sync', 'NONE')}"],
+        )
         self._agent = nixl_agent(setup.role, config)
         self.buffers = setup.allocate()
         regions = [(buffer.ctypes.data, buffer.nbytes, 0, "") for buffer in self.buffers.values()]
@@ -57,6 +66,60 @@ class NixlEndpoint(Endpoint):
                 raise RuntimeError(f"NIXL ended a transfer in state {state}")
 
         return transfer
+
+    def prepare_registration(self, array: Bytes) -> Call:
+        """The descriptor list is built beforehand, which is NIXL's fastest form."""
+        register, deregister = self._agent.register_memory, self._agent.deregister_memory
+        descriptors = self._describe(array)
+        return lambda: deregister(register(descriptors))
+
+    def read_into_new(self, case: Case, array: Bytes) -> None:
+        registration = self._agent.register_memory(self._describe(array))
+        request = self._request(case, array, [(0, 0, case.size)])
+        self._wait((request, self._agent.transfer(request)))
+        request.release()
+        self._agent.deregister_memory(registration)
+
+    def prepare_notifications(self) -> tuple[Callable[[bytes], object], Callable[[], bytes]]:
+        poll = self._agent.get_new_notifs
+
+        def receive() -> bytes:
+            while not (by_peer := poll()):
+                pass
+            payload: bytes
+            [[payload]] = by_peer.values()  # Only one is ever on its way.
+            return payload
+
+        return functools.partial(self._agent.send_notif, self._peer), receive
+
+    def prepare_reads(
+        self, case: Case, reads: Sequence[Read]
+    ) -> tuple[Callable[[], list[Any]], Callable[[Any], object]]:
+        """The requests are built once, and posted again and again."""
+        post = self._agent.transfer
+        requests = [self._request(case, self.buffers[case.region], pieces) for pieces in reads]
+        return lambda: [(request, post(request)) for request in requests], self._wait
+
+    def _describe(self, array: Bytes) -> object:
+        return self._agent.get_reg_descs([(array.ctypes.data, array.nbytes, 0, "")], "DRAM")
+
+    def _request(self, case: Case, destination: Bytes, pieces: Read) -> nixl_xfer_handle:
+        agent, ours, theirs = (
+            self._agent,
+            destination.ctypes.data,
+            self._peer_addresses[case.region],
+        )
+        local = agent.get_xfer_descs([(ours + at, size, 0) for at, _, size in pieces], "DRAM")
+        remote = agent.get_xfer_descs([(theirs + at, size, 0) for _, at, size in pieces], "DRAM")
+        return agent.initialize_xfer("READ", local, remote, self._peer)
+
+    def _wait(self, posted: tuple[nixl_xfer_handle, str]) -> None:
+        request, state = posted
+        check = self._agent.check_xfer_state
+        while state == "PROC":
+            state = check(request)
+        if state != "DONE":
+            raise RuntimeError(f"NIXL ended a transfer in state {state}")
 
     def close(self) -> None:
         self._agent.remove_remote_agent(self._peer)
