@@ -8,9 +8,10 @@ import os
 import statistics
 import subprocess
 import sys
-import sysconfig
 import tempfile
 from pathlib import Path
+
+import numpy as np
 
 from ctrlplane._terminal import print_table
 
@@ -86,7 +87,8 @@ def _compare(entry: lineup.Entry, starts: int) -> list[tuple[str, ...]]:
 
 
 def _using_build(entry: lineup.Entry, name: str) -> lineup.Entry:
-    path = os.pathsep.join([str(_HOME / name), str(ROOT), sysconfig.get_path("purelib")])
+    packages = Path(np.__file__).parents[1]
+    path = os.pathsep.join(map(str, [_HOME / name, ROOT, packages]))
     environment = {**entry.env, "PYTHONPATH": path, "PYTHONSAFEPATH": "1"}
     return dataclasses.replace(entry, setting=name, env=environment, interpreter=_PYTHON)
 
