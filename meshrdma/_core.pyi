@@ -186,6 +186,7 @@ class Engine:
     def __new__(
         cls,
         threads: int,
+        polls_busily: bool,
         timeout: float,
         unread_bytes: int,
         locals: dict[str, LocalRegion],

@@ -4,7 +4,7 @@
  *
  * The bytes are not encrypted. TLS would go here: each of the two callers would keep a session
  * beside its descriptor and pass that in. The control socket's session would need a lock, since
- * any thread sends while the monitor receives. With kernel TLS, the receive would only have to
+ * any thread sends while another receives. With kernel TLS, the receive would only have to
  * handle the records that are not data. In either case the control socket needs it as much as the
  * lanes do, since it carries the active messages and the packed rkeys of every transport. */
 #pragma once
@@ -14,9 +14,9 @@
 #include <sys/uio.h>
 
 /* Never blocks. Returns the bytes sent, 0 if the socket is full, or a negative errno value. */
-static inline ssize_t mesh_socket_send(int fd, struct iovec *parts, unsigned count)
+static inline ssize_t mesh_socket_send(int fd, struct iovec *parts, unsigned count, int flags)
 {
-    const int flags = MSG_DONTWAIT | MSG_NOSIGNAL;
+    flags |= MSG_DONTWAIT | MSG_NOSIGNAL;
     struct msghdr message = {.msg_iov = parts, .msg_iovlen = count};
     ssize_t sent;
     do

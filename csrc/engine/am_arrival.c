@@ -94,6 +94,7 @@ bool mesh_am_deliver(struct mesh_link *link, const char *body, uint32_t length)
     }
     am->sender = mesh_peer_ref(link->peer);
     am->link_id = link->id;
+    mesh_dialogue_note_arrival(link);
     struct mesh_inbox *inbox = link->peer->context->inbox;
     pthread_mutex_lock(&inbox->lock);
     enqueue(inbox, link, am);

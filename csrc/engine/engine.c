@@ -24,7 +24,7 @@ static void destroy(struct mesh_context *context)
     free(MESH_OWNER(context, struct engine, context));
 }
 
-struct mesh_context *mesh_engine_start(unsigned thread_count, uint64_t timeout,
+struct mesh_context *mesh_engine_start(unsigned thread_count, uint64_t timeout, bool polls_busily,
                                        struct mesh_error *error)
 {
     struct engine *engine = mesh_alloc_zeroed(sizeof *engine);
@@ -40,12 +40,14 @@ struct mesh_context *mesh_engine_start(unsigned thread_count, uint64_t timeout,
     pthread_mutex_init(&context->deadlines.lock, NULL);
     context->deadlines.wakes_at = MESH_NEVER;
     mesh_deliveries_init(&context->deliveries);
+    pthread_mutex_init(&context->dialogue.lock, NULL);
     mesh_leases_init(&context->leases);
     mesh_join_queue_init(&context->join_queue);
     pthread_mutex_init(&context->join_lock, NULL);
     context->thread_count = MESH_MIN(MESH_MAX(thread_count, 1), MESH_MAX_PROGRESS_THREADS);
+    context->polls_busily = polls_busily;
     for (unsigned i = 0; i < context->thread_count; i++)
-        mesh_progress_init(&context->threads[i]);
+        mesh_progress_init(&context->threads[i], polls_busily);
     if (mesh_events_init(&context->events, error) && mesh_monitor_start(context, timeout, error))
         return context;
     destroy(context);

@@ -4,105 +4,52 @@
 #include <string.h>
 #include <sys/epoll.h>
 
-#include "engine/am_arrival.h"
+#include "engine/frames.h"
 #include "engine/inbox.h"
 #include "engine/join.h"
 #include "link/context.h"
-#include "link/lease_use.h"
 #include "link/link.h"
-#include "link/outbox.h"
 #include "link/peer.h"
-#include "link/remotes.h"
 
-enum {
-    EVENT_BATCH = 64,
-    FRAMES_PER_TURN = 256,
-    MAX_GOODBYE = 400,
-    MAX_UNREAD_MESSAGES = 256 * MESH_MIB
-};
+enum { EVENT_BATCH = 64, FRAMES_PER_TURN = 256 };
 enum { MAX_LAST_FRAMES = MESH_AM_KINDS * MESH_AM_WINDOW / MESH_AM_OVERHEAD };
 
-/* Copies out the body of a frame whose size is fixed. Returns false if it has another size. */
-static bool read_body(const struct mesh_frame *frame, void *body, size_t size)
-{
-    return frame->length == size && memcpy(body, frame->body, size);
-}
+/* How long a failed link waits for acks that may still be on their way. */
+#define LAST_ACKS_TIME (5 * MESH_MILLISECOND)
 
-/* Returns false if the frame cannot be taken. */
-static bool dispatch(struct mesh_link *link, const struct mesh_frame *frame)
+static void dispatch(struct mesh_monitor *monitor, struct mesh_link *link,
+                     const struct mesh_frame *frame)
 {
-    struct mesh_events *events = &link->peer->context->events;
-    uint32_t ack;
-    uint64_t region;
-    struct mesh_credit credit;
     struct mesh_heartbeat heartbeat;
     struct mesh_lease_question question;
-    struct mesh_lease_answer answer;
-    switch (frame->type) {
-    case MESH_FRAME_HEARTBEAT:
-        if (!read_body(frame, &heartbeat, sizeof heartbeat))
-            return false;
+    if (!mesh_frame_needs_monitor(frame))
+        mesh_frame_handle(link, frame);
+    else if (frame->type == MESH_FRAME_HEARTBEAT &&
+             mesh_frame_copy_body(frame, &heartbeat, sizeof heartbeat))
         mesh_heartbeat_receive(link, heartbeat);
-        return true;
-    case MESH_FRAME_GOODBYE:
-        mesh_link_fail(link, "%.*s", (int)MESH_MIN(frame->length, MAX_GOODBYE), frame->body);
-        return true;
-    case MESH_FRAME_PYTHON:
-        if (atomic_load(&events->payload_bytes) > MAX_UNREAD_MESSAGES)
-            return false;
-        mesh_events_post(events, MESH_EVENT_MESSAGE, link->id, 0, frame->body, frame->length);
-        return true;
-    case MESH_FRAME_AM:
-        return mesh_am_deliver(link, frame->body, frame->length);
-    case MESH_FRAME_ARRIVED:
-        return read_body(frame, &ack, sizeof ack) && mesh_outbox_note_ack(link, ack);
-    case MESH_FRAME_CREDIT:
-        return read_body(frame, &credit, sizeof credit) && mesh_outbox_add_credit(link, credit);
-    case MESH_FRAME_LEASE_QUESTION:
-        return read_body(frame, &question, sizeof question) &&
-               mesh_lease_owner_answer(&link->peer->context->monitor->lease_owner, link, question);
-    case MESH_FRAME_LEASE_ANSWER:
-        return read_body(frame, &answer, sizeof answer) && mesh_lease_use_note_answer(link, answer);
-    case MESH_FRAME_REVOKE:
-    case MESH_FRAME_RELEASED:
-        if (!read_body(frame, &region, sizeof region))
-            return false;
-        if (frame->type == MESH_FRAME_REVOKE)
-            mesh_remote_revoke(link, region);
-        else
-            mesh_events_post(events, MESH_EVENT_RELEASED, link->id, region, NULL, 0);
-        return true;
-    }
-    return false;
-}
-
-/* Makes the poller report the socket again. It is edge-triggered, and adding a socket makes an
- * edge. */
-static void come_back_later(struct mesh_monitor *monitor, struct mesh_link *link)
-{
-    struct mesh_error error;
-    mesh_poller_remove(monitor->poller, link->control.fd);
-    if (!mesh_poller_add(monitor->poller, link->control.fd, true, link, &error))
-        mesh_link_fail(link, "%s", error.message);
+    else if (frame->type != MESH_FRAME_LEASE_QUESTION ||
+             !mesh_frame_copy_body(frame, &question, sizeof question) ||
+             !mesh_lease_owner_answer(&monitor->lease_owner, link, question))
+        mesh_frame_refuse(link, frame);
 }
 
 static void serve_socket(struct mesh_monitor *monitor, struct mesh_link *link)
 {
     struct mesh_frame frame;
     int code = 0, served = 0;
+    pthread_mutex_lock(&link->control.receive_lock);
     while (!atomic_load(&link->failed) && !(code = mesh_control_receive(&link->control, &frame))) {
         link->heard_at = mesh_now();
-        if (!dispatch(link, &frame))
-            mesh_link_fail(link, "it sent a control frame that cannot be taken (type %u, %u bytes)",
-                           frame.type, frame.length);
+        dispatch(monitor, link, &frame);
         if (++served == FRAMES_PER_TURN) {
-            come_back_later(monitor, link);
+            mesh_control_report_again(&link->control);
             code = EAGAIN;
             break;
         }
     }
     if (code == EAGAIN)
         code = mesh_control_flush(&link->control);
+    pthread_mutex_unlock(&link->control.receive_lock);
     if (code == ECONNRESET || code == EPIPE)
         mesh_link_fail(link, "it closed the connection; its process has probably exited");
     else if (code)
@@ -141,23 +88,36 @@ static void check_liveness(struct mesh_monitor *monitor, struct mesh_link *link,
             mesh_link_fail(link, "a transfer made no progress for %g s", seconds);
 }
 
-/* A peer that takes a message and exits at once may break a lane before we have read its ack. */
-static void read_last_acks(struct mesh_link *link)
+/* A peer that takes a message and exits at once may break a lane before we have read its ack.
+ * Returns whether such an ack may still come. */
+static bool read_last_acks(struct mesh_link *link)
 {
     struct mesh_frame frame;
-    for (int i = 0; i < MAX_LAST_FRAMES && !mesh_control_receive(&link->control, &frame); i++)
+    int code = 0;
+    pthread_mutex_lock(&link->control.receive_lock);
+    for (int i = 0; i < MAX_LAST_FRAMES && !(code = mesh_control_receive(&link->control, &frame));
+         i++)
         if (frame.type == MESH_FRAME_ARRIVED)
-            dispatch(link, &frame);
+            mesh_frame_handle(link, &frame);
+    pthread_mutex_unlock(&link->control.receive_lock);
+    pthread_mutex_lock(&link->peer->lock);
+    bool awaits_acks = !mesh_list_is_empty(&link->ams_sent);
+    pthread_mutex_unlock(&link->peer->lock);
+    return awaits_acks && code == EAGAIN;
 }
 
-static void close_failed(struct mesh_monitor *monitor, struct mesh_link *link)
+/* Returns when to try again, or MESH_NEVER if the link is now closed. */
+static uint64_t close_failed(struct mesh_link *link, uint64_t now, bool may_wait)
 {
-    read_last_acks(link);
+    if (!link->closes_at)
+        link->closes_at = now + LAST_ACKS_TIME;
+    if (read_last_acks(link) && may_wait && now < link->closes_at)
+        return link->closes_at;
     mesh_link_close(link);
-    mesh_poller_remove(monitor->poller, link->control.fd);
     mesh_control_close(&link->control);
     mesh_list_remove(&link->monitor_node);
     mesh_link_unref(link);
+    return MESH_NEVER;
 }
 
 /* Returns whether the monitor is to stop. */
@@ -193,11 +153,11 @@ static uint64_t expire_transfers(struct mesh_deadlines *deadlines, uint64_t now)
 static void *thread_main(void *argument)
 {
     struct mesh_monitor *monitor = argument;
-    uint64_t next_check = MESH_NEVER;
+    uint64_t next_check = MESH_NEVER, next_pause = MESH_NEVER;
     for (bool is_stopping = false; !is_stopping;) {
         struct epoll_event events[EVENT_BATCH];
         int count = epoll_wait(monitor->poller, events, EVENT_BATCH,
-                               mesh_poller_timeout(mesh_now(), next_check));
+                               mesh_poller_timeout(mesh_now(), MESH_MIN(next_check, next_pause)));
         bool was_notified = false;
         for (int i = 0; i < count; i++) {
             if (events[i].data.ptr)
@@ -206,6 +166,7 @@ static void *thread_main(void *argument)
                 was_notified = true;
         }
         uint64_t now = mesh_now();
+        next_pause = mesh_dialogue_check(&monitor->context->dialogue, now);
         next_check = MESH_MIN(next_check, monitor->lease_owner.reviews_at);
         if (!was_notified && now < next_check)
             continue;
@@ -219,10 +180,9 @@ static void *thread_main(void *argument)
                 mesh_link_fail(link, "this agent was shut down");
             else if (now >= link->next_heartbeat)
                 check_liveness(monitor, link, now);
-            if (atomic_load(&link->failed))
-                close_failed(monitor, link);
-            else
-                next_check = MESH_MIN(next_check, link->next_heartbeat);
+            uint64_t due = atomic_load(&link->failed) ? close_failed(link, now, !is_stopping)
+                                                      : link->next_heartbeat;
+            next_check = MESH_MIN(next_check, due);
         }
         mesh_lease_owner_review(&monitor->lease_owner, now);
         uint64_t next_sweep = mesh_leases_sweep(&monitor->context->leases, now);
@@ -272,7 +232,7 @@ static bool add_link(struct mesh_monitor *monitor, struct mesh_link *link, struc
     pthread_mutex_lock(&monitor->lock);
     bool added = monitor->is_stopping
                      ? mesh_fail(error, MESH_OTHER, "the agent has been shut down")
-                     : mesh_poller_add(monitor->poller, link->control.fd, true, link, error);
+                     : mesh_control_watch(&link->control, monitor->poller, link, error);
     if (added) {
         mesh_list_append(&monitor->arrivals, &mesh_link_ref(link)->monitor_node);
         mesh_context_wake_monitor(monitor->context);

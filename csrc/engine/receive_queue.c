@@ -204,6 +204,7 @@ void mesh_receive_queue_post(struct mesh_receive_queue *queue, struct mesh_list 
         mesh_receive_fail(receive, queue->table->ended);
         return;
     }
+    receive->is_receive = true;
     receive->receive_queue = queue;
     mesh_list_append(place, &receive->node);
     if (receive->deadline != MESH_NEVER)

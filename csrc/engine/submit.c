@@ -75,8 +75,8 @@ bool mesh_transfer_start(struct mesh_transfer *transfer, struct mesh_peer *peer,
     if (link) {
         mesh_link_push(link, queue);
         mesh_link_unref(link);
+        if (!mesh_transfer_is_done(transfer))
+            mesh_caller_note_call(transfer->submitted_at, transfer->started_at = mesh_now());
     }
-    if (!mesh_transfer_is_done(transfer))
-        transfer->started_at = mesh_now();
     return true;
 }

@@ -5,6 +5,7 @@
 #include "base/fork.h"
 #include "link/deadlines.h"
 #include "link/deliveries.h"
+#include "link/dialogue.h"
 #include "link/join_queue.h"
 #include "link/leases.h"
 #include "memory/region.h"
@@ -22,8 +23,10 @@ struct mesh_context {
     struct mesh_events events;
     struct mesh_deadlines deadlines;
     struct mesh_deliveries deliveries;
+    struct mesh_dialogue dialogue;
     struct mesh_leases leases;
     struct mesh_join_queue join_queue;
+    bool polls_busily; /* Threads that wait or serve poll without sleeping. */
     unsigned thread_count;
     struct mesh_progress_thread threads[MESH_MAX_PROGRESS_THREADS]; /* started on first use */
 

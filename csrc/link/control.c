@@ -1,8 +1,11 @@
 #include "link/control.h"
 
 #include <errno.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/epoll.h>
 #include <sys/socket.h>
 
 #include "base/fork.h"
@@ -15,7 +18,29 @@ enum { HEADER_BYTES = 8, READ_AHEAD = 4096, MAX_BACKLOG = 4 * MESH_MAX_FRAME_BOD
 void mesh_control_init(struct mesh_control *control, int fd)
 {
     pthread_mutex_init(&control->lock, NULL);
+    pthread_mutex_init(&control->receive_lock, NULL);
     control->fd = fd;
+    control->poller = -1;
+}
+
+void mesh_control_use_rings(struct mesh_control *control, struct mesh_control_ring *in,
+                            struct mesh_control_ring *out)
+{
+    control->in_ring.ring = in;
+    control->out_ring.ring = out;
+}
+
+bool mesh_control_watch(struct mesh_control *control, int poller, void *tag,
+                        struct mesh_error *error)
+{
+    pthread_mutex_lock(&control->lock);
+    if ((control->awaits_room = mesh_poller_add(poller, control->fd, true, tag, error))) {
+        control->poller = poller;
+        control->tag = tag;
+    }
+    bool is_watched = control->awaits_room;
+    pthread_mutex_unlock(&control->lock);
+    return is_watched;
 }
 
 static void discard(struct mesh_backlog *backlog)
@@ -26,11 +51,16 @@ static void discard(struct mesh_backlog *backlog)
 
 void mesh_control_close(struct mesh_control *control)
 {
+    pthread_mutex_lock(&control->receive_lock);
     pthread_mutex_lock(&control->lock);
+    if (control->poller >= 0)
+        mesh_poller_remove(control->poller, control->fd);
+    control->poller = -1;
     mesh_fd_close(&control->fd);
     discard(&control->outgoing);
     discard(&control->incoming);
     pthread_mutex_unlock(&control->lock);
+    pthread_mutex_unlock(&control->receive_lock);
 }
 
 static bool make_room(struct mesh_backlog *backlog, size_t more)
@@ -53,20 +83,105 @@ static bool make_room(struct mesh_backlog *backlog, size_t more)
     return true;
 }
 
-static void flush(struct mesh_control *control)
+static bool has_rings(const struct mesh_control *control)
+{
+    return control->in_ring.ring;
+}
+
+static bool is_in_dialogue(struct mesh_control *control)
+{
+    return atomic_load_explicit(&control->answers, memory_order_relaxed) >= MESH_DIALOGUE_ANSWERS;
+}
+
+/* The functions from here to `arm` need the lock. */
+
+static void break_socket(struct mesh_control *control, int code)
+{
+    control->send_error = code;
+    shutdown(control->fd, SHUT_RDWR);
+}
+
+/* Any change makes the poller report what is true already. A socket is nearly always writable, so
+ * asking for room also serves to wake the monitor thread. */
+static void update_poller(struct mesh_control *control, bool awaits_room)
+{
+    bool reads = !control->is_disarmed || has_rings(control);
+    control->awaits_room =
+        awaits_room || (control->outgoing.start < control->outgoing.end && !has_rings(control));
+    struct epoll_event event = {EPOLLET | (reads ? EPOLLIN : 0) |
+                                    (control->awaits_room ? EPOLLOUT : 0),
+                                {.ptr = control->tag}};
+    if (control->poller >= 0 && epoll_ctl(control->poller, EPOLL_CTL_MOD, control->fd, &event))
+        break_socket(control, errno);
+}
+
+/* A full socket has bytes that will wake the other end anyway. The monitor thread finds a broken
+ * one by itself. */
+static void wake_other_end(struct mesh_control *control)
+{
+    mesh_socket_send(control->fd, &(struct iovec){"", 1}, 1, 0);
+}
+
+static ssize_t write_to_ring(struct mesh_control *control, const char *bytes, size_t length)
+{
+    ssize_t written = mesh_control_ring_write(&control->out_ring, bytes, length);
+    if (written)
+        return written;
+    /* Either the reader sees this request, or the second try sees the room that it has made. */
+    atomic_store(&control->out_ring.ring->writer_wants_room, 1);
+    return mesh_control_ring_write(&control->out_ring, bytes, length);
+}
+
+/* Returns whether it has sent anything. */
+static bool flush(struct mesh_control *control, int flags)
 {
     struct mesh_backlog *out = &control->outgoing;
+    size_t start = out->start;
     while (out->start < out->end && !control->send_error) {
         struct iovec unsent = {out->bytes + out->start, out->end - out->start};
-        ssize_t sent = mesh_socket_send(control->fd, &unsent, 1);
-        if (!sent)
-            return;
+        ssize_t sent = has_rings(control) ? write_to_ring(control, unsent.iov_base, unsent.iov_len)
+                                          : mesh_socket_send(control->fd, &unsent, 1, flags);
+        if (!sent) {
+            if (!control->awaits_room && !has_rings(control))
+                update_poller(control, true);
+            return out->start > start;
+        }
         if (sent > 0)
             out->start += (size_t)sent;
         else
             control->send_error = (int)-sent;
     }
+    bool has_sent = out->start > start;
     out->start = out->end = 0;
+    return has_sent;
+}
+
+/* A reader that is awake may have gone on to other work in the middle of a dialogue, which must
+ * delay only active messages. */
+static bool must_wake_reader(struct mesh_control *control, enum mesh_frame_type type)
+{
+    _Atomic uint32_t *is_awake = &control->out_ring.ring->reader_is_awake;
+    return (!atomic_load(is_awake) && !atomic_exchange(is_awake, 1)) || control->outgoing.end ||
+           (type != MESH_FRAME_AM && type != MESH_FRAME_ARRIVED && type != MESH_FRAME_CREDIT);
+}
+
+static void uncork(struct mesh_control *control)
+{
+    /* This fails only on a broken socket, which the monitor thread finds by itself. */
+    if (control->is_corked && control->fd >= 0)
+        setsockopt(control->fd, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
+    control->is_corked = false;
+}
+
+static void arm(struct mesh_control *control)
+{
+    struct mesh_control_ring *ring = control->in_ring.ring;
+    control->is_disarmed = false;
+    if (ring)
+        atomic_store(&ring->reader_is_awake, 0);
+    /* Either the writer sees that it must wake us, or we see its bytes here. */
+    if (!ring || atomic_load(&ring->written) != atomic_load(&ring->read))
+        update_poller(control, ring);
 }
 
 void mesh_control_send(struct mesh_control *control, enum mesh_frame_type type, const void *body,
@@ -81,10 +196,14 @@ void mesh_control_send(struct mesh_control *control, enum mesh_frame_type type, 
             if (length)
                 memcpy(out->bytes + out->end + HEADER_BYTES, body, length);
             out->end += HEADER_BYTES + length;
-            flush(control);
+            /* The kernel has a corked ack, and so sends it even if this process exits. */
+            control->is_corked = type == MESH_FRAME_ARRIVED && !control->is_corked &&
+                                 !has_rings(control) && is_in_dialogue(control);
+            if (flush(control, control->is_corked ? MSG_MORE : 0) && has_rings(control) &&
+                must_wake_reader(control, type))
+                wake_other_end(control);
         } else {
-            control->send_error = ENOBUFS;
-            shutdown(control->fd, SHUT_RDWR);
+            break_socket(control, ENOBUFS);
         }
     }
     pthread_mutex_unlock(&control->lock);
@@ -93,36 +212,137 @@ void mesh_control_send(struct mesh_control *control, enum mesh_frame_type type, 
 int mesh_control_flush(struct mesh_control *control)
 {
     pthread_mutex_lock(&control->lock);
-    flush(control);
+    if (flush(control, 0) && has_rings(control))
+        wake_other_end(control);
     int code = control->send_error;
     pthread_mutex_unlock(&control->lock);
     return code;
 }
 
-int mesh_control_receive(struct mesh_control *control, struct mesh_frame *frame)
+void mesh_control_report_again(struct mesh_control *control)
+{
+    pthread_mutex_lock(&control->lock);
+    update_poller(control, true);
+    pthread_mutex_unlock(&control->lock);
+}
+
+void mesh_control_end_dialogue(struct mesh_control *control)
+{
+    pthread_mutex_lock(&control->lock);
+    atomic_store_explicit(&control->answers, 0, memory_order_relaxed);
+    uncork(control);
+    if (control->is_disarmed && !control->is_borrowed)
+        arm(control);
+    pthread_mutex_unlock(&control->lock);
+}
+
+bool mesh_control_borrow(struct mesh_control *control)
+{
+    pthread_mutex_lock(&control->lock);
+    bool is_free = !control->is_borrowed && control->poller >= 0;
+    if (is_free) {
+        /* The program waits again without having answered, and the sender may be waiting too. */
+        uncork(control);
+        bool was_armed = !control->is_disarmed;
+        control->is_borrowed = control->is_disarmed = true;
+        if (was_armed && has_rings(control))
+            atomic_store(&control->in_ring.ring->reader_is_awake, 1);
+        else if (was_armed)
+            update_poller(control, false);
+    }
+    pthread_mutex_unlock(&control->lock);
+    return is_free;
+}
+
+void mesh_control_hand_back(struct mesh_control *control)
+{
+    pthread_mutex_lock(&control->lock);
+    control->is_borrowed = false;
+    if (!has_rings(control) || !is_in_dialogue(control))
+        arm(control);
+    pthread_mutex_unlock(&control->lock);
+}
+
+/* Returns how many bytes the first frame has, or its header if that has not all been read. */
+static size_t frame_bytes(const struct mesh_backlog *in, uint32_t header[2])
+{
+    if (in->end - in->start < HEADER_BYTES)
+        return HEADER_BYTES;
+    memcpy(header, in->bytes + in->start, HEADER_BYTES);
+    return HEADER_BYTES + (size_t)header[1];
+}
+
+int mesh_control_peek(struct mesh_control *control, struct mesh_frame *frame)
 {
     struct mesh_backlog *in = &control->incoming;
-    for (;;) {
-        size_t held = in->end - in->start, wanted = HEADER_BYTES;
-        if (held >= HEADER_BYTES) {
-            uint32_t header[2];
-            memcpy(header, in->bytes + in->start, HEADER_BYTES);
-            if (header[1] > MESH_MAX_FRAME_BODY)
-                return EMSGSIZE;
-            wanted += header[1];
-            if (held >= wanted) {
-                *frame =
-                    (struct mesh_frame){header[0], header[1], in->bytes + in->start + HEADER_BYTES};
-                in->start += wanted;
-                return 0;
-            }
-        }
-        if (!make_room(in, wanted - held))
-            return ENOMEM;
-        struct iovec room = {in->bytes + in->end, in->capacity - in->end};
-        ssize_t got = mesh_socket_receive(control->fd, &room, 1);
-        if (got <= 0)
-            return got ? (int)-got : EAGAIN;
-        in->end += (size_t)got;
+    uint32_t header[2] = {0};
+    if (frame_bytes(in, header) > in->end - in->start)
+        return header[1] > MESH_MAX_FRAME_BODY ? EMSGSIZE : EAGAIN;
+    *frame = (struct mesh_frame){header[0], header[1], in->bytes + in->start + HEADER_BYTES};
+    return 0;
+}
+
+void mesh_control_consume(struct mesh_control *control, const struct mesh_frame *frame)
+{
+    struct mesh_backlog *in = &control->incoming;
+    if ((in->start += HEADER_BYTES + frame->length) == in->end)
+        in->start = in->end = 0;
+}
+
+static ssize_t read_from_ring(struct mesh_control *control, char *bytes, size_t length)
+{
+    _Atomic uint32_t *wants_room = &control->in_ring.ring->writer_wants_room;
+    ssize_t got = mesh_control_ring_read(&control->in_ring, bytes, length);
+    if (got > 0 && atomic_load(wants_room) && atomic_exchange(wants_room, 0))
+        wake_other_end(control);
+    return got;
+}
+
+int mesh_control_read(struct mesh_control *control)
+{
+    struct mesh_backlog *in = &control->incoming;
+    uint32_t header[2] = {0};
+    size_t held = in->end - in->start, wanted = frame_bytes(in, header);
+    if (held >= wanted)
+        return 0;
+    if (header[1] > MESH_MAX_FRAME_BODY)
+        return EMSGSIZE;
+    if (!make_room(in, wanted - held))
+        return ENOMEM;
+    struct iovec room = {in->bytes + in->end, in->capacity - in->end};
+    ssize_t got = has_rings(control) ? read_from_ring(control, room.iov_base, room.iov_len)
+                                     : mesh_socket_receive(control->fd, &room, 1);
+    if (got <= 0)
+        return got ? (int)-got : EAGAIN;
+    in->end += (size_t)got;
+    return 0;
+}
+
+/* Takes the wake-ups off the socket, asks for the next one, and looks at the ring once more. The
+ * end of the socket counts only once the ring is empty. Returns 0 if there may be more. */
+static int read_before_sleeping(struct mesh_control *control)
+{
+    char wakeups[READ_AHEAD];
+    ssize_t got = mesh_socket_receive(control->fd, &(struct iovec){wakeups, sizeof wakeups}, 1);
+    pthread_mutex_lock(&control->lock);
+    if (!control->is_disarmed)
+        atomic_store(&control->in_ring.ring->reader_is_awake, 0);
+    pthread_mutex_unlock(&control->lock);
+    int code = mesh_control_read(control);
+    return code != EAGAIN || !got ? code : got > 0 ? 0 : (int)-got;
+}
+
+int mesh_control_receive(struct mesh_control *control, struct mesh_frame *frame)
+{
+    int code;
+    while ((code = mesh_control_peek(control, frame)) == EAGAIN) {
+        code = mesh_control_read(control);
+        if (code == EAGAIN && has_rings(control))
+            code = read_before_sleeping(control);
+        if (code)
+            return code;
     }
+    if (!code)
+        mesh_control_consume(control, frame);
+    return code;
 }

@@ -7,6 +7,9 @@
 #include "link/link.h"
 #include "link/peer.h"
 
+/* A full batch is posted at once, so that the target works while the caller submits more. */
+enum { BATCH_TRANSFERS = 16 };
+
 /* Needs the peer's lock. No write starts while an abandoned one is in flight. A target that froze
  * in the middle of a copy finishes it when it resumes, and that must not undo a later write. */
 static struct mesh_transfer *next_transfer(struct mesh_lane *lane)
@@ -17,7 +20,8 @@ static struct mesh_transfer *next_transfer(struct mesh_lane *lane)
             atomic_load_explicit(&peer->waiting, memory_order_relaxed) & lane->queues;
         if (!waiting || peer->link != lane->link)
             return NULL;
-        struct mesh_list *first = peer->queues[__builtin_ctz(waiting)].next;
+        struct mesh_list *first =
+            mesh_queue_next(&peer->queues[__builtin_ctz(waiting)], lane->slice_bytes);
         struct mesh_transfer *transfer = MESH_OWNER(first, struct mesh_transfer, node);
         if (transfer->deadline == MESH_NEVER || mesh_now() < transfer->deadline)
             return lane->link->abandoned_writes && transfer->plan.op == MESH_WRITE ? NULL
@@ -46,6 +50,7 @@ struct mesh_slice *mesh_lane_take(struct mesh_lane *lane, uint32_t max_pieces)
         *slice = (struct mesh_slice){transfer,   transfer->plan.op, transfer->uncut,
                                      max_pieces, lane->slice_bytes, 0};
         mesh_plan_cut(&transfer->plan, &transfer->uncut, &slice->pieces, &slice->bytes);
+        peer->queues[transfer->queue].turn_bytes += slice->bytes;
         transfer->users++;
         lane->link->slices_in_flight++;
         if (mesh_plan_is_end(&transfer->plan, transfer->uncut))
@@ -108,7 +113,7 @@ static void abandon_slices(struct mesh_lane *lane)
 
 static bool begin_turn(struct mesh_lane *lane)
 {
-    lane->bytes_this_turn = 0;
+    lane->bytes_this_turn = lane->posts_skipped = 0;
     return !atomic_load_explicit(&lane->link->failed, memory_order_acquire);
 }
 
@@ -127,11 +132,27 @@ static bool take_turn(struct mesh_lane *lane, bool arm_first)
     return moved;
 }
 
+/* A transfer that follows an unanswered one is left in its queue if another turn will come soon. A
+ * progress thread is woken for that. A caller that has the lane is trusted to wait only if it did
+ * so after its last burst, since otherwise the transfer stays until the lane is reclaimed. */
+static bool joins_batch(struct mesh_lane *lane)
+{
+    if (!lane->batches || !lane->in_flight)
+        return false;
+    bool is_awaited =
+        atomic_load_explicit(&lane->habit, memory_order_relaxed) == MESH_BURSTS_AWAITED;
+    if (!is_awaited)
+        atomic_store_explicit(&lane->habit, MESH_BURST_BEGUN, memory_order_relaxed);
+    atomic_store_explicit(&lane->pollable.holds_work, true, memory_order_relaxed);
+    return (is_awaited || !atomic_load(&lane->pollable.borrowed)) &&
+           ++lane->posts_skipped < BATCH_TRANSFERS;
+}
+
 void mesh_lane_post(struct mesh_lane *lane)
 {
     if (pthread_mutex_trylock(&lane->lock))
         return;
-    if (begin_turn(lane))
+    if (!joins_batch(lane) && begin_turn(lane))
         lane->ops.post(lane);
     pthread_mutex_unlock(&lane->lock);
 }
@@ -186,6 +207,7 @@ void mesh_lane_wake(struct mesh_lane *lane)
     struct mesh_error error;
     pthread_mutex_lock(&lane->borrow_lock);
     atomic_store(&lane->pollable.borrowed, false);
+    atomic_store_explicit(&lane->habit, MESH_ONE_AT_A_TIME, memory_order_relaxed);
     bool polled = start_polling(lane, &error);
     pthread_mutex_unlock(&lane->borrow_lock);
     if (polled)

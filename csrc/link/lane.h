@@ -49,6 +49,7 @@ struct mesh_lane {
     bool by_caller;    /* Submitting and waiting threads may drive it. */
     bool caller_only;  /* It has no progress thread. */
     bool lingers;      /* New work tends to follow closely, so an idle lane is polled a little. */
+    bool batches;      /* Each post is a system call, which transfers in a burst should share. */
     bool needs_fences; /* See fence.h. */
     unsigned thread_index; /* its progress thread, modulo their number */
     uint32_t depth;        /* the most slices in flight: a power of two, or 0 if it only serves */
@@ -63,6 +64,9 @@ struct mesh_lane {
     struct mesh_slice *slices;
     uint32_t oldest, in_flight, bytes_in_flight;
     uint32_t bytes_this_turn;
+    uint32_t posts_skipped; /* since the last turn or post */
+    /* What the callers that borrow a lane that `batches` have done. Any thread may change it. */
+    _Atomic enum { MESH_ONE_AT_A_TIME, MESH_BURST_BEGUN, MESH_BURSTS_AWAITED } habit;
     atomic_bool must_abandon; /* A transfer has failed, so slices may have to be abandoned. */
 
     /* The monitor thread detects a stalled lane from `pollable.busy` and this count of the turns
@@ -106,7 +110,15 @@ void mesh_lane_free(struct mesh_lane *lane);
 /* Takes a turn on a waiting caller's thread, unless another thread is taking one. Returns whether
  * any work was done. */
 bool mesh_lane_drive(struct mesh_lane *lane, bool may_borrow);
+/* Starts a transfer that has just been queued, or leaves it to go with the rest of its burst. */
 void mesh_lane_post(struct mesh_lane *lane);
+
+/* Records that a caller waited as soon as it had submitted, and keeps the lane. */
+static inline void mesh_lane_note_prompt_wait(struct mesh_lane *lane)
+{
+    if (atomic_load_explicit(&lane->habit, memory_order_relaxed) == MESH_BURST_BEGUN)
+        atomic_store_explicit(&lane->habit, MESH_BURSTS_AWAITED, memory_order_relaxed);
+}
 
 /* Returns the lane to its progress thread, if a caller has borrowed it. */
 void mesh_lane_hand_back(struct mesh_lane *lane);

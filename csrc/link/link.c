@@ -100,6 +100,7 @@ void mesh_link_close(struct mesh_link *link)
     pthread_mutex_lock(&link->lifecycle);
     if (!link->is_closed) {
         link->is_closed = true;
+        mesh_dialogue_forget(link);
         for (unsigned i = 0; i < link->lane_count; i++)
             mesh_lane_close(link->lanes[i]);
         if (!atomic_fetch_or(&link->users, CLOSING))

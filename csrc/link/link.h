@@ -20,10 +20,10 @@
  *
  * Locks are taken in this order:
  *
- * 1. The context's `join_lock`, or else the link's `lifecycle`.
+ * 1. The context's `join_lock`, the link's `lifecycle`, or its control socket's `receive_lock`.
  * 2. A lane's `lock`, and then its `borrow_lock`.
  * 3. The inbox's lock.
- * 4. The peer's lock.
+ * 4. The peer's lock, and then the dialogue's.
  * 5. One leaf lock: that of a control socket, a progress thread, the region table, the events,
  *    the deadlines, the deliveries, the leases, the join queue or the monitor's doorbell.
  *
@@ -72,6 +72,7 @@ struct mesh_link {
     /* Only the monitor thread may use these, once the link has started. */
     struct mesh_list monitor_node;
     uint64_t heartbeat_period, next_heartbeat, heard_at;
+    uint64_t closes_at;              /* 0 until the monitor thread has seen it fail */
     struct mesh_map admitted_writes; /* the peer's writes under our leases, by serial number */
 };
 

@@ -1,5 +1,6 @@
 #include "link/outbox.h"
 
+#include "link/dialogue.h"
 #include "link/link.h"
 #include "link/peer.h"
 
@@ -19,6 +20,7 @@ static void flush_kind(struct mesh_peer *peer, uint64_t kind)
         am->header.expires = mesh_clocks_convert(&link->clocks, am->transfer->deadline);
         mesh_list_remove(&am->node);
         mesh_list_append(&link->ams_sent, &am->node);
+        mesh_dialogue_note_sending(link);
         mesh_control_send(&link->control, MESH_FRAME_AM, &am->header,
                           sizeof am->header + am->length);
     }

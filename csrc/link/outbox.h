@@ -18,6 +18,7 @@ void mesh_outbox_detach(struct mesh_link *link, const struct mesh_error *error);
 /* Fails the messages that a closed link had sent, and that were not acknowledged. */
 void mesh_outbox_close(struct mesh_link *link);
 
-/* Only the monitor thread may call these two. They return false if the frame is invalid. */
+/* These two handle frames, so they need the control socket's `receive_lock`. They return false if
+ * the frame is invalid. */
 bool mesh_outbox_note_ack(struct mesh_link *link, uint32_t ack);
 bool mesh_outbox_add_credit(struct mesh_link *link, struct mesh_credit credit);

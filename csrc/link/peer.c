@@ -18,7 +18,7 @@ struct mesh_peer *mesh_peer_new(struct mesh_context *context, const char *alias)
     peer->alias = mesh_alloc_copy(alias, strlen(alias) + 1);
     pthread_mutex_init(&peer->lock, NULL);
     for (int i = 0; i < MESH_QUEUE_COUNT; i++)
-        mesh_list_init(&peer->queues[i]);
+        mesh_queue_init(&peer->queues[i]);
     for (int kind = 0; kind < MESH_AM_KINDS; kind++)
         mesh_list_init(&peer->outbox[kind]);
     mesh_list_init(&peer->parked);
@@ -94,9 +94,10 @@ static const char *gpu_path(struct mesh_link *link, const struct mesh_transfer *
 void mesh_peer_enqueue(struct mesh_peer *peer, struct mesh_transfer *transfer)
 {
     struct mesh_link *link = peer->link;
-    transfer->queue = link->transport->route(link, &transfer->plan);
+    atomic_store_explicit(&transfer->queue, link->transport->route(link, &transfer->plan),
+                          memory_order_relaxed);
     transfer->path = transfer->plan.involves_gpu ? gpu_path(link, transfer) : "host";
-    mesh_list_append(&peer->queues[transfer->queue], &transfer->node);
+    mesh_queue_add(&peer->queues[transfer->queue], &transfer->node, transfer->plan.bytes);
     set_waiting(peer, transfer->queue, true);
 }
 
@@ -121,8 +122,11 @@ bool mesh_peer_place(struct mesh_peer *peer, struct mesh_transfer *transfer)
 void mesh_peer_dequeue(struct mesh_peer *peer, struct mesh_transfer *transfer)
 {
     mesh_list_remove(&transfer->node);
-    if (transfer->queue != MESH_NO_QUEUE && mesh_list_is_empty(&peer->queues[transfer->queue]))
-        set_waiting(peer, transfer->queue, false);
+    if (transfer->queue == MESH_NO_QUEUE)
+        return;
+    struct mesh_queue *queue = &peer->queues[transfer->queue];
+    mesh_queue_note_removal(queue, transfer->plan.bytes);
+    set_waiting(peer, transfer->queue, queue->occupied);
 }
 
 void mesh_peer_attach(struct mesh_link *link)
@@ -158,7 +162,8 @@ void mesh_peer_detach(struct mesh_link *link, const struct mesh_error *error)
         return;
     peer->link = peer->newest_link = NULL;
     for (int i = 0; i < MESH_QUEUE_COUNT; i++)
-        abort_all(&peer->queues[i], error);
+        while (peer->queues[i].occupied)
+            abort_all(&peer->queues[i].classes[__builtin_ctz(peer->queues[i].occupied)], error);
     abort_all(&peer->lease_waiting, error);
     if (!link->is_draining)
         abort_all(&peer->cuda_waiting, error);
@@ -240,7 +245,8 @@ static void purge(struct mesh_peer *peer, struct mesh_list *transfers)
 void mesh_peer_purge_locked(struct mesh_peer *peer)
 {
     for (int i = 0; i < MESH_QUEUE_COUNT; i++)
-        purge(peer, &peer->queues[i]);
+        for (unsigned left = peer->queues[i].occupied; left; left &= left - 1)
+            purge(peer, &peer->queues[i].classes[__builtin_ctz(left)]);
     purge(peer, &peer->parked);
     purge(peer, &peer->cuda_waiting);
     purge(peer, &peer->lease_waiting);

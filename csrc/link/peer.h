@@ -7,6 +7,7 @@
  * order. */
 #pragma once
 
+#include "link/queue.h"
 #include "link/stats.h"
 #include "link/transfer.h"
 
@@ -33,7 +34,8 @@ struct mesh_peer {
     pthread_mutex_t lock;
     struct mesh_link *link;        /* the attached link, if it has not failed; or null */
     struct mesh_link *newest_link; /* the same, but it may be started and not yet attached */
-    struct mesh_list queues[MESH_QUEUE_COUNT], parked;
+    struct mesh_queue queues[MESH_QUEUE_COUNT];
+    struct mesh_list parked;
     struct mesh_list cuda_waiting;  /* transfers that wait for the work on a CUDA stream */
     struct mesh_list lease_waiting; /* transfers that wait for an answer about their lease */
     struct mesh_map leased; /* the transfers that have asked about their lease, by serial number */

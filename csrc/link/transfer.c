@@ -32,10 +32,10 @@ struct mesh_transfer *mesh_transfer_new(struct mesh_transfer *reused)
     transfer->parts = NULL;
     transfer->error = NULL;
     mesh_list_init(&transfer->node);
-    transfer->queue = MESH_NO_QUEUE;
+    atomic_init(&transfer->queue, MESH_NO_QUEUE);
     transfer->users = 0;
     transfer->deadline = MESH_NEVER;
-    transfer->is_delivery = transfer->claims = transfer->is_overdue = false;
+    transfer->is_delivery = transfer->is_receive = transfer->claims = transfer->is_overdue = false;
     transfer->recipient = NULL;
     transfer->heap_index = 0;
     transfer->is_loss = false;
@@ -89,7 +89,7 @@ void mesh_transfer_try_finish(struct mesh_transfer *transfer)
         mesh_remote_release(plan->pairs[i].remote);
     }
     mesh_plan_free(plan);
-    transfer->queue = MESH_NO_QUEUE;
+    atomic_store_explicit(&transfer->queue, MESH_NO_QUEUE, memory_order_relaxed);
     if (transfer->lease && mesh_lease_use_must_wait(transfer))
         return;
     if (!transfer->am || !mesh_outbox_must_wait(transfer))

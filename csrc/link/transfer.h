@@ -33,7 +33,8 @@ struct mesh_transfer {
     /* These are set before the transfer starts. */
     uint64_t deadline; /* MESH_NEVER if it has none */
     bool is_delivery;  /* A shutdown waits for it; see deliveries.h. */
-    bool claims;       /* See mesh_inbox_receive. */
+    bool is_receive;
+    bool claims; /* See mesh_inbox_receive. */
     /* If set, a failure counts as a loss to this alias, which outlives it. */
     const char *recipient;
 
@@ -45,7 +46,7 @@ struct mesh_transfer {
     struct mesh_error *error; /* null unless it has failed */
     /* It is in a queue while it has uncut pieces, or else in a list of waiting transfers. */
     struct mesh_list node;
-    int queue;
+    atomic_int queue; /* A waiting thread also reads it without the lock. */
     struct mesh_lease_use
         *lease;       /* owned; null unless it still needs the owner's word on a lease */
     const char *path; /* the value of Transfer.path; null until it is queued */

@@ -21,8 +21,9 @@ void mesh_pollable_init(struct mesh_pollable *pollable)
     mesh_list_init(&pollable->borrowed_node);
 }
 
-void mesh_progress_init(struct mesh_progress_thread *thread)
+void mesh_progress_init(struct mesh_progress_thread *thread, bool polls_busily)
 {
+    thread->polls_busily = polls_busily;
     thread->poller = thread->doorbell = -1;
     pthread_mutex_init(&thread->lock, NULL);
     mesh_list_init(&thread->wake_list);
@@ -139,8 +140,11 @@ static void deactivate_idle(struct mesh_progress_thread *thread, bool any_moved,
     {
         if (pollable->moved_at == MESH_NEVER) {
             pollable->moved_at = now;
+            thread->served_at = pollable->lingers ? now : thread->served_at;
             continue;
         }
+        if (thread->polls_busily && pollable->moved_at && pollable->moved_at == thread->served_at)
+            continue;
         if (!refused && lingering < MAX_LINGERING && wants_to_linger(pollable, now)) {
             if (!any_moved && !thread->is_spinning) {
                 thread->is_spinning = mesh_spin_begin(&thread->spin);
@@ -151,7 +155,7 @@ static void deactivate_idle(struct mesh_progress_thread *thread, bool any_moved,
                 continue;
         }
         if (pollable->needs_arming && pollable->ops->progress(pollable, true))
-            pollable->moved_at = now;
+            pollable->moved_at = MESH_NEVER;
         else
             mesh_list_remove(&pollable->active_node);
     }
@@ -164,7 +168,8 @@ static void reclaim_unused(struct mesh_progress_thread *thread, uint64_t now)
     {
         bool is_in_use =
             atomic_exchange(&pollable->touched, false) && atomic_load(&pollable->borrowed);
-        is_steady &= is_in_use && pollable->is_express;
+        is_steady &=
+            !atomic_exchange(&pollable->holds_work, false) && is_in_use && pollable->is_express;
         if (!is_in_use) {
             mesh_list_remove(&pollable->borrowed_node);
             pollable->ops->reclaim(pollable);

@@ -28,9 +28,10 @@ struct mesh_pollable {
     bool lingers;    /* New work tends to follow closely, so the thread polls a little longer. */
     bool is_express; /* It carries only small transfers. */
 
-    atomic_bool busy;     /* It is in the middle of work that needs the other end. */
-    atomic_bool borrowed; /* A waiting caller drives it, so the thread leaves it alone. */
-    atomic_bool touched;  /* That caller has driven it since the thread last looked. */
+    atomic_bool busy;       /* It is in the middle of work that needs the other end. */
+    atomic_bool borrowed;   /* A waiting caller drives it, so the thread leaves it alone. */
+    atomic_bool touched;    /* That caller has driven it since the thread last looked. */
+    atomic_bool holds_work; /* Since then, it may have held work back for that caller's wait. */
 
     /* The thread's lock guards these two. */
     struct mesh_list wake_node;
@@ -43,6 +44,7 @@ struct mesh_pollable {
 
 struct mesh_progress_thread {
     int poller, doorbell;
+    bool polls_busily; /* Once it has served a peer, it polls for the next request for good. */
     pthread_t handle;
 
     pthread_mutex_t lock;
@@ -55,12 +57,13 @@ struct mesh_progress_thread {
     struct mesh_spin spin;
     bool is_spinning;
     uint64_t polled_at, next_reclaim;
+    uint64_t served_at; /* when a pollable that lingers last did work */
     unsigned doublings; /* how often the reclaim period has been doubled */
 };
 
 void mesh_pollable_init(struct mesh_pollable *pollable);
 
-void mesh_progress_init(struct mesh_progress_thread *thread);
+void mesh_progress_init(struct mesh_progress_thread *thread, bool polls_busily);
 /* Starts the thread, unless it is running already. */
 bool mesh_progress_start(struct mesh_progress_thread *thread, struct mesh_error *error);
 /* Every pollable of the thread must have been retired. */

@@ -19,11 +19,12 @@
 static PyObject *engine_new(PyTypeObject *type, PyObject *arguments, PyObject *keywords)
 {
     unsigned threads;
+    int polls_busily;
     double timeout;
     unsigned long long unread_limit;
     PyObject *locals, *remotes, *completions;
-    if (!PyArg_ParseTuple(arguments, "IdKO!O!O", &threads, &timeout, &unread_limit, &PyDict_Type,
-                          &locals, &PyDict_Type, &remotes, &completions))
+    if (!PyArg_ParseTuple(arguments, "IpdKO!O!O", &threads, &polls_busily, &timeout, &unread_limit,
+                          &PyDict_Type, &locals, &PyDict_Type, &remotes, &completions))
         return NULL;
     struct mesh_error error;
     if (!mesh_cpu_quirks_check(&error))
@@ -34,7 +35,8 @@ static PyObject *engine_new(PyTypeObject *type, PyObject *arguments, PyObject *k
     self->locals = Py_NewRef(locals);
     self->remotes = Py_NewRef(remotes);
     self->completions = Py_NewRef(completions);
-    if ((self->context = mesh_engine_start(threads, to_nanoseconds(timeout), &error))) {
+    if ((self->context =
+             mesh_engine_start(threads, to_nanoseconds(timeout), polls_busily, &error))) {
         self->context->inbox->unread_limit = unread_limit;
         return (PyObject *)self;
     }

@@ -155,6 +155,7 @@ PyObject *engine_poll_notifications(EngineObject *self, PyObject *unused)
     if (!list)
         return NULL;
     struct mesh_list ams;
+    mesh_dialogue_end(&self->context->dialogue);
     mesh_inbox_take_notifications(self->context->inbox, &ams);
     MESH_LIST_EACH(struct mesh_am, am, &ams, node)
     {

@@ -1,6 +1,7 @@
 #include "python/transfer_lifetime.h"
 
 #include "engine/inbox.h"
+#include "engine/wait.h"
 #include "python/errors.h"
 #include "python/watching.h"
 
@@ -66,6 +67,8 @@ static void abandon(TransferObject *self)
         spare_transfer = transfer;
         return;
     }
+    if (self->role == ROLE_MOVE && !mesh_transfer_is_done(transfer))
+        mesh_transfer_leave_lanes(transfer);
     if (self->role == ROLE_RECEIVE_RESULT && !self->is_seen)
         mesh_inbox_discard(transfer);
     if (self->role == ROLE_RECEIVE && !self->keepalive)

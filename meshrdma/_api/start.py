@@ -15,7 +15,13 @@ from ctrlplane._schema.arguments import (
 from ctrlplane._schema.protocol import DEFAULT_SCOPE
 from meshrdma._api.agent import PeerAgent
 from meshrdma._base import network
-from meshrdma._base.settings import Settings, check_names, progress_threads, unread_bytes
+from meshrdma._base.settings import (
+    Settings,
+    check_names,
+    polls_busily,
+    progress_threads,
+    unread_bytes,
+)
 from meshrdma._control.direct import Direct
 from meshrdma._control.member import Member
 from meshrdma._runtime.runtime import Runtime
@@ -170,5 +176,6 @@ def _settings(
         insecure=insecure,
         timeout=check_seconds("timeout", timeout, allow_zero=False),
         progress_threads=progress_threads(),
+        polls_busily=polls_busily(),
         unread_bytes=unread_bytes(),
     )

@@ -29,6 +29,7 @@ class Settings:
     insecure: bool  # Contacts may lead beyond loopback even though there is no token.
     timeout: float
     progress_threads: int
+    polls_busily: bool
     unread_bytes: int
 
 
@@ -76,6 +77,10 @@ def environment_integer(variable: str, least: int, most: int) -> int | None:
 def progress_threads() -> int:
     chosen = environment_integer("MESHRDMA_PROGRESS_THREADS", 1, _core.MAX_THREADS)
     return chosen or min(max(_core.usable_cores() // _CORES_PER_THREAD, 1), _MOST_DEFAULT_THREADS)
+
+
+def polls_busily() -> bool:
+    return bool(environment_integer("MESHRDMA_BUSY_POLL", 0, 1))
 
 
 def unread_bytes() -> int:

@@ -208,6 +208,7 @@ class Runtime:
         devices.callback(self.transports.close)
         self.engine = _core.Engine(
             settings.progress_threads,
+            settings.polls_busily,
             settings.timeout,
             settings.unread_bytes,
             self.local_handles,

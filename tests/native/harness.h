@@ -25,7 +25,7 @@
 static inline struct mesh_context *start_engine(unsigned threads)
 {
     struct mesh_error error;
-    struct mesh_context *context = mesh_engine_start(threads, 60 * MESH_SECOND, &error);
+    struct mesh_context *context = mesh_engine_start(threads, 60 * MESH_SECOND, false, &error);
     CHECK(context);
     return context;
 }

@@ -11,7 +11,7 @@ import pytest
 _PRINT_QUIRKS = """
 import ctypes
 from meshrdma import _core
-_core.Engine(1, 1.0, 1, {}, {}, None)
+_core.Engine(1, False, 1.0, 1, {}, {}, None)
 print(list((ctypes.c_bool * 2).in_dll(ctypes.CDLL(_core.__file__), "mesh_cpu_quirks")))
 """
 

@@ -27,6 +27,8 @@ int main(void)
     SIZE(mesh_lease_answer), FIELD(mesh_lease_answer, is_live);
     SIZE(mesh_shm_guard), FIELD(mesh_shm_guard, nonce), FIELD(mesh_shm_guard, slots),
         FIELD(mesh_shm_guard, duplex);
+    FIELD(mesh_shm_guard, control), FIELD(mesh_control_ring, read),
+        FIELD(mesh_control_ring, reader_is_awake), FIELD(mesh_control_ring, bytes);
     SIZE(mesh_duplex), FIELD(mesh_duplex, from);
     SIZE(mesh_ring), FIELD(mesh_ring, consumed), FIELD(mesh_ring, bytes);
     SIZE(mesh_shm_gpu_packed_rkey), FIELD(mesh_shm_gpu_packed_rkey, offset),

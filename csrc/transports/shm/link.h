@@ -26,7 +26,8 @@ struct mesh_shm_guard {
     struct {
         _Alignas(MESH_CACHE_LINE) _Atomic uint32_t in_use;
     } slots[MESH_SHM_COPY_LANES];
-    struct mesh_duplex duplex; /* the rings on which the owner serves requests */
+    struct mesh_duplex duplex;        /* the rings on which the owner serves requests */
+    struct mesh_control_ring control; /* the control frames that the owner receives */
 };
 
 enum {

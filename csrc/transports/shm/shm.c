@@ -75,8 +75,6 @@ static void close_link(struct mesh_link *base)
     if (link->socket >= 0)
         /* Our copy lanes are closed, so this tells the peer that we no longer touch its memory. */
         shutdown(link->socket, SHUT_WR);
-    if (link->guard)
-        munmap(link->guard, sizeof *link->guard);
     if (link->liveness)
         munmap((void *)link->liveness, sizeof *link->liveness);
     mesh_fd_close(&link->own_guard_fd);
@@ -108,6 +106,8 @@ static void destroy_link(struct mesh_link *base)
     struct mesh_shm_link *link = (struct mesh_shm_link *)base;
     if (link->own_guard)
         munmap(link->own_guard, sizeof *link->own_guard);
+    if (link->guard)
+        munmap(link->guard, sizeof *link->guard);
     mesh_fd_close(&link->socket);
 }
 
@@ -222,6 +222,7 @@ bool mesh_shm_link_join(struct mesh_shm_link *link, int socket, const int fds[ME
         return false;
     *probe_error = probe_cma(pid, link->guard);
     link->pid = *probe_error ? 0 : pid;
+    mesh_control_use_rings(&link->link.control, &link->own_guard->control, &link->guard->control);
     add_copy_lanes(&link->link);
     return add_ring_lanes(link, error);
 }

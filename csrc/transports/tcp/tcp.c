@@ -28,7 +28,7 @@ enum {
 
 static ssize_t send_parts(struct mesh_pipe *pipe, struct iovec *parts, unsigned count)
 {
-    return mesh_socket_send(pipe->fd, parts, count);
+    return mesh_socket_send(pipe->fd, parts, count, 0);
 }
 
 static ssize_t receive_parts(struct mesh_pipe *pipe, struct iovec *parts, unsigned count)
@@ -84,6 +84,7 @@ bool mesh_tcp_add_sockets(struct mesh_link *link, int outbound, int inbound,
         return false;
     client->queues = 1u << (pair ? MESH_QUEUE_BULK : MESH_QUEUE_EXPRESS);
     client->by_caller = pair < 2;
+    client->batches = !pair;
     client->thread_index = pair;
     client->depth = SLICES_IN_FLIGHT;
     client->window = WINDOW;
