@@ -12,6 +12,7 @@ def register() -> None:
         from vllm.distributed.weight_transfer import WeightTransferEngineFactory
         from vllm.model_executor.model_loader import register_model_loader
 
+        from meshrdma.integrations.vllm._kv import hooks as kv_hooks
         from meshrdma.integrations.vllm._weights import hooks
         from meshrdma.integrations.vllm._weights.loader import MeshLoader
     except ImportError as error:
@@ -29,3 +30,4 @@ def register() -> None:
     )
     register_model_loader("meshrdma")(MeshLoader)  # vLLM takes no module path for a loader.
     hooks.install()
+    kv_hooks.install()

@@ -20,7 +20,8 @@ from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request, RequestStatus
 from vllm.v1.worker.utils import allocate_kv_cache
 
-from meshrdma.integrations.vllm._kv import connector
+from meshrdma.integrations.vllm._kv import connector, hooks
+from meshrdma.integrations.vllm._loaded import Loaded
 from tests.integrations.vllm import models
 from tests.support.waiting import eventually
 
@@ -67,6 +68,19 @@ def request(length, parameters, **fields):
     return Request(uuid.uuid4().hex, list(range(length)), sampling, None, **fields)
 
 
+class Model(torch.nn.Module):
+    """It loads as vLLM's models do, and leaves a value alone where a tensor has NaN."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.zeros(100, 100), requires_grad=False)
+
+    def load_weights(self, weights):
+        for _, tensor in weights:
+            self.weight.copy_(torch.where(tensor.isnan(), self.weight, tensor))
+        return {"weight"}
+
+
 class Engine(contextlib.ExitStack):
     """A scheduler's connector and those of its workers. `spec` describes one rank's layer."""
 
@@ -79,7 +93,8 @@ class Engine(contextlib.ExitStack):
         module = types.SimpleNamespace(get_attn_backend=lambda: named)
         config.compilation_config.static_forward_context = dict.fromkeys(LAYERS, module)
         self.config, self.cache = config, (cache := cache_config(spec, KVCacheLayout[layout]))
-        self.caches, self.workers = [], []
+        self.caches, self.workers, self.model = [], [], Model()
+        self.loaded = Loaded.of(self.model, config)
         for rank in range(tp):
             with mock.patch.multiple(
                 connector,
@@ -98,7 +113,8 @@ class Engine(contextlib.ExitStack):
         )
 
     def _connect(self, config, role, cache):
-        made = connector.MeshConnector(config, role, cache)
+        with mock.patch.object(hooks, "loaded", self.loaded):
+            made = connector.MeshConnector(config, role, cache)
         self.callback(made.shutdown)
         return made
 
@@ -106,7 +122,8 @@ class Engine(contextlib.ExitStack):
         return random.sample(range(1, BLOCKS), -(-tokens // self.spec.block_size))
 
     def step(self):
-        orders, results = self.scheduler.build_connector_meta(None), []
+        output = types.SimpleNamespace(total_num_scheduled_tokens=1)
+        orders, results = self.scheduler.build_connector_meta(output), []
         for worker in self.workers:
             worker.bind_connector_metadata(orders)
             worker.start_load_kv(None)
@@ -117,6 +134,7 @@ class Engine(contextlib.ExitStack):
         """Return the `kv_transfer_params` of a prompt that has been computed into `table`."""
         computed = request(length, {"do_remote_decode": True}, **fields)
         self.scheduler.on_new_request(computed)
+        self.scheduler.update_state_after_alloc(computed, None, 0)
         computed.status = RequestStatus.FINISHED_LENGTH_CAPPED
         return self.scheduler.request_finished_all_groups(computed, (table,))[1]
 

@@ -1,5 +1,6 @@
 """What a decoder checks of a request, and what it does to blocks that a load fills in part."""
 
+import contextlib
 import copy
 import types
 from unittest import mock
@@ -9,7 +10,8 @@ import torch
 from vllm.lora.request import LoRARequest
 from vllm.v1 import kv_cache_interface as specs
 
-from meshrdma.integrations.vllm import _loaded
+from meshrdma.integrations.vllm._kv import hooks
+from meshrdma.integrations.vllm._loaded import Loaded
 from tests.integrations.vllm import kv_engines
 from tests.integrations.vllm.kv_engines import LAYERS, UNTOUCHED, Engine, attention
 
@@ -23,6 +25,13 @@ LENGTH = 40
 def loads(source, target, there=None, here=None, length=LENGTH):
     parameters = source.lend(LENGTH, source.table(LENGTH), **there or {})
     return target.load(length, target.table(LENGTH), parameters, **here or {})
+
+
+@contextlib.contextmanager
+def updating(engine):
+    yield
+    hooks.epoch += 1
+    engine.step()
 
 
 def image(identifier):
@@ -77,12 +86,40 @@ def test_servers_with_different_versions_of_the_weights(config, log, is_enforced
     config.kv_transfer_config.kv_connector_extra_config = {"enforce_handshake_compat": is_enforced}
     with Engine(config, attention()) as source, Engine(config, attention()) as target:
         assert loads(source, target)
-        with mock.patch.object(_loaded, "version", "version 5 of 'policy'"):
-            assert loads(source, target) != is_enforced  # The source has not stepped since.
-            source.step()
-            assert loads(source, target)
+        with updating(source):
+            Loaded.note_version(source.model, "version 5 of 'policy'")
         assert loads(source, target) != is_enforced
+        with updating(target):
+            Loaded.note_version(target.model, "version 5 of 'policy'")
+        assert loads(source, target)
     assert ("another model (version 5 of 'policy')" in log.text) == is_enforced
+
+
+def test_sparse_updates_add_up(config):
+    def patch(engine, row):
+        tensor = torch.full((100, 100), torch.nan)
+        tensor[row, 0] = 1  # No sample holds this value.
+        with updating(engine):
+            engine.model.load_weights([("weight", tensor)])
+
+    with Engine(config, attention()) as source, Engine(config, attention()) as target:
+        patch(source, 7)
+        assert not loads(source, target)
+        patch(target, 7)
+        assert loads(source, target)
+        patch(source, 8)
+        for engine in source, target:
+            patch(engine, 9)
+        assert not loads(source, target)
+
+
+def test_a_trainers_dtype_and_strides_do_not_count(config):
+    values = torch.randn(100, 100).bfloat16()
+    with Engine(config, attention()) as source, Engine(config, attention()) as target:
+        for engine, tensor in (source, values), (target, values.float().t().contiguous().t()):
+            with updating(engine):
+                engine.model.load_weights([("weight", tensor)])
+        assert loads(source, target)
 
 
 def test_the_rest_of_the_last_block_is_zeroed_where_vllm_expects_that(config):

@@ -20,6 +20,7 @@ from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
 import meshrdma
+from meshrdma.integrations.vllm._kv import hooks
 from meshrdma.integrations.vllm._kv.decode import Decode
 from meshrdma.integrations.vllm._kv.messages import Greeting, NewLeases, Orders, Rank
 from meshrdma.integrations.vllm._kv.metrics import PromMetrics, Stats
@@ -43,12 +44,14 @@ class MeshConnector(KVConnectorBase_V1, SupportsHMA):
         self._stats = stats = Stats()
         if role == KVConnectorRole.SCHEDULER:
             self._agent = agent = meshrdma.start_direct_agent()
-            seconds = options.lease_seconds
+            seconds = options.kv_lease_duration
             self._prefill = Prefill(agent, vllm_config, kv_cache_config, seconds, stats)
             self._decode = Decode(agent, vllm_config, kv_cache_config, options, stats)
         else:
             rank = get_pp_group().rank_in_group, get_tp_group().rank_in_group
-            self._worker = Worker(vllm_config, kv_cache_config, options, rank, stats)
+            if hooks.loaded is None:
+                raise ValueError("MeshConnector needs meshrdma's plug-in; check VLLM_PLUGINS")
+            self._worker = Worker(vllm_config, kv_cache_config, options, rank, stats, hooks.loaded)
 
     def shutdown(self) -> None:
         if self.role == KVConnectorRole.SCHEDULER:
@@ -96,12 +99,15 @@ class MeshConnector(KVConnectorBase_V1, SupportsHMA):
     def update_state_after_alloc(
         self, request: Request, blocks: KVCacheBlocks, num_external_tokens: int
     ) -> None:
+        self._prefill.begin(request, hooks.epoch)
         if self._decode.awaits_blocks(request):
             self._decode.allocated(request, blocks.get_block_ids(), num_external_tokens)
 
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> Orders:
         orders = self._decode.take_orders()
         self._prefill.fill(orders)
+        orders.epoch = hooks.epoch
+        orders.runs_model = scheduler_output.total_num_scheduled_tokens > 0
         return orders
 
     def update_connector_output(self, connector_output: KVConnectorOutput) -> None:

@@ -43,7 +43,7 @@ class _Offer:
     """What a request that has no blocks yet may load, or why it may not."""
 
     tokens: int
-    outcome: str | Exception  # the sealed hand-off, or the cause of its refusal
+    outcome: HandOff | Exception  # the hand-off, or the cause of its refusal
 
 
 class Decode:
@@ -78,14 +78,14 @@ class Decode:
             self._claim(request.request_id, sealed, hand_off)
             tokens = hand_off.prompt.tokens
             Prompt.of(request, min(tokens, request.num_prompt_tokens), self._config).check(
-                hand_off.prompt, compares_checkpoints=self._options.compares_checkpoints
+                hand_off.prompt, compares_checkpoints=self._options.enforce_handshake_compat
             )
             if tokens > request.num_prompt_tokens - self._left_to_decoder:
                 raise Refused(
                     "the hand-off includes the prompt's last token, which this server must "
                     "compute; is --disable-hybrid-kv-cache-manager the same on both servers?"
                 )
-            self._offers[request.request_id] = _Offer(tokens, sealed)
+            self._offers[request.request_id] = _Offer(tokens, hand_off)
         except (ValueError, MeshError) as error:
             self._offers[request.request_id] = _Offer(request.num_prompt_tokens, error)
 
@@ -103,9 +103,9 @@ class Decode:
             self._stats.add("num_failed_transfers", 1)
             self._orders.refused.append(request_id)
         else:
-            stop = offer.tokens
+            stop, sealed = offer.tokens, self._claimed[request_id]
             self._orders.loads.append(
-                LoadOrder(request_id, offer.outcome, tables, stop - tokens, stop)
+                LoadOrder(request_id, offer.outcome, sealed, tables, stop - tokens, stop)
             )
 
     def awaits_blocks(self, request: Request) -> bool:

@@ -59,6 +59,7 @@ class HandOff(msgspec.Struct, frozen=True, array_like=True, forbid_unknown_field
     contact: str  # of the prefill server's scheduler
     seconds: Annotated[float, msgspec.Meta(gt=0)]  # how long it lasts without a renewal
     prompt: Prompt
+    epoch: int  # in which the prefill server began to compute it
     tables: list[list[int]]  # one for each cache group
     leases: list[str]  # one for each shard of the manifest
 
@@ -68,22 +69,26 @@ class HandOff(msgspec.Struct, frozen=True, array_like=True, forbid_unknown_field
         return base64.b64encode(hmac.digest(key, body, "sha256") + body).decode()
 
     @classmethod
-    def unseal(cls, sealed: Any, key: bytes | None = None) -> Self:
-        """Parse what `seal` returned. The signature is checked only if there is a key."""
+    def unseal(cls, sealed: Any) -> Self:
+        """Parse what `seal` returned. Only `verify` checks the signature."""
         if not isinstance(sealed, str):
             raise Refused(
                 f"kv_transfer_params has no text under {PARAMETER!r}; the prefill server must run "
                 "MeshConnector, and the router must pass its kv_transfer_params on whole"
             )
         try:
-            raw = base64.b64decode(sealed, validate=True)
-            signature, body = raw[:_SIGNATURE_BYTES], raw[_SIGNATURE_BYTES:]
-            hand_off = msgspec.msgpack.decode(body, type=cls)
+            body = base64.b64decode(sealed, validate=True)[_SIGNATURE_BYTES:]
+            return msgspec.msgpack.decode(body, type=cls)
         except (ValueError, msgspec.DecodeError) as error:
             raise Refused(f"kv_transfer_params[{PARAMETER!r}] is malformed: {error}") from error
-        if key is not None and not hmac.compare_digest(signature, hmac.digest(key, body, "sha256")):
-            raise Refused("kv_transfer_params was changed after the prefill server signed it")
-        return hand_off
+
+
+def verify(sealed: str, key: bytes) -> None:
+    """Check the signature of a hand-off that `HandOff.unseal` has accepted."""
+    raw = base64.b64decode(sealed)
+    signature, body = raw[:_SIGNATURE_BYTES], raw[_SIGNATURE_BYTES:]
+    if not hmac.compare_digest(signature, hmac.digest(key, body, "sha256")):
+        raise Refused("kv_transfer_params was changed after the prefill server signed it")
 
 
 def asks_for(request: Request, flag: str) -> bool:

@@ -6,14 +6,12 @@ from pathlib import Path
 from typing import Self
 
 import msgspec
-import numpy as np
-import numpy.typing as npt
 import vllm
 from vllm.config import VllmConfig
 
 import meshrdma
-from meshrdma.integrations.vllm import _loaded
 from meshrdma.integrations.vllm._kv.errors import Refused
+from meshrdma.integrations.vllm._loaded import Fingerprint
 
 _SETTINGS = (
     "num_hidden_layers",
@@ -25,7 +23,6 @@ _SETTINGS = (
 )
 _SAMPLES_PER_FILE = 64
 _SAMPLE_BYTES = 1024
-_VERSION_BYTES = 2048
 
 
 class Identity(msgspec.Struct, frozen=True):
@@ -61,27 +58,34 @@ class Identity(msgspec.Struct, frozen=True):
             if (there := theirs.facts.get(name)) != here:
                 raise Refused(f"the prefill server's {name} is {there}, but this one's is {here}")
 
-    def check_weights(self, theirs: Self, their_version: npt.NDArray[np.uint8]) -> None:
-        """`their_version` is what `loaded_version` has returned on the prefill server."""
-        version = their_version.tobytes().rstrip(b"\0").decode(errors="replace")
-        if version or _loaded.version:
-            is_same = np.array_equal(their_version, loaded_version())
+    def check_weights(self, here: Fingerprint, theirs: Self, there: Fingerprint) -> None:
+        if here.version or there.version:
+            has_same_origin = here.version == there.version
         elif self.checkpoint and theirs.checkpoint:
-            is_same = self.checkpoint == theirs.checkpoint
+            has_same_origin = self.checkpoint == theirs.checkpoint
         else:
-            is_same = self.model == theirs.model
+            has_same_origin = self.model == theirs.model
+        if here.is_original and there.is_original:
+            is_same = has_same_origin
+        elif here.loaded and there.loaded:
+            needs_origin = here.needs_origin or there.needs_origin
+            is_same = here.loaded == there.loaded and (has_same_origin or not needs_origin)
+        else:
+            is_same = here.resident is not None and here.resident == there.resident
         if not is_same:
             raise Refused(
-                f"the prefill server has another model ({version or theirs.model}) than this one "
-                f"({_loaded.version or self.model}); to use its KV cache anyway, set "
+                f"the prefill server has another model ({theirs._name(there)}) than this one "
+                f"({self._name(here)}); to use its KV cache anyway, set "
                 "enforce_handshake_compat to false in this server's kv_connector_extra_config"
             )
 
-
-def loaded_version() -> npt.NDArray[np.uint8]:
-    """Return the name of this worker's published weights, at a size that never changes."""
-    text = _loaded.version.encode()[:_VERSION_BYTES].ljust(_VERSION_BYTES, b"\0")
-    return np.frombuffer(text, np.uint8)
+    def _name(self, weights: Fingerprint) -> str:
+        origin = weights.version or self.model
+        if weights.is_original:
+            return origin
+        if weights.loaded:
+            return f"{origin}, updated to {weights.loaded[:8]}"
+        return f"{origin}, changed in place, which is comparable only at equal parallelism"
 
 
 def _sample_weights(folder: Path) -> str | None:

@@ -4,9 +4,9 @@ import time
 
 from meshrdma import LeaseExpired, PeerAgent, StaleRegion, Transfer
 from meshrdma.integrations.vllm._kv.errors import Refused
-from meshrdma.integrations.vllm._kv.hand_off import HandOff
 from meshrdma.integrations.vllm._kv.messages import LoadOrder
 from meshrdma.integrations.vllm._kv.sources import Sources
+from meshrdma.integrations.vllm._kv.stamp import STAMP_BYTES, Stamp
 
 
 class Load:
@@ -18,7 +18,7 @@ class Load:
         self.error: Exception | None = None
         self.is_cancelled = False
         self._agent, self._sources, self._order = agent, sources, order
-        self._contact = HandOff.unseal(order.sealed).contact
+        self._contact = order.hand_off.contact
         self._source = sources.get(self._contact)
         self._may_retry = True
 
@@ -47,9 +47,13 @@ class Load:
             return self.poll()
         return True
 
+    def block_bytes(self, transfer: Transfer) -> int:
+        return (transfer.nbytes or 0) - len(self._route.stamps) * STAMP_BYTES
+
     def _other_weights(self, transfer: Transfer) -> Refused | None:
         try:
-            self._sources.check_weights(self._route, transfer.wait()[-1])
+            stamps = map(Stamp.decode, transfer.wait()[-len(self._route.stamps) :])
+            self._sources.check_weights(self._route, stamps, self._order.hand_off.epoch)
         except Refused as refusal:
             return refusal
         return None
@@ -71,7 +75,7 @@ class Load:
                         lease=read.lease,
                     )
                 )
-            started.append(route.version.read())
+            started.extend(it.read() for it in route.stamps)
             self._route = route
         except Exception as error:  # noqa: BLE001
             self.error = error

@@ -10,13 +10,14 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorWorkerMetadata,
 )
 
+from meshrdma.integrations.vllm._kv.hand_off import HandOff
 from meshrdma.integrations.vllm._kv.identity import Identity
 from meshrdma.integrations.vllm._kv.pages import Layer
 
 # The name under which a scheduler's agent registers its server's manifest.
 MANIFEST = "manifest"
-# The name under which a worker's agent registers the version of its weights.
-VERSION = "version"
+# The name under which a worker's agent registers the stamp of its weights.
+STAMP = "stamp"
 
 # A worker's rank in its pipeline, and its rank in its tensor-parallel group.
 Rank = tuple[int, int]
@@ -59,7 +60,8 @@ class LoadOrder:
     """Tokens `start` to `stop` of a request, which belong in the blocks of `tables`."""
 
     request_id: str
-    sealed: str  # the hand-off as the client gave it, whose signature is still unchecked
+    hand_off: HandOff  # It must not be trusted until `sealed` has been verified.
+    sealed: str  # the hand-off as the client gave it
     tables: tuple[list[int], ...]  # one for each cache group
     start: int
     stop: int
@@ -75,6 +77,8 @@ class Orders(KVConnectorMetadata):
     # The requests whose blocks are wanted back, with each worker's lease.
     revocations: dict[str, dict[Rank, str]] = dataclasses.field(default_factory=dict)
     new_leases: int = 0
+    epoch: int = 0  # It rises whenever the weights may have changed.
+    runs_model: bool = False
 
 
 @dataclasses.dataclass

@@ -1,6 +1,5 @@
 """The connector's options, and the configurations that it refuses at start-up."""
 
-import dataclasses
 from typing import Annotated
 
 import msgspec
@@ -28,16 +27,10 @@ _CACHE_TYPES = (
 )
 
 
-class _Given(msgspec.Struct, forbid_unknown_fields=True):
+class Options(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     kv_lease_duration: Annotated[float, msgspec.Meta(gt=0, le=86_400)] = 30.0
     enforce_handshake_compat: bool = True
     bidirectional_kv_xfer: bool = False
-
-
-@dataclasses.dataclass(frozen=True)
-class Options:
-    lease_seconds: float
-    compares_checkpoints: bool
 
 
 def options_of(config: VllmConfig) -> Options:
@@ -45,9 +38,9 @@ def options_of(config: VllmConfig) -> Options:
     if ignored := sorted(extra.keys() & _NIXL_ONLY):
         _log.info("MeshConnector has no use for %s", ", ".join(ignored))
     try:
-        given = msgspec.convert(
+        options = msgspec.convert(
             {key: value for key, value in extra.items() if key not in _NIXL_ONLY},
-            _Given,
+            Options,
             strict=False,
         )
     except msgspec.ValidationError as error:
@@ -55,9 +48,9 @@ def options_of(config: VllmConfig) -> Options:
             f"MeshConnector's kv_connector_extra_config is wrong: {error}; "
             "it takes kv_lease_duration and enforce_handshake_compat"
         ) from error
-    if given.bidirectional_kv_xfer:
+    if options.bidirectional_kv_xfer:
         raise _unsupported("bidirectional_kv_xfer")
-    return Options(given.kv_lease_duration, given.enforce_handshake_compat)
+    return options
 
 
 def check_supported(config: VllmConfig, cache: specs.KVCacheConfig) -> None:

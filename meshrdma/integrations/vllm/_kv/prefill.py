@@ -52,7 +52,7 @@ class Prefill:
         self._agent, self._config, self._seconds, self._stats = agent, config, lease_seconds, stats
         self._key = secrets.token_bytes(32)
         self._left_to_decoder = tokens_left_to_decoder(config, cache)
-        self._accepted: set[str] = set()
+        self._accepted: dict[str, int] = {}  # the epoch in which each request began to run
         self._spare: dict[Rank, collections.deque[str]] = {}
         self._leases_taken = 0
         # The earliest deadline comes first, because each renewal moves a hand-off to the end.
@@ -84,18 +84,22 @@ class Prefill:
             return
         if cut:
             _shorten(request, request.num_prompt_tokens - cut)
-        self._accepted.add(request.request_id)
+        self._accepted[request.request_id] = 0
+
+    def begin(self, request: Request, epoch: int) -> None:
+        """The request gets its blocks. After a preemption it is computed again from here."""
+        if request.request_id in self._accepted:
+            self._accepted[request.request_id] = epoch
 
     def finish(
         self, request: Request, tables: tuple[list[int], ...]
     ) -> tuple[bool, dict[str, Any] | None]:
         """Return whether the blocks are kept, and the `kv_transfer_params` for the decoder."""
-        is_accepted = request.request_id in self._accepted
-        self._accepted.discard(request.request_id)
+        epoch = self._accepted.pop(request.request_id, None)
         if not asks_for(request, "do_remote_decode"):
             return False, None
         parameters: dict[str, Any] = {"do_remote_prefill": False, "do_remote_decode": False}
-        if not (is_accepted and request.status in _COMPLETE and all(self._spare.values())):
+        if epoch is None or request.status not in _COMPLETE or not all(self._spare.values()):
             return False, parameters
         leases = {rank: spare.popleft() for rank, spare in self._spare.items()}
         self._leases_taken += 1
@@ -104,6 +108,7 @@ class Prefill:
             contact=self._agent.contact,
             seconds=self._seconds,
             prompt=Prompt.of(request, request.num_prompt_tokens, self._config),
+            epoch=epoch,
             tables=list(tables),
             leases=list(leases.values()),
         )

@@ -11,7 +11,7 @@ import torch
 
 from meshrdma import RemoteTensor, RemoteTensors
 from meshrdma.integrations.vllm._kv.errors import Refused
-from meshrdma.integrations.vllm._kv.hand_off import HandOff
+from meshrdma.integrations.vllm._kv.hand_off import verify
 from meshrdma.integrations.vllm._kv.identity import Identity
 from meshrdma.integrations.vllm._kv.messages import LoadOrder
 from meshrdma.integrations.vllm._kv.pages import TOKEN_AXIS, View
@@ -36,7 +36,7 @@ class Route:
 
     key: bytes
     identity: Identity
-    version: RemoteTensor  # It changes with each update of the weights, so each load reads it.
+    stamps: list[RemoteTensor]  # They change with the weights, so each load reads them.
     channels: dict[Channel, list[tuple[View, View]]]
     local_regions: Mapping[str, torch.Tensor]
     remote_regions: dict[tuple[int, str], RemoteTensor]  # by source and name
@@ -45,7 +45,8 @@ class Route:
     )
 
     def reads(self, order: LoadOrder) -> Iterator[Read]:
-        hand_off = HandOff.unseal(order.sealed, self.key)
+        verify(order.sealed, self.key)
+        hand_off = order.hand_off
         for channel in self.channels:
             local, remote = channel.local, channel.remote
             # A run is the most tokens that lie within one kernel block on both sides.

@@ -1,20 +1,20 @@
 """The prefill servers that a worker has met, and how it comes to know a new one."""
 
 import collections
-from collections.abc import Generator, Mapping
+from collections.abc import Generator, Iterable, Mapping
 
 import msgspec
-import numpy as np
-import numpy.typing as npt
 import torch
 
 from meshrdma import PeerAgent, Transfer
 from meshrdma.integrations.vllm._kv.errors import Refused
 from meshrdma.integrations.vllm._kv.identity import Identity
-from meshrdma.integrations.vllm._kv.messages import MANIFEST, VERSION, Manifest, Shard
+from meshrdma.integrations.vllm._kv.messages import MANIFEST, STAMP, Manifest, Shard
 from meshrdma.integrations.vllm._kv.options import Options
 from meshrdma.integrations.vllm._kv.pairing import pair
 from meshrdma.integrations.vllm._kv.route import Route
+from meshrdma.integrations.vllm._kv.stamp import Stamp
+from meshrdma.integrations.vllm._loaded import Fingerprint
 
 _MOST_SOURCES = 512
 
@@ -52,7 +52,9 @@ class Sources:
         regions: Mapping[str, torch.Tensor],
         identity: Identity,
         options: Options,
+        weights: Fingerprint,
     ) -> None:
+        self.weights = weights  # The worker keeps it up to date.
         self._agent, self._own, self._regions = agent, own, regions
         self._identity, self._options = identity, options
         self._by_contact = collections.OrderedDict[str, Source]()
@@ -67,9 +69,11 @@ class Sources:
         self._by_contact.move_to_end(contact)
         return self._by_contact[contact]
 
-    def check_weights(self, route: Route, version: npt.NDArray[np.uint8]) -> None:
-        if self._options.compares_checkpoints:
-            self._identity.check_weights(route.identity, version)
+    def check_weights(self, route: Route, stamps: Iterable[Stamp], epoch: int) -> None:
+        for stamp in stamps if self._options.enforce_handshake_compat else ():
+            self._identity.check_weights(self.weights, route.identity, stamp.weights)
+            if stamp.since > epoch:
+                raise Refused("the prefill server's weights have changed since it began the prompt")
 
     def forget(self, contact: str, source: Source) -> None:
         if self._by_contact.get(contact) is source:
@@ -88,12 +92,11 @@ class Sources:
         self._identity.check(manifest.identity)
         channels = pair(self._own, manifest.shards)
         needed = {(it.source, there.region) for it in channels for _, there in channels[it]}
-        version, lookups = (min(needed)[0], VERSION), {}
-        for source, region in *needed, version:
+        stamps, lookups = {(source, STAMP) for source, _ in needed}, {}
+        for source, region in needed | stamps:
             alias = agent.connect_to(manifest.shards[source].contact).peer_alias
             lookups[source, region] = agent.remote_async(alias, region, timeout=agent.timeout)
         yield from lookups.values()
         found = {key: lookup.wait() for key, lookup in lookups.items()}
-        return Route(
-            manifest.key, manifest.identity, found[version], channels, self._regions, found
-        )
+        remote_stamps = [found[it] for it in stamps]
+        return Route(manifest.key, manifest.identity, remote_stamps, channels, self._regions, found)

@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Mapping
 
+import numpy as np
 import torch
 from vllm.config import VllmConfig
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
@@ -13,10 +14,10 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 import meshrdma
 from meshrdma.integrations.vllm._kv.describe import describe, layer_specs
 from meshrdma.integrations.vllm._kv.errors import Refused
-from meshrdma.integrations.vllm._kv.identity import Identity, loaded_version
+from meshrdma.integrations.vllm._kv.identity import Identity
 from meshrdma.integrations.vllm._kv.loads import Load
 from meshrdma.integrations.vllm._kv.messages import (
-    VERSION,
+    STAMP,
     Greeting,
     LoadOrder,
     NewLeases,
@@ -28,6 +29,8 @@ from meshrdma.integrations.vllm._kv.metrics import Stats
 from meshrdma.integrations.vllm._kv.options import Options
 from meshrdma.integrations.vllm._kv.route import as_tensor
 from meshrdma.integrations.vllm._kv.sources import Sources
+from meshrdma.integrations.vllm._kv.stamp import STAMP_BYTES, Stamp
+from meshrdma.integrations.vllm._loaded import Loaded
 
 _log = init_logger("vllm.meshrdma")
 
@@ -37,15 +40,22 @@ _LEASE_SECONDS = 10 * 365 * 86_400
 
 class Worker:
     def __init__(
-        self, config: VllmConfig, cache: KVCacheConfig, options: Options, rank: Rank, stats: Stats
+        self,
+        config: VllmConfig,
+        cache: KVCacheConfig,
+        options: Options,
+        rank: Rank,
+        stats: Stats,
+        loaded: Loaded,
     ) -> None:
         self._config, self._options, self._rank, self._stats = config, options, rank, stats
         # vLLM later adds the layers that share another's cache, which need no transfer.
         self._specs = layer_specs(cache)
         self._zeroes_blocks = cache.needs_kv_cache_zeroing
         self._agent = meshrdma.start_direct_agent()
-        self._version = loaded_version().copy()
-        self._agent.register_tensor(VERSION, self._version, "r")
+        self._loaded, self._epoch = loaded, 0
+        self._stamp = np.zeros(STAMP_BYTES, np.uint8)
+        self._agent.register_tensor(STAMP, self._stamp, "r")
         self._is_registered = False
         self._leases: dict[str, meshrdma.Lease] = {}
         self._unreported_leases: list[str] = []
@@ -57,7 +67,11 @@ class Worker:
         tp_size = self._config.parallel_config.tensor_parallel_size
         self._shard = Shard(self._agent.contact, self._rank[1], tp_size, layers)
         identity = Identity.of(self._config)
-        self._sources = Sources(self._agent, self._shard, self._regions, identity, self._options)
+        weights = self._loaded.look()
+        self._stamp[:] = Stamp(weights, self._epoch).encode()
+        self._sources = Sources(
+            self._agent, self._shard, self._regions, identity, self._options, weights
+        )
         self._is_registered = False
         self.register()
 
@@ -81,8 +95,12 @@ class Worker:
         return Greeting(self._shard, self._lend(steps * self._config.scheduler_config.max_num_seqs))
 
     def obey(self, orders: Orders) -> None:
-        # A step follows each update of the weights before any hand-off does.
-        self._version[:] = loaded_version()
+        # In any other step, the weights may be asleep or half way through an update.
+        if orders.epoch != self._epoch and (orders.runs_model or orders.loads):
+            self._epoch = orders.epoch
+            if (weights := self._loaded.look()) != self._sources.weights:
+                self._sources.weights = weights
+                self._stamp[:] = Stamp(weights, self._epoch).encode()
         for order in orders.loads:
             if self._zeroes_blocks:
                 self._zero_last_blocks(order)
@@ -112,9 +130,7 @@ class Worker:
             elif load.transfer is not None:
                 self._stats.add("load_time_seconds", time.perf_counter() - load.began)
                 self._stats.add("xfer_time_seconds", load.transfer.duration or 0)
-                self._stats.add(
-                    "bytes_transferred", (load.transfer.nbytes or 0) - self._version.nbytes
-                )
+                self._stats.add("bytes_transferred", load.block_bytes(load.transfer))
         return results
 
     def take_new_leases(self) -> NewLeases | None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import meshrdma
 from meshrdma import weights
-from meshrdma.integrations.vllm import _loaded
+from meshrdma.integrations.vllm._loaded import Loaded
 from meshrdma.integrations.vllm._weights import ranks, share
 from meshrdma.integrations.vllm._weights.fetch import Fetch, newest
 from meshrdma.integrations.vllm._weights.ranks import WeightsError, logger
@@ -95,7 +95,8 @@ class Replica:
         self._fetch = None
         yield fetched, its_share
         earlier, self._offered = self._offered, (request.name, fetched) if request.offer else None
-        _loaded.version = f"version {fetched.version} of {request.name!r}, {fetched.digest()}"
+        name = f"version {fetched.version} of {request.name!r}, {fetched.digest()}"
+        Loaded.note_version(self._model, name)
         self.status = {"name": request.name, "version": fetched.version, "sources": fetched.sources}
         logger.info(
             "Loaded version %(version)s of %(name)r, with bytes from %(sources)s", self.status
