@@ -194,6 +194,10 @@ class Engine:
         completions: object,
         /,
     ) -> Engine: ...
+    @property
+    def is_inherited(self) -> bool:
+        """Whether this process is a forked child of the one that made the engine."""
+
     def submit(
         self,
         op: int,
@@ -266,6 +270,11 @@ class Engine:
         claims: bool = False,
         /,
     ) -> Transfer: ...
+    def notify(self, peer: Peer, link: Link, payload: object, /) -> Transfer | None:
+        """Post a notification. Return None if the link has failed, or the payload is not bytes
+        that fit."""
+
+    def next_notification(self, deadline: float | None, /) -> Transfer: ...
     def poll_notifications(self) -> list[Notification]: ...
     def has_receives(self, sender: str, /) -> bool: ...
     def fail_receives(self, sender: str | None, error: MeshError, /) -> None: ...

@@ -93,7 +93,7 @@ static bool is_in_dialogue(struct mesh_control *control)
     return atomic_load_explicit(&control->answers, memory_order_relaxed) >= MESH_DIALOGUE_ANSWERS;
 }
 
-/* The functions from here to `arm` need the lock. */
+/* The functions from here to `end_dialogue` need the lock. */
 
 static void break_socket(struct mesh_control *control, int code)
 {
@@ -124,19 +124,22 @@ static void wake_other_end(struct mesh_control *control)
 
 static ssize_t write_to_ring(struct mesh_control *control, const char *bytes, size_t length)
 {
+    struct mesh_control_ring *ring = control->out_ring.ring;
     ssize_t written = mesh_control_ring_write(&control->out_ring, bytes, length);
-    if (written)
-        return written;
-    /* Either the reader sees this request, or the second try sees the room that it has made. */
-    atomic_store(&control->out_ring.ring->writer_wants_room, 1);
-    return mesh_control_ring_write(&control->out_ring, bytes, length);
+    if (!written) {
+        /* Either the reader sees this request, or the second try sees the room that it has made. */
+        atomic_store(&ring->writer_wants_room, 1);
+        written = mesh_control_ring_write(&control->out_ring, bytes, length);
+    }
+    if (written > 0 && !atomic_load(&ring->reader_is_awake) &&
+        !atomic_exchange(&ring->reader_is_awake, 1))
+        wake_other_end(control);
+    return written;
 }
 
-/* Returns whether it has sent anything. */
-static bool flush(struct mesh_control *control, int flags)
+static void flush(struct mesh_control *control, int flags)
 {
     struct mesh_backlog *out = &control->outgoing;
-    size_t start = out->start;
     while (out->start < out->end && !control->send_error) {
         struct iovec unsent = {out->bytes + out->start, out->end - out->start};
         ssize_t sent = has_rings(control) ? write_to_ring(control, unsent.iov_base, unsent.iov_len)
@@ -144,25 +147,14 @@ static bool flush(struct mesh_control *control, int flags)
         if (!sent) {
             if (!control->awaits_room && !has_rings(control))
                 update_poller(control, true);
-            return out->start > start;
+            return;
         }
         if (sent > 0)
             out->start += (size_t)sent;
         else
             control->send_error = (int)-sent;
     }
-    bool has_sent = out->start > start;
     out->start = out->end = 0;
-    return has_sent;
-}
-
-/* A reader that is awake may have gone on to other work in the middle of a dialogue, which must
- * delay only active messages. */
-static bool must_wake_reader(struct mesh_control *control, enum mesh_frame_type type)
-{
-    _Atomic uint32_t *is_awake = &control->out_ring.ring->reader_is_awake;
-    return (!atomic_load(is_awake) && !atomic_exchange(is_awake, 1)) || control->outgoing.end ||
-           (type != MESH_FRAME_AM && type != MESH_FRAME_ARRIVED && type != MESH_FRAME_CREDIT);
 }
 
 static void uncork(struct mesh_control *control)
@@ -184,6 +176,20 @@ static void arm(struct mesh_control *control)
         update_poller(control, ring);
 }
 
+static void end_dialogue(struct mesh_control *control)
+{
+    atomic_store_explicit(&control->answers, 0, memory_order_relaxed);
+    uncork(control);
+    if (control->is_disarmed && !control->is_borrowed)
+        arm(control);
+}
+
+/* Whether the answer to such a frame goes to the event loop, which does not poll for it. */
+static bool is_answered_to_agent(enum mesh_frame_type type)
+{
+    return type == MESH_FRAME_PYTHON || type == MESH_FRAME_REVOKE;
+}
+
 void mesh_control_send(struct mesh_control *control, enum mesh_frame_type type, const void *body,
                        size_t length)
 {
@@ -199,12 +205,12 @@ void mesh_control_send(struct mesh_control *control, enum mesh_frame_type type, 
             /* The kernel has a corked ack, and so sends it even if this process exits. */
             control->is_corked = type == MESH_FRAME_ARRIVED && !control->is_corked &&
                                  !has_rings(control) && is_in_dialogue(control);
-            if (flush(control, control->is_corked ? MSG_MORE : 0) && has_rings(control) &&
-                must_wake_reader(control, type))
-                wake_other_end(control);
+            flush(control, control->is_corked ? MSG_MORE : 0);
         } else {
             break_socket(control, ENOBUFS);
         }
+        if (is_answered_to_agent(type))
+            end_dialogue(control);
     }
     pthread_mutex_unlock(&control->lock);
 }
@@ -212,8 +218,7 @@ void mesh_control_send(struct mesh_control *control, enum mesh_frame_type type, 
 int mesh_control_flush(struct mesh_control *control)
 {
     pthread_mutex_lock(&control->lock);
-    if (flush(control, 0) && has_rings(control))
-        wake_other_end(control);
+    flush(control, 0);
     int code = control->send_error;
     pthread_mutex_unlock(&control->lock);
     return code;
@@ -229,10 +234,7 @@ void mesh_control_report_again(struct mesh_control *control)
 void mesh_control_end_dialogue(struct mesh_control *control)
 {
     pthread_mutex_lock(&control->lock);
-    atomic_store_explicit(&control->answers, 0, memory_order_relaxed);
-    uncork(control);
-    if (control->is_disarmed && !control->is_borrowed)
-        arm(control);
+    end_dialogue(control);
     pthread_mutex_unlock(&control->lock);
 }
 
@@ -258,7 +260,7 @@ void mesh_control_hand_back(struct mesh_control *control)
 {
     pthread_mutex_lock(&control->lock);
     control->is_borrowed = false;
-    if (!has_rings(control) || !is_in_dialogue(control))
+    if (!is_in_dialogue(control))
         arm(control);
     pthread_mutex_unlock(&control->lock);
 }

@@ -3,9 +3,9 @@
  * control socket saves the work between the two:
  *
  * - A socket holds the ack back, and sends it in one packet with the answer, as TCP itself does.
- * - A ring stays disarmed between waits, so that the peer need not wake the monitor thread.
+ * - It stays disarmed between waits, so that no frame wakes the monitor thread.
  *
- * The monitor thread ends a dialogue that has paused, so a wrong guess delays one ack or message by
+ * The monitor thread ends a dialogue that has paused, so a wrong guess delays an ack or a frame by
  * at most two periods. An agent has one dialogue at a time, on the link of its latest active
  * message. That is also the link that a thread polls while it waits for one. */
 #pragma once

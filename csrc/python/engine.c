@@ -123,11 +123,23 @@ static PyObject *engine_close_events(EngineObject *self, PyObject *unused)
     Py_RETURN_NONE;
 }
 
+static PyObject *engine_is_inherited(EngineObject *self, void *unused)
+{
+    return PyBool_FromLong(mesh_context_is_inherited(self->context));
+}
+
+static PyGetSetDef fields[] = {
+    MESH_GETTER("is_inherited", engine_is_inherited),
+    {0},
+};
+
 static PyMethodDef methods[] = {
     MESH_METHOD("submit", engine_submit, METH_FASTCALL),
     MESH_METHOD("submit_arrays", engine_submit_arrays, METH_FASTCALL),
     MESH_METHOD("submit_views", engine_submit_views, METH_FASTCALL),
     MESH_METHOD("post", engine_post, METH_VARARGS),
+    MESH_METHOD("notify", engine_notify, METH_FASTCALL),
+    MESH_METHOD("next_notification", engine_next_notification, METH_O),
     MESH_METHOD("receive", engine_receive, METH_VARARGS),
     MESH_METHOD("poll_notifications", engine_poll_notifications, METH_NOARGS),
     MESH_METHOD("has_receives", engine_has_receives, METH_VARARGS),
@@ -158,6 +170,7 @@ static PyType_Slot slots[] = {
     {Py_tp_new, engine_new},
     {Py_tp_dealloc, engine_dealloc},
     {Py_tp_methods, methods},
+    {Py_tp_getset, fields},
     {0},
 };
 

@@ -4,6 +4,7 @@
 #include "python/arguments.h"
 #include "python/docstrings.h"
 #include "python/errors.h"
+#include "python/link.h"
 #include "python/peer.h"
 #include "python/submit_common.h"
 #include "python/transfer_lifetime.h"
@@ -34,8 +35,16 @@ PyObject *result_of_am(const struct mesh_am *am)
     PyObject *payload = PyBytes_FromStringAndSize(am->payload, am->length);
     if (am->header.kind != MESH_AM_NOTIFICATION)
         return payload;
-    return PyObject_CallFunction((PyObject *)notification_type, "((sN))", am->sender->alias,
-                                 payload);
+    PyObject *peer = payload ? PyUnicode_FromString(am->sender->alias) : NULL;
+    PyObject *notification = peer ? PyStructSequence_New(notification_type) : NULL;
+    if (notification) {
+        PyStructSequence_SetItem(notification, 0, peer);
+        PyStructSequence_SetItem(notification, 1, payload);
+    } else {
+        Py_XDECREF(peer);
+        Py_XDECREF(payload);
+    }
+    return notification;
 }
 
 /* Arguments: peer, am, deadline, is_reported[, stream, lease]. With a lease, `am` may be None. */
@@ -55,6 +64,44 @@ PyObject *engine_post(EngineObject *self, PyObject *arguments)
     return finish_submission(&work, PLANNED);
 }
 
+/* Arguments: the Peer, its Link, payload. */
+PyObject *engine_notify(EngineObject *self, PyObject *const *arguments, Py_ssize_t count)
+{
+    if (count != 3)
+        return wrong_count();
+    struct mesh_peer *peer = peer_of(arguments[0]);
+    struct mesh_link *link = peer ? link_of(arguments[1]) : NULL;
+    PyObject *payload = arguments[2];
+    if (!link)
+        return NULL;
+    if (atomic_load(&link->failed) || !PyBytes_CheckExact(payload) ||
+        Py_SIZE(payload) > MESH_MAX_PAYLOAD)
+        Py_RETURN_NONE;
+    struct submission work;
+    if (!begin_submission(&work, self, MESH_READ, 0, 0, NULL))
+        return NULL;
+    work.peer = peer;
+    work.recipient = arguments[0];
+    uint32_t length = (uint32_t)Py_SIZE(payload);
+    struct mesh_am_header header = {MESH_AM_NOTIFICATION, 0, length, MESH_NEVER};
+    if (!(work.transfer->am = mesh_am_new(header, PyBytes_AsString(payload), length)))
+        PyErr_NoMemory();
+    return finish_submission(&work, work.transfer->am ? PLANNED : RAISED);
+}
+
+PyObject *engine_next_notification(EngineObject *self, PyObject *seconds)
+{
+    uint64_t deadline;
+    TransferObject *receive =
+        to_deadline(seconds, &deadline) ? new_peerless_transfer(self, ROLE_RECEIVE_RESULT) : NULL;
+    if (receive) {
+        receive->transfer->deadline = deadline;
+        mesh_inbox_receive(receive->transfer, (struct mesh_match_key){.kind = MESH_AM_NOTIFICATION},
+                           NULL, 0);
+    }
+    return (PyObject *)receive;
+}
+
 /* Arguments: kind, sender, deadline[, rts_id, buffer, capacity, keeper, claims]. */
 PyObject *engine_receive(EngineObject *self, PyObject *arguments)
 {
@@ -68,8 +115,8 @@ PyObject *engine_receive(EngineObject *self, PyObject *arguments)
     if (!PyArg_ParseTuple(arguments, "IsO&|LKKOp", &kind, &sender, to_deadline, &deadline, &rts_id,
                           &buffer, &capacity, &keeper, &claims))
         return NULL;
-    /* These kinds have no buffer, so the Transfer's result is the only copy of the message. */
-    bool is_only_result = kind == MESH_AM_NOTIFICATION || kind == MESH_AM_IMMEDIATE;
+    /* An immediate has no buffer, so the Transfer's result is its only copy. */
+    bool is_only_result = kind == MESH_AM_IMMEDIATE;
     TransferObject *receive =
         new_peerless_transfer(self, is_only_result ? ROLE_RECEIVE_RESULT : ROLE_RECEIVE);
     if (receive) {

@@ -8,6 +8,8 @@ bool add_notification_type(PyObject *module);
 /* Returns the result of the receive that got this message. */
 PyObject *result_of_am(const struct mesh_am *am);
 PyObject *engine_post(EngineObject *self, PyObject *arguments);
+PyObject *engine_notify(EngineObject *self, PyObject *const *arguments, Py_ssize_t count);
+PyObject *engine_next_notification(EngineObject *self, PyObject *deadline);
 PyObject *engine_receive(EngineObject *self, PyObject *arguments);
 PyObject *engine_poll_notifications(EngineObject *self, PyObject *unused);
 PyObject *engine_has_receives(EngineObject *self, PyObject *arguments);

@@ -6,11 +6,20 @@
 #include "python/arguments.h"
 #include "python/docstrings.h"
 
+/* `name` keeps the interned text, with which the lookup hits the type's cache. */
+static PyObject *attribute_of(PyObject *object, PyObject **name, const char *text)
+{
+    if (!*name)
+        *name = PyUnicode_InternFromString(text);
+    return *name ? PyObject_GetAttr(object, *name) : NULL;
+}
+
 bool elements_from(PyObject *description, uint64_t length, struct mesh_elements **elements)
 {
+    static PyObject *shape_name, *strides_name;
     struct mesh_stride axes[MESH_MAX_AXES];
-    PyObject *shape = PyObject_GetAttrString(description, "shape");
-    PyObject *strides = shape ? PyObject_GetAttrString(description, "strides") : NULL;
+    PyObject *shape = attribute_of(description, &shape_name, "shape");
+    PyObject *strides = shape ? attribute_of(description, &strides_name, "strides") : NULL;
     Py_ssize_t rank =
         strides && strides != Py_None ? MESH_MIN(PyList_Size(shape), MESH_MAX_AXES) : 0;
     for (Py_ssize_t i = 0; i < rank && !PyErr_Occurred(); i++) {

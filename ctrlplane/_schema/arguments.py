@@ -21,10 +21,13 @@ FOREVER = 1e8  # This is three years in seconds. Timers and sockets overflow on 
 
 # str.isprintable follows the interpreter's Unicode tables, so two hosts could disagree on it.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
+_SHORT = min(MAX_NAME_BYTES, MAX_REGION_NAME_BYTES)
 
 
 def check_name(kind: str, value: object) -> str:
     """Return `value` if it can serve as `kind`: "alias", "scope", "region name" and so on."""
+    if type(value) is str and 0 < len(value) <= _SHORT and value.isascii() and value.isprintable():
+        return value  # Nearly every name is like this, and some calls take only microseconds.
     if not isinstance(value, str):
         raise TypeError(f"{kind} must be a str, not {type(value).__name__}")
     if not value:

@@ -20,7 +20,6 @@ from ctrlplane._schema.arguments import (
 from ctrlplane._schema.json_values import plain_json
 from ctrlplane._schema.limits import MAX_CONCURRENCY, MAX_QP_NUM, MAX_VALUE_BYTES
 from ctrlplane._schema.models import Access, AgentSummary, ConnectionSpec, Resource
-from meshrdma import _core
 from meshrdma._api.announcements import Announcements
 from meshrdma._api.assignments import Assignment
 from meshrdma._api.connection import Connection, connect
@@ -538,8 +537,7 @@ class PeerAgent:
             True
         """
         runtime, name = self._live(), check_name("region name", name)
-        current = runtime.registry.find(name)
-        runtime.call_or_postpone(lambda: runtime.registry.unregister(name, current))
+        runtime.call_or_postpone(runtime.registry.unregister, name, runtime.registry.find(name))
         return True
 
     def unregister_when_released(
@@ -690,6 +688,8 @@ class PeerAgent:
             >>> other.next_notification().wait()
             meshrdma.Notification(peer='decode', payload=b'ready')
         """
+        if timeout is None and (transfer := self._runtime.messenger.notify_now(peer, payload)):
+            return transfer
         messenger, am = self._live().messenger, active_messages.notification(payload)
         return messenger.post(self._other(peer), am, deadline_of(timeout))
 
@@ -703,7 +703,8 @@ class PeerAgent:
             >>> agent.next_notification().wait().peer
             'prefill'
         """
-        return self._live().engine.receive(_core.NOTIFICATION, "", deadline_of(timeout))
+        self._runtime.check()
+        return self._engine.next_notification(None if timeout is None else deadline_of(timeout))
 
     def poll_notifications(self) -> list[Notification]:
         """Take the notifications that have arrived, oldest first. It never blocks.

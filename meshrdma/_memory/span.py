@@ -3,8 +3,9 @@
 import sys
 import warnings
 import weakref
-from dataclasses import dataclass
 from typing import Any
+
+from msgspec import Struct
 
 from ctrlplane._schema.arguments import check_integer
 from ctrlplane._schema.limits import MAX_DIMENSIONS, MAX_DTYPE_LENGTH
@@ -15,8 +16,7 @@ from meshrdma._memory.describe import describe
 from meshrdma._memory.strided import Strided
 
 
-@dataclass(slots=True)
-class Span:
+class Span(Struct, eq=False, gc=False):
     """A contiguous range of bytes that can be registered as a region.
 
     For a tensor it is the smallest range that covers every element, so it includes any gaps.

@@ -47,11 +47,11 @@ class Strided(Struct, frozen=True, gc=False):
         low = high = self.origin
         if 0 in self.shape or not self.itemsize:
             return low, high
-        for size, stride in zip(self.shape, self.strides, strict=True):
+        for axis, stride in enumerate(self.strides):
             if stride < 0:
-                low += (size - 1) * stride
+                low += (self.shape[axis] - 1) * stride
             else:
-                high += (size - 1) * stride
+                high += (self.shape[axis] - 1) * stride
         return low, high + self.itemsize
 
     def release(self) -> None:

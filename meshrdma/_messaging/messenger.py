@@ -33,6 +33,16 @@ class Messenger:
         self._tracker.check()
         return self._send_queue.post(alias, am, deadline)
 
+    def notify_now(self, alias: object, payload: object) -> Transfer | None:
+        """Post a notification if that needs no conversion, link or queue. This is a hot path."""
+        if type(alias) is not str or self._send_queue.queues:
+            return None
+        reconciler = self._link_manager.reconcilers.get(alias)
+        if reconciler is None or (link := reconciler.link) is None:
+            return None
+        self._tracker.check()
+        return self._engine.notify(link.peer.core, link.core, payload)
+
     def post_after(
         self, alias: str, am: ActiveMessage, stream: Any, deadline: float | None
     ) -> Transfer:

@@ -54,7 +54,7 @@ class SendQueue:
     def __init__(self, context: Context, link_manager: LinkManager) -> None:
         self._engine, self._event_loop = context.engine, context.event_loop
         self._link_manager = link_manager
-        self._queues: dict[tuple[str, int], OrderedDict[_Entry, None]] = {}  # by alias and kind
+        self.queues: dict[tuple[str, int], OrderedDict[_Entry, None]] = {}  # by alias and kind
 
     def post(
         self,
@@ -69,7 +69,7 @@ class SendQueue:
         run, and a shutdown leaves it to that delivery to report a failure.
         """
         is_reported = part_of is None
-        is_next = not isinstance(am, Deferred) and (alias, am[0]) not in self._queues
+        is_next = not isinstance(am, Deferred) and (alias, am[0]) not in self.queues
         if is_next and (link := self.link_to(alias)):
             if part_of is not None:
                 part_of.peer = link.peer.core
@@ -108,9 +108,9 @@ class SendQueue:
             self._event_loop.post(self._link_manager.relinker.for_receives, alias)
 
     def _enqueue(self, entry: _Entry) -> None:
-        if entry.key not in self._queues:
+        if entry.key not in self.queues:
             self._event_loop.spawn(self._flush(entry.key))
-        queue = self._queues.setdefault(entry.key, OrderedDict())
+        queue = self.queues.setdefault(entry.key, OrderedDict())
         # Park the message with the last known peer, so that it keeps its place among the
         # notifications that are attached to transfers.
         reconciler = self._link_manager.reconcilers.get(entry.key[0])
@@ -141,7 +141,7 @@ class SendQueue:
             entry.error = error.with_traceback(None)
 
     def _withdraw(self, entry: _Entry) -> bool:
-        queue = self._queues.get(entry.key, OrderedDict())
+        queue = self.queues.get(entry.key, OrderedDict())
         in_time = entry in queue if entry.transfer is None else entry.transfer.cancel()
         if in_time:
             queue.pop(entry, None)
@@ -151,7 +151,7 @@ class SendQueue:
 
     async def _flush(self, key: tuple[str, int]) -> None:
         """Get a link and post a queue's messages in order, or fail them if there is no link."""
-        queue = self._queues[key]
+        queue = self.queues[key]
         while queue:
             outcome: Peer | MeshError
             try:
@@ -164,7 +164,7 @@ class SendQueue:
                 first = next(iter(queue))
                 first.building = self._event_loop.spawn(self._build(first, queue))
                 await asyncio.wait([first.building])
-        del self._queues[key]
+        del self.queues[key]
 
     def _dispatch(self, entry: _Entry, outcome: Peer | MeshError) -> None:
         transfer = entry.transfer

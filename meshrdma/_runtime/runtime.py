@@ -1,8 +1,8 @@
 """Assembles the parts behind a PeerAgent in order, and tears them down again."""
 
 import contextlib
+import functools
 import logging
-import os
 import secrets
 import socket
 import threading
@@ -52,7 +52,6 @@ class Runtime:
         self.local_handles: dict[str, _core.LocalRegion] = {}
         self.remote_handles: dict[str, dict[str, _core.RemoteRegion]] = {}
         self.on_shutdown: list[Callable[[], object]] = []
-        self._pid = os.getpid()
         self._ended_by: MeshError | None = None
         self._ending = threading.RLock()
         self._is_shut_down = self._skips_flush = False
@@ -63,12 +62,13 @@ class Runtime:
 
     def check(self) -> None:
         """Raise unless this process may use the agent."""
-        self.check_not_inherited()
-        if self._ended_by is not None:
+        if self._ended_by is not None or self.engine.is_inherited:
+            self.check_not_inherited()
+            assert self._ended_by is not None
             raise type(self._ended_by)(str(self._ended_by))
 
     def check_not_inherited(self) -> None:
-        if self._pid != os.getpid():
+        if self.engine.is_inherited:
             raise MeshError(
                 "this agent belongs to the process that this one was forked from; "
                 "start a new agent here"
@@ -102,15 +102,15 @@ class Runtime:
                 return self.event_loop.run(function)
         return function()
 
-    def call_or_postpone(self, call: Callable[[], object]) -> None:
+    def call_or_postpone(self, call: Callable[..., object], *arguments: object) -> None:
         """Make a blocking call that has no result, or postpone it if this thread may not wait."""
         if role.may_wait:
-            call()
+            call(*arguments)
         else:
-            self.callbacks.postpone(call)
+            self.callbacks.postpone(functools.partial(call, *arguments))
 
     def shutdown(self, *, flush: bool) -> None:
-        if self._pid != os.getpid():
+        if self.engine.is_inherited:
             return  # This is a forked child, which must not end its parent's agent.
         self._skips_flush |= not flush
         if role.is_own:
@@ -130,7 +130,7 @@ class Runtime:
 
     def flush(self) -> None:
         """Accept no more work, and finish the writes and active messages that are under way."""
-        if self._pid != os.getpid():
+        if self.engine.is_inherited:
             return
         if not self._is_shut_down:
             self.commands.close()
@@ -145,7 +145,7 @@ class Runtime:
 
         Raises if a delivery has failed unseen, or if a frozen peer may still touch our memory.
         """
-        if self._pid != os.getpid():
+        if self.engine.is_inherited:
             return
         self._skips_flush = True
         self.flush()
