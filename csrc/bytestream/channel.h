@@ -11,7 +11,7 @@
 enum {
     MESH_CHANNEL_BUFFER = 320 * MESH_KIB,
     /* Frames are sent together until there are this many bytes or parts. */
-    MESH_CHANNEL_BATCH_BYTES = 32 * MESH_KIB,
+    MESH_CHANNEL_BATCH_BYTES = 64 * MESH_KIB,
     MESH_CHANNEL_BATCH_PARTS = 256,
 };
 

@@ -22,6 +22,8 @@ enum {
     WINDOW = 16 * MESH_MIB, /* enough for 100 Gb/s with a millisecond of delay */
     PACK_BELOW = 2 * MESH_KIB,
     READ_AHEAD = 8 * MESH_KIB,
+    /* Copying small frames out of a buffer costs less than a system call for each. */
+    EXPRESS_READ_AHEAD = 256 * MESH_KIB,
     WORTH_RECEIVING = 256 * MESH_KIB,
     NEAR_MICROSECONDS = 500,
 };
@@ -60,7 +62,8 @@ static void avoid_pacing_nearby(int fd)
         setsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, "reno", 4);
 }
 
-static struct mesh_lane *open_lane(int socket, bool is_client, struct mesh_error *error)
+static struct mesh_lane *open_lane(int socket, bool is_client, bool is_express,
+                                   struct mesh_error *error)
 {
     static const struct mesh_pipe_ops ops = {send_parts, receive_parts, NULL, close_socket};
     int fd = mesh_fd_own(fcntl(socket, F_DUPFD_CLOEXEC, 0));
@@ -69,7 +72,8 @@ static struct mesh_lane *open_lane(int socket, bool is_client, struct mesh_error
         return NULL;
     }
     avoid_pacing_nearby(fd);
-    struct mesh_pipe model = {&ops, fd, true, PACK_BELOW, READ_AHEAD, WORTH_RECEIVING};
+    struct mesh_pipe model = {
+        &ops, fd, true, PACK_BELOW, is_express ? EXPRESS_READ_AHEAD : READ_AHEAD, WORTH_RECEIVING};
     struct mesh_pipe *pipe = mesh_alloc_copy(&model, sizeof model);
     return is_client ? mesh_bytestream_client(pipe, SLICE_PIECES, error)
                      : mesh_bytestream_server(pipe, error);
@@ -79,7 +83,7 @@ bool mesh_tcp_add_sockets(struct mesh_link *link, int outbound, int inbound,
                           struct mesh_error *error)
 {
     unsigned pair = link->lane_count / 2;
-    struct mesh_lane *client = open_lane(outbound, true, error);
+    struct mesh_lane *client = open_lane(outbound, true, !pair, error);
     if (!client)
         return false;
     client->queues = 1u << (pair ? MESH_QUEUE_BULK : MESH_QUEUE_EXPRESS);
@@ -91,7 +95,7 @@ bool mesh_tcp_add_sockets(struct mesh_link *link, int outbound, int inbound,
     client->slice_bytes = SLICE_BYTES;
     mesh_link_add_lane(link, client);
 
-    struct mesh_lane *server = open_lane(inbound, false, error);
+    struct mesh_lane *server = open_lane(inbound, false, !pair, error);
     if (!server)
         return false;
     server->thread_index = pair;
