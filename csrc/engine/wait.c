@@ -31,6 +31,7 @@ struct wait {
 
     struct mesh_spin *spin; /* null if the thread may not poll without progress */
     uint64_t spin_time, moved_at;
+    const atomic_uint *sleepers; /* on the transfer's queue, or null */
 };
 
 void mesh_caller_note_call(uint64_t began_at, uint64_t ended_at)
@@ -59,6 +60,14 @@ static struct mesh_link *link_of(struct mesh_transfer *transfer, int *queue)
     return link;
 }
 
+/* Whether other threads sleep on the same lanes. A progress thread then drives those for all of
+ * them, and a caller that took the lanes for itself would only get in its way. */
+static bool is_crowded(const struct wait *wait)
+{
+    return wait->sleepers && atomic_load_explicit(wait->sleepers, memory_order_relaxed) &&
+           (!wait->is_small || wait->now - wait->start > BRIEF_WAIT);
+}
+
 static void begin_spin(struct wait *wait, struct mesh_spin *spin)
 {
     if (wait->polls_busily)
@@ -67,7 +76,7 @@ static void begin_spin(struct wait *wait, struct mesh_spin *spin)
                       : spin->misses     ? MESH_SPIN_TIME_AFTER_MISS
                       : wait->is_small   ? MESH_SPIN_TIME
                                          : MESH_SPIN_TIME_BULK;
-    wait->spin = mesh_spin_begin(spin) ? spin : NULL;
+    wait->spin = !is_crowded(wait) && mesh_spin_begin(spin) ? spin : NULL;
     wait->moved_at = wait->now;
 }
 
@@ -79,7 +88,8 @@ static bool polls_again(struct wait *wait, bool moved, bool is_over)
         wait->moved_at = moved ? wait->now : wait->moved_at;
         is_over = wait->now >= wait->deadline;
     }
-    if (is_over || (!moved && (!wait->spin || wait->now - wait->moved_at > wait->spin_time))) {
+    if (is_over || (!moved && (!wait->spin || wait->now - wait->moved_at > wait->spin_time ||
+                               is_crowded(wait)))) {
         if (wait->spin)
             mesh_spin_end(wait->spin, is_over);
         return false;
@@ -187,7 +197,8 @@ void mesh_transfer_wait(struct mesh_transfer *transfer, uint64_t timeout,
         caller->will_block(caller);
     int queue;
     struct mesh_link *link = link_of(transfer, &queue);
-    if (link && queue != MESH_NO_QUEUE) {
+    atomic_uint *sleepers = link && queue != MESH_NO_QUEUE ? &link->peer->sleepers[queue] : NULL;
+    if ((wait.sleepers = sleepers)) {
         drive_lanes(&wait, link, queue);
         keep_or_hand_back(&wait, link, queue);
     }
@@ -204,8 +215,13 @@ void mesh_transfer_wait(struct mesh_transfer *transfer, uint64_t timeout,
     if (!rely_on_others(transfer, MESH_TRANSFER_SLEPT_ON))
         return;
     uint32_t state = atomic_load(&transfer->state);
-    if (!(state & MESH_TRANSFER_DONE))
-        mesh_futex_wait(&transfer->state, state, wait.deadline);
+    if (state & MESH_TRANSFER_DONE)
+        return;
+    if (sleepers)
+        atomic_fetch_add(sleepers, 1);
+    mesh_futex_wait(&transfer->state, state, wait.deadline);
+    if (sleepers)
+        atomic_fetch_sub(sleepers, 1);
 }
 
 void mesh_transfer_leave_lanes(struct mesh_transfer *transfer)

@@ -30,6 +30,7 @@ struct mesh_peer {
     atomic_uint waiting; /* a bit for each queue that holds transfers; written under the lock */
     /* the number of transfers that somebody awaits without driving their lanes */
     atomic_uint unattended;
+    atomic_uint sleepers[MESH_QUEUE_COUNT]; /* the threads that sleep on each queue's transfers */
 
     pthread_mutex_t lock;
     struct mesh_link *link;        /* the attached link, if it has not failed; or null */
