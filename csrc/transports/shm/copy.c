@@ -12,29 +12,32 @@ enum { SLICE_BYTES = MESH_INLINE_BYTES, SLICE_PIECES = 512, DEVICE_SLICE_PIECES 
 /* These are small, because the copy holds the peer's lock. */
 enum { AT_ONCE_BYTES = 4 * MESH_KIB, AT_ONCE_PIECES = 16 };
 
+_Static_assert(2 * SLICE_PIECES <= IOV_MAX, "a slice and its gaps must fit in one system call");
 _Static_assert((int)SLICE_BYTES <= MESH_BOUNCE_SLICE_BYTES,
                "a slice must fit in the bounce buffer");
 
 struct copy_lane {
     struct mesh_lane lane;
     unsigned slot;
-    struct iovec here[SLICE_PIECES], there[SLICE_PIECES];
+    unsigned here_count, there_count;
+    struct iovec here[2 * SLICE_PIECES], there[SLICE_PIECES];
+    char discarded[MESH_SHM_MOST_SIEVED + MESH_BOUNCE_STEP]; /* where the bytes of gaps go */
     struct mesh_bounce bounce;
 };
 
 /* Copies by cross-memory attach, and returns 0 or an errno value. */
-static int copy_by_cma(pid_t pid, enum mesh_op op, struct iovec *here, struct iovec *there,
-                       size_t count)
+static int copy_by_cma(struct copy_lane *self, pid_t pid, enum mesh_op op)
 {
-    while (count) {
-        ssize_t moved = op == MESH_READ ? process_vm_readv(pid, here, count, there, count, 0)
-                                        : process_vm_writev(pid, here, count, there, count, 0);
+    struct iovec *here = self->here, *here_end = here + self->here_count;
+    struct iovec *there = self->there, *there_end = there + self->there_count;
+    while (here < here_end) {
+        ssize_t moved = (op == MESH_READ ? process_vm_readv : process_vm_writev)(
+            pid, here, (size_t)(here_end - here), there, (size_t)(there_end - there), 0);
         if (moved <= 0)
             return moved ? errno : EFAULT;
         /* A short count can end in the middle of a piece. */
-        unsigned done = mesh_iovec_advance(here, (size_t)moved);
-        here += done;
-        if ((count -= done))
+        here += mesh_iovec_advance(here, (size_t)moved);
+        if (here < here_end)
             there += mesh_iovec_advance(there, (size_t)moved);
     }
     return 0;
@@ -49,27 +52,48 @@ static void copy_mapped(enum mesh_op op, const struct mesh_piece *piece)
         mesh_copy(there, mesh_piece_local(piece), piece->length);
 }
 
+/* Adds a piece to the next system call. `follows` says that the last one was in the same region. */
+static void add_unmapped(struct copy_lane *self, enum mesh_op op, const struct mesh_piece *piece,
+                         bool follows)
+{
+    char *there =
+        (char *)(uintptr_t)(mesh_shm_rkey_of(piece->pair)->address + piece->remote_offset);
+    struct iovec *last = self->there + self->there_count - follows;
+    uintptr_t gap_start = follows ? (uintptr_t)last->iov_base + last->iov_len : 0;
+    uint64_t gap = (uintptr_t)there - gap_start;
+    if (follows && mesh_shm_sieves(op, piece->pair, piece->length, gap)) {
+        /* At the same offset in a cache line, the copy is never a slow one (base/cpu_quirks.h). */
+        char *discarded =
+            self->discarded + (gap_start - (uintptr_t)self->discarded) % MESH_BOUNCE_STEP;
+        if (gap)
+            self->here[self->here_count++] = (struct iovec){discarded, gap};
+        last->iov_len += gap + piece->length;
+    } else {
+        self->there[self->there_count++] = (struct iovec){there, piece->length};
+    }
+    char *here = mesh_bounce_place(&self->bounce, op == MESH_READ, mesh_piece_local(piece), there,
+                                   piece->length);
+    self->here[self->here_count++] = (struct iovec){here, piece->length};
+}
+
 static int copy_slice(struct copy_lane *self, pid_t pid, const struct mesh_slice *slice,
                       struct mesh_error *error)
 {
     if (mesh_lane_serves(&self->lane, MESH_QUEUE_DEVICE_BULK))
         return mesh_shm_gpu_copy(slice, error) ? 0 : ENODEV;
     enum mesh_op op = slice->op;
-    size_t unmapped = 0;
+    const struct mesh_pair *last = NULL;
     struct mesh_piece piece;
+    self->here_count = self->there_count = 0;
     for (struct mesh_iter iter = mesh_slice_iter(slice); mesh_iter_next(&iter, &piece);) {
-        const struct mesh_shm_rkey *remote = mesh_shm_rkey_of(piece.pair);
-        if (remote->mapping) {
+        if (mesh_shm_rkey_of(piece.pair)->mapping) {
             copy_mapped(op, &piece);
         } else {
-            void *there = (void *)(uintptr_t)(remote->address + piece.remote_offset);
-            char *here = mesh_bounce_place(&self->bounce, op == MESH_READ, mesh_piece_local(&piece),
-                                           there, piece.length);
-            self->here[unmapped] = (struct iovec){here, piece.length};
-            self->there[unmapped++] = (struct iovec){there, piece.length};
+            add_unmapped(self, op, &piece, piece.pair == last);
+            last = piece.pair;
         }
     }
-    int code = copy_by_cma(pid, op, self->here, self->there, unmapped);
+    int code = copy_by_cma(self, pid, op);
     mesh_bounce_finish(&self->bounce, !code);
     return code;
 }

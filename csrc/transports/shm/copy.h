@@ -3,6 +3,18 @@
 
 #include "transports/shm/link.h"
 
+/* The kernel spends about as long on each range of the target as on copying this many bytes. */
+enum { MESH_SHM_MOST_SIEVED = 2 * MESH_KIB };
+
+/* Whether CMA should read the gap before a piece too, and discard it, which MPI-IO calls data
+ * sieving. It never reads the gaps of a registered view, which are not part of the region. */
+static inline bool mesh_shm_sieves(enum mesh_op op, const struct mesh_pair *pair, uint64_t length,
+                                   uint64_t gap)
+{
+    return op == MESH_READ && !mesh_shm_rkey_of(pair)->has_gaps &&
+           gap <= MESH_MIN(length, MESH_SHM_MOST_SIEVED);
+}
+
 /* The `move_at_once` operation of `struct mesh_transport`. */
 bool mesh_shm_copy_at_once(struct mesh_link *link, const struct mesh_plan *plan);
 

@@ -82,6 +82,7 @@ struct mesh_shm_rkey {
     uint64_t address; /* in the peer's address space */
     char *mapping;    /* in our address space, or null */
     uint64_t length;
+    bool has_gaps; /* The region is a view whose elements are not contiguous. */
     struct mesh_shm_gpu_rkey device;
 };
 

@@ -1,5 +1,6 @@
 #include "transports/shm/route.h"
 
+#include "transports/shm/copy.h"
 #include "transports/shm/gpu.h"
 
 enum {
@@ -7,6 +8,8 @@ enum {
     CMA_PIECE = 4 * MESH_KIB,
     /* For up to this many pieces, CMA still costs less than waking the target. */
     CMA_FEW = 16,
+    /* The ring is quicker for pieces below this size, even if CMA can sieve them. */
+    SIEVED_PIECE = 512,
     EXPRESS_PIECES = 512,
     RING_EXPRESS_BYTES = 32 * MESH_KIB,
 
@@ -44,12 +47,29 @@ static bool ring_is_winning(struct mesh_shm_link *link)
     return trial->uses_ring;
 }
 
+/* Whether CMA would read the plan in long ranges, as it does half the heads of a KV cache. */
+static bool is_worth_sieving(const struct mesh_plan *plan)
+{
+    for (const struct mesh_pair *pair = plan->pairs; pair < plan->pairs + plan->pair_count;
+         pair++) {
+        const struct mesh_strided *strided = pair->strided;
+        if (!strided || !strided->rank || strided->length < SIEVED_PIECE)
+            return false;
+        const struct mesh_axis *last = &strided->axes[strided->rank - 1];
+        uint64_t gap = (uint64_t)last->strides[MESH_REMOTE] - strided->length;
+        if (last->blocks[MESH_REMOTE] || last->count * strided->length < 2 * CMA_PIECE ||
+            !mesh_shm_sieves(plan->op, pair, strided->length, gap))
+            return false;
+    }
+    return true;
+}
+
 static bool suits_cma(struct mesh_shm_link *link, const struct mesh_plan *plan)
 {
     if (!link->pid)
         return false;
     if (plan->fragments > CMA_FEW)
-        return plan->bytes / plan->fragments >= CMA_PIECE;
+        return plan->bytes / plan->fragments >= CMA_PIECE || is_worth_sieving(plan);
     return plan->bytes > TINY_BYTES || !ring_is_winning(link);
 }
 
