@@ -15,6 +15,7 @@
 #include "python/messaging.h"
 #include "python/peer.h"
 #include "python/regions.h"
+#include "python/sockets.h"
 #include "python/transfer.h"
 #include "python/views.h"
 
@@ -165,7 +166,8 @@ PyMODINIT_FUNC PyInit__core(void)
     PyObject *module = PyModule_Create(&definition);
     if (module && import_errors() && add_constants(module) && add_api(module) &&
         !PyModule_AddFunctions(module, cuda_functions) &&
-        !PyModule_AddFunctions(module, hold_functions) && add_notification_type(module) &&
+        !PyModule_AddFunctions(module, hold_functions) &&
+        !PyModule_AddFunctions(module, socket_functions) && add_notification_type(module) &&
         mesh_python_add_type(module, &engine_spec, &engine_type) &&
         mesh_python_add_type(module, &local_region_spec, &local_region_type) &&
         mesh_python_add_type(module, &remote_region_spec, &remote_region_type) &&

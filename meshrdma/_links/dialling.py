@@ -78,7 +78,7 @@ async def start_link(context: Context, handshake: Handshake, mine: LinkRequest, 
     link = Link(context, peer, choice, mine.spec, handshake.request.dial_count, period)
     try:
         # C gets the bare descriptor and owns it from here on. Python never touches it again.
-        link.core.start(handshake.channel.socket.detach(), period)
+        link.core.start(handshake.channel.detach(), period)
     except BaseException:
         link.close("it could not be started", "it could not start the link")
         raise

@@ -15,7 +15,7 @@ from meshrdma._links.link import Found, Link
 from meshrdma._links.open_links import OpenLinks
 from meshrdma._links.peer import Peer
 from meshrdma._links.peer_events import PeerEvents
-from meshrdma._links.reconciler import Reconciler
+from meshrdma._links.reconciler import BURST_TIME, Reconciler
 from meshrdma._links.reconciler_table import ReconcilerTable
 from meshrdma._links.relink import Relinker
 from meshrdma._wireup.auth import Handshake
@@ -33,6 +33,7 @@ class LinkManager:
 
     def __init__(self, context: Context, callbacks: Callbacks) -> None:
         self._context = context
+        self._declared_at = 0.0
         self._table, self._links = ReconcilerTable(context, self), OpenLinks(context)
         self.reconcilers, self.reports = self._table.by_alias, self._table.reports
         self.link_for_use, self.contacts = self._table.link_for_use, self._table.contacts
@@ -61,7 +62,9 @@ class LinkManager:
         self.peer_events.observe(batch)
 
     def declare(self, alias: str, spec: ConnectionSpec) -> None:
+        last, self._declared_at = self._declared_at, time.monotonic()
         with self._table.using(alias) as reconciler:
+            reconciler.is_in_burst = self._declared_at - last < BURST_TIME
             reconciler.declare(spec)
             reconciler.use_contact()
 

@@ -26,6 +26,8 @@ _log = logging.getLogger("meshrdma")
 
 # The side that should dial first gets this long. The other side dials only if that fails.
 _HEAD_START = 0.25
+# An agent that declares connections this close together probably has peers that do the same.
+BURST_TIME = 0.03
 _FIRST_RETRY = 0.02
 _LAST_RETRY = 2.0
 _STABLE_AFTER = 2.0  # A link that lasts this long resets the back-off.
@@ -66,6 +68,7 @@ class Reconciler:
         self.disconnected_run: str | None = None  # its run when the program disconnected it
         self.peer: Peer | None = None  # the latest run that has completed a handshake
         self.has_linked = False
+        self.is_in_burst = False  # It was declared just after another connection.
         self.was_known = False  # An earlier reconciler for this alias had a link.
         self.link: Link | None = None  # the attached link, which may just have failed
         self.error: MeshError | None = None  # why the last attempt or link failed
@@ -342,10 +345,12 @@ class Reconciler:
         """
         if self.own_spec is None:
             return _HEAD_START
-        is_lower = self.record is not None and self.record.run < self.context.identity.run
         # After a first link, dialling at once is how a caller learns that the peer has gone.
-        is_mutual = self.their_spec or self.topology_spec
-        return _HEAD_START if is_mutual and is_lower and not self.has_linked else 0.0
+        if self.has_linked or self.record is None or self.record.run > self.context.identity.run:
+            return 0.0
+        if self.their_spec or self.topology_spec:
+            return _HEAD_START
+        return BURST_TIME if self.is_in_burst else 0.0
 
     def _forget_failures(self) -> None:
         self.error, self._failures = None, 0

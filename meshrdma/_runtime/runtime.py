@@ -32,7 +32,7 @@ from meshrdma._links.stats import TransferStats
 from meshrdma._memory.arena import Arena
 from meshrdma._memory.registry import Registry
 from meshrdma._messaging.messenger import Messenger
-from meshrdma._runtime import at_exit, delivery
+from meshrdma._runtime import at_exit, delivery, descriptors
 from meshrdma._runtime.listening import listen
 from meshrdma._transports.base import TransportContext
 from meshrdma._transports.selection import Transports
@@ -264,6 +264,7 @@ class Runtime:
         )
         self.reporter = Reporter(context, self.link_manager, self.commands, self.lifecycle)
         self.event_loop.post(self.link_manager.start)
+        descriptors.make_room()
         self.presence.start(
             on_views=self._on_views,
             on_evicted=lambda error: self.event_loop.post(self._evict, error),

@@ -118,8 +118,12 @@ def _member_key(token: str | None, secret: str) -> bytes:
 
 
 def _handshake_key(membership: bytes, hello: Hello, nonce: bytes) -> bytes:
-    return hmac.digest(membership, msgspec.msgpack.encode((hello, nonce)), "sha256")
+    return _mac(membership, msgspec.msgpack.encode((hello, nonce)))
 
 
 def _sign(key: bytes, text: str) -> bytes:
-    return hmac.digest(key, text.encode(), "sha256")
+    return _mac(key, text.encode())
+
+
+def _mac(key: bytes, message: bytes) -> bytes:
+    return hmac.new(key, message, "sha256").digest()  # hmac.digest would release the GIL.

@@ -4,7 +4,6 @@ A channel never reads ahead, so the C data plane can take its socket over at any
 """
 
 import asyncio
-import contextlib
 import functools
 import socket
 import struct
@@ -12,6 +11,7 @@ from typing import Any, Self
 
 import msgspec
 
+from meshrdma import _core
 from meshrdma._base import fork_safety
 from meshrdma._errors import PeerUnavailable, TransportUnavailable
 from meshrdma._wireup.protocol import MAGIC, PROTOCOL_VERSION, PeerGone
@@ -30,6 +30,8 @@ class SetupSocket:
         self.socket = fork_safety.shield(sock)
         self.timeout = timeout  # in seconds, for each send or receive
         self._loop = asyncio.get_running_loop()
+        self._readable: asyncio.Future[bool] | None = None  # what a pending receive waits for
+        self._is_watched = False
         sock.setblocking(False)
 
     @classmethod
@@ -47,9 +49,7 @@ class SetupSocket:
     async def send(self, message: object) -> None:
         body = msgspec.msgpack.encode(message)
         unsent = _HEADER.pack(MAGIC, PROTOCOL_VERSION, len(body)) + body
-        with contextlib.suppress(BlockingIOError):
-            unsent = unsent[self.socket.send(unsent, socket.MSG_NOSIGNAL) :]
-        if unsent:
+        if unsent := unsent[_core.send_now(self.socket.fileno(), unsent) :]:
             async with asyncio.timeout(self.timeout):
                 await self._loop.sock_sendall(self.socket, unsent)
 
@@ -68,39 +68,53 @@ class SetupSocket:
             raise PeerUnavailable(f"it sent {length} bytes; the limit is {_MAX_MESSAGE}")
         return decode(await self._read(length, deadline), expected)
 
+    def detach(self) -> int:
+        """Give up the descriptor, which the caller then owns. No send or receive may be pending."""
+        self._stop_watching()
+        return self.socket.detach()
+
     def close(self) -> None:
         """Close the socket. No send or receive may be pending."""
+        self._stop_watching()
         self.socket.close()
 
     async def _read(self, length: int, deadline: float) -> bytes:
         data = b""
         while len(data) < length:
             try:
-                more = self.socket.recv(length - len(data))
-            except BlockingIOError:
-                await self._until_readable(deadline)
-                continue
+                more = _core.receive_now(self.socket.fileno(), length - len(data))
+            except ConnectionResetError:
+                raise ConnectionResetError("it closed the connection") from None
             if not more:
-                raise ConnectionResetError("it closed the connection")
+                await self._until_readable(deadline)
             data += more
         return data
 
     async def _until_readable(self, deadline: float) -> None:
         """Wait by hand: sock_recv within asyncio.timeout costs more than the rest of a set-up."""
-        fd, readable = self.socket.fileno(), self._loop.create_future()
-
-        def wake(is_readable: bool) -> None:
-            if not readable.done():
-                readable.set_result(is_readable)
-
-        self._loop.add_reader(fd, wake, True)
-        timer = self._loop.call_at(deadline, wake, False)
+        readable = self._readable = self._loop.create_future()
+        if not self._is_watched:
+            self._loop.add_reader(self.socket.fileno(), self._wake, True)
+            self._is_watched = True
+        timer = self._loop.call_at(deadline, self._wake, False)
         try:
             if not await readable:
                 raise TimeoutError
         finally:
             timer.cancel()
-            self._loop.remove_reader(fd)
+            self._readable = None
+
+    def _wake(self, is_readable: bool) -> None:
+        """The loop watches the socket from one wait to the next, unless bytes come in between."""
+        if self._readable is None:
+            self._stop_watching()
+        elif not self._readable.done():
+            self._readable.set_result(is_readable)
+
+    def _stop_watching(self) -> None:
+        if self._is_watched:
+            self._is_watched = False
+            self._loop.remove_reader(self.socket.fileno())
 
 
 _decoder_for = functools.cache(msgspec.msgpack.Decoder)

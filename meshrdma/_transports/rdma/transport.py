@@ -44,6 +44,7 @@ class RdmaTransport(Transport):
         )
         wanted = context.settings.devices
         present = devices.kernel_devices()
+        self._why_none = "no RDMA device was chosen" if present else "there is no RDMA device"
         for name in wanted or ():
             if name not in (*present, context.interface):
                 raise TransportUnavailable(
@@ -59,11 +60,7 @@ class RdmaTransport(Transport):
 
     def why_not(self) -> str | None:
         if not self._devices:
-            return (
-                "no RDMA device was chosen"
-                if devices.kernel_devices()
-                else "there is no RDMA device"
-            )
+            return self._why_none
         if any(device.usable_ports() for device in self._devices.values()):
             return None
         return ", ".join(f"{nic.name}: {nic.reason}" for nic in self.nics())

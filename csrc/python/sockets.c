@@ -1,0 +1,40 @@
+#include "python/sockets.h"
+
+#include "base/socket.h"
+
+static PyObject *raise_socket_error(ssize_t result)
+{
+    errno = (int)-result;
+    return PyErr_SetFromErrno(PyExc_OSError);
+}
+
+/* Arguments: fd, bytes. */
+static PyObject *send_now(PyObject *module, PyObject *arguments)
+{
+    int fd;
+    char *bytes;
+    Py_ssize_t length;
+    if (!PyArg_ParseTuple(arguments, "iy#", &fd, &bytes, &length))
+        return NULL;
+    ssize_t sent = mesh_socket_send(fd, &(struct iovec){bytes, (size_t)length}, 1, 0);
+    return sent < 0 ? raise_socket_error(sent) : PyLong_FromSsize_t(sent);
+}
+
+/* Arguments: fd, the most bytes to take. */
+static PyObject *receive_now(PyObject *module, PyObject *arguments)
+{
+    int fd;
+    unsigned most;
+    char bytes[4096];
+    if (!PyArg_ParseTuple(arguments, "iI", &fd, &most))
+        return NULL;
+    struct iovec room = {bytes, most < sizeof bytes ? most : sizeof bytes};
+    ssize_t got = mesh_socket_receive(fd, &room, 1);
+    return got < 0 ? raise_socket_error(got) : PyBytes_FromStringAndSize(bytes, got);
+}
+
+PyMethodDef socket_functions[] = {
+    MESH_METHOD("send_now", send_now, METH_VARARGS),
+    MESH_METHOD("receive_now", receive_now, METH_VARARGS),
+    {0},
+};

@@ -1,0 +1,25 @@
+"""Grows the process's table of file descriptors before links need it.
+
+The kernel doubles that table on demand, and in a process with threads each doubling takes about
+10 ms. A link needs about ten descriptors, and makes some of them while it has the GIL.
+"""
+
+import fcntl
+import functools
+import os
+import resource
+
+from meshrdma._base.threads import start_thread
+
+_ROOM = 1024
+
+
+@functools.cache
+def make_room() -> None:
+    start_thread("mesh-worker", _open_and_close_high_descriptor)
+
+
+def _open_and_close_high_descriptor() -> None:
+    highest = min(_ROOM, resource.getrlimit(resource.RLIMIT_NOFILE)[0]) - 1
+    with open(os.devnull, "rb", buffering=0) as null:
+        os.close(fcntl.fcntl(null, fcntl.F_DUPFD_CLOEXEC, highest))
