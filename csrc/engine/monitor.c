@@ -41,7 +41,8 @@ static void serve_socket(struct mesh_monitor *monitor, struct mesh_link *link)
     while (!atomic_load(&link->failed) && !(code = mesh_control_receive(&link->control, &frame))) {
         link->heard_at = mesh_now();
         dispatch(monitor, link, &frame);
-        if (++served == FRAMES_PER_TURN) {
+        /* A caller that borrows the socket may undo the report, so no whole frame is left read. */
+        if (++served >= FRAMES_PER_TURN && mesh_control_peek(&link->control, &frame) == EAGAIN) {
             mesh_control_report_again(&link->control);
             code = EAGAIN;
             break;
@@ -160,10 +161,10 @@ static void *thread_main(void *argument)
                                mesh_poller_timeout(mesh_now(), MESH_MIN(next_check, next_pause)));
         bool was_notified = false;
         for (int i = 0; i < count; i++) {
-            if (events[i].data.ptr)
-                serve_socket(monitor, events[i].data.ptr);
-            else
-                was_notified = true;
+            struct mesh_link *link = events[i].data.ptr;
+            if (link)
+                serve_socket(monitor, link);
+            was_notified |= !link || atomic_load(&link->failed);
         }
         uint64_t now = mesh_now();
         next_pause = mesh_dialogue_check(&monitor->context->dialogue, now);

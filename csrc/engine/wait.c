@@ -41,6 +41,7 @@ void mesh_caller_note_call(uint64_t began_at, uint64_t ended_at)
     burst.ended_at = ended_at;
 }
 
+/* A transfer that was done as it started has no context. */
 static struct mesh_context *context_of(struct mesh_transfer *transfer)
 {
     return transfer->peer ? transfer->peer->context : transfer->context;
@@ -159,7 +160,8 @@ static void poll_frames(struct wait *wait, struct mesh_link *link)
             mesh_control_report_again(&link->control);
             is_borrowed = false;
         }
-    } while (polls_again(wait, false, mesh_transfer_is_done(wait->transfer)));
+    } while (
+        polls_again(wait, outcome == MESH_FRAMES_HANDLED, mesh_transfer_is_done(wait->transfer)));
     if (is_borrowed)
         mesh_control_hand_back(&link->control);
 }
@@ -183,6 +185,8 @@ static bool rely_on_others(struct mesh_transfer *transfer, uint32_t flag)
 void mesh_transfer_wait(struct mesh_transfer *transfer, uint64_t timeout,
                         struct mesh_caller *caller)
 {
+    if (mesh_transfer_is_done(transfer))
+        return;
     struct mesh_context *context = context_of(transfer);
     uint64_t start = mesh_now();
     struct wait wait = {transfer,
@@ -236,6 +240,8 @@ void mesh_transfer_leave_lanes(struct mesh_transfer *transfer)
 
 void mesh_transfer_leave_unattended(struct mesh_transfer *transfer)
 {
+    if (mesh_transfer_is_done(transfer))
+        return;
     mesh_transfer_leave_lanes(transfer);
     mesh_dialogue_end(&context_of(transfer)->dialogue);
 }

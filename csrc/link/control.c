@@ -115,8 +115,8 @@ static void update_poller(struct mesh_control *control, bool awaits_room)
         break_socket(control, errno);
 }
 
-/* A full socket has bytes that will wake the other end anyway. The monitor thread finds a broken
- * one by itself. */
+/* Either lock will do for this one. A full socket has bytes that will wake the other end anyway,
+ * and the monitor thread finds a broken one by itself. */
 static void wake_other_end(struct mesh_control *control)
 {
     mesh_socket_send(control->fd, &(struct iovec){"", 1}, 1, 0);
@@ -202,9 +202,11 @@ void mesh_control_send(struct mesh_control *control, enum mesh_frame_type type, 
             if (length)
                 memcpy(out->bytes + out->end + HEADER_BYTES, body, length);
             out->end += HEADER_BYTES + length;
-            /* The kernel has a corked ack, and so sends it even if this process exits. */
+            /* The kernel sends a corked ack even if this process exits, unless the socket then has
+             * unread bytes. Bytes that arrive later push it out. */
             control->is_corked = type == MESH_FRAME_ARRIVED && !control->is_corked &&
-                                 !has_rings(control) && is_in_dialogue(control);
+                                 !has_rings(control) && is_in_dialogue(control) &&
+                                 !control->may_have_unread;
             flush(control, control->is_corked ? MSG_MORE : 0);
         } else {
             break_socket(control, ENOBUFS);
@@ -317,6 +319,7 @@ int mesh_control_read(struct mesh_control *control)
     if (got <= 0)
         return got ? (int)-got : EAGAIN;
     in->end += (size_t)got;
+    control->may_have_unread = (size_t)got == room.iov_len;
     return 0;
 }
 

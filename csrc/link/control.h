@@ -53,6 +53,7 @@ struct mesh_control {
     pthread_mutex_t receive_lock; /* guards what follows, and is held while frames are handled */
     struct mesh_backlog incoming;
     struct mesh_control_ring_end in_ring;
+    bool may_have_unread; /* The last read filled the buffer. Acks are sent under this lock too. */
 };
 
 /* From this many prompt answers on, the control socket is in a dialogue. */

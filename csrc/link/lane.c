@@ -50,7 +50,7 @@ struct mesh_slice *mesh_lane_take(struct mesh_lane *lane, uint32_t max_pieces)
         *slice = (struct mesh_slice){transfer,   transfer->plan.op, transfer->uncut,
                                      max_pieces, lane->slice_bytes, 0};
         mesh_plan_cut(&transfer->plan, &transfer->uncut, &slice->pieces, &slice->bytes);
-        peer->queues[transfer->queue].turn_bytes += slice->bytes;
+        peer->queues[transfer->queue].turn_bytes += MESH_MAX(slice->bytes, MESH_LEAST_CLASS_BYTES);
         transfer->users++;
         lane->link->slices_in_flight++;
         if (mesh_plan_is_end(&transfer->plan, transfer->uncut))

@@ -123,7 +123,8 @@ bool mesh_lease_use_note_answer(struct mesh_link *link, struct mesh_lease_answer
             queue = proceed(transfer);
     }
     pthread_mutex_unlock(&peer->lock);
-    /* A thread that waits for the write is asleep, so the progress threads must drive it. */
+    /* A thread that waits for the write has left its lanes, so the progress threads must drive it.
+     */
     for (unsigned i = 0; queue != MESH_NO_QUEUE && i < link->lane_count; i++)
         if (mesh_lane_serves(link->lanes[i], queue))
             mesh_lane_wake(link->lanes[i]);

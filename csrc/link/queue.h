@@ -7,8 +7,9 @@
 #include "base/list.h"
 #include "base/system.h"
 
-/* The first class is for up to 16 KiB, and each next one for four times as much. */
-enum { MESH_SIZE_CLASSES = 12 };
+/* The first class is for up to MESH_LEAST_CLASS_BYTES, and each next one for four times as much. No
+ * slice counts as less than that, since even a tiny one takes time. */
+enum { MESH_SIZE_CLASSES = 12, MESH_LEAST_CLASS_BYTES = 1 << 14 };
 
 struct mesh_queue {
     struct mesh_list classes[MESH_SIZE_CLASSES];
@@ -25,7 +26,7 @@ static inline void mesh_queue_init(struct mesh_queue *queue)
 
 static inline unsigned mesh_size_class(uint64_t bytes)
 {
-    unsigned bits = 64 - (unsigned)__builtin_clzll((bytes - 1) | (16 * MESH_KIB - 1));
+    unsigned bits = 64 - (unsigned)__builtin_clzll((bytes - 1) | (MESH_LEAST_CLASS_BYTES - 1));
     return MESH_MIN((bits - 13) / 2, MESH_SIZE_CLASSES - 1);
 }
 

@@ -1,8 +1,8 @@
 /* Changes the engine's table of named regions.
  *
  * Each function runs no Python code between its first change and its last, so the GIL makes it
- * atomic. Any thread may therefore register without a lock, even from a signal handler. A region
- * that is withdrawn here is added to the caller's set `ending` in the same step. */
+ * atomic, and no signal handler or finalizer sees it half done. A region that is withdrawn here is
+ * added to the caller's set `ending` in the same step. */
 #pragma once
 
 #include "python/types.h"

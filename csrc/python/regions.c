@@ -121,8 +121,11 @@ static void local_dealloc(LocalRegionObject *self)
 {
     Py_XDECREF(self->tensor);
     Py_DECREF(self->name);
-    /* A region that could not be retired may still be in use, so it is left allocated. */
-    if (self->is_retired && !mesh_context_is_inherited(self->context)) {
+    /* A region that could not be retired may still be in use, so it is left allocated. One that was
+     * not even withdrawn comes from a registration that an exception has cut short. */
+    if (!mesh_context_is_inherited(self->context) &&
+        (self->is_retired ||
+         (!atomic_load(&self->region->withdrawn) && mesh_region_retire(self->region, 0)))) {
         mesh_region_free(self->region);
         mesh_context_unref(self->context);
     }

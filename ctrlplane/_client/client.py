@@ -126,11 +126,12 @@ class Client:
 
         The keys are `alias`, `host`, `labels`, `nics`, `transports`, `capabilities`, `memory_keys`
         (the sorted names of its regions) and `regions` (by name). Its last heartbeat gives `state`,
-        `status`, `load` and `counters`.
+        `status`, `load` and `counters`. An agent publishes its regions about 50 ms after they have
+        changed; `PeerAgent.get_resource` has no such lag.
 
         Example:
-            >>> client.get_resource("prefill")["memory_keys"]
-            ['kv']
+            >>> client.get_resource("prefill")["labels"]
+            {'role': 'prefill'}
         """
         path = self._path("/v1/resource", alias=check_name("alias", alias))
         return self._call(path, None, dict[str, dict[str, Any] | None]).get("resource")

@@ -270,8 +270,12 @@ class PeerAgent:
         """
         runtime, topic = self._live(), check_name("topic", topic)
         plain, presence = plain_json("value", value, MAX_VALUE_BYTES), runtime.presence
-        version = runtime.event_loop.run(lambda: presence.publish_announcement(topic, plain))
-        presence.await_published(version)
+
+        def publish() -> int:
+            runtime.registry.listing.publish()  # The value may speak of regions.
+            return presence.publish_announcement(topic, plain)
+
+        presence.await_published(runtime.event_loop.run(publish))
 
     def announcements(
         self, topic: str, *, since: str | None = None, timeout: float | None = None

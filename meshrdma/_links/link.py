@@ -297,8 +297,8 @@ class Link:
         while True:
             entries = [registry.share(key) for key in keys]
             results = await self._pack_all(keys, entries)
-            # There is no await between this check and the send, so no revocation can come between
-            # them.
+            # Another thread may withdraw a shared region now, but only this one revokes it. There
+            # is no await between this check and the send, so the revocation follows the reply.
             if all(entry is None or registry.find(entry.id) for entry in entries):
                 break
             await asyncio.sleep(0)  # A registration is being replaced.

@@ -28,7 +28,7 @@ async def ask(context: Context, record: AgentRecord, link: Link | None) -> None:
     A peer that stays silent for a whole lease sends no heartbeats either, and so is unlisted.
     """
     try:
-        async with asyncio.timeout(min(context.settings.timeout, context.presence.lease)):
+        async with asyncio.timeout(context.presence.lease):
             if link is None or link.peer.run_id != record.run or not await link.ask_to_publish():
                 await _dial(context, record)
     except (MeshError, OSError) as error:

@@ -234,8 +234,9 @@ class Reconciler:
 
     def retry_now(self) -> None:
         """Skip the back-off and forget earlier failures, because a caller is waiting."""
+        head_start_began = self._dial_at  # Callers that keep coming must not prolong it.
         self._forget_failures()
-        self._is_outdated = True
+        self._dial_at, self._is_outdated = min(self._dial_at, head_start_began), True
         self._step()
 
     def disconnect(self, reason: str, goodbye: str) -> None:

@@ -146,21 +146,16 @@ class Registry:
             replaced = self._engine.name_regions(handles, self._ending, limit)
             if replaced is None:
                 raise RegistrationError(f"an agent can register at most {MAX_REGIONS} regions")
-        except MeshError:
-            self._end_now(self._entries_of(handles.values()))
-            for span in spans.values():
-                span.release()
+            for name, handle in handles.items():
+                self._note_named(handle, spans[name], listed or bool(replaced))
+            if self._closed:
+                self._refuse(handles.values())
+            if replaced:
+                self._end_now(self._entries_of(replaced))
+        except BaseException as error:
+            self._finish_or_undo(spans)
+            self._end_later(spans.keys(), error)
             raise
-        for name, handle in handles.items():
-            self._moved.discard(name)
-            if listed or replaced:
-                self.listing.note(name)
-            if (tensor := spans[name].tensor) is not None:
-                self.tracker.add(handle, tensor)
-        if self._closed:
-            self._refuse(handles.values())
-        if replaced:
-            self._end_now(self._entries_of(replaced))
         return handles
 
     def unregister(self, name: str, entry: Registration | None) -> None:
@@ -168,15 +163,18 @@ class Registry:
 
         This also waits for earlier registrations of the name that have yet to be released.
         """
-        ending = [] if entry is None else [entry]
-        if self._ending:
-            ending += self._entries_of(it for it in self._ending.copy() if it.name == name)
-        if entry is not None:
-            self._withdraw(entry)
-        elif not ending and name not in self._moved:
+        ending = self._ending_under({name}) if self._ending else []
+        if entry is None and not ending and name not in self._moved:
             raise self.not_found(name, "this agent", self.names())
-        self._moved.discard(name)
-        self._end_now(ending)
+        try:
+            if entry is not None:
+                self._withdraw(entry)
+                ending.append(entry)
+            self._moved.discard(name)
+            self._end_now(ending)
+        except BaseException as error:
+            self._end_later({name}, error)
+            raise
 
     def deregister_anonymous(self, entry: Registration) -> None:
         """End an anonymous region, and wait until its memory has been released."""
@@ -225,7 +223,7 @@ class Registry:
         for entry in filter(None, map(self.find, names)):
             self._withdraw(entry)
         self._moved.difference_update(names)
-        return self.end(self._entries_of(it for it in self._ending.copy() if it.name in names))
+        return self.end(self._ending_under(names))
 
     def end_moved(self, names: Iterable[str]) -> None:
         """If the tensor of any of these regions has moved, end every region whose tensor has."""
@@ -259,6 +257,38 @@ class Registry:
         """Return the registrations of those handles that still hold memory."""
         return [entry for it in handles if (entry := self._by_id.get(it._id)) is not None]
 
+    def _ending_under(self, names: Set[str]) -> list[Registration]:
+        return self._entries_of(it for it in self._ending.copy() if it.name in names)
+
+    def _note_named(self, handle: _core.LocalRegion, span: Span, changes_listing: bool) -> None:
+        self._moved.discard(handle.name)
+        if changes_listing:
+            self.listing.note(handle.name)
+        if span.tensor is not None:
+            self.tracker.add(handle, span.tensor)
+
+    # A signal handler can raise at any point of `register` or `unregister`. The next two methods
+    # therefore go by the tables, and not by how far the call had come.
+
+    def _finish_or_undo(self, spans: Mapping[str, Span]) -> None:
+        """Keep the spans that have got their names, and release the others."""
+        entries = {it.span: it for it in self.entries() if spans.get(it.handle.name) is it.span}
+        for name, span in spans.items():
+            if (entry := entries.get(span)) is None:
+                span.release()
+            elif self._handles.get(name) is entry.handle:
+                self._note_named(entry.handle, span, True)
+            elif not entry.handle._is_withdrawn:
+                self._withdraw(entry)
+                self._release_if_unused(entry)
+
+    def _end_later(self, names: Set[str], error: BaseException) -> None:
+        """End what is withdrawn under these names. For a stuck peer, the program asks again."""
+        for name in names:
+            self.listing.note(name)
+        if (ending := self._ending_under(names)) and not isinstance(error, PeerUnavailable):
+            self._event_loop.post(lambda: self._event_loop.spawn(self.end(ending)))
+
     def _add(self, name: str, span: Span, access: Access, is_listed: bool) -> Registration:
         if access == "rw" and not span.writable:
             raise RegistrationError(f'{name!r} is read-only memory; pass access="r"')
@@ -282,8 +312,7 @@ class Registry:
         """End registrations that `close` may have run too early to see."""
         for entry in self._entries_of(handles):
             self._withdraw(entry)
-            if not entry.is_shared:
-                self._try_to_release(entry, 0)
+            self._release_if_unused(entry)
         raise MeshError("the agent has been shut down")
 
     def _withdraw(self, entry: Registration) -> bool:
@@ -296,9 +325,13 @@ class Registry:
     def _end_now(self, entries: list[Registration]) -> None:
         """Release regions that lookups do not find, after revoking those that are in use."""
         for entry in entries:
-            if entry.is_shared or not self._try_to_release(entry, 0):
+            if not self._release_if_unused(entry):
                 self._revoke_and_release(entries)
                 return
+
+    def _release_if_unused(self, entry: Registration) -> bool:
+        """No queue needs a purge, since a transfer checks and acquires a region under the GIL."""
+        return not entry.is_shared and self._try_to_release(entry, 0)
 
     def _revoke_and_release(self, entries: list[Registration]) -> None:
         async def revoke() -> None:
@@ -324,11 +357,12 @@ class Registry:
         """Retire a region and release its memory, unless it is still in use after `timeout`."""
         if not self._engine.retire(entry.handle, timeout):
             return False
-        self._by_id.pop(entry.id, None)
-        self._ending.discard(entry.handle)
         if entry.span.tensor is not None:
             self.tracker.discard(entry.handle)
         entry.span.release()
+        # This is an operator and not a call, so no signal handler runs between the two lines.
+        self._ending -= {entry.handle}
+        self._by_id.pop(entry.id, None)
         return True
 
 

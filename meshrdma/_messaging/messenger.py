@@ -35,7 +35,7 @@ class Messenger:
 
     def notify_now(self, alias: object, payload: object) -> Transfer | None:
         """Post a notification if that needs no conversion, link or queue. This is a hot path."""
-        if type(alias) is not str or self._send_queue.queues:
+        if type(alias) is not str or self._send_queue.queues or self._engine.is_inherited:
             return None
         reconciler = self._link_manager.reconcilers.get(alias)
         if reconciler is None or (link := reconciler.link) is None:

@@ -6,10 +6,13 @@ The kernel doubles that table on demand, and in a process with threads each doub
 
 import fcntl
 import functools
+import logging
 import os
 import resource
 
 from meshrdma._base.threads import start_thread
+
+_log = logging.getLogger("meshrdma")
 
 _ROOM = 1024
 
@@ -21,5 +24,8 @@ def make_room() -> None:
 
 def _open_and_close_high_descriptor() -> None:
     highest = min(_ROOM, resource.getrlimit(resource.RLIMIT_NOFILE)[0]) - 1
-    with open(os.devnull, "rb", buffering=0) as null:
-        os.close(fcntl.fcntl(null, fcntl.F_DUPFD_CLOEXEC, highest))
+    try:
+        with open(os.devnull, "rb", buffering=0) as null:
+            os.close(fcntl.fcntl(null, fcntl.F_DUPFD_CLOEXEC, highest))
+    except OSError as error:
+        _log.debug("the table of descriptors is full already: %s", error)

@@ -133,6 +133,7 @@ def test_arguments_beat_the_environment(monkeypatch):
         ("MESHRDMA_TRANSPORTS", "pigeon"),
         ("MESHRDMA_PROGRESS_THREADS", "many"),
         ("MESHRDMA_PROGRESS_THREADS", "0"),
+        ("MESHRDMA_BUSY_POLL", "yes"),
     ],
 )
 def test_a_bad_setting_in_the_environment_is_named(mesh, monkeypatch, variable, value):

@@ -2,6 +2,8 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 import meshrdma
 from tests.conformance.pair import KIB, MIB
 from tests.support.waiting import DEADLINE, IN_LAB
@@ -68,10 +70,11 @@ def test_both_ends_read_and_write_at_once(pair):
     regions.verify()
 
 
-def test_a_small_transfer_overtakes_a_large_one(pair, op):
-    large, small = pair.regions(MIB), pair.regions(8)
+@pytest.mark.parametrize("size", [8, 64 * KIB, MIB])
+def test_a_small_transfer_overtakes_a_large_one(pair, op, size):
+    large, small = pair.regions(MIB), pair.regions(size)
     endless = large.submit_endless(op)
-    small.move(op, [(0, 0, 8)])
+    small.move(op, [(0, 0, size)])
     assert endless.cancel()
     small.verify()
 

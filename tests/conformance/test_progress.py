@@ -7,7 +7,7 @@ import time
 import pytest
 
 from tests.conformance.pair import KIB, MIB
-from tests.support.waiting import IN_LAB
+from tests.support.waiting import DEADLINE, IN_LAB
 
 
 @pytest.mark.parametrize("size", [8, 2 * MIB])
@@ -27,6 +27,17 @@ def test_a_transfer_progresses_unattended_right_after_blocking_calls(pair, op, s
             busy.move(op, [(0, 0, size)])
         regions.submit(op, [(0, 0, size)])
         regions.await_whole_copy(op)
+    regions.verify()
+
+
+def test_a_burst_progresses_unattended_after_bursts_that_were_waited_for(pair, op):
+    busy, regions = pair.regions(40), pair.regions(40)
+    for _ in range(20):
+        for transfer in [busy.submit(op, [(at, at, 8)]) for at in range(0, 40, 8)]:
+            transfer.wait(DEADLINE)
+    kept = [regions.submit(op, [(at, at, 8)]) for at in range(0, 40, 8)]
+    regions.await_whole_copy(op)
+    assert [transfer.exception(DEADLINE) for transfer in kept] == [None] * 5
     regions.verify()
 
 

@@ -216,3 +216,21 @@ def test_a_dropped_write_keeps_its_source_until_it_is_done_and_no_longer(pair):
     pair.target.run(lambda it: it.agent.next_notification().wait(DEADLINE).payload)
     assert_same(pair.target.contents("there")[16:-16], random_bytes(4 * MIB, 1))
     eventually(lambda: is_alive() is None, "the release of the source")
+
+
+@pytest.mark.parametrize("is_view", [False, True])
+@pytest.mark.parametrize(("kept", "row"), [(512, 1024), (1024, 2048), (1000, 1003), (3000, 5048)])
+def test_most_of_each_row_is_read_and_nothing_else_is_written(pair, kept, row, is_view):
+    """On one host, such rows are read together with their gaps."""
+    shape = (3, 300, row)
+
+    def register(it):
+        it.tensors["rows"] = rows = random_bytes(int(np.prod(shape)), 1).reshape(shape)
+        it.agent.register_tensor("rows", rows[..., row - kept :] if is_view else rows)
+
+    pair.target.run(register)
+    memory, out = Placement((2, 300, kept), "uint8", steps=(1, 2, 1)).make()
+    model, expected = Placement((2, 300, kept), "uint8", steps=(1, 2, 1)).make()
+    expected[:] = random_bytes(int(np.prod(shape)), 1).reshape(shape)[::2, :, row - kept :]
+    pair.agent.remote(pair.peer, "rows")[::2, :, -kept:].read(out).wait(DEADLINE)
+    assert_same(memory, model)

@@ -54,6 +54,8 @@ def test_a_child_gets_mesh_errors_and_harms_nothing(mesh):
             lambda: agent.get_handle("data", "initiator"),
             lambda: agent.register_tensor("more", np.zeros(8)),
             lambda: agent.unregister_memory_region("data"),
+            lambda: agent.notify("initiator", b""),
+            agent.next_notification,
             lambda: agent.connect_to("initiator"),
             lambda: agent.disconnect("initiator"),
             agent.list_agents,

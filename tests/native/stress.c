@@ -15,6 +15,7 @@
 #include "transports/tcp/tcp.h"
 
 enum { WORKERS = 4, SHARE = 3 * MESH_MIB, FILL = 0x77, TRANSFERS_PER_ROUND = 150 };
+enum { ANSWERS_PER_ROUND = 400 };
 
 struct side {
     struct mesh_context *context;
@@ -80,6 +81,7 @@ static void start_links(struct mesh_region *source)
     CHECK(mesh_remote_unpack_rkey(remote, sides[0].link, packed, length, &error));
     free(packed);
     mesh_peer_attach(sides[0].link);
+    mesh_peer_attach(sides[1].link);
 }
 
 static void finish(struct mesh_transfer *transfer, unsigned manner)
@@ -196,6 +198,36 @@ static void *collect(void *context)
     return NULL;
 }
 
+static void send_immediate(struct mesh_peer *peer)
+{
+    struct mesh_error error;
+    struct mesh_caller caller = {ignore_blocking};
+    struct mesh_transfer *transfer = mesh_transfer_new(NULL);
+    CHECK(mesh_plan_init(&transfer->plan, MESH_READ, 0, 0, NULL));
+    transfer->am = mesh_am_new((struct mesh_am_header){.kind = MESH_AM_IMMEDIATE}, "", 0);
+    CHECK(mesh_transfer_start(transfer, peer, &caller, &error));
+    mesh_transfer_unref(transfer);
+}
+
+/* Two of these threads answer each other's immediates, so that dialogues begin and end. */
+static void *converse(void *argument)
+{
+    struct side *side = argument;
+    for (int turn = 0; turn < ANSWERS_PER_ROUND; turn++) {
+        if (side == sides)
+            send_immediate(side->peer);
+        struct mesh_transfer *receive = mesh_transfer_new_peerless(side->context);
+        mesh_inbox_receive(receive, (struct mesh_match_key){MESH_AM_IMMEDIATE, "other", 0}, NULL,
+                           0);
+        finish(receive, turn % 100 ? 3 : 2);
+        mesh_inbox_commit(receive);
+        mesh_transfer_unref(receive);
+        if (side != sides)
+            send_immediate(side->peer);
+    }
+    return NULL;
+}
+
 static void revoke_and_await(struct mesh_region *source)
 {
     struct mesh_events *events = &sides[1].context->events;
@@ -231,7 +263,11 @@ static void play_round(struct mesh_liveness *liveness, int ending)
     struct mesh_region *source = add_source();
     start_links(source);
 
-    pthread_t workers[WORKERS];
+    pthread_t workers[WORKERS], talkers[2];
+    for (int i = 0; i < 2; i++)
+        CHECK(!pthread_create(&talkers[i], NULL, converse, &sides[i]));
+    if (ending == 2) /* Only without the workers are the answers prompt. */
+        pthread_join(talkers[0], NULL);
     successes = 0;
     for (intptr_t i = 0; i < WORKERS; i++)
         CHECK(!pthread_create(&workers[i], NULL, work, (void *)i));
@@ -240,6 +276,8 @@ static void play_round(struct mesh_liveness *liveness, int ending)
         usleep(1000);
     }
 
+    for (int i = ending == 2; i < 2; i++)
+        pthread_join(talkers[i], NULL);
     if (ending == 0)
         revoke_and_await(source);
     struct mesh_error gone;

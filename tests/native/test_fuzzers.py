@@ -26,6 +26,7 @@ SEEDS = {
         b"\x05\x06",
     ],
     "fuzz_control": [b"\x02" + struct.pack("<II", 5, 4) + b"body" + struct.pack("<II", 1, 0)],
+    "fuzz_control_ring": [struct.pack("<BxHI", 0, 60000, 0) * 2 + struct.pack("<BxHI", 1, 0, 0)],
     "fuzz_am": [
         b"".join(bytes([action, kind, 0, 4, 36]) for kind in range(5) for action in (3, 0, 4, 1, 5))
     ],
