@@ -6,6 +6,7 @@ frame that is left behind, so the checks repeat too often to pass at a heartbeat
 
 import asyncio
 import os
+import time
 
 import numpy as np
 import pytest
@@ -22,6 +23,9 @@ def echo(it, then=lambda it: None):
     """Send each notification back, until one says "last"."""
     while (notification := it.agent.next_notification().wait(DEADLINE)).payload != b"last":
         it.agent.notify(*notification)
+        until = time.perf_counter() + 300e-6 * (notification.payload == b"compute")
+        while time.perf_counter() < until:
+            pass
     return then(it)
 
 
@@ -88,6 +92,8 @@ def test_a_notification_succeeds_if_its_receiver_takes_it_and_dies(mesh, followi
     for _ in range(1 if IN_LAB else 3):
         pair = mesh.pair()
         converse(pair, then=lambda it: os._exit(0))
+        pair.agent.notify(pair.peer, b"compute")  # Meanwhile both of the next two arrive.
+        pair.agent.next_notification().wait(DEADLINE)
         last = pair.agent.notify(pair.peer, b"last")
         if following:
             pair.agent.notify(pair.peer, bytes(following))
