@@ -38,7 +38,8 @@ def main() -> None:
     rows = []
     for entry in [lineup.ONE_CABLE] if is_guest else lineup.PAIRS:
         cases = [it for it in entry.cases if it.name.startswith(tuple(options.cases.split(",")))]
-        if entry.family == "meshrdma" and cases:
+        # A build that polls busily would take a core from the other during that one's turn.
+        if entry.family == "meshrdma" and cases and "MESHRDMA_BUSY_POLL" not in entry.env:
             print(f"Measuring {entry.contender}", file=sys.stderr)
             rows += _compare(dataclasses.replace(entry, cases=tuple(cases)), options.starts)
     print_table(("PATH", "CASE", "THEN, µs", "NOW, µs", "TIME", "QUARTILES"), rows)
