@@ -73,7 +73,7 @@ class Pair:
         return Regions(self, size, size if remote_size is None else remote_size, access)
 
     def check_usable(self):
-        """Check that a write and a read work. They are large, so they queue behind bulk traffic."""
+        """Check that a write and a read work. They are large, so they use the lanes for bulk."""
         regions = self.regions(256 * KIB)
         regions.move("write", [(0, 0, 128 * KIB)])
         regions.move("read", [(128 * KIB, 128 * KIB, 128 * KIB)])

@@ -1,6 +1,7 @@
 """A leased transfer succeeds only within its lease, and no write lands once the lease is over."""
 
 import ctypes
+import functools
 import os
 import secrets
 import threading
@@ -139,11 +140,13 @@ def test_a_transfer_that_outlasts_its_lease_fails(pair, op):
         regions.await_whole_copy(op)
         regions.refill_there(after=revoke)
     else:
-        # The bytes of the read wait behind this one until the lease has ended.
-        ahead = regions.submit_endless(op)
-        transfer = whole(regions, op, lease=lease)
+        # Transfers of one size go in order, so the read waits until the lease has ended.
+        offsets = np.zeros(4 if IN_LAB else 64, np.int64)
+        copy = functools.partial(regions.submit_many, op, offsets, offsets, MIB)
+        ahead = pair.agent.join([copy() for _ in range(1000)])
+        transfer = copy(lease=lease)
         pair.target.run(revoke)
-        ahead.cancel()
+        assert ahead.cancel()
         ahead.exception(DEADLINE)
         regions.expect(op, [(0, 0, MIB)])
     assert isinstance(transfer.exception(DEADLINE), LeaseExpired)
