@@ -12,6 +12,8 @@ from ctrlplane._schema.errors import Unreachable
 from ctrlplane._schema.models import WatchBatch
 from ctrlplane._schema.protocol import WatchLine, WatchRequest
 
+_READ_BYTES = 64 * 1024
+
 
 class Watch:
     """An iterator over a snapshot and then batches of changes, on a connection of its own.
@@ -60,13 +62,12 @@ def _batches(
     request = endpoint.request("/v1/watch", body, timeout)
     try:
         with (
-            endpoint.connection(sockets) as connection,
-            closing(connection.handle_request(request)) as response,
+            closing(endpoint.connection(sockets)) as connection,
+            connection.send(request) as response,
         ):
             endpoint.check(response)
-            # httpcore reads this again for the body.
-            request.extensions["timeout"]["read"] = read_timeout
-            for text in _lines(response.iter_stream()):
+            connection.set_timeout(read_timeout)
+            for text in _lines(iter(lambda: response.read1(_READ_BYTES), b"")):
                 if sockets.interrupted:
                     return
                 line = endpoint.decode(text, WatchLine)

@@ -1,12 +1,13 @@
 """Builds the requests to one replica of the control plane, and interprets its responses."""
 
 import ssl
+from http.client import HTTPException, HTTPResponse
 from typing import NoReturn, TypeVar
 from urllib.parse import quote, urlsplit
 
-import httpcore
 import msgspec
 
+from ctrlplane._client.http.connection import Connection, Request
 from ctrlplane._client.http.sockets import Sockets
 from ctrlplane._schema.errors import ControlPlaneError, Rejected, Unreachable
 from ctrlplane._schema.limits import MAX_BODY_BYTES
@@ -15,13 +16,10 @@ from ctrlplane._schema.protocol import API_HEADER, API_VERSION, Failure
 T = TypeVar("T")
 
 # After one of these, the next replica is tried.
-REPLICA_ERRORS = (OSError, httpcore.RemoteProtocolError, Unreachable)
+REPLICA_ERRORS = (OSError, HTTPException, Unreachable)
 
-# This is far below the server's limit, so the server never closes a connection as we reuse it.
-_IDLE_SECONDS = 60.0
 _LONGEST_TIMEOUT = 86_400.0  # A socket overflows on an infinite timeout.
 _GATEWAY_STATUSES = (502, 503, 504)
-_API_HEADER = API_HEADER.lower().encode()
 
 
 class Endpoint:
@@ -35,7 +33,7 @@ class Endpoint:
                 raise ValueError("it needs a host, and http or https as its scheme")
             if " " in url or not (url.isascii() and url.isprintable()):
                 raise ValueError("it must be ASCII, without spaces")
-            host = parts.hostname.encode("idna")
+            self._host = parts.hostname.encode("idna").decode()
             port = parts.port
         except ValueError as error:
             raise ValueError(
@@ -44,52 +42,33 @@ class Endpoint:
         secure = parts.scheme == "https"
         if port is None:
             port = 443 if secure else 80
-        self._origin = httpcore.Origin(parts.scheme.encode(), host, port)
+        self._port = port
         self._base_path = quote(parts.path, safe="/%")
         self._tls = ssl.create_default_context() if secure else None  # This honours SSL_CERT_FILE.
-        self._headers = [(b"Host", parts.netloc.encode())]
+        self._headers = {"Host": parts.netloc.encode()}
         if token is not None:
-            self._headers.append((b"Authorization", f"Bearer {token}".encode()))
+            self._headers["Authorization"] = f"Bearer {token}".encode()
 
-    def connection(self, sockets: Sockets) -> httpcore.HTTPConnection:
-        """Return a connection that opens its socket on its first request."""
-        return httpcore.HTTPConnection(
-            self._origin, self._tls, keepalive_expiry=_IDLE_SECONDS, network_backend=sockets
-        )
+    def connection(self, sockets: Sockets) -> Connection:
+        return Connection(sockets, self._host, self._port, self._tls)
 
-    def request(self, path: str, body: object, timeout: float) -> httpcore.Request:
+    def request(self, path: str, body: object, timeout: float) -> Request:
         """Build a POST of `body`, or a GET if that is None."""
-        headers, content = self._headers, b""
-        if body is not None:
-            content = msgspec.json.encode(body)
-            if len(content) > MAX_BODY_BYTES:
-                raise Rejected(
-                    f"the request is {len(content)} bytes long; the limit is {MAX_BODY_BYTES}. "
-                    "Register fewer regions at once."
-                )
-            headers = [
-                *headers,
-                (b"Content-Type", b"application/json"),
-                (b"Content-Length", b"%d" % len(content)),
-            ]
-        origin = self._origin
-        timeout = min(max(timeout, 0.001), _LONGEST_TIMEOUT)
-        return httpcore.Request(
-            b"GET" if body is None else b"POST",
-            httpcore.URL(
-                scheme=origin.scheme,
-                host=origin.host,
-                port=origin.port,
-                target=self._base_path + path,
-            ),
-            headers=headers,
-            content=content,
-            extensions={"timeout": {"connect": timeout, "read": timeout, "write": timeout}},
-        )
+        target, timeout = self._base_path + path, min(max(timeout, 0.001), _LONGEST_TIMEOUT)
+        if body is None:
+            return Request("GET", target, None, self._headers, timeout)
+        content = msgspec.json.encode(body)
+        if len(content) > MAX_BODY_BYTES:
+            raise Rejected(
+                f"the request is {len(content)} bytes long; the limit is {MAX_BODY_BYTES}. "
+                "Register fewer regions at once."
+            )
+        headers = self._headers | {"Content-Type": b"application/json"}
+        return Request("POST", target, content, headers, timeout)
 
-    def check(self, response: httpcore.Response) -> None:
+    def check(self, response: HTTPResponse) -> None:
         """Raise unless the response comes from a control plane and reports success."""
-        version = next((v for name, v in response.headers if name.lower() == _API_HEADER), None)
+        version = response.headers[API_HEADER]
         if version is None and response.status in _GATEWAY_STATUSES:
             raise Unreachable(
                 f"a gateway at {self.url} answered HTTP {response.status}; "
@@ -100,9 +79,9 @@ class Endpoint:
                 f"{self.url} answered HTTP {response.status} but is not a ctrlplane; "
                 "check the URL, or start `ctrlplane serve` on another port"
             )
-        if version != API_VERSION.encode():
+        if version != API_VERSION:
             raise ControlPlaneError(
-                f"the control plane at {self.url} speaks API {version.decode('latin-1')!r} and "
+                f"the control plane at {self.url} speaks API {version!r} and "
                 f"this client speaks {API_VERSION!r}; install the same meshrdma release on both"
             )
         if response.status != 200:
@@ -126,7 +105,7 @@ class Endpoint:
                 f"the certificate of {self.url} is not trusted ({error.verify_message}); "
                 "point SSL_CERT_FILE at the authority that signed it"
             ) from error
-        if isinstance(error, ssl.SSLError | httpcore.RemoteProtocolError | ConnectionResetError):
+        if isinstance(error, ssl.SSLError | HTTPException | ConnectionResetError):
             advice = "it has stopped, is not a ctrlplane, or differs on http:// and https://"
         else:
             advice = "start one with `ctrlplane serve`, or set MESHRDMA_CTRL_URL to where it runs"

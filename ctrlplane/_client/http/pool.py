@@ -2,11 +2,9 @@
 
 import os
 from collections import deque
-from contextlib import closing
 from typing import TypeVar
 
-import httpcore
-
+from ctrlplane._client.http.connection import Connection
 from ctrlplane._client.http.endpoint import REPLICA_ERRORS, Endpoint
 from ctrlplane._client.http.sockets import Sockets
 from ctrlplane._schema.errors import ControlPlaneError, Unreachable
@@ -15,7 +13,7 @@ T = TypeVar("T")
 
 _MAX_IDLE = 8
 
-_Idle = tuple[Endpoint, httpcore.HTTPConnection]
+_Idle = tuple[Endpoint, Connection]
 
 
 class Pool:
@@ -56,16 +54,18 @@ class Pool:
     ) -> T:
         request = endpoint.request(path, body, timeout)
         connection = self._acquire(endpoint)
+        is_read_whole = False
         try:
-            with closing(connection.handle_request(request)) as response:
+            with connection.send(request) as response:
                 endpoint.check(response)
                 content = response.read()
+            is_read_whole = True
         except REPLICA_ERRORS as error:
             self.check_open()
             self.move_on(endpoint)
             endpoint.raise_explained(error)
         finally:
-            self._release(endpoint, connection)
+            self._release(endpoint, connection, is_read_whole)
         return endpoint.decode(content, model)
 
     def check_open(self) -> None:
@@ -77,17 +77,17 @@ class Pool:
         self.sockets.interrupt()
         self._close_idle()
 
-    def _acquire(self, endpoint: Endpoint) -> httpcore.HTTPConnection:
+    def _acquire(self, endpoint: Endpoint) -> Connection:
         self._notice_fork()
         self.check_open()
         while (idle := self._pop_idle()) is not None:
-            if idle[0] is endpoint and not idle[1].has_expired():
+            if idle[0] is endpoint and idle[1].is_reusable():
                 return idle[1]
             idle[1].close()
         return endpoint.connection(self.sockets)
 
-    def _release(self, endpoint: Endpoint, connection: httpcore.HTTPConnection) -> None:
-        if connection.is_idle() and not connection.is_closed() and len(self._idle) < _MAX_IDLE:
+    def _release(self, endpoint: Endpoint, connection: Connection, is_idle: bool) -> None:
+        if is_idle and len(self._idle) < _MAX_IDLE:
             self._idle.append((endpoint, connection))
         else:
             connection.close()

@@ -1,7 +1,4 @@
-"""Sockets for the HTTP client that can be listed after a fork and woken from another thread.
-
-httpx can do neither, so the client uses httpcore, the library beneath httpx, directly.
-"""
+"""Sockets for the HTTP client that can be listed after a fork and woken from another thread."""
 
 import errno
 import os
@@ -9,16 +6,11 @@ import select
 import socket
 import ssl
 import threading
-from collections.abc import Iterable
 from typing import Any
 
-import httpcore
 
-_COALESCE_BYTES = 16 * 1024
-
-
-class Sockets(httpcore.NetworkBackend):
-    """An httpcore backend that tracks the sockets it opens. They raise plain OSErrors."""
+class Sockets:
+    """Opens sockets and keeps track of them. Its methods raise plain OSErrors."""
 
     def __init__(self) -> None:
         # The lock keeps `interrupt` away from a descriptor that was just closed and may have been
@@ -44,34 +36,26 @@ class Sockets(httpcore.NetworkBackend):
         """Replace the lock, since a thread that held it does not exist in a forked child."""
         self._lock = threading.RLock()
 
-    def connect_tcp(
-        self,
-        host: str,
-        port: int,
-        timeout: float | None = None,
-        local_address: str | None = None,
-        socket_options: Iterable[httpcore.SOCKET_OPTION] | None = None,
-    ) -> httpcore.NetworkStream:
+    def connect(
+        self, host: str, port: int, tls: ssl.SSLContext | None, timeout: float
+    ) -> socket.socket:
+        """Return a connected socket, which only `release` may close."""
         failures = []
         for family, _, _, _, address in socket.getaddrinfo(host, port, type=socket.SOCK_STREAM):
             try:
-                return _Stream(self, self._connect(family, address, timeout))
+                sock = self._connect(family, address, timeout)
             except OSError as failure:
                 failures.append(failure)
+            else:
+                return sock if tls is None else self._start_tls(sock, tls, host, timeout)
         raise failures[0]
-
-    def wrap(self, sock: socket.socket, context: ssl.SSLContext, name: str | None) -> ssl.SSLSocket:
-        with self._lock:
-            secure = context.wrap_socket(sock, server_hostname=name, do_handshake_on_connect=False)
-            self._open[secure] = self._open.pop(sock)
-        return secure
 
     def release(self, sock: socket.socket) -> None:
         with self._lock:
             sock.close()
             self._open.pop(sock, None)
 
-    def _connect(self, family: int, address: Any, timeout: float | None) -> socket.socket:
+    def _connect(self, family: int, address: Any, timeout: float) -> socket.socket:
         sock = socket.socket(family, socket.SOCK_STREAM)
         try:
             # The connect starts under the lock, because shutdown() aborts only one that is under
@@ -84,7 +68,7 @@ class Sockets(httpcore.NetworkBackend):
                 sock.setblocking(False)
                 code = sock.connect_ex(address)
             if code == errno.EINPROGRESS:
-                if not _ready(sock, select.POLLOUT, timeout):
+                if not is_ready(sock, select.POLLOUT, timeout):
                     raise TimeoutError("timed out")
                 code = sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
             if code:
@@ -94,66 +78,26 @@ class Sockets(httpcore.NetworkBackend):
             raise
         return sock
 
-
-class _Stream(httpcore.NetworkStream):
-    def __init__(self, group: Sockets, sock: socket.socket) -> None:
-        self._group = group
-        self._sock = sock
-        self._unsent = b""
-
-    def read(self, max_bytes: int, timeout: float | None = None) -> bytes:
-        self._set_timeout(timeout)
-        self._flush()
-        return self._sock.recv(max_bytes)
-
-    def write(self, buffer: bytes, timeout: float | None = None) -> None:
-        # A small write is held until the next read, so that a request's head and body share a
-        # packet.
-        if len(self._unsent) + len(buffer) <= _COALESCE_BYTES:
-            self._unsent += buffer
-            return
-        self._set_timeout(timeout)
-        self._flush()
-        self._sock.sendall(buffer)
-
-    def close(self) -> None:
-        self._group.release(self._sock)
-
-    def start_tls(
-        self,
-        ssl_context: ssl.SSLContext,
-        server_hostname: str | None = None,
-        timeout: float | None = None,
-    ) -> httpcore.NetworkStream:
+    def _start_tls(
+        self, sock: socket.socket, tls: ssl.SSLContext, host: str, timeout: float
+    ) -> socket.socket:
         try:
-            self._set_timeout(timeout)
-            self._sock = secure = self._group.wrap(self._sock, ssl_context, server_hostname)
+            sock.settimeout(timeout)
+            with self._lock:
+                secure = tls.wrap_socket(sock, server_hostname=host, do_handshake_on_connect=False)
+                self._open[secure] = self._open.pop(sock)
+                sock = secure
             secure.do_handshake()
         except BaseException:
-            self.close()
+            self.release(sock)
             raise
-        return self
-
-    def get_extra_info(self, info: str) -> Any:
-        # httpcore asks this of an idle connection, to learn whether the server has closed it.
-        if info == "is_readable":
-            return self._sock.fileno() < 0 or _ready(self._sock, select.POLLIN, 0)
-        return None
-
-    def _flush(self) -> None:
-        if self._unsent:
-            unsent, self._unsent = self._unsent, b""
-            self._sock.sendall(unsent)
-
-    def _set_timeout(self, timeout: float | None) -> None:
-        if timeout != self._sock.gettimeout():  # Setting the timeout costs a system call.
-            self._sock.settimeout(timeout)
+        return secure
 
 
-def _ready(sock: socket.socket, event: int, timeout: float | None) -> bool:
+def is_ready(sock: socket.socket, event: int, timeout: float) -> bool:
     poller = select.poll()
     poller.register(sock, event)
-    return bool(poller.poll(None if timeout is None else timeout * 1000))
+    return bool(poller.poll(timeout * 1000))
 
 
 def _shut_down(sock: socket.socket) -> None:
