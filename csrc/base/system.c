@@ -23,6 +23,11 @@ static void *or_abort(void *memory)
     return memory;
 }
 
+void *mesh_alloc(size_t bytes)
+{
+    return or_abort(malloc(bytes));
+}
+
 void *mesh_alloc_zeroed(size_t bytes)
 {
     return or_abort(calloc(1, bytes ? bytes : 1));

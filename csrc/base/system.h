@@ -39,6 +39,7 @@ static inline void mesh_count(_Atomic uint64_t *counter, int64_t change)
 /* These three are for small bookkeeping, where a failure could not be reported, and they abort when
  * memory is out. Anything whose size a caller or a peer chooses uses malloc and fails with an
  * error. */
+void *mesh_alloc(size_t bytes);
 void *mesh_alloc_zeroed(size_t bytes);
 void *mesh_alloc_copy(const void *source, size_t bytes);
 /* Reallocates the array with a larger capacity. The new items are not zeroed. */

@@ -16,20 +16,24 @@ _Static_assert(2 * SLICE_PIECES <= IOV_MAX, "a slice and its gaps must fit in on
 _Static_assert((int)SLICE_BYTES <= MESH_BOUNCE_SLICE_BYTES,
                "a slice must fit in the bounce buffer");
 
-struct copy_lane {
-    struct mesh_lane lane;
-    unsigned slot;
-    unsigned here_count, there_count;
+struct cma_call {
     struct iovec here[2 * SLICE_PIECES], there[SLICE_PIECES];
     char discarded[MESH_SHM_MOST_SIEVED + MESH_BOUNCE_STEP]; /* where the bytes of gaps go */
     struct mesh_bounce bounce;
 };
 
+struct copy_lane {
+    struct mesh_lane lane;
+    unsigned slot;
+    unsigned here_count, there_count;
+    struct cma_call *call; /* It is large and most lanes never use it, so it is made on demand. */
+};
+
 /* Copies by cross-memory attach, and returns 0 or an errno value. */
 static int copy_by_cma(struct copy_lane *self, pid_t pid, enum mesh_op op)
 {
-    struct iovec *here = self->here, *here_end = here + self->here_count;
-    struct iovec *there = self->there, *there_end = there + self->there_count;
+    struct iovec *here = self->call->here, *here_end = here + self->here_count;
+    struct iovec *there = self->call->there, *there_end = there + self->there_count;
     while (here < here_end) {
         ssize_t moved = (op == MESH_READ ? process_vm_readv : process_vm_writev)(
             pid, here, (size_t)(here_end - here), there, (size_t)(there_end - there), 0);
@@ -56,24 +60,28 @@ static void copy_mapped(enum mesh_op op, const struct mesh_piece *piece)
 static void add_unmapped(struct copy_lane *self, enum mesh_op op, const struct mesh_piece *piece,
                          bool follows)
 {
+    if (!self->call) {
+        self->call = mesh_alloc(sizeof *self->call);
+        memset(&self->call->bounce, 0, offsetof(struct mesh_bounce, reads));
+    }
     char *there =
         (char *)(uintptr_t)(mesh_shm_rkey_of(piece->pair)->address + piece->remote_offset);
-    struct iovec *last = self->there + self->there_count - follows;
+    struct iovec *last = self->call->there + self->there_count - follows;
     uintptr_t gap_start = follows ? (uintptr_t)last->iov_base + last->iov_len : 0;
     uint64_t gap = (uintptr_t)there - gap_start;
     if (follows && mesh_shm_sieves(op, piece->pair, piece->length, gap)) {
         /* At the same offset in a cache line, the copy is never a slow one (base/cpu_quirks.h). */
-        char *discarded =
-            self->discarded + (gap_start - (uintptr_t)self->discarded) % MESH_BOUNCE_STEP;
+        char *discarded = self->call->discarded +
+                          (gap_start - (uintptr_t)self->call->discarded) % MESH_BOUNCE_STEP;
         if (gap)
-            self->here[self->here_count++] = (struct iovec){discarded, gap};
+            self->call->here[self->here_count++] = (struct iovec){discarded, gap};
         last->iov_len += gap + piece->length;
     } else {
-        self->there[self->there_count++] = (struct iovec){there, piece->length};
+        self->call->there[self->there_count++] = (struct iovec){there, piece->length};
     }
-    char *here = mesh_bounce_place(&self->bounce, op == MESH_READ, mesh_piece_local(piece), there,
-                                   piece->length);
-    self->here[self->here_count++] = (struct iovec){here, piece->length};
+    char *here = mesh_bounce_place(&self->call->bounce, op == MESH_READ, mesh_piece_local(piece),
+                                   there, piece->length);
+    self->call->here[self->here_count++] = (struct iovec){here, piece->length};
 }
 
 static int copy_slice(struct copy_lane *self, pid_t pid, const struct mesh_slice *slice,
@@ -93,8 +101,10 @@ static int copy_slice(struct copy_lane *self, pid_t pid, const struct mesh_slice
             last = piece.pair;
         }
     }
+    if (!last)
+        return 0;
     int code = copy_by_cma(self, pid, op);
-    mesh_bounce_finish(&self->bounce, !code);
+    mesh_bounce_finish(&self->call->bounce, !code);
     return code;
 }
 
@@ -172,7 +182,10 @@ static void post(struct mesh_lane *lane)
 
 static void close_lane(struct mesh_lane *lane)
 {
-    free(((struct copy_lane *)lane)->bounce.bytes);
+    struct cma_call *call = ((struct copy_lane *)lane)->call;
+    if (call)
+        free(call->bounce.bytes);
+    free(call);
 }
 
 struct mesh_lane *mesh_shm_copy_lane(unsigned slot, bool posts)
