@@ -47,7 +47,8 @@ struct mesh_shm_trial {
 
 struct mesh_shm_link {
     struct mesh_link link;
-    int socket; /* It hangs up when the other end has closed its lanes, or has exited. */
+    int socket;   /* It hangs up when the other end has closed its lanes, or has exited. */
+    int listener; /* It is open only during the set-up. */
 
     /* Our guard and doorbells, by which the peer accesses our memory. */
     struct mesh_shm_guard *own_guard;

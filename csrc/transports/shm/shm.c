@@ -1,7 +1,6 @@
 #include "transports/shm/shm.h"
 
 #include <errno.h>
-#include <fcntl.h>
 #include <poll.h>
 #include <stdlib.h>
 #include <string.h>
@@ -77,6 +76,7 @@ static void close_link(struct mesh_link *base)
         shutdown(link->socket, SHUT_WR);
     if (link->liveness)
         munmap((void *)link->liveness, sizeof *link->liveness);
+    mesh_fd_close(&link->listener);
     mesh_fd_close(&link->own_guard_fd);
     mesh_fd_close(&link->arena);
     for (int end = 0; end < 2; end++) {
@@ -111,7 +111,7 @@ static void destroy_link(struct mesh_link *base)
     mesh_fd_close(&link->socket);
 }
 
-bool mesh_shm_link_new(struct mesh_peer *peer, struct mesh_shm_link **made,
+bool mesh_shm_link_new(struct mesh_peer *peer, const char *name, struct mesh_shm_link **made,
                        struct mesh_error *error)
 {
     static const struct mesh_transport shm = {
@@ -127,7 +127,7 @@ bool mesh_shm_link_new(struct mesh_peer *peer, struct mesh_shm_link **made,
         .destroy = destroy_link,
     };
     struct mesh_shm_link *link = *made = mesh_link_new(sizeof *link, &shm, peer);
-    link->socket = link->arena = -1;
+    link->socket = link->listener = link->arena = -1;
     for (int end = 0; end < 2; end++)
         link->own_doorbells[end] = link->doorbells[end] = -1;
 
@@ -139,7 +139,23 @@ bool mesh_shm_link_new(struct mesh_peer *peer, struct mesh_shm_link **made,
     if (getentropy(&link->own_guard->nonce, sizeof link->own_guard->nonce))
         return mesh_fail_call(error, MESH_TRANSPORT_UNAVAILABLE, "getentropy", errno);
     return (link->own_doorbells[0] = mesh_doorbell_open(error)) >= 0 &&
-           (link->own_doorbells[1] = mesh_doorbell_open(error)) >= 0;
+           (link->own_doorbells[1] = mesh_doorbell_open(error)) >= 0 &&
+           (link->listener = mesh_fds_listen(name, error)) >= 0;
+}
+
+bool mesh_shm_link_send(struct mesh_shm_link *link, const char *name, const char *token,
+                        int liveness, int arena, struct mesh_error *error)
+{
+    const int fds[MESH_SHM_FDS] = {
+        [MESH_SHM_GUARD] = link->own_guard_fd,
+        [MESH_SHM_CLIENT_DOORBELL] = link->own_doorbells[MESH_RING_CLIENT],
+        [MESH_SHM_SERVER_DOORBELL] = link->own_doorbells[MESH_RING_SERVER],
+        [MESH_SHM_LIVENESS] = liveness,
+        [MESH_SHM_ARENA] = arena,
+    };
+    link->socket = mesh_fds_send(name, token, fds, error);
+    mesh_fd_close(&link->own_guard_fd);
+    return link->socket >= 0;
 }
 
 /* Proves that both CMA calls work, and that `pid` is the process that owns the guard. */
@@ -155,12 +171,6 @@ static int probe_cma(pid_t pid, struct mesh_shm_guard *guard)
     if (seen != guard->nonce)
         return ESRCH;
     return process_vm_writev(pid, &here, 1, &there, 1, 0) < 0 ? errno : 0;
-}
-
-static bool keep(int *kept, int fd, struct mesh_error *error)
-{
-    *kept = mesh_fd_own(fcntl(fd, F_DUPFD_CLOEXEC, 0));
-    return *kept >= 0 || mesh_fail_call(error, MESH_TRANSPORT_UNAVAILABLE, "dup", errno);
 }
 
 static void add_copy_lanes(struct mesh_link *link)
@@ -208,17 +218,29 @@ static bool add_ring_lanes(struct mesh_shm_link *link, struct mesh_error *error)
     return server;
 }
 
-bool mesh_shm_link_join(struct mesh_shm_link *link, int socket, const int fds[MESH_SHM_FDS],
-                        pid_t pid, int *probe_error, struct mesh_error *error)
+bool mesh_shm_link_join(struct mesh_shm_link *link, const char *token, bool is_dialler,
+                        int *probe_error, struct mesh_error *error)
 {
-    mesh_fd_close(&link->own_guard_fd); /* The peer has its own copy by now. */
-    if (!keep(&link->socket, socket, error) || !keep(&link->arena, fds[MESH_SHM_ARENA], error) ||
-        !keep(&link->doorbells[MESH_RING_CLIENT], fds[MESH_SHM_CLIENT_DOORBELL], error) ||
-        !keep(&link->doorbells[MESH_RING_SERVER], fds[MESH_SHM_SERVER_DOORBELL], error) ||
-        !(link->guard =
-              mesh_shared_map(fds[MESH_SHM_GUARD], 0, sizeof *link->guard, true, error)) ||
-        !(link->liveness =
-              mesh_shared_map(fds[MESH_SHM_LIVENESS], 0, sizeof *link->liveness, false, error)))
+    int fds[MESH_SHM_FDS];
+    pid_t pid;
+    int accepted = mesh_fds_receive(link->listener, token, fds, &pid, error);
+    mesh_fd_close(&link->listener);
+    if (accepted < 0)
+        return false;
+    /* Of the two connections, both ends keep the one that the dialler made. */
+    mesh_fd_close(is_dialler ? &accepted : &link->socket);
+    if (!is_dialler)
+        link->socket = accepted;
+    link->arena = fds[MESH_SHM_ARENA];
+    link->doorbells[MESH_RING_CLIENT] = fds[MESH_SHM_CLIENT_DOORBELL];
+    link->doorbells[MESH_RING_SERVER] = fds[MESH_SHM_SERVER_DOORBELL];
+    link->guard = mesh_shared_map(fds[MESH_SHM_GUARD], 0, sizeof *link->guard, true, error);
+    if (link->guard)
+        link->liveness =
+            mesh_shared_map(fds[MESH_SHM_LIVENESS], 0, sizeof *link->liveness, false, error);
+    mesh_fd_close(&fds[MESH_SHM_GUARD]);
+    mesh_fd_close(&fds[MESH_SHM_LIVENESS]);
+    if (!link->liveness)
         return false;
     *probe_error = probe_cma(pid, link->guard);
     link->pid = *probe_error ? 0 : pid;

@@ -9,24 +9,21 @@
  * GPU memory takes the ring unless gpu.h can copy it. */
 #pragma once
 
+#include "transports/shm/fd_passing.h"
 #include "transports/shm/link.h"
 
-/* The descriptors that each end sends the other over their Unix socket. */
-enum {
-    MESH_SHM_GUARD,
-    MESH_SHM_CLIENT_DOORBELL,
-    MESH_SHM_SERVER_DOORBELL,
-    MESH_SHM_LIVENESS,
-    MESH_SHM_ARENA,
-    MESH_SHM_FDS,
-};
+/* A link is set up in three steps, which are those of fd_passing.h. */
 
-/* Sets `*link` even on failure, and the caller must then close it. */
-bool mesh_shm_link_new(struct mesh_peer *peer, struct mesh_shm_link **link,
+/* Makes the link and listens under `name`. It sets `*link` even on failure, and the caller must
+ * then close it. */
+bool mesh_shm_link_new(struct mesh_peer *peer, const char *name, struct mesh_shm_link **link,
                        struct mesh_error *error);
 
-/* Adds the lanes, and keeps duplicates of the descriptors. `pid` is the peer's as seen from here,
- * or 0. If the test of CMA fails, the link does without it, and `*probe_error` is the errno
- * value. */
-bool mesh_shm_link_join(struct mesh_shm_link *link, int socket, const int fds[MESH_SHM_FDS],
-                        pid_t pid, int *probe_error, struct mesh_error *error);
+/* Sends the link's descriptors, and the agent's two, to the peer that listens under `name`. */
+bool mesh_shm_link_send(struct mesh_shm_link *link, const char *name, const char *token,
+                        int liveness, int arena, struct mesh_error *error);
+
+/* Receives the peer's descriptors and adds the lanes. If the test of CMA fails, the link does
+ * without it, and `*probe_error` is the errno value. */
+bool mesh_shm_link_join(struct mesh_shm_link *link, const char *token, bool is_dialler,
+                        int *probe_error, struct mesh_error *error);
