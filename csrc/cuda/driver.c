@@ -2,6 +2,7 @@
 
 #include <dlfcn.h>
 #include <inttypes.h>
+#include <link.h>
 #include <string.h>
 
 #define LIBRARY "libcuda.so.1"
@@ -59,13 +60,35 @@ bool mesh_cuda_load(struct mesh_error *error)
     return ok;
 }
 
+static int count_loads(struct dl_phdr_info *info, size_t size, void *loads)
+{
+    (void)size;
+    *(unsigned long long *)loads = info->dlpi_adds;
+    return 1;
+}
+
+/* Looking for a library that is not loaded searches the file system, so it is done again only after
+ * the process has loaded something. */
+static void *open_if_loaded(void)
+{
+    static _Atomic unsigned long long absent_at;
+    unsigned long long loads = 0;
+    dl_iterate_phdr(count_loads, &loads);
+    if (loads == atomic_load(&absent_at))
+        return NULL;
+    void *library = dlopen(LIBRARY, RTLD_NOW | RTLD_NOLOAD);
+    if (!library)
+        atomic_store(&absent_at, loads);
+    return library;
+}
+
 bool mesh_cuda_is_in_process(void)
 {
     if (atomic_load(&is_loaded))
         return true;
     /* Importing torch loads the library. Only a driver that has been started can own memory, and
      * starting it here would spoil CUDA for a child that the program forks later. */
-    void *library = dlopen(LIBRARY, RTLD_NOW | RTLD_NOLOAD);
+    void *library = open_if_loaded();
     if (!library)
         return false;
     cu_enum (*count_devices)(int *) = dlsym(library, "cuDeviceGetCount");
