@@ -3,6 +3,7 @@
 `help()` and docs/api.md give the whole documentation of the public classes.
 """
 
+import socket
 import weakref
 from collections.abc import Callable, Generator
 from typing import Any, NamedTuple, final
@@ -38,10 +39,10 @@ def extremes(indexes: object, /) -> tuple[int, int]:
 def view_memory(address: int, length: int, /) -> memoryview: ...
 def copy_ranges(targets: bytes, sources: bytes, lengths: bytes, /) -> None: ...
 def punch_hole(fd: int, offset: int, length: int, /) -> None: ...
-def send_now(fd: int, data: bytes, /) -> int:
+def send_now(sock: socket.socket, data: bytes, /) -> int:
     """Send what fits, and return how many bytes that is. It keeps the GIL."""
 
-def receive_now(fd: int, most: int, /) -> bytes:
+def receive_now(sock: socket.socket, most: int, /) -> bytes:
     """Return what has arrived, if anything. The end of the stream is a ConnectionResetError."""
 
 def hold(keeper: object, guard: object = None, /) -> Hold: ...

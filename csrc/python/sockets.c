@@ -8,25 +8,31 @@ static PyObject *raise_socket_error(ssize_t result)
     return PyErr_SetFromErrno(PyExc_OSError);
 }
 
-/* Arguments: fd, bytes. */
+/* The descriptor is read under the GIL, so another thread cannot close it before the call. */
+static int to_descriptor(PyObject *socket, void *fd)
+{
+    return (*(int *)fd = PyObject_AsFileDescriptor(socket)) >= 0;
+}
+
+/* Arguments: socket, bytes. */
 static PyObject *send_now(PyObject *module, PyObject *arguments)
 {
     int fd;
     char *bytes;
     Py_ssize_t length;
-    if (!PyArg_ParseTuple(arguments, "iy#", &fd, &bytes, &length))
+    if (!PyArg_ParseTuple(arguments, "O&y#", to_descriptor, &fd, &bytes, &length))
         return NULL;
     ssize_t sent = mesh_socket_send(fd, &(struct iovec){bytes, (size_t)length}, 1, 0);
     return sent < 0 ? raise_socket_error(sent) : PyLong_FromSsize_t(sent);
 }
 
-/* Arguments: fd, the most bytes to take. */
+/* Arguments: socket, the most bytes to take. */
 static PyObject *receive_now(PyObject *module, PyObject *arguments)
 {
     int fd;
     unsigned most;
     char bytes[4096];
-    if (!PyArg_ParseTuple(arguments, "iI", &fd, &most))
+    if (!PyArg_ParseTuple(arguments, "O&I", to_descriptor, &fd, &most))
         return NULL;
     struct iovec room = {bytes, most < sizeof bytes ? most : sizeof bytes};
     ssize_t got = mesh_socket_receive(fd, &room, 1);

@@ -424,7 +424,8 @@ class PeerAgent:
             >>> list(agent.get_connections())
             ['prefill']
         """
-        found = map(self.query_connection, self._live().link_manager.reconcilers.copy())
+        manager = self._live().link_manager
+        found = map(self.query_connection, [*manager.declaring.copy(), *manager.reconcilers.copy()])
         return {each.peer_alias: {each.peer_alias: each} for each in found if each}
 
     def disconnect(self, peer: str) -> None:

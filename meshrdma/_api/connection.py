@@ -55,6 +55,8 @@ class Connection:
         if self._link() is not None:
             return "connected"
         manager = self._runtime.link_manager
+        if self._alias in manager.declaring:
+            return "connecting"
         reconciler, contact = (
             manager.reconcilers.get(self._alias),
             manager.contacts.get(self._alias),
@@ -185,5 +187,5 @@ def connect(
             f"{alias!r} is neither a contact nor the alias of a peer that this agent knows; "
             "a direct agent needs the peer's `contact`"
         )
-    event_loop.run_soon(lambda: manager.declare(alias, spec))
+    manager.declare_soon(alias, spec)
     return Connection(runtime, alias)

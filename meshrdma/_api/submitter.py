@@ -145,7 +145,7 @@ class Submitter:
                     raise
                 raise TransferTimeout(if_late) from None
 
-        return self._runtime.event_loop.call(limited())
+        return self._runtime.event_loop.call(work() if deadline is None else limited())
 
     def known(self, alias: str, names: list[str]) -> tuple[dict[str, RemoteRegion], list[str]]:
         """Return the handles that are cached, and the names that the peer must be asked for."""

@@ -5,12 +5,12 @@ import contextlib
 import functools
 import logging
 import queue
-import selectors
 import threading
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
 from meshrdma._base import fork_safety
+from meshrdma._base.selector_loop import SelectorLoop
 from meshrdma._base.threads import check_may_wait, own_work, role, start_thread
 from meshrdma._errors import MeshError
 
@@ -31,13 +31,12 @@ class EventLoop:
     """
 
     def __init__(self) -> None:
-        self._selector = selectors.EpollSelector()
-        self.loop = asyncio.SelectorEventLoop(self._selector)
+        self.loop = SelectorLoop()
         self._tasks: set[asyncio.Task[Any]] = set()
         # This work has not begun. Whichever thread pops an entry must start it or report an error.
         self._submitted: dict[Callable[[Report], object], Report] = {}
         self._stopped = False
-        fork_safety.shield_all(self._descriptors)
+        fork_safety.shield_all(self.loop.descriptors)
         self._thread = start_thread("mesh-event-loop", own_work()(self.loop.run_forever))
 
     @property
@@ -100,18 +99,14 @@ class EventLoop:
             else:
                 report(task.result(), None)
 
-        task = self._track(work)
-        task.add_done_callback(report_outcome)
-        return task
+        return self._track(work, report_outcome)
 
     def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         """Run `work` in the background. Only the loop's thread may call this.
 
         `work` must handle the errors that it expects. Any other error is logged.
         """
-        task = self._track(work)
-        task.add_done_callback(_log_failure)
-        return task
+        return self._track(work, _log_failure)
 
     async def offload(self, function: Callable[[], T]) -> T:
         """Run a blocking call on a new worker thread, and await its result on the loop.
@@ -148,7 +143,7 @@ class EventLoop:
     def stop(self) -> None:
         """Cancel every task, and end the thread."""
         self._stopped = True
-        self.loop.call_soon_threadsafe(lambda: self.loop.create_task(self._cancel_tasks_and_stop()))
+        self.post(lambda: self.loop.create_task(self._cancel_tasks_and_stop()))
         self._thread.join()
         self.loop.close()
         for start in self._submitted.copy():
@@ -175,10 +170,16 @@ class EventLoop:
         finally:
             del error  # The traceback refers to this frame, and the cycle could keep tensors alive.
 
-    def _track(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+    def _track(
+        self, work: Coroutine[Any, Any, T], on_done: Callable[[asyncio.Task[T]], None]
+    ) -> asyncio.Task[T]:
+        def finish(task: asyncio.Task[T]) -> None:
+            self._tasks.discard(task)
+            on_done(task)
+
         task = self.loop.create_task(work)
         self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+        task.add_done_callback(finish)
         return task
 
     async def _cancel_tasks_and_stop(self) -> None:
@@ -187,9 +188,6 @@ class EventLoop:
                 task.cancel()
             await asyncio.wait(self._tasks)
         self.loop.stop()
-
-    def _descriptors(self) -> list[int]:
-        return [] if self.loop.is_closed() else [self._selector.fileno()]
 
 
 async def uninterrupted(work: Coroutine[Any, Any, T]) -> T:

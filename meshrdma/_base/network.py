@@ -1,7 +1,10 @@
 """Finds the address that an agent listens on and advertises, and the interface that has it."""
 
+import errno
+import fcntl
 import ipaddress
 import socket
+import struct
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -12,6 +15,8 @@ from meshrdma._errors import ControlPlaneError
 
 LOOPBACK = "127.0.0.1"
 _ROUTES = Path("/proc/net/route")
+_SIOCGIFMTU = 0x8921
+_MTU_REQUEST = struct.Struct("16si20x")  # struct ifreq: the name, and then the MTU
 
 
 def outward_address() -> str:
@@ -109,12 +114,23 @@ def interface_with(address: str) -> str | None:
 
 def describe_interface(name: str) -> Nic:
     """Describe the interface that tcp uses, in the same form as an RDMA NIC."""
-    stats = psutil.net_if_stats().get(name)
     port = Port(
         port=1,
         link_type="Loopback" if name == "lo" else "Ethernet",
         state="ACTIVE",  # It must be, since the agent's address is on it.
-        mtu=stats.mtu if stats else None,
+        mtu=_mtu_of(name),
         netdev=name,
     )
     return Nic(name=name, kind="tcp", health="AVAILABLE", ports=[port])
+
+
+def _mtu_of(name: str) -> int | None:
+    """Ask about one interface. psutil would ask about each, and a Kubernetes node has hundreds."""
+    try:
+        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sock:
+            reply = fcntl.ioctl(sock, _SIOCGIFMTU, _MTU_REQUEST.pack(name.encode(), 0))
+    except OSError as error:
+        if error.errno != errno.ENODEV:
+            raise
+        return None
+    return int(_MTU_REQUEST.unpack(reply)[1])

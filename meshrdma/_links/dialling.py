@@ -44,7 +44,10 @@ async def connect(context: Context, record: Record) -> SetupSocket:
         found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
         return [(family, address) for family, _, _, _, address in found]
 
-    addresses = resolve() if is_numeric(host) else await context.event_loop.offload(resolve)
+    if not is_numeric(host):
+        addresses = await context.event_loop.offload(resolve)
+    else:  # An IPv6 address may name a zone, which only the resolver reads.
+        addresses = resolve() if ":" in host else [(socket.AF_INET, (host, port))]
     failures = []
     for family, address in addresses:
         try:

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable, Sequence
 
+from ctrlplane._schema.limits import MAX_SPECS
 from ctrlplane._schema.models import AgentRecord, ConnectionSpec, WatchBatch
 from meshrdma import _core
 from meshrdma._errors import MeshError, PeerUnavailable
@@ -27,13 +28,16 @@ _LOOKUP_TRIES = 4
 class LinkManager:
     """Connects the parts of this folder, and takes requests by alias.
 
-    Only the event loop thread may use it, though any thread may call `busy_at` and
-    `declared_alias`, and may read `contacts`, `reconcilers` and `reports`.
+    Only the event loop thread may use it, though any thread may call `busy_at`,
+    `declare_soon` and `declared_alias`, and may read `contacts`, `declaring`, `reconcilers` and
+    `reports`.
     """
 
     def __init__(self, context: Context, callbacks: Callbacks) -> None:
         self._context = context
         self._declared_at = 0.0
+        # These aliases are declared, but have no reconciler yet. Read this before `reconcilers`.
+        self.declaring: set[str] = set()
         self._table, self._links = ReconcilerTable(context, self), OpenLinks(context)
         self.reconcilers, self.reports = self._table.by_alias, self._table.reports
         self.link_for_use, self.contacts = self._table.link_for_use, self._table.contacts
@@ -61,10 +65,31 @@ class LinkManager:
                 reconciler.observe(view.record, view.spec)
         self.peer_events.observe(batch)
 
+    def declare_soon(self, alias: str, spec: ConnectionSpec) -> None:
+        """Declare a connection, and wait for the event loop only if the caller could tell.
+
+        A first declaration cannot fail, or change a link. Not waiting for it lets the program's
+        next declarations share its request to the control plane.
+        """
+        event_loop = self._context.event_loop
+        is_known = alias in self.reconcilers or self.contacts.get(alias) is not None
+        if is_known or len(self.declaring) + len(self.reconcilers) >= MAX_SPECS // 2:
+            event_loop.run_soon(lambda: self.declare(alias, spec))
+        else:
+            self.declaring.add(alias)
+            event_loop.post(self._declare_first, alias, spec)
+
+    def _declare_first(self, alias: str, spec: ConnectionSpec) -> None:
+        if self._table.closed_by is None:
+            self._context.registry.listing.publish()  # The regions can share the spec's request.
+            self.declare(alias, spec)
+        self.declaring.discard(alias)
+
     def declare(self, alias: str, spec: ConnectionSpec) -> None:
         last, self._declared_at = self._declared_at, time.monotonic()
         with self._table.using(alias) as reconciler:
-            reconciler.is_in_burst = self._declared_at - last < BURST_TIME
+            is_soon_after = self._declared_at - last < BURST_TIME
+            reconciler.is_in_burst = is_soon_after or len(self.declaring) > 1
             reconciler.declare(spec)
             reconciler.use_contact()
 

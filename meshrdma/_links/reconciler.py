@@ -68,7 +68,7 @@ class Reconciler:
         self.disconnected_run: str | None = None  # its run when the program disconnected it
         self.peer: Peer | None = None  # the latest run that has completed a handshake
         self.has_linked = False
-        self.is_in_burst = False  # It was declared just after another connection.
+        self.is_in_burst = False  # It was declared together with another connection.
         self.was_known = False  # An earlier reconciler for this alias had a link.
         self.link: Link | None = None  # the attached link, which may just have failed
         self.error: MeshError | None = None  # why the last attempt or link failed

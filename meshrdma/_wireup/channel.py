@@ -4,7 +4,9 @@ A channel never reads ahead, so the C data plane can take its socket over at any
 """
 
 import asyncio
+import errno
 import functools
+import os
 import socket
 import struct
 from typing import Any, Self
@@ -18,6 +20,7 @@ from meshrdma._wireup.protocol import MAGIC, PROTOCOL_VERSION, PeerGone
 
 _HEADER = struct.Struct("<4sHI")  # magic, protocol version, length of the body
 _MAX_MESSAGE = 256 * 2**10
+_ESTABLISHED = b"\x01"  # TCP_INFO begins with the state of the connection.
 
 
 class SetupSocket:
@@ -32,15 +35,15 @@ class SetupSocket:
         self._loop = asyncio.get_running_loop()
         self._readable: asyncio.Future[bool] | None = None  # what a pending receive waits for
         self._is_watched = False
-        sock.setblocking(False)
+        if sock.getblocking():
+            sock.setblocking(False)
 
     @classmethod
     async def connect(cls, family: int, address: Any, timeout: float) -> Self:
         """Open a TCP connection to an agent's port. Every dialled TCP socket is opened here."""
-        channel = cls(socket.socket(family, socket.SOCK_STREAM), timeout)
+        channel = cls(socket.socket(family, socket.SOCK_STREAM | socket.SOCK_NONBLOCK), timeout)
         try:
-            async with asyncio.timeout(timeout):
-                await channel._loop.sock_connect(channel.socket, address)
+            await channel._connect(address)
         except BaseException:
             channel.close()
             raise
@@ -49,7 +52,7 @@ class SetupSocket:
     async def send(self, message: object) -> None:
         body = msgspec.msgpack.encode(message)
         unsent = _HEADER.pack(MAGIC, PROTOCOL_VERSION, len(body)) + body
-        if unsent := unsent[_core.send_now(self.socket.fileno(), unsent) :]:
+        if unsent := unsent[_core.send_now(self.socket, unsent) :]:
             async with asyncio.timeout(self.timeout):
                 await self._loop.sock_sendall(self.socket, unsent)
 
@@ -78,11 +81,27 @@ class SetupSocket:
         self._stop_watching()
         self.socket.close()
 
+    async def _connect(self, address: Any) -> None:
+        sock = self.socket
+        if (code := sock.connect_ex(address)) == errno.EINPROGRESS:
+            # Within one host the connection is made by now, and there is nothing to wait for.
+            if sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 1) != _ESTABLISHED:
+                is_writable = asyncio.Event()
+                self._loop.add_writer(sock.fileno(), is_writable.set)
+                try:
+                    async with asyncio.timeout(self.timeout):
+                        await is_writable.wait()
+                finally:
+                    self._loop.remove_writer(sock.fileno())
+            code = sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+        if code:
+            raise OSError(code, os.strerror(code))
+
     async def _read(self, length: int, deadline: float) -> bytes:
         data = b""
         while len(data) < length:
             try:
-                more = _core.receive_now(self.socket.fileno(), length - len(data))
+                more = _core.receive_now(self.socket, length - len(data))
             except ConnectionResetError:
                 raise ConnectionResetError("it closed the connection") from None
             if not more:

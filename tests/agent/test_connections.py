@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from meshrdma import PeerUnavailable
+from meshrdma._testing import Hooks
 from tests.agent.support import check_reads, closed_port, fetch
 from tests.support.mesh import Mesh
 from tests.support.waiting import DEADLINE, eventually
@@ -32,6 +33,19 @@ def test_one_side_asking_connects_both(mesh):
     reverse = eventually(lambda: asked.query_connection("asker")).wait(DEADLINE)
     assert reverse.transport == connection.transport == mesh.transport
     check_reads(asked, asker)
+
+
+def test_a_first_declaration_is_seen_before_the_event_loop_has_taken_it(mesh):
+    asker, asked, may_go_on = mesh.agent(), mesh.agent("asked"), threading.Event()
+    Hooks(asker).post_to_event_loop(lambda: may_go_on.wait(DEADLINE))
+    connection = asker.connect_to("asked")
+    assert connection.state == "connecting"
+    assert asker.get_connections() == {"asked": {"asked": connection}}
+    assert "asked" not in Hooks(asker).peers()
+    may_go_on.set()
+    check_reads(asker, asked)
+    asker.disconnect("asked")
+    assert connection.state == "disconnected"
 
 
 def test_both_sides_may_ask_at_once_again_and_again(mesh):

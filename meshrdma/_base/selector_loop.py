@@ -1,0 +1,44 @@
+"""An asyncio loop that releases the GIL less often than the standard one.
+
+A thread that releases the GIL beside a busy thread may wait 5 ms to get it back.
+"""
+
+import asyncio
+import contextlib
+import selectors
+import socket
+import time
+
+from meshrdma import _core
+
+_SELECT_SPACING = 0.001
+
+
+class SelectorLoop(asyncio.SelectorEventLoop):
+    _csock: socket.socket | None  # asyncio's end of the socket pair that wakes the loop
+
+    def __init__(self) -> None:
+        self._epoll = _Selector()
+        super().__init__(self._epoll)
+
+    def descriptors(self) -> list[int]:
+        return [] if self.is_closed() else [self._epoll.fileno()]
+
+    def _write_to_self(self) -> None:
+        """Wake the loop but keep the GIL, so that what a thread posts in a row runs in one turn."""
+        if (sock := self._csock) is not None:
+            with contextlib.suppress(ValueError, ConnectionError):  # The loop is being closed.
+                _core.send_now(sock, b"\0")
+
+
+class _Selector(selectors.EpollSelector):
+    """Spaces out the polls that asyncio makes while it still has callbacks to run."""
+
+    _selected_at = 0.0
+
+    def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
+        if timeout == 0 and time.monotonic() - self._selected_at < _SELECT_SPACING:
+            return []
+        ready = super().select(timeout)
+        self._selected_at = time.monotonic()
+        return ready
