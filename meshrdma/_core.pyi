@@ -42,6 +42,7 @@ def punch_hole(fd: int, offset: int, length: int, /) -> None: ...
 def send_now(sock: socket.socket, data: bytes, /) -> int:
     """Send what fits, and return how many bytes that is. It keeps the GIL."""
 
+def is_readable(sock: socket.socket, /) -> bool: ...
 def receive_now(sock: socket.socket, most: int, /) -> bytes:
     """Return what has arrived, if anything. The end of the stream is a ConnectionResetError."""
 

@@ -73,10 +73,6 @@ class Hooks:
 
         return self._runtime.event_loop.run(forge)
 
-    def new_peer(self, alias: str) -> _core.Peer:
-        """Return a peer that no reconciler knows, for a link that the test sets up by hand."""
-        return self._runtime.engine.new_peer(alias)
-
     def fail_receives(self, error: MeshError) -> None:
         self._runtime.engine.fail_receives(None, error)
 

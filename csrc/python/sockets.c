@@ -1,5 +1,7 @@
 #include "python/sockets.h"
 
+#include <poll.h>
+
 #include "base/socket.h"
 
 static PyObject *raise_socket_error(ssize_t result)
@@ -39,8 +41,17 @@ static PyObject *receive_now(PyObject *module, PyObject *arguments)
     return got < 0 ? raise_socket_error(got) : PyBytes_FromStringAndSize(bytes, got);
 }
 
+static PyObject *is_readable(PyObject *module, PyObject *socket)
+{
+    struct pollfd wanted = {.events = POLLIN};
+    if (!to_descriptor(socket, &wanted.fd))
+        return NULL;
+    return PyBool_FromLong(poll(&wanted, 1, 0) == 1);
+}
+
 PyMethodDef socket_functions[] = {
     MESH_METHOD("send_now", send_now, METH_VARARGS),
     MESH_METHOD("receive_now", receive_now, METH_VARARGS),
+    MESH_METHOD("is_readable", is_readable, METH_O),
     {0},
 };

@@ -12,8 +12,9 @@ from meshrdma._errors import PeerUnavailable
 from meshrdma._links.context import Context
 from meshrdma._links.link import Link
 from meshrdma._links.peer import Peer
+from meshrdma._wireup import same_host
 from meshrdma._wireup.auth import Handshake
-from meshrdma._wireup.channel import SetupSocket, set_no_delay
+from meshrdma._wireup.channel import SetupSocket
 from meshrdma._wireup.contacts import Record
 from meshrdma._wireup.negotiation import Setup
 from meshrdma._wireup.protocol import LinkRequest, PeerGone, Welcome
@@ -36,8 +37,11 @@ def make_request(
     return LinkRequest(dial_count, timeout, interface, spec, params, unusable, current_transport)
 
 
-async def connect(context: Context, record: Record) -> SetupSocket:
+async def connect(context: Context, record: Record, spec: ConnectionSpec) -> SetupSocket:
     """Open a control socket to the agent that `record` describes. It is not yet authenticated."""
+    may_be_local = spec.transport in (None, "local") and not context.transports.why_not("local")
+    if may_be_local and (sock := same_host.connect(record.run)) is not None:
+        return SetupSocket(sock, _step_timeout(context))
     host, port = record.contact.address, record.contact.port
 
     def resolve() -> list[tuple[int, object]]:
@@ -56,7 +60,6 @@ async def connect(context: Context, record: Record) -> SetupSocket:
             failures.append(error)
         else:
             channel.timeout = _step_timeout(context)
-            set_no_delay(channel.socket)
             return channel
     if all(isinstance(error, ConnectionRefusedError) for error in failures):
         raise PeerGone(f"nothing listens at {host} port {port}; its process has probably exited")

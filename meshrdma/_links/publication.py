@@ -49,7 +49,7 @@ async def answer(context: Context, handshake: Handshake) -> None:
 
 async def _dial(context: Context, record: AgentRecord) -> None:
     request = dialling.make_request(context, ConnectionSpec())
-    with contextlib.closing(await dialling.connect(context, record)) as channel:
+    with contextlib.closing(await dialling.connect(context, record, request.spec)) as channel:
         await auth.authenticate_as_dialler(
             channel, context.identity, record, structs.replace(request, asks_to_publish=True)
         )

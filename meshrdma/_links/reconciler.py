@@ -420,10 +420,10 @@ class Reconciler:
 
     async def _dial(self, record: Record) -> None:
         self._dial_count += 1
-        channel = await dialling.connect(self.context, record)
+        request = self._request()
+        channel = await dialling.connect(self.context, record, request.spec)
         try:
             self._is_handshaking = True
-            request = self._request()
             handshake = await auth.authenticate_as_dialler(
                 channel, self.context.identity, record, request
             )

@@ -72,7 +72,7 @@ async def _dial_trial(context: Context, link: Link, record: Record) -> bool:
     """Return whether a new link would be better than `link`."""
     request = dialling.make_request(context, link.spec, current_transport=link.choice.transport)
     try:
-        with contextlib.closing(await dialling.connect(context, record)) as channel:
+        with contextlib.closing(await dialling.connect(context, record, link.spec)) as channel:
             handshake = await auth.authenticate_as_dialler(
                 channel, context.identity, record, request
             )

@@ -229,6 +229,8 @@ class Runtime:
         contact = Contact(address, port, secrets.token_hex(32))
         host, run = Host(address, socket.gethostname()), secrets.token_hex(16)
         nics, usable = self.nics(), self.transports.usable()
+        if "local" in usable:
+            listener.listen_on_same_host(run)
         record = AgentRecord(
             alias, run, settings.labels, host, nics, usable, contact, capabilities()
         )

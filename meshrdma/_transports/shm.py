@@ -1,8 +1,8 @@
 """Sets up the shared-memory transport, which users know as "local".
 
-The two ends swap file descriptors over a Unix socket. That they can do so proves that they share a
-kernel and a user. Where process_vm_readv is forbidden, nothing is done to allow it: a shared ring
-carries those bytes instead.
+The two ends swap file descriptors over a Unix control socket, which proves that they share a kernel
+and a user (`_wireup/same_host.py`). Where process_vm_readv is forbidden, nothing is done to allow
+it: a shared ring carries those bytes instead.
 """
 
 import os
@@ -47,21 +47,17 @@ class ShmTransport(Transport):
             raise setup.decline("the two are in different network namespaces")
         if mine.user != theirs.user:
             raise setup.decline("the two run as different users")
+        if not setup.handshake.channel.is_same_host:
+            raise setup.decline("the two cannot reach each other over a Unix socket")
 
         self._liveness = self._liveness or _shm.LivenessFutex()
-        handshake, ends = setup.handshake, ("dialler", "acceptor")
-        here, there = ends if handshake.is_dialler else reversed(ends)
-        name = f"meshrdma-{handshake.lane_token('unix socket').hex()[:32]}"
-        token = handshake.lane_token("descriptors")
-        link = _shm.open_link(setup.peer, f"{name}-{here}")
+        shared = self._liveness.fileno(), self._arena.fileno()
+        link = _shm.open_link(setup.peer)
         try:
-            # Each exchange proves that the other end has done its part, so no socket call blocks.
-            await setup.exchange()
-            _shm.send_descriptors(
-                link, f"{name}-{there}", token, self._liveness.fileno(), self._arena.fileno()
+            probe_error = await setup.exchange_descriptors(
+                lambda fd, message: _shm.send_descriptors(link, fd, message, *shared),
+                lambda fd: _shm.join_link(link, fd),
             )
-            await setup.exchange()
-            probe_error = _shm.join_link(link, token, handshake.is_dialler)
         except BaseException:
             link.close("its set-up failed", "")
             raise

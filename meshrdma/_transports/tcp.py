@@ -10,7 +10,7 @@ import contextlib
 
 from meshrdma._transports import _tcp
 from meshrdma._transports.base import Transport, TransportContext
-from meshrdma._wireup.channel import SetupSocket, set_no_delay
+from meshrdma._wireup.channel import SetupSocket
 from meshrdma._wireup.negotiation import BuiltLink, Setup
 from meshrdma._wireup.protocol import LaneHello
 
@@ -45,14 +45,14 @@ async def _dial_all(
     setup: Setup, lane_tokens: list[bytes], sockets: contextlib.ExitStack
 ) -> list[SetupSocket]:
     control = setup.handshake.channel
-    await setup.exchange()  # After this, the acceptor is expecting the lane tokens.
+    # After this, the acceptor is expecting the lane tokens.
+    family, address = await setup.exchange(None, tuple[int, tuple[str | int, ...]])
+    if not control.is_same_host:  # Seen from another host, the listener's address may differ.
+        family, address = control.socket.family, control.socket.getpeername()
     channels = []
     for lane_token in lane_tokens:
-        channel = await SetupSocket.connect(
-            control.socket.family, control.socket.getpeername(), control.timeout
-        )
+        channel = await SetupSocket.connect(family, address, control.timeout)
         sockets.callback(channel.close)
-        set_no_delay(channel.socket)
         await channel.send(LaneHello(lane_token))
         channels.append(channel)
     await setup.exchange()
@@ -65,7 +65,7 @@ async def _accept_all(
     arrivals = [
         sockets.enter_context(setup.listener.expecting(lane_token)) for lane_token in lane_tokens
     ]
-    await setup.exchange()
+    await setup.exchange(setup.listener.bound_to)
     await setup.exchange()  # After this, the dialler has sent every lane token.
     async with asyncio.timeout(setup.handshake.channel.timeout):
         return [await arrival for arrival in arrivals]

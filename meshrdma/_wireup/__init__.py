@@ -1,4 +1,4 @@
-"""Turns a TCP socket into a link's authenticated control socket, and negotiates over it.
+"""Turns a socket into a link's authenticated control socket, and negotiates over it.
 
 Every TCP socket between two agents passes through these steps. They are where TLS would go.
 
@@ -9,6 +9,8 @@ Every TCP socket between two agents passes through these steps. They are where T
    `_transports/tcp.py` opens them to the same port, and hands their descriptors to C.
 4. `_links/dialling.py` drives these steps, and its `start_link` hands the control socket's
    descriptor to C. From then on csrc/link/control.c does all the reading and writing.
+
+Two agents of one user on one host make the same handshake over a Unix socket (`same_host`).
 
 Nothing is encrypted, and the bytes that follow the handshake are not signed.
 """

@@ -37,6 +37,7 @@ class SetupSocket:
         self._is_watched = False
         if sock.getblocking():
             sock.setblocking(False)
+        self.is_same_host = sock.family == socket.AF_UNIX  # See same_host.py.
 
     @classmethod
     async def connect(cls, family: int, address: Any, timeout: float) -> Self:
@@ -44,14 +45,14 @@ class SetupSocket:
         channel = cls(socket.socket(family, socket.SOCK_STREAM | socket.SOCK_NONBLOCK), timeout)
         try:
             await channel._connect(address)
+            set_no_delay(channel.socket)
         except BaseException:
             channel.close()
             raise
         return channel
 
     async def send(self, message: object) -> None:
-        body = msgspec.msgpack.encode(message)
-        unsent = _HEADER.pack(MAGIC, PROTOCOL_VERSION, len(body)) + body
+        unsent = encode(message)
         if unsent := unsent[_core.send_now(self.socket, unsent) :]:
             async with asyncio.timeout(self.timeout):
                 await self._loop.sock_sendall(self.socket, unsent)
@@ -70,6 +71,12 @@ class SetupSocket:
         if length > _MAX_MESSAGE:
             raise PeerUnavailable(f"it sent {length} bytes; the limit is {_MAX_MESSAGE}")
         return decode(await self._read(length, deadline), expected)
+
+    async def until_readable(self) -> None:
+        """Wait until a message has begun to arrive, or the peer has closed the socket."""
+        deadline = self._loop.time() + self.timeout
+        while not _core.is_readable(self.socket):
+            await self._until_readable(deadline)
 
     def detach(self) -> int:
         """Give up the descriptor, which the caller then owns. No send or receive may be pending."""
@@ -134,6 +141,11 @@ class SetupSocket:
         if self._is_watched:
             self._is_watched = False
             self._loop.remove_reader(self.socket.fileno())
+
+
+def encode(message: object) -> bytes:
+    body = msgspec.msgpack.encode(message)
+    return _HEADER.pack(MAGIC, PROTOCOL_VERSION, len(body)) + body
 
 
 _decoder_for = functools.cache(msgspec.msgpack.Decoder)

@@ -1,4 +1,4 @@
-"""Accepts connections on the agent's one port.
+"""Accepts connections on the agent's one port, and on its Unix socket.
 
 The first message says what a connection is: Hello begins a control socket, and LaneHello a tcp
 lane's socket for a link that is being set up.
@@ -7,13 +7,14 @@ lane's socket for a link that is being set up.
 import asyncio
 import contextlib
 import logging
+import os
 import socket
 from collections.abc import Callable, Iterator
 
 from meshrdma._base import fork_safety
 from meshrdma._base.event_loop import EventLoop
 from meshrdma._errors import MeshError
-from meshrdma._wireup import auth
+from meshrdma._wireup import auth, same_host
 from meshrdma._wireup.auth import Handshake, Identity
 from meshrdma._wireup.channel import SetupSocket, set_no_delay
 from meshrdma._wireup.protocol import Failure, Hello, LaneHello
@@ -27,7 +28,7 @@ _ACCEPT_RETRY = 0.1
 
 
 class Listener:
-    """The listening socket. It is bound at construction, and accepts once `serve` is called.
+    """The listening sockets. The port is bound at construction. They accept once `serve` is called.
 
     After construction, only the event loop thread may use it.
     """
@@ -35,7 +36,7 @@ class Listener:
     def __init__(self, host: str, port: int) -> None:
         try:
             family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-            self._socket = socket.create_server(
+            sock = socket.create_server(
                 address,
                 family=family,
                 backlog=socket.SOMAXCONN,
@@ -45,12 +46,19 @@ class Listener:
             raise MeshError(
                 f"cannot listen on {host} port {port}: {error}; pass another host= or port="
             ) from error
-        fork_safety.shield(self._socket).setblocking(False)
-        self.address: str = self._socket.getsockname()[0]
-        self.port: int = self._socket.getsockname()[1]
+        self._sockets = [fork_safety.shield(sock)]
+        sock.setblocking(False)
+        self.bound_to = (int(family), sock.getsockname())
+        self.address: str = sock.getsockname()[0]
+        self.port: int = sock.getsockname()[1]
         self._unauthenticated: dict[asyncio.Task[None], SetupSocket] = {}
         self._expected: dict[bytes, asyncio.Future[SetupSocket]] = {}
         self._event_loop: EventLoop | None = None
+
+    def listen_on_same_host(self, run: str) -> None:
+        """Open the Unix socket too. Call this before `serve`, and before anyone knows the run."""
+        self._user = os.geteuid()
+        self._sockets.append(fork_safety.shield(same_host.listen(run)))
 
     def serve(
         self, event_loop: EventLoop, me: Identity, admit: Callable[[Handshake], None]
@@ -60,12 +68,14 @@ class Listener:
         `admit` takes over the handshake's channel, or raises the MeshError to answer with.
         """
         self._event_loop, self._me, self._admit = event_loop, me, admit
-        self._start_accepting(event_loop)
+        for sock in self._sockets:
+            self._start_accepting(event_loop, sock)
 
     def close(self) -> None:
-        if self._event_loop is not None and self._socket.fileno() >= 0:
-            self._event_loop.loop.remove_reader(self._socket)
-        self._socket.close()
+        for sock in self._sockets:
+            if self._event_loop is not None and sock.fileno() >= 0:
+                self._event_loop.loop.remove_reader(sock.fileno())
+            sock.close()
         for task in self._unauthenticated:
             task.cancel()
 
@@ -80,19 +90,22 @@ class Listener:
             if arrival.done() and not arrival.cancelled():
                 arrival.result().close()
 
-    def _start_accepting(self, event_loop: EventLoop) -> None:
-        if self._socket.fileno() >= 0:
-            event_loop.loop.add_reader(self._socket, self._accept, event_loop)
+    def _start_accepting(self, event_loop: EventLoop, listening: socket.socket) -> None:
+        if (fd := listening.fileno()) >= 0:
+            event_loop.loop.add_reader(fd, self._accept, event_loop, listening)
 
-    def _accept(self, event_loop: EventLoop) -> None:
+    def _accept(self, event_loop: EventLoop, listening: socket.socket) -> None:
         try:
-            sock, _ = self._socket.accept()
+            sock, _ = listening.accept()
         except (BlockingIOError, ConnectionAbortedError):
             return  # The client gave up first.
         except OSError as error:
             _log.warning("cannot accept a link: %s; check `ulimit -n`", error)
-            event_loop.loop.remove_reader(self._socket)
-            event_loop.loop.call_later(_ACCEPT_RETRY, self._start_accepting, event_loop)
+            event_loop.loop.remove_reader(listening.fileno())
+            event_loop.loop.call_later(_ACCEPT_RETRY, self._start_accepting, event_loop, listening)
+            return
+        if sock.family == socket.AF_UNIX and same_host.user_at(sock) != self._user:
+            sock.close()  # Another user's agent sees the same, and dials the port instead.
             return
         if len(self._unauthenticated) >= _MAX_UNAUTHENTICATED:
             next(task for task in self._unauthenticated if not task.cancelling()).cancel()
@@ -111,7 +124,8 @@ class Listener:
         assert task is not None
         try:
             try:
-                set_no_delay(channel.socket)
+                if not channel.is_same_host:
+                    set_no_delay(channel.socket)
                 hello = await channel.receive(Hello | LaneHello)
                 if isinstance(hello, Hello):
                     self._admit(await auth.authenticate_as_acceptor(channel, self._me, hello))

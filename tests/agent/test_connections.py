@@ -13,6 +13,8 @@ from tests.agent.support import check_reads, closed_port, fetch
 from tests.support.mesh import Mesh
 from tests.support.waiting import DEADLINE, eventually
 
+over_tcp = pytest.mark.parametrize("mesh", ["tcp"], indirect=True)  # "local" dials no port.
+
 
 @pytest.fixture(params=["local", "tcp"])
 def mesh(request, ctrl_url):
@@ -93,6 +95,7 @@ def test_first_use_of_a_peer_that_never_starts_fails_after_the_timeout(mesh):
         mesh.agent(timeout=1).get_handle("anything", "nobody")
 
 
+@over_tcp
 @pytest.mark.parametrize("asker", ["open", "walled"])
 def test_one_diallable_side_is_enough_whoever_asks(mesh, asker):
     port = mesh.enter_context(closed_port())
@@ -107,6 +110,7 @@ def test_one_diallable_side_is_enough_whoever_asks(mesh, asker):
     check_reads(other, agent)
 
 
+@over_tcp
 def test_first_use_reaches_a_peer_that_cannot_be_dialled_even_after_a_restart(mesh):
     agent, address = mesh.agent(), f"127.0.0.1:{mesh.enter_context(closed_port())}"
     for _ in range(2):
@@ -114,6 +118,7 @@ def test_first_use_reaches_a_peer_that_cannot_be_dialled_even_after_a_restart(me
             check_reads(agent, walled)
 
 
+@over_tcp
 def test_when_neither_can_be_dialled_the_error_names_the_address(mesh):
     port = mesh.enter_context(closed_port())
     agent, other = (mesh.agent(advertise=f"127.0.0.1:{port}") for _ in range(2))

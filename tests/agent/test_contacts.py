@@ -131,7 +131,8 @@ def test_a_port_that_another_program_has_taken_means_that_the_peer_is_gone(mesh)
     with socket.create_server(("127.0.0.1", 0)) as server:
         server.settimeout(DEADLINE)
         agent, port = mesh.agent(timeout=10 * DEADLINE), server.getsockname()[1]
-        peer = agent.connect_to(altered(mesh.agent().contact, sign=True, port=port)).peer_alias
+        elsewhere = mesh.agent(transports=["tcp"])  # It has no Unix socket.
+        peer = agent.connect_to(altered(elsewhere.contact, sign=True, port=port)).peer_alias
         lookup = agent.remote_async(peer, "data")
         agent.stats()  # The event loop has begun the lookup once it has answered this.
         with server.accept()[0] as sock:

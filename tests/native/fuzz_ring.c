@@ -14,11 +14,10 @@ enum { SEND, RECEIVE, FORGE_PRODUCED, FORGE_CONSUMED, ACTIONS };
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
-    static const int no_doorbells[2] = {-1, -1};
     struct mesh_duplex *duplex = aligned_alloc(MESH_CACHE_LINE, sizeof *duplex);
     memset(duplex, 0, sizeof *duplex);
-    struct mesh_pipe *pipes[2] = {mesh_ring_pipe(duplex, MESH_RING_CLIENT, no_doorbells),
-                                  mesh_ring_pipe(duplex, MESH_RING_SERVER, no_doorbells)};
+    struct mesh_pipe *pipes[2] = {mesh_ring_pipe(duplex, MESH_RING_CLIENT, -1),
+                                  mesh_ring_pipe(duplex, MESH_RING_SERVER, -1)};
     uint64_t sent[2] = {0}, received[2] = {0};
     bool is_honest = true;
     for (struct step step; size >= sizeof step; data += sizeof step, size -= sizeof step) {

@@ -18,7 +18,7 @@ from meshrdma import _transports, _wireup
 from meshrdma._wireup.protocol import PROTOCOL_VERSION
 from tests.native.building import ROOT
 
-_KNOWN = (4, "e0fa9d58cd8e82c1")
+_KNOWN = (4, "5f20d1dfe3f18e94")
 
 
 def message_schemas():

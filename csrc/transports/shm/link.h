@@ -47,16 +47,16 @@ struct mesh_shm_trial {
 
 struct mesh_shm_link {
     struct mesh_link link;
-    int socket;   /* It hangs up when the other end has closed its lanes, or has exited. */
-    int listener; /* It is open only during the set-up. */
 
-    /* Our guard and doorbells, by which the peer accesses our memory. */
+    /* Our guard, by which the peer accesses our memory, and the doorbell of its rings. The doorbell
+     * hangs up when the peer has closed its lanes, or has exited. */
     struct mesh_shm_guard *own_guard;
-    int own_guard_fd, own_doorbells[2];
+    int server_doorbell;
+    int own_guard_fd, peers_doorbell; /* These are open only until they have been sent. */
 
-    /* The peer's guard, doorbells, arena and liveness futex. */
+    /* The peer's guard, the doorbell of its rings, its arena and its liveness futex. */
     struct mesh_shm_guard *guard;
-    int doorbells[2], arena;
+    int client_doorbell, arena;
     const _Atomic uint32_t *liveness;
     pid_t pid; /* the peer's pid, or 0 if CMA does not work on the peer */
     struct mesh_shm_trial trial;

@@ -21,17 +21,14 @@ static PyObject *liveness_fileno(OwnerObject *self, PyObject *unused)
     return PyLong_FromLong(liveness ? liveness->fd : -1);
 }
 
-/* Arguments: the peer, and the name to listen under. */
-static PyObject *open_link(PyObject *module, PyObject *arguments)
+static PyObject *open_link(PyObject *module, PyObject *owner)
 {
-    PyObject *owner;
-    const char *name;
-    struct mesh_peer *peer;
-    if (!PyArg_ParseTuple(arguments, "Os", &owner, &name) || !(peer = api->peer_of(owner)))
+    struct mesh_peer *peer = api->peer_of(owner);
+    if (!peer)
         return NULL;
     struct mesh_shm_link *link;
     struct mesh_error error;
-    bool opened = mesh_shm_link_new(peer, name, &link, &error);
+    bool opened = mesh_shm_link_new(peer, &link, &error);
     PyObject *wrapped = api->wrap_link(&link->link);
     if (wrapped && !opened) {
         Py_DECREF(wrapped);
@@ -40,46 +37,36 @@ static PyObject *open_link(PyObject *module, PyObject *arguments)
     return wrapped;
 }
 
-static struct mesh_shm_link *link_with_token(PyObject *wrapped, Py_ssize_t token_length)
-{
-    if (token_length == MESH_SHM_TOKEN_BYTES)
-        return (struct mesh_shm_link *)api->link_of(wrapped);
-    PyErr_SetString(PyExc_ValueError, "the token has the wrong length");
-    return NULL;
-}
-
-/* Arguments: the link, the peer's name, the token, and the descriptors of the liveness futex and
- * the arena. */
+/* Arguments: the link, the control socket, the message, and the descriptors of the liveness futex
+ * and the arena. */
 static PyObject *send_descriptors(PyObject *module, PyObject *arguments)
 {
     PyObject *wrapped;
-    struct mesh_shm_link *link;
-    const char *name, *token;
+    struct mesh_link *link;
+    const char *message;
     Py_ssize_t length;
-    int liveness, arena;
-    if (!PyArg_ParseTuple(arguments, "Osy#ii", &wrapped, &name, &token, &length, &liveness,
+    int socket, liveness, arena;
+    if (!PyArg_ParseTuple(arguments, "Oiy#ii", &wrapped, &socket, &message, &length, &liveness,
                           &arena) ||
-        !(link = link_with_token(wrapped, length)))
+        !(link = api->link_of(wrapped)))
         return NULL;
     struct mesh_error error;
-    if (!mesh_shm_link_send(link, name, token, liveness, arena, &error))
+    if (!mesh_shm_link_send((struct mesh_shm_link *)link, socket, message, (size_t)length, liveness,
+                            arena, &error))
         return api->raise(&error);
     Py_RETURN_NONE;
 }
 
-/* Arguments: the link, the token that the peer must present, and whether this end has dialled. */
+/* Arguments: the link and the control socket. */
 static PyObject *join_link(PyObject *module, PyObject *arguments)
 {
     PyObject *wrapped;
-    struct mesh_shm_link *link;
-    const char *token;
-    Py_ssize_t length;
-    int is_dialler, probe_error;
-    if (!PyArg_ParseTuple(arguments, "Oy#p", &wrapped, &token, &length, &is_dialler) ||
-        !(link = link_with_token(wrapped, length)))
+    struct mesh_link *link;
+    int socket, probe_error;
+    if (!PyArg_ParseTuple(arguments, "Oi", &wrapped, &socket) || !(link = api->link_of(wrapped)))
         return NULL;
     struct mesh_error error;
-    if (!mesh_shm_link_join(link, token, is_dialler, &probe_error, &error))
+    if (!mesh_shm_link_join((struct mesh_shm_link *)link, socket, &probe_error, &error))
         return api->raise(&error);
     return PyLong_FromLong(probe_error);
 }
@@ -103,7 +90,7 @@ static PyType_Spec liveness_spec = {"meshrdma._transports._shm.LivenessFutex", s
 PyMODINIT_FUNC PyInit__shm(void)
 {
     static PyMethodDef functions[] = {
-        MESH_METHOD("open_link", open_link, METH_VARARGS),
+        MESH_METHOD("open_link", open_link, METH_O),
         MESH_METHOD("send_descriptors", send_descriptors, METH_VARARGS),
         MESH_METHOD("join_link", join_link, METH_VARARGS),
         {0},

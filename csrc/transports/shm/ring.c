@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "base/cpu_quirks.h"
+#include "base/socket.h"
 
 /* Progress is published every STRIDE bytes, so that the two ends copy at the same time. */
 enum { STRIDE = 16 * MESH_KIB, READ_AHEAD = 64 };
@@ -16,7 +17,6 @@ struct ring_pipe {
     uint64_t produced, consumed;
     uint64_t consumed_by_other; /* the value last seen, which only grows */
     _Atomic uint32_t *wants_doorbell, *other_wants_doorbell;
-    int other_doorbell;
 };
 
 static inline void publish(struct ring_pipe *self, _Atomic uint64_t *shared, uint64_t position,
@@ -27,7 +27,8 @@ static inline void publish(struct ring_pipe *self, _Atomic uint64_t *shared, uin
     atomic_store(shared, position);
     /* This pairs with `arm`: either the other end sees our progress, or we see its request. */
     if (atomic_load(self->other_wants_doorbell) && atomic_exchange(self->other_wants_doorbell, 0))
-        mesh_doorbell_ring(self->other_doorbell);
+        /* This fails only if the other end has gone, or has been rung already. */
+        mesh_socket_send(self->pipe.fd, &(struct iovec){"", 1}, 1, 0);
 }
 
 enum way { OUT_OF_RING, INTO_RING, INTO_RING_NON_TEMPORAL };
@@ -104,7 +105,12 @@ static ssize_t receive_parts(struct mesh_pipe *pipe, struct iovec *parts, unsign
 
 static void arm(struct mesh_pipe *pipe)
 {
-    atomic_store(((struct ring_pipe *)pipe)->wants_doorbell, 1);
+    _Atomic uint32_t *wants_doorbell = ((struct ring_pipe *)pipe)->wants_doorbell;
+    char rings[16];
+    /* Taking the old rings off keeps the socket from filling up. */
+    if (!atomic_load(wants_doorbell))
+        mesh_socket_receive(pipe->fd, &(struct iovec){rings, sizeof rings}, 1);
+    atomic_store(wants_doorbell, 1);
 }
 
 static void close_pipe(struct mesh_pipe *pipe)
@@ -112,16 +118,14 @@ static void close_pipe(struct mesh_pipe *pipe)
     free(pipe);
 }
 
-struct mesh_pipe *mesh_ring_pipe(struct mesh_duplex *duplex, enum mesh_ring_end end,
-                                 const int doorbells[2])
+struct mesh_pipe *mesh_ring_pipe(struct mesh_duplex *duplex, enum mesh_ring_end end, int doorbell)
 {
     static const struct mesh_pipe_ops ops = {send_parts, receive_parts, arm, close_pipe};
     struct ring_pipe *self = mesh_alloc_zeroed(sizeof *self);
-    self->pipe = (struct mesh_pipe){.ops = &ops, .fd = doorbells[end], .read_ahead = READ_AHEAD};
+    self->pipe = (struct mesh_pipe){.ops = &ops, .fd = doorbell, .read_ahead = READ_AHEAD};
     self->out = &duplex->from[end];
     self->in = &duplex->from[!end];
     self->wants_doorbell = &duplex->ends[end].wants_doorbell;
     self->other_wants_doorbell = &duplex->ends[!end].wants_doorbell;
-    self->other_doorbell = doorbells[!end];
     return &self->pipe;
 }

@@ -21,6 +21,6 @@ struct mesh_duplex {
     struct mesh_ring from[2];
 };
 
-/* `duplex` and both doorbells, which are indexed by end, must outlive the pipe. */
-struct mesh_pipe *mesh_ring_pipe(struct mesh_duplex *duplex, enum mesh_ring_end end,
-                                 const int doorbells[2]);
+/* The doorbell is this end of a socket pair, on which each end wakes the other with a byte. It and
+ * `duplex` must outlive the pipe. */
+struct mesh_pipe *mesh_ring_pipe(struct mesh_duplex *duplex, enum mesh_ring_end end, int doorbell);

@@ -71,18 +71,15 @@ static void close_link(struct mesh_link *base)
     struct mesh_shm_link *link = (struct mesh_shm_link *)base;
     if (link->own_guard)
         atomic_store(&link->own_guard->closed, 1);
-    if (link->socket >= 0)
+    if (link->client_doorbell >= 0)
         /* Our copy lanes are closed, so this tells the peer that we no longer touch its memory. */
-        shutdown(link->socket, SHUT_WR);
+        shutdown(link->client_doorbell, SHUT_WR);
     if (link->liveness)
         munmap((void *)link->liveness, sizeof *link->liveness);
-    mesh_fd_close(&link->listener);
     mesh_fd_close(&link->own_guard_fd);
+    mesh_fd_close(&link->peers_doorbell);
+    mesh_fd_close(&link->client_doorbell);
     mesh_fd_close(&link->arena);
-    for (int end = 0; end < 2; end++) {
-        mesh_fd_close(&link->own_doorbells[end]);
-        mesh_fd_close(&link->doorbells[end]);
-    }
 }
 
 static bool is_quiesced(struct mesh_link *base)
@@ -97,7 +94,7 @@ static bool is_quiesced(struct mesh_link *base)
         in_use |= atomic_load(&link->own_guard->slots[slot].in_use) != 0;
     /* A peer that was killed in the middle of a copy leaves its slot set. Its socket hangs up only
      * when its last thread is gone, which the liveness futex would not show. */
-    struct pollfd hangup = {link->socket, POLLRDHUP, 0};
+    struct pollfd hangup = {link->server_doorbell, POLLRDHUP, 0};
     return !in_use || poll(&hangup, 1, 0) == 1;
 }
 
@@ -108,10 +105,10 @@ static void destroy_link(struct mesh_link *base)
         munmap(link->own_guard, sizeof *link->own_guard);
     if (link->guard)
         munmap(link->guard, sizeof *link->guard);
-    mesh_fd_close(&link->socket);
+    mesh_fd_close(&link->server_doorbell);
 }
 
-bool mesh_shm_link_new(struct mesh_peer *peer, const char *name, struct mesh_shm_link **made,
+bool mesh_shm_link_new(struct mesh_peer *peer, struct mesh_shm_link **made,
                        struct mesh_error *error)
 {
     static const struct mesh_transport shm = {
@@ -127,9 +124,7 @@ bool mesh_shm_link_new(struct mesh_peer *peer, const char *name, struct mesh_shm
         .destroy = destroy_link,
     };
     struct mesh_shm_link *link = *made = mesh_link_new(sizeof *link, &shm, peer);
-    link->socket = link->listener = link->arena = -1;
-    for (int end = 0; end < 2; end++)
-        link->own_doorbells[end] = link->doorbells[end] = -1;
+    link->server_doorbell = link->peers_doorbell = link->client_doorbell = link->arena = -1;
 
     link->own_guard_fd = mesh_shared_create("meshrdma-guard", sizeof *link->own_guard, error);
     if (link->own_guard_fd < 0 || !(link->own_guard = mesh_shared_map(
@@ -138,24 +133,27 @@ bool mesh_shm_link_new(struct mesh_peer *peer, const char *name, struct mesh_shm
     link->own_guard->nonce_address = (uintptr_t)&link->own_guard->nonce;
     if (getentropy(&link->own_guard->nonce, sizeof link->own_guard->nonce))
         return mesh_fail_call(error, MESH_TRANSPORT_UNAVAILABLE, "getentropy", errno);
-    return (link->own_doorbells[0] = mesh_doorbell_open(error)) >= 0 &&
-           (link->own_doorbells[1] = mesh_doorbell_open(error)) >= 0 &&
-           (link->listener = mesh_fds_listen(name, error)) >= 0;
+    int pair[2];
+    if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, pair))
+        return mesh_fail_call(error, MESH_TRANSPORT_UNAVAILABLE, "socketpair", errno);
+    link->server_doorbell = mesh_fd_own(pair[0]);
+    link->peers_doorbell = mesh_fd_own(pair[1]);
+    return true;
 }
 
-bool mesh_shm_link_send(struct mesh_shm_link *link, const char *name, const char *token,
+bool mesh_shm_link_send(struct mesh_shm_link *link, int socket, const char *message, size_t length,
                         int liveness, int arena, struct mesh_error *error)
 {
     const int fds[MESH_SHM_FDS] = {
         [MESH_SHM_GUARD] = link->own_guard_fd,
-        [MESH_SHM_CLIENT_DOORBELL] = link->own_doorbells[MESH_RING_CLIENT],
-        [MESH_SHM_SERVER_DOORBELL] = link->own_doorbells[MESH_RING_SERVER],
+        [MESH_SHM_DOORBELL] = link->peers_doorbell,
         [MESH_SHM_LIVENESS] = liveness,
         [MESH_SHM_ARENA] = arena,
     };
-    link->socket = mesh_fds_send(name, token, fds, error);
+    bool is_sent = mesh_fds_send(socket, message, length, fds, error);
     mesh_fd_close(&link->own_guard_fd);
-    return link->socket >= 0;
+    mesh_fd_close(&link->peers_doorbell);
+    return is_sent;
 }
 
 /* Proves that both CMA calls work, and that `pid` is the process that owns the guard. */
@@ -200,8 +198,8 @@ static void add_copy_lanes(struct mesh_link *link)
 static bool add_ring_lanes(struct mesh_shm_link *link, struct mesh_error *error)
 {
     struct mesh_lane *client = mesh_bytestream_client(
-        mesh_ring_pipe(&link->guard->duplex, MESH_RING_CLIENT, link->doorbells), RING_SLICE_PIECES,
-        error);
+        mesh_ring_pipe(&link->guard->duplex, MESH_RING_CLIENT, link->client_doorbell),
+        RING_SLICE_PIECES, error);
     if (!client)
         return false;
     client->queues = 1u << MESH_QUEUE_RING_EXPRESS | 1u << MESH_QUEUE_RING_BULK;
@@ -212,28 +210,21 @@ static bool add_ring_lanes(struct mesh_shm_link *link, struct mesh_error *error)
     mesh_link_add_lane(&link->link, client);
 
     struct mesh_lane *server = mesh_bytestream_server(
-        mesh_ring_pipe(&link->own_guard->duplex, MESH_RING_SERVER, link->own_doorbells), error);
+        mesh_ring_pipe(&link->own_guard->duplex, MESH_RING_SERVER, link->server_doorbell), error);
     if (server)
         mesh_link_add_lane(&link->link, server);
     return server;
 }
 
-bool mesh_shm_link_join(struct mesh_shm_link *link, const char *token, bool is_dialler,
-                        int *probe_error, struct mesh_error *error)
+bool mesh_shm_link_join(struct mesh_shm_link *link, int socket, int *probe_error,
+                        struct mesh_error *error)
 {
     int fds[MESH_SHM_FDS];
-    pid_t pid;
-    int accepted = mesh_fds_receive(link->listener, token, fds, &pid, error);
-    mesh_fd_close(&link->listener);
-    if (accepted < 0)
-        return false;
-    /* Of the two connections, both ends keep the one that the dialler made. */
-    mesh_fd_close(is_dialler ? &accepted : &link->socket);
-    if (!is_dialler)
-        link->socket = accepted;
+    if (!mesh_fds_peek(socket, fds))
+        return mesh_fail(error, MESH_TRANSPORT_UNAVAILABLE,
+                         "the peer's descriptors did not arrive; check `ulimit -n`");
     link->arena = fds[MESH_SHM_ARENA];
-    link->doorbells[MESH_RING_CLIENT] = fds[MESH_SHM_CLIENT_DOORBELL];
-    link->doorbells[MESH_RING_SERVER] = fds[MESH_SHM_SERVER_DOORBELL];
+    link->client_doorbell = fds[MESH_SHM_DOORBELL];
     link->guard = mesh_shared_map(fds[MESH_SHM_GUARD], 0, sizeof *link->guard, true, error);
     if (link->guard)
         link->liveness =
@@ -242,6 +233,7 @@ bool mesh_shm_link_join(struct mesh_shm_link *link, const char *token, bool is_d
     mesh_fd_close(&fds[MESH_SHM_LIVENESS]);
     if (!link->liveness)
         return false;
+    pid_t pid = mesh_fds_sender(socket);
     *probe_error = probe_cma(pid, link->guard);
     link->pid = *probe_error ? 0 : pid;
     mesh_control_use_rings(&link->link.control, &link->own_guard->control, &link->guard->control);

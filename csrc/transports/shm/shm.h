@@ -12,18 +12,15 @@
 #include "transports/shm/fd_passing.h"
 #include "transports/shm/link.h"
 
-/* A link is set up in three steps, which are those of fd_passing.h. */
-
-/* Makes the link and listens under `name`. It sets `*link` even on failure, and the caller must
- * then close it. */
-bool mesh_shm_link_new(struct mesh_peer *peer, const char *name, struct mesh_shm_link **link,
+/* Sets `*link` even on failure, and the caller must then close it. */
+bool mesh_shm_link_new(struct mesh_peer *peer, struct mesh_shm_link **link,
                        struct mesh_error *error);
 
-/* Sends the link's descriptors, and the agent's two, to the peer that listens under `name`. */
-bool mesh_shm_link_send(struct mesh_shm_link *link, const char *name, const char *token,
+/* Sends the link's descriptors and the agent's two, with a message on the control socket. */
+bool mesh_shm_link_send(struct mesh_shm_link *link, int socket, const char *message, size_t length,
                         int liveness, int arena, struct mesh_error *error);
 
-/* Receives the peer's descriptors and adds the lanes. If the test of CMA fails, the link does
- * without it, and `*probe_error` is the errno value. */
-bool mesh_shm_link_join(struct mesh_shm_link *link, const char *token, bool is_dialler,
-                        int *probe_error, struct mesh_error *error);
+/* Takes the peer's descriptors from the next message on the control socket, and adds the lanes. If
+ * the test of CMA fails, the link does without it, and `*probe_error` is the errno value. */
+bool mesh_shm_link_join(struct mesh_shm_link *link, int socket, int *probe_error,
+                        struct mesh_error *error);
