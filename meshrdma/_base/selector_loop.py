@@ -12,10 +12,13 @@ import time
 from meshrdma import _core
 
 _SELECT_SPACING = 0.001
+_WAKEUPS_PER_READ = 4096
 
 
 class SelectorLoop(asyncio.SelectorEventLoop):
-    _csock: socket.socket | None  # asyncio's end of the socket pair that wakes the loop
+    # asyncio wakes the loop with a byte from the first of these sockets to the second.
+    _csock: socket.socket | None
+    _ssock: socket.socket
 
     def __init__(self) -> None:
         self._epoll = _Selector()
@@ -29,6 +32,9 @@ class SelectorLoop(asyncio.SelectorEventLoop):
         if (sock := self._csock) is not None:
             with contextlib.suppress(ValueError, ConnectionError):  # The loop is being closed.
                 _core.send_now(sock, b"\0")
+
+    def _read_from_self(self) -> None:
+        _core.receive_now(self._ssock, _WAKEUPS_PER_READ)
 
 
 class _Selector(selectors.EpollSelector):
