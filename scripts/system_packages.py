@@ -20,7 +20,9 @@ _FOR_TESTS = (
     "libc6-dev-arm64-cross",
     "libibverbs-dev",
     "nftables",
+    "nginx-light",
     "python3-pyverbs",
+    "strace",
 )
 
 
