@@ -23,6 +23,7 @@ PATHS = {
         "conformance/test_reentry.py",
         "faults",
         "fleet",
+        "operations",
         "soak",
         "weights/test_chaos.py",
         "weights/test_modules.py",
@@ -57,6 +58,7 @@ PATHS = {
         "fleet/test_status_page.py",
         "fleet/test_survival.py",
         "native",
+        "operations",
         "release/test_aarch64.py",
     ],
 }
