@@ -1,6 +1,7 @@
 """Runs tiers of the tests. A tier is one run of pytest, on the tests that its markers select."""
 
 import argparse
+import itertools
 import os
 import shutil
 import sys
@@ -99,11 +100,14 @@ def main():
         parser.error(f"there is no tier {unknown[0]!r}; there are {', '.join(TIERS)}")
 
     # Two guests at once slow each other more than twofold, so they take turns on one core while
-    # the other tiers take turns on another.
+    # the other tiers take turns on another. The first core then helps with those that are left.
     guests = [name for name in names if TIERS[name].setting is settings.in_guest]
-    queues = [queue for queue in (guests, [name for name in names if name not in guests]) if queue]
+    others = iter([name for name in names if name not in guests])
+    queues = [itertools.chain(guests, others)]
     if not guests:
         for_pytest = ["--numprocesses=2", "--dist=worksteal", *for_pytest]
+    elif guests != names:
+        queues.append(others)
 
     def run_queue(queue):
         return [_run(name, for_pytest, is_alone=len(queues) == 1) for name in queue]
