@@ -212,6 +212,10 @@ class ChecksumMismatch(MeshError):
     """
 
 
+class OutOfResources(MeshError):
+    """A process lacks threads, descriptors or memory, which may pass. Callers catch `MeshError`."""
+
+
 class VersionTimeout(VersionUnavailable, TimeoutError):
     """A wait for a version ran out of time. Callers catch it by either base class."""
 

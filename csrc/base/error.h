@@ -23,6 +23,7 @@ enum mesh_status {
     MESH_VERSION_UNAVAILABLE,
     MESH_CHECKSUM_MISMATCH,
     MESH_LEASE_EXPIRED,
+    MESH_OUT_OF_RESOURCES,
     MESH_OTHER,
     MESH_STATUS_COUNT,
 };
@@ -38,4 +39,5 @@ struct mesh_error {
  * A null `error` discards the reason. */
 bool mesh_fail(struct mesh_error *error, enum mesh_status status, const char *format, ...)
     MESH_PRINTF(3);
+/* If `code` says that descriptors or memory are short, the status is MESH_OUT_OF_RESOURCES. */
 bool mesh_fail_call(struct mesh_error *error, enum mesh_status status, const char *call, int code);

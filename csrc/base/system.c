@@ -65,7 +65,10 @@ bool mesh_thread_start(pthread_t *thread, const char *name, void *(*thread_main)
     int code = pthread_create(thread, NULL, thread_main, argument);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
     if (code)
-        return mesh_fail_call(error, MESH_OTHER, "pthread_create", code);
+        return mesh_fail(error, MESH_OUT_OF_RESOURCES,
+                         "cannot start the thread %s: %s; check `ulimit -u`, `ulimit -v` and the "
+                         "cgroup's pids.max",
+                         name, strerror(code));
     pthread_setname_np(*thread, name);
     return true;
 }

@@ -17,6 +17,7 @@ static const char *const class_names[MESH_STATUS_COUNT] = {
     [MESH_VERSION_UNAVAILABLE] = "VersionUnavailable",
     [MESH_CHECKSUM_MISMATCH] = "ChecksumMismatch",
     [MESH_LEASE_EXPIRED] = "LeaseExpired",
+    [MESH_OUT_OF_RESOURCES] = "OutOfResources",
     [MESH_OTHER] = "MeshError",
 };
 

@@ -2,6 +2,7 @@
 #include "python/types.h"
 
 #include <fcntl.h>
+#include <sys/mman.h>
 
 #include "base/cpu_quirks.h"
 #include "base/mappings.h"
@@ -10,6 +11,7 @@
 #include "python/engine.h"
 #include "python/errors.h"
 #include "python/hold.h"
+#include "python/keeper.h"
 #include "python/lease.h"
 #include "python/link.h"
 #include "python/messaging.h"
@@ -21,6 +23,7 @@
 
 PyTypeObject *engine_type, *local_region_type, *remote_region_type, *peer_type, *link_type,
     *transfer_type, *arena_buffer_type, *hold_type, *lease_type;
+static PyTypeObject *keeper_type;
 
 static PyObject *usable_cores(PyObject *module, PyObject *unused)
 {
@@ -58,6 +61,16 @@ static PyObject *view_memory(PyObject *module, PyObject *arguments)
     static char nothing;
     return PyMemoryView_FromMemory(length ? (char *)(uintptr_t)address : &nothing, length,
                                    PyBUF_WRITE);
+}
+
+static PyObject *can_map(PyObject *module, PyObject *arguments)
+{
+    Py_ssize_t length;
+    if (!PyArg_ParseTuple(arguments, "n", &length))
+        return NULL;
+    void *memory =
+        mmap(NULL, (size_t)length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    return PyBool_FromLong(memory != MAP_FAILED && !munmap(memory, (size_t)length));
 }
 
 static PyObject *punch_hole(PyObject *module, PyObject *arguments)
@@ -115,6 +128,7 @@ static PyMethodDef functions[] = {
     MESH_METHOD("usable_cores", usable_cores, METH_NOARGS),
     MESH_METHOD("probe_memory", probe_memory, METH_VARARGS),
     MESH_METHOD("view_memory", view_memory, METH_VARARGS),
+    MESH_METHOD("can_map", can_map, METH_VARARGS),
     MESH_METHOD("punch_hole", punch_hole, METH_VARARGS),
     MESH_METHOD("extremes", find_extremes, METH_O),
     MESH_METHOD("buffer_address", buffer_address, METH_O),
@@ -173,6 +187,7 @@ PyMODINIT_FUNC PyInit__core(void)
         mesh_python_add_type(module, &remote_region_spec, &remote_region_type) &&
         mesh_python_add_type(module, &arena_buffer_spec, &arena_buffer_type) &&
         mesh_python_add_type(module, &hold_spec, &hold_type) &&
+        mesh_python_add_type(module, &keeper_spec, &keeper_type) &&
         mesh_python_add_type(module, &lease_spec, &lease_type) &&
         mesh_python_add_type(module, &peer_spec, &peer_type) &&
         mesh_python_add_type(module, &link_spec, &link_type) &&

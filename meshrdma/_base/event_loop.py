@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 
 from meshrdma._base import fork_safety
 from meshrdma._base.selector_loop import SelectorLoop
-from meshrdma._base.threads import check_may_wait, own_work, role, start_thread
-from meshrdma._errors import MeshError
+from meshrdma._base.threads import check_may_wait, keep_running, own_work, role, start_thread
+from meshrdma._errors import MeshError, OutOfResources
 
 T = TypeVar("T")
 # A `Report` receives an outcome: either a result and None, or None and an error.
@@ -22,6 +22,7 @@ _log = logging.getLogger("meshrdma")
 
 _FIRST_POLL = 0.0005
 _LAST_POLL = 0.1
+_START_RETRY = 0.1
 
 
 class EventLoop:
@@ -35,9 +36,15 @@ class EventLoop:
         self._tasks: set[asyncio.Task[Any]] = set()
         # This work has not begun. Whichever thread pops an entry must start it or report an error.
         self._submitted: dict[Callable[[Report], object], Report] = {}
+        self._unstarted: dict[Callable[[], object], None] = {}  # an ordered set; see `insist`
         self._stopped = False
         fork_safety.shield_all(self.loop.descriptors)
-        self._thread = start_thread("mesh-event-loop", own_work()(self.loop.run_forever))
+        run = own_work()(keep_running)
+        try:
+            self._thread = start_thread("mesh-event-loop", run, self.loop.run_forever)
+        except OutOfResources:
+            self.loop.close()
+            raise
 
     @property
     def is_current(self) -> bool:
@@ -108,6 +115,17 @@ class EventLoop:
         """
         return self._track(work, _log_failure)
 
+    def insist(self, start: Callable[[], object]) -> None:
+        """Call `start`, and call it again on the loop for as long as it raises OutOfResources.
+
+        Use it for work that has no caller to fail, such as starting a thread. Any thread may call
+        this.
+        """
+        try:
+            start()
+        except OutOfResources as error:
+            self.post(self._start_later, start, str(error))
+
     async def offload(self, function: Callable[[], T]) -> T:
         """Run a blocking call on a new worker thread, and await its result on the loop.
 
@@ -126,10 +144,10 @@ class EventLoop:
         run = functools.partial(_call_and_report, function, functools.partial(self.post, deliver))
         try:
             start_thread("mesh-worker", own_work(may_wait=True)(run))
-        except RuntimeError:
-            if threading.main_thread().is_alive():
-                raise
-            # Python 3.12 starts no thread during exit, but active messages may still need a link.
+        except OutOfResources as error:
+            # The loop waits instead. Python 3.12 also starts no thread during exit, when active
+            # messages may still need a link.
+            _log.debug("making a blocking call on the event loop: %s", error)
             run()
         return await outcome
 
@@ -148,6 +166,22 @@ class EventLoop:
         self.loop.close()
         for start in self._submitted.copy():
             self._begin(start)
+
+    def _start_later(self, start: Callable[[], object], reason: str) -> None:
+        if not self._unstarted:
+            _log.warning("some work must wait: %s", reason)
+            self.loop.call_later(_START_RETRY, self._start_again)
+        self._unstarted[start] = None
+
+    def _start_again(self) -> None:
+        try:
+            for start in list(self._unstarted):
+                with contextlib.suppress(OutOfResources):  # It stays in the set.
+                    start()
+                    del self._unstarted[start]
+        finally:
+            if self._unstarted:
+                self.loop.call_later(_START_RETRY, self._start_again)
 
     def _begin(self, start: Callable[[Report], object]) -> None:
         is_stopped = self._stopped

@@ -21,8 +21,14 @@ class SelectorLoop(asyncio.SelectorEventLoop):
     _ssock: socket.socket
 
     def __init__(self) -> None:
+        self._closed = True  # `__del__` must not close a loop that was not made whole.
         self._epoll = _Selector()
-        super().__init__(self._epoll)
+        try:
+            super().__init__(self._epoll)
+        except BaseException:
+            self._closed = True
+            self._epoll.close()
+            raise
 
     def descriptors(self) -> list[int]:
         return [] if self.is_closed() else [self._epoll.fileno()]

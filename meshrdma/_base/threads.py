@@ -7,12 +7,21 @@ agent's own threads are flagged in `role`, and a call that finds itself on one d
 """
 
 import contextlib
+import logging
 import queue
 import threading
 import time
 from collections.abc import Callable, Iterator
 
-from meshrdma._errors import MeshError
+from meshrdma import _core
+from meshrdma._base.shortage import shortage_behind
+from meshrdma._errors import MeshError, OutOfResources
+
+_log = logging.getLogger("meshrdma")
+
+_THREAD_BYTES = 16 * 2**20  # the usual stack, and as much to spare
+_PAUSE_AFTER_SHORTAGE = 0.2
+_PAUSE_AFTER_BUG = 1.0
 
 
 class _Role(threading.local):
@@ -45,10 +54,40 @@ def own_work(*, may_wait: bool = False) -> Iterator[None]:
 
 
 def start_thread(name: str, target: Callable[..., object], *arguments: object) -> threading.Thread:
-    """Start one of the agent's threads. It is a daemon, so it never keeps the process alive."""
-    thread = threading.Thread(target=target, args=arguments, name=name, daemon=True)
-    thread.start()
+    """Start one of the agent's threads, or raise OutOfResources.
+
+    It is a daemon, so it never keeps the process alive.
+    """
+    try:
+        # `Thread.start` waits for ever if the new thread finds no memory for its first frame.
+        if not _core.can_map(_THREAD_BYTES):
+            raise MemoryError("out of memory")
+        thread = threading.Thread(target=target, args=arguments, name=name, daemon=True)
+        thread.start()
+    except (RuntimeError, MemoryError) as error:
+        raise OutOfResources(
+            f"cannot start the thread {name}: {error}; "
+            "check `ulimit -u`, `ulimit -v` and the cgroup's pids.max"
+        ) from None
     return thread
+
+
+def keep_running(work: Callable[..., object], *arguments: object) -> None:
+    """Call `work` until it returns. A thread that the agent cannot do without runs in this."""
+    while True:
+        try:
+            work(*arguments)
+            return
+        except Exception as error:  # noqa: BLE001 - there is no caller to raise it to
+            pause = _PAUSE_AFTER_SHORTAGE
+            with contextlib.suppress(MemoryError):  # Even the report needs memory.
+                name = threading.current_thread().name
+                if (shortage := shortage_behind(error)) is not None:
+                    _log.warning("%s will try again: %s", name, shortage)
+                else:
+                    _log.exception("%s failed, and will try again", name)
+                    pause = _PAUSE_AFTER_BUG
+        time.sleep(pause)
 
 
 class Wakeups:

@@ -8,6 +8,7 @@ from msgspec import structs
 from ctrlplane import Client
 from ctrlplane._schema.models import AgentRecord, ConnectionSpec, Region, Report, Task, WatchBatch
 from meshrdma._base import network
+from meshrdma._base.event_loop import EventLoop
 from meshrdma._errors import MeshError
 
 
@@ -49,6 +50,7 @@ class Direct:
 
     def start(
         self,
+        event_loop: EventLoop,
         on_views: Callable[[WatchBatch], object],
         on_evicted: Callable[[MeshError], object],
         make_report: Callable[[], Report],
@@ -56,6 +58,9 @@ class Direct:
         pass
 
     def leave(self) -> None:
+        pass
+
+    def close(self) -> None:
         pass
 
     def follow_everyone(self) -> None:

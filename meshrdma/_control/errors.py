@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator
 
 from ctrlplane._schema import errors as control
+from meshrdma._base.shortage import shortage_behind
 from meshrdma._errors import AliasInUse, AuthError, ControlPlaneError
 
 
@@ -16,4 +17,10 @@ def as_mesh_errors() -> Iterator[None]:
     except (control.AliasTaken, control.Replaced) as error:
         raise AliasInUse(str(error)) from None
     except control.ControlPlaneError as error:
-        raise ControlPlaneError(str(error)) from None
+        raise ControlPlaneError(explain(error)) from None
+
+
+def explain(error: Exception) -> str:
+    """Describe a failed request, without blaming the control plane for this process's shortage."""
+    shortage = shortage_behind(error)
+    return str(error) if shortage is None else f"cannot ask the control plane: {shortage}"

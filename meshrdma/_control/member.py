@@ -1,6 +1,7 @@
 """The presence of an agent that is a member of a control plane."""
 
 import logging
+import threading
 import time
 from collections.abc import Callable
 
@@ -8,8 +9,10 @@ from ctrlplane import Client
 from ctrlplane._schema import errors as control
 from ctrlplane._schema.models import AgentRecord, Report, Task, WatchBatch
 from meshrdma._base import network
-from meshrdma._base.threads import start_thread
+from meshrdma._base.event_loop import EventLoop
+from meshrdma._base.threads import keep_running, own_work, start_thread
 from meshrdma._control.errors import as_mesh_errors
+from meshrdma._control.keeper import start_keeper
 from meshrdma._control.publisher import Publisher, retry_delays
 from meshrdma._control.watcher import Watcher
 from meshrdma._errors import ControlPlaneError, MeshError
@@ -28,6 +31,7 @@ class Member(Publisher):
     def __init__(self, client: Client, timeout: float) -> None:
         super().__init__(client, timeout)
         self._watcher = Watcher(self)
+        self._threads: list[threading.Thread] = []
 
     def own_address(self, deadline: float) -> str:
         """Return our address towards the control plane, whose name may resolve once it is up."""
@@ -41,15 +45,16 @@ class Member(Publisher):
 
     def start(
         self,
+        event_loop: EventLoop,
         on_views: Callable[[WatchBatch], object],
         on_evicted: Callable[[MeshError], object],
         make_report: Callable[[], Report],
     ) -> None:
-        """Start both threads. The callbacks run on them, and must not block."""
-        self._threads = [
-            self.start_publishing(on_evicted, make_report),
-            start_thread("mesh-watcher", self._watcher.run, on_views),
-        ]
+        """Start the threads. The callbacks run on them, and must not block."""
+        self.keeper = start_keeper(self.membership, self.lease, event_loop)
+        self._threads.append(self.start_publishing(on_evicted, make_report))
+        run = own_work()(keep_running)
+        self._threads.append(start_thread("mesh-watcher", run, self._watcher.run, on_views))
 
     def fetch_record(self, alias: str) -> AgentRecord | None:
         with as_mesh_errors():
@@ -74,13 +79,17 @@ class Member(Publisher):
                 return
 
     def leave(self) -> None:
-        """Withdraw the agent's record, close the client, and end both threads."""
+        """Withdraw the agent's record, close the client, and end the threads."""
         self.stop()
         try:
-            self.membership.leave(_LEAVE_TIMEOUT, self._make_report())
+            self.membership.leave(_LEAVE_TIMEOUT, self._make_report() if self._threads else None)
         except control.ControlPlaneError as error:
             _log.info("could not say goodbye, so the lease will run out instead: %s", error)
         self._watcher.close_watch()
         self.client.close()
         for thread in self._threads:
             thread.join(_LEAVE_TIMEOUT)  # Only a DNS lookup can keep a thread that long.
+
+    def close(self) -> None:
+        if self.keeper is not None:
+            self.keeper.close()

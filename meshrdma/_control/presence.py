@@ -8,6 +8,7 @@ from typing import Protocol
 
 from ctrlplane import Client
 from ctrlplane._schema.models import AgentRecord, ConnectionSpec, Region, Report, Task, WatchBatch
+from meshrdma._base.event_loop import EventLoop
 from meshrdma._errors import MeshError
 
 
@@ -33,13 +34,18 @@ class Presence(Protocol):
 
     def start(
         self,
+        event_loop: EventLoop,
         on_views: Callable[[WatchBatch], object],
         on_evicted: Callable[[MeshError], object],
         make_report: Callable[[], Report],
     ) -> None:
         """Begin to publish and to watch. The callbacks run on other threads, and must not block."""
 
-    def leave(self) -> None: ...
+    def leave(self) -> None:
+        """Undo `join`, and as much of `start` as has succeeded."""
+
+    def close(self) -> None:
+        """Free what is left, once the event loop has stopped."""
 
     def fetch_record(self, alias: str) -> AgentRecord | None: ...
 

@@ -25,8 +25,10 @@ from ctrlplane._schema.models import (
     Report,
 )
 from meshrdma._base import fork_safety
-from meshrdma._base.threads import Wakeups, own_work, start_thread
-from meshrdma._control.errors import as_mesh_errors
+from meshrdma._base.threads import Wakeups, keep_running, own_work, start_thread
+from meshrdma._control.errors import as_mesh_errors, explain
+from meshrdma._control.keeper import OVERDUE
+from meshrdma._core import Keeper
 from meshrdma._errors import AliasInUse, MeshError
 
 T = TypeVar("T")
@@ -68,6 +70,7 @@ class Publisher:
         self._must_join = self.is_stopped = False
         self._heartbeat_at = 0.0
         self._failures = 0  # failed requests in a row
+        self.keeper: Keeper | None = None  # It is there before the threads start.
         fork_safety.shield_all(self.membership.descriptors)
 
     def join(self, record: AgentRecord, *, replace: bool, deadline: float) -> str:
@@ -94,7 +97,7 @@ class Publisher:
     ) -> threading.Thread:
         self._on_evicted, self._make_report = on_evicted, make_report
         self._heartbeat_at = time.monotonic() + min(self.lease / 3, LINK_REPORT_DELAY)
-        return start_thread("mesh-publisher", own_work()(self._run))
+        return start_thread("mesh-publisher", own_work()(keep_running), self._run)
 
     def publish_regions(self, regions: Mapping[str, Region | None]) -> int:
         """Queue changes, where None removes a name. Returns a version for `await_published`."""
@@ -162,6 +165,8 @@ class Publisher:
             was_stopped, self.is_stopped = self.is_stopped, True
             self._changed.notify_all()
         self._published.wake()
+        if self.keeper is not None:
+            self.keeper.stop()
         return not was_stopped
 
     def evict(self, error: Exception) -> None:
@@ -209,13 +214,19 @@ class Publisher:
             except control.ControlPlaneError as error:
                 self._note_failure(error)
                 self.pause(next(delays))
+            except Exception:
+                with self._changed:
+                    self._must_join = True  # The changes that were being sent may be lost.
+                raise
 
     def _heartbeat_if_due(self) -> None:
         with self._changed:
-            if time.monotonic() < self._heartbeat_at:
+            if (now := time.monotonic()) < self._heartbeat_at:
                 return
-            self._heartbeat_at = time.monotonic() + self.lease / 3
+            self._heartbeat_at = now + self.lease / 3
         self.membership.heartbeat(self._make_report())
+        assert self.keeper is not None
+        self.keeper.expect_heartbeat(now + self.lease * OVERDUE)
 
     def _send_changes(self) -> None:
         with self._changed:
@@ -247,8 +258,8 @@ class Publisher:
                 _log.info("moving to another replica: %s", error)
                 return
             if not self.trouble and not self.is_stopped:
-                _log.warning("connected peers carry on, but: %s", error)
-            self.trouble = str(error)
+                _log.warning("connected peers carry on, but: %s", explain(error))
+            self.trouble = explain(error)
         self._published.wake()
 
 

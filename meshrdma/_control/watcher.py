@@ -6,7 +6,6 @@ from collections.abc import Callable
 
 from ctrlplane._client.membership import Watch, WatchBatch
 from ctrlplane._schema import errors as control
-from meshrdma._base.threads import own_work
 from meshrdma._control.publisher import Publisher, retry_delays
 
 _log = logging.getLogger("meshrdma")
@@ -42,9 +41,10 @@ class Watcher:
         """End the current watch. The thread opens another, unless the publisher has stopped."""
         with self._lock:
             if self._watch is not None:
+                self._tell_keeper(-1)
                 self._watch.close()
+                self._watch = None
 
-    @own_work()
     def run(self, on_views: Callable[[WatchBatch], object]) -> None:
         """Be the mesh-watcher thread."""
         publisher, delays = self._publisher, retry_delays()
@@ -57,9 +57,14 @@ class Watcher:
                 )
                 rejoins = publisher.rejoins
             try:
-                for batch in watch:
-                    on_views(batch)
-                    delays = retry_delays()
+                try:
+                    for batch in watch:
+                        if batch.snapshot:
+                            self._note_open(watch)
+                        on_views(batch)
+                        delays = retry_delays()
+                finally:
+                    self.close_watch()
             except control.Replaced as error:
                 publisher.evict(error)
             except control.LeaseLost:
@@ -67,3 +72,13 @@ class Watcher:
             except control.ControlPlaneError as error:
                 _log.debug("the watch broke: %s", error)
                 publisher.pause(next(delays))
+
+    def _note_open(self, watch: Watch) -> None:
+        with self._lock:
+            if self._watch is watch:
+                for socket in watch.descriptors():
+                    self._tell_keeper(socket)
+
+    def _tell_keeper(self, socket: int) -> None:
+        assert self._publisher.keeper is not None
+        self._publisher.keeper.set_watch(socket)

@@ -17,7 +17,8 @@ from typing import Any, final
 from ctrlplane._schema.json_values import plain_json
 from ctrlplane._schema.limits import MAX_COMMAND_NAMES, MAX_ERROR_LENGTH, MAX_VALUE_BYTES
 from ctrlplane._schema.models import Task
-from meshrdma._base.threads import own_work, start_thread
+from meshrdma._base.event_loop import EventLoop
+from meshrdma._base.threads import keep_running, own_work, start_thread
 from meshrdma._control.presence import Presence
 
 _log = logging.getLogger("meshrdma")
@@ -100,8 +101,8 @@ class Commands:
     Its methods take a lock, so only the agent's own threads may call them.
     """
 
-    def __init__(self, presence: Presence) -> None:
-        self._presence = presence
+    def __init__(self, presence: Presence, event_loop: EventLoop) -> None:
+        self._presence, self._event_loop = presence, event_loop
         self._changed = threading.Condition()
         self._handlers: dict[str, tuple[Handler, int]] = {}  # each with its concurrency
         self._listed: set[str] = set()  # the claims of the latest list
@@ -142,7 +143,7 @@ class Commands:
             wanted = {task.claim for task in tasks if not task.cancelled}
             for claim, command in self._unfinished.items():
                 command._is_cancelled |= claim not in wanted
-            self._start_some()
+            self._event_loop.insist(self._start_some)
 
     def await_idle(self) -> None:
         with self._changed:
@@ -165,28 +166,32 @@ class Commands:
 
     def _start_some(self) -> None:
         """Start waiting tasks. A cancelled handler counts against the limit until it returns."""
-        for command in [] if self._is_closing else list(self._waiting):
-            name = command._task.command
-            handler, concurrency = self._handlers[name]
-            if self._busy[name] < concurrency:
-                self._waiting.remove(command)
-                self._busy[name] += 1
-                self._threads.add(start_thread("mesh-command", self._run, handler, command))
+        with self._changed:
+            for command in [] if self._is_closing else list(self._waiting):
+                name = command._task.command
+                handler, concurrency = self._handlers[name]
+                if self._busy[name] < concurrency:
+                    self._threads.add(start_thread("mesh-command", self._run, handler, command))
+                    self._waiting.remove(command)
+                    self._busy[name] += 1
 
     def _run(self, handler: Handler, command: Command) -> None:
         task = command._task
         try:
-            result, error = (None, None) if command.cancelled else _outcome(handler, command)
+            try:
+                result, error = (None, None) if command.cancelled else _outcome(handler, command)
+            except MemoryError:  # There was none left to describe the handler's own error.
+                result, error = None, "MemoryError"
             # If a shutdown cut the handler short, report nothing, so that the job is retried.
             if not (self._is_closed or (self._is_closing and command._has_seen_cancel)):
                 with own_work():
-                    self._presence.report_result(task, result, error)
+                    keep_running(self._presence.report_result, task, result, error)
         finally:
             with own_work(), self._changed:
                 del self._unfinished[task.claim]
                 self._busy[task.command] -= 1
                 self._threads.remove(threading.current_thread())
-                self._start_some()
+                self._event_loop.insist(self._start_some)
                 self._changed.notify_all()
 
 

@@ -8,7 +8,8 @@ import threading
 from collections.abc import Callable
 
 from ctrlplane._schema.models import AgentState, Order
-from meshrdma._base.threads import Wakeups, own_work, start_thread
+from meshrdma._base.event_loop import EventLoop
+from meshrdma._base.threads import Wakeups, keep_running, own_work, start_thread
 from meshrdma._errors import MeshError
 from meshrdma._fleet.commands import Commands
 
@@ -24,6 +25,7 @@ class Lifecycle:
     def __init__(
         self,
         commands: Commands,
+        event_loop: EventLoop,
         finish_transfers: Callable[[], None],
         on_change: Callable[[], None],
     ) -> None:
@@ -34,6 +36,7 @@ class Lifecycle:
             finish_transfers,
             on_change,
         )
+        self._event_loop = event_loop
         self._lock = threading.Lock()
 
     def obey(self, order: Order | None) -> None:
@@ -42,7 +45,7 @@ class Lifecycle:
             self.end()
         elif order == "drain" and self._move(("running",), "draining"):
             self._commands.withdraw()
-            start_thread("mesh-drain", self._drain)
+            self._event_loop.insist(lambda: start_thread("mesh-drain", keep_running, self._drain))
 
     def end(self) -> None:
         self._has_ended = True

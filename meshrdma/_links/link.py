@@ -13,7 +13,13 @@ import msgspec
 from ctrlplane._schema.models import ConnectionSpec
 from meshrdma import _core
 from meshrdma._base.event_loop import poll
-from meshrdma._errors import MeshError, PeerUnavailable, RegistrationError, StaleRegion
+from meshrdma._errors import (
+    MeshError,
+    OutOfResources,
+    PeerUnavailable,
+    RegistrationError,
+    StaleRegion,
+)
 from meshrdma._links.context import Context
 from meshrdma._links.peer import Peer
 from meshrdma._memory.registry import Registration
@@ -157,6 +163,8 @@ class Link:
         """Get new rkeys for the handles from earlier links, and drop those whose region is gone."""
         regions = list(self.peer.handles)
         for region, found in zip(regions, await self.look_up(regions), strict=True):
+            if isinstance(found, OutOfResources):
+                raise found  # The handle is still good, and the next link may restore it.
             if isinstance(found, MeshError):
                 _log.debug("a handle did not survive the new link: %s", found)
                 self.peer.forget(region)
@@ -326,5 +334,5 @@ class Link:
             return RegionKey(entry.id, entry.description, entry.span.address, packed_rkey)
         except RegistrationError as error:
             return Failure.of(RegistrationError(f"{me}: {error}"))
-        except (StaleRegion, PeerUnavailable) as error:
+        except (StaleRegion, PeerUnavailable, OutOfResources) as error:
             return Failure.of(error)

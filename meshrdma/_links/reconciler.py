@@ -10,6 +10,7 @@ from msgspec import structs
 
 from ctrlplane._schema.limits import MAX_REASON_LENGTH
 from ctrlplane._schema.models import ConnectionSpec, LinkReport
+from meshrdma._base.shortage import shortage_behind
 from meshrdma._errors import MeshError, PeerUnavailable, StaleRegion
 from meshrdma._links import dialling, recovery
 from meshrdma._links.contact_book import ContactBook, KnownContact
@@ -388,9 +389,10 @@ class Reconciler:
     async def _noting_failure(self, work: Coroutine[Any, Any, None]) -> None:
         try:
             await work
-        except (MeshError, OSError) as error:
-            kind = type(error) if isinstance(error, MeshError) else PeerUnavailable
-            cause = str(error) or "it did not answer in time"
+        except (MeshError, OSError, MemoryError) as error:
+            shortage = shortage_behind(error)  # It may pass, so it must not be a lasting error.
+            kind = type(error) if isinstance(error, MeshError) and not shortage else PeerUnavailable
+            cause = str(shortage or error) or "it did not answer in time"
             _log.debug("cannot link to %r: %s", self.alias, cause)
             failure = kind(f"cannot link to peer {self.alias!r}: {cause}")
             if not self._is_outdated:

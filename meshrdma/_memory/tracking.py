@@ -67,11 +67,13 @@ class Tracker:
             self._event_loop.loop.call_later(period, self._tick)
 
     def _tick(self) -> None:
-        for handle, tensor in self._tensors.copy().items():
-            if tensor() is None or handle._is_withdrawn:
-                self.discard(handle)
-        self.check()
-        # An `add` that saw the flag set has already made the table non-empty.
-        self._is_ticking = False
-        if self._tensors:
-            self._start_ticking()
+        try:
+            for handle, tensor in self._tensors.copy().items():
+                if tensor() is None or handle._is_withdrawn:
+                    self.discard(handle)
+            self.check()
+        finally:  # A check that runs out of memory must not be the last.
+            # An `add` that saw the flag set has already made the table non-empty.
+            self._is_ticking = False
+            if self._tensors:
+                self._start_ticking()

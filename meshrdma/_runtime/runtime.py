@@ -16,6 +16,7 @@ from meshrdma import _core
 from meshrdma._base import network
 from meshrdma._base.event_loop import EventLoop
 from meshrdma._base.settings import Settings
+from meshrdma._base.shortage import naming_shortages
 from meshrdma._base.threads import own_work, role
 from meshrdma._control.errors import as_mesh_errors
 from meshrdma._control.presence import Presence
@@ -55,7 +56,7 @@ class Runtime:
         self._ended_by: MeshError | None = None
         self._ending = threading.RLock()
         self._is_shut_down = self._skips_flush = False
-        with contextlib.ExitStack() as undo:
+        with naming_shortages(), contextlib.ExitStack() as undo:
             self._assemble(alias, replace, undo)
             undo.pop_all()
         at_exit.add(self)
@@ -178,6 +179,7 @@ class Runtime:
         self.engine.stop()
         self.event_loop.call(self._drain_events())
         self.event_loop.stop()
+        self.presence.close()
         # These events complete the futures that stopping the event loop has failed.
         while self.engine.next_event():
             pass
@@ -199,7 +201,7 @@ class Runtime:
         undo.callback(self.event_loop.stop)
         self.arena = Arena(self.event_loop)
         devices.callback(self.arena.close)
-        self.callbacks = Callbacks(self.event_loop.post)
+        self.callbacks = Callbacks(self.event_loop)
         self.transports = Transports(
             TransportContext(
                 settings, self._interface, self.event_loop, self.arena, self._on_nics_changed
@@ -236,6 +238,7 @@ class Runtime:
         )
         self.transfer_stats, self.retentions = TransferStats(), Retentions()
         self.alias = self.presence.join(record, replace=replace, deadline=deadline)
+        undo.callback(self.presence.leave)
         # A contact is not confidential, so it has a secret of its own and not the record's.
         place = Contact(address, port, secrets.token_hex(SECRET_BYTES))
         card = Card(self.alias, run, not alias, place)
@@ -258,16 +261,20 @@ class Runtime:
         )
         self.link_manager = LinkManager(context, self.callbacks)
         self.messenger = Messenger(context, self.link_manager)
-        self.commands = Commands(self.presence)
+        self.commands = Commands(self.presence, self.event_loop)
         self.lifecycle = Lifecycle(
             self.commands,
+            self.event_loop,
             finish_transfers=lambda: self.event_loop.call(self.link_manager.finish_transfers()),
             on_change=self.presence.report_soon,
         )
         self.reporter = Reporter(context, self.link_manager, self.commands, self.lifecycle)
+        undo.pop_all()  # From here on peers can link, so only a whole shutdown undoes the start.
+        undo.callback(self.close)
         self.event_loop.post(self.link_manager.start)
         descriptors.make_room()
         self.presence.start(
+            self.event_loop,
             on_views=self._on_views,
             on_evicted=lambda error: self.event_loop.post(self._evict, error),
             make_report=self.reporter.report,

@@ -4,6 +4,7 @@ Both ends try the same transports in the same order, which `_transports/selectio
 """
 
 import asyncio
+import contextlib
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any, Self, TypeVar
@@ -12,7 +13,8 @@ import msgspec
 
 from meshrdma import _core
 from meshrdma._base.event_loop import EventLoop
-from meshrdma._errors import MeshError, TransportUnavailable
+from meshrdma._base.shortage import shortage_behind
+from meshrdma._errors import MeshError, PeerUnavailable, TransportUnavailable
 from meshrdma._wireup.auth import Handshake
 from meshrdma._wireup.channel import decode, encode
 from meshrdma._wireup.listener import Listener
@@ -36,6 +38,13 @@ class BuiltLink:
 
 class _Declined(TransportUnavailable):
     """A failure that both ends know of already, so that neither has to tell the other."""
+
+
+class _Postponed(PeerUnavailable):
+    """A failure that may pass, and that both ends know of.
+
+    It ends the negotiation, since a link on the next transport would stay slower for good.
+    """
 
 
 @dataclass(frozen=True)
@@ -93,22 +102,26 @@ class Setup:
     async def _receive_step(self) -> msgspec.Raw:
         step: Step | Failure = await self.handshake.channel.receive(Step | Failure)
         if isinstance(step, Failure):
-            raise _Declined(f"at {self.handshake.alias!r}, {step.message}")
+            kind = _Postponed if step.kind == _Postponed.__name__ else _Declined
+            raise kind(f"at {self.handshake.alias!r}, {step.message}")
         return step.body
 
     async def attempt(self, establish: Callable[[Self], Awaitable[BuiltLink]]) -> BuiltLink:
         """Run a transport's set-up, and keep both ends in step wherever it fails."""
         try:
             lanes = await establish(self)
-        except _Declined:
+        except (_Declined, _Postponed):
             raise
-        except (MeshError, OSError) as error:
-            reason = str(error) or type(error).__name__
+        except (MeshError, OSError, MemoryError) as error:
+            shortage = shortage_behind(error)
+            kind = _Postponed if shortage or isinstance(error, TimeoutError) else _Declined
+            reason = str(shortage or error) or "a step of the set-up timed out"
             # The Failure takes the place of our next exchange. If the channel is broken this
             # raises, which rightly ends the whole negotiation.
-            await self.handshake.channel.send(Failure("TransportUnavailable", reason))
-            await self.handshake.channel.receive(Step | Failure)
-            raise TransportUnavailable(reason) from error
+            await self.handshake.channel.send(Failure(kind.__name__, reason))
+            with contextlib.suppress(_Declined):  # The peer has failed in the same step.
+                await self._receive_step()
+            raise kind(reason) from error
         try:
             await self.exchange()
         except (MeshError, OSError, asyncio.CancelledError):

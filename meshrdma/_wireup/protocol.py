@@ -38,6 +38,7 @@ _FAILURES: dict[str, type[_errors.MeshError]] = {
     for error in (
         PeerGone,
         _errors.AuthError,
+        _errors.OutOfResources,
         _errors.RegionNotFound,
         _errors.RegistrationError,
         _errors.TransportUnavailable,

@@ -8,9 +8,9 @@ from collections.abc import Callable
 from concurrent.futures import Future
 
 from meshrdma._api.agent import PeerAgent
-from meshrdma._base.threads import own_work
+from meshrdma._base.threads import keep_running, own_work, start_thread
 from meshrdma._core import Transfer
-from meshrdma._errors import MeshError
+from meshrdma._errors import MeshError, OutOfResources
 
 _log = logging.getLogger("meshrdma")
 
@@ -32,24 +32,30 @@ class Worker:
         future, stop = Future[object](), threading.Event()
         on_cancel = stop.set if can_cancel else None
         transfer = self._agent.transfer_from(future, on_cancel=on_cancel, timeout=timeout)
+        unclaimed = [work]
+        self._queue.append(functools.partial(_complete, future, unclaimed, stop))
         try:
-            self.post(functools.partial(_complete, future, [work], stop))
-        except RuntimeError as error:  # No thread could be started.
-            future.set_exception(error)
+            self._start()
+        except OutOfResources as error:
+            if _claim(future, unclaimed) is not None:
+                future.set_exception(error)
+            insist(self._agent, self._start)  # Other threads may have queued work meanwhile.
         return transfer
 
     def post(self, call: Callable[[], object]) -> None:
-        """It takes no lock that could block, so a finalizer may call it."""
+        """It never fails and takes no lock that could block, so a finalizer may call it."""
         self._queue.append(call)
-        if self._running.acquire(blocking=False):
+        insist(self._agent, self._start)
+
+    def _start(self) -> None:
+        if self._queue and self._running.acquire(blocking=False):
             try:
-                threading.Thread(target=self._run, name="mesh-weights", daemon=True).start()
-            except RuntimeError:
-                self._queue.remove(call)
+                # A shutdown waits for this thread, so it must not begin on it.
+                start_thread("mesh-weights", own_work(may_wait=True)(keep_running), self._run)
+            except OutOfResources:
                 self._running.release()
                 raise
 
-    @own_work(may_wait=True)  # A shutdown waits for this thread, so it must not begin on it.
     def _run(self) -> None:
         while True:
             while self._queue:
@@ -62,12 +68,26 @@ class Worker:
                 return
 
 
-def _complete(future: Future[object], work: list[Work], stop: threading.Event) -> None:
-    """`work` comes in a list, so that its holds on memory can end before the transfer does."""
-    if future.set_running_or_notify_cancel():
+def insist(agent: PeerAgent, start: Callable[[], object]) -> None:
+    """Call `start`, now or as soon as it can start its thread."""
+    agent._runtime.event_loop.insist(start)
+
+
+def _complete(future: Future[object], unclaimed: list[Work], stop: threading.Event) -> None:
+    if (work := _claim(future, unclaimed)) is not None:
         try:
-            result = work.pop()(stop)
+            result = work(stop)
+            del work  # Its holds on memory must end before the transfer does.
         except BaseException as error:  # noqa: BLE001 - The transfer raises it.
             future.set_exception(error)
         else:
             future.set_result(result)
+
+
+def _claim(future: Future[object], unclaimed: list[Work]) -> Work | None:
+    """Return the work, unless another thread has claimed it or its future is cancelled."""
+    try:
+        work = unclaimed.pop()
+    except IndexError:
+        return None
+    return work if future.set_running_or_notify_cancel() else None

@@ -9,8 +9,15 @@ from typing import NamedTuple
 from msgspec import structs
 
 from meshrdma._api.agent import PeerAgent
+from meshrdma._base.threads import start_thread
 from meshrdma._core import Transfer
-from meshrdma._errors import ControlPlaneError, MeshError, VersionTimeout, VersionUnavailable
+from meshrdma._errors import (
+    ControlPlaneError,
+    MeshError,
+    OutOfResources,
+    VersionTimeout,
+    VersionUnavailable,
+)
 from meshrdma.weights._catalogue import Catalogue
 from meshrdma.weights._directory import Directory, Listed, Offer, Part, Publisher, list_versions
 from meshrdma.weights._manifest import Hashes, Integers
@@ -47,7 +54,7 @@ class Channel:
         self.catalogue: Catalogue | None = None
         self.cache: Cache | None = None
         self._offer: tuple[Offer, Store] | None = None
-        self._idle: threading.Timer | None = None
+        self._idle: threading.Event | None = None
         self._seen: dict[int, int] = {}  # It has the order of each number that a call has returned.
 
     # Finding versions
@@ -196,13 +203,18 @@ class Channel:
         with self.lock:
             self.cache = cache
             if self._idle is not None:
-                self._idle.cancel()
+                self._idle.set()
             if cache is not None:
-                self._idle = threading.Timer(IDLE_SECONDS, self._drop_unused)
-                self._idle.name, self._idle.daemon = "mesh-weights", True
-                self._idle.start()
+                self._idle = threading.Event()
+                try:
+                    start_thread("mesh-weights", self._drop_unused, self._idle)
+                except OutOfResources as error:
+                    _log.info("keeping no memory for the next fetch of %r: %s", self.name, error)
+                    self.cache = None
 
-    def _drop_unused(self) -> None:
+    def _drop_unused(self, cancelled: threading.Event) -> None:
+        if cancelled.wait(IDLE_SECONDS):
+            return
         with self.lock:
             regions = self._offer[1].regions[:1] if self._offer else []
             if self.cache and all(it.origin != self.cache.slab.address for _, it in regions):

@@ -23,10 +23,18 @@ static bool may_be_memlock(int code, uint64_t *limit)
     return memlock.rlim_cur != RLIM_INFINITY;
 }
 
+/* ENOMEM from verbs is about a limit of the NIC or of pinned memory, which does not pass. */
+static bool lacks_descriptors(int code)
+{
+    return code == EMFILE || code == ENFILE;
+}
+
 bool mesh_rdma_fail(struct mesh_error *error, const struct mesh_rdma_device *device,
                     const char *call, int code)
 {
     uint64_t limit;
+    if (lacks_descriptors(code))
+        return mesh_fail_call(error, MESH_OUT_OF_RESOURCES, call, code);
     if (may_be_memlock(code, &limit))
         return mesh_fail(error, MESH_TRANSPORT_UNAVAILABLE,
                          "%s on %s failed: %s. RLIMIT_MEMLOCK is %" PRIu64
@@ -77,12 +85,17 @@ static struct ibv_context *open_by_name(const char *name, struct mesh_error *err
     struct ibv_device **devices = mesh_rdma_list_devices(&count);
     struct ibv_context *context = NULL;
     mesh_fail(error, MESH_TRANSPORT_UNAVAILABLE, "there is no RDMA device '%s'", name);
-    for (int i = 0; i < count; i++)
-        if (!strcmp(ibv_get_device_name(devices[i]), name) &&
-            !(context = ibv_open_device(devices[i])))
+    for (int i = 0; i < count; i++) {
+        if (strcmp(ibv_get_device_name(devices[i]), name) ||
+            (context = ibv_open_device(devices[i])))
+            continue;
+        if (lacks_descriptors(errno))
+            mesh_fail_call(error, MESH_OUT_OF_RESOURCES, "ibv_open_device", errno);
+        else
             mesh_fail(error, MESH_TRANSPORT_UNAVAILABLE,
                       "ibv_open_device on %s failed: %s; is /dev/infiniband accessible?", name,
                       strerror(errno));
+    }
     if (devices)
         ibv_free_device_list(devices);
     return context;

@@ -1,6 +1,7 @@
 #include "transports/shm/fd_passing.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <string.h>
 #include <sys/socket.h>
 
@@ -29,25 +30,35 @@ bool mesh_fds_send(int socket, const char *message, size_t length, const int fds
            mesh_fail_call(error, MESH_TRANSPORT_UNAVAILABLE, "sending descriptors", errno);
 }
 
-bool mesh_fds_peek(int socket, int fds[MESH_SHM_FDS])
+bool mesh_fds_peek(int socket, int fds[MESH_SHM_FDS], struct mesh_error *error)
 {
     union rights rights;
     struct iovec body = {&(char){0}, 1};
     struct msghdr parts = {
         .msg_iov = &body, .msg_iovlen = 1, .msg_control = &rights, .msg_controllen = RIGHTS_LENGTH};
     if (recvmsg(socket, &parts, MSG_PEEK | MSG_DONTWAIT | MSG_CMSG_CLOEXEC) <= 0)
-        return false;
+        parts.msg_controllen = 0;
     struct cmsghdr *header = CMSG_FIRSTHDR(&parts);
-    if (!header || header->cmsg_level != SOL_SOCKET || header->cmsg_type != SCM_RIGHTS)
-        return false;
-    size_t count = (header->cmsg_len - CMSG_LEN(0)) / sizeof *fds;
-    memcpy(fds, CMSG_DATA(header), count * sizeof *fds);
-    for (size_t i = 0; i < count; i++) {
-        mesh_fd_own(fds[i]);
-        if (count < MESH_SHM_FDS)
-            mesh_fd_close(&fds[i]);
+    size_t count = 0;
+    if (header && header->cmsg_level == SOL_SOCKET && header->cmsg_type == SCM_RIGHTS) {
+        count = (header->cmsg_len - CMSG_LEN(0)) / sizeof *fds;
+        memcpy(fds, CMSG_DATA(header), count * sizeof *fds);
     }
-    return count == MESH_SHM_FDS;
+    if (count == MESH_SHM_FDS) {
+        for (size_t i = 0; i < count; i++)
+            mesh_fd_own(fds[i]);
+        return true;
+    }
+    /* The kernel does not say whether it lacked room for them, or a security module refused. */
+    int spare = fcntl(socket, F_DUPFD_CLOEXEC, 0);
+    if (spare < 0)
+        mesh_fail_call(error, MESH_TRANSPORT_UNAVAILABLE, "receiving descriptors", errno);
+    else
+        mesh_fail(error, MESH_TRANSPORT_UNAVAILABLE, "the peer's descriptors did not arrive");
+    mesh_fd_close(&spare);
+    while (count--)
+        mesh_fd_close(&fds[count]);
+    return false;
 }
 
 pid_t mesh_fds_sender(int socket)

@@ -15,7 +15,7 @@ bool mesh_fds_send(int socket, const char *message, size_t length, const int fds
 
 /* Copies the descriptors that come with the next message, which it leaves unread. The caller owns
  * them. If any is missing, it returns false and keeps none. */
-bool mesh_fds_peek(int socket, int fds[MESH_SHM_FDS]);
+bool mesh_fds_peek(int socket, int fds[MESH_SHM_FDS], struct mesh_error *error);
 
 /* Returns the pid at the other end, or 0 if our namespace cannot see it. */
 pid_t mesh_fds_sender(int socket);

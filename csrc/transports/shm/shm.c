@@ -59,7 +59,8 @@ static struct mesh_rkey *unpack_rkey(struct mesh_link *base, const struct mesh_r
             mesh_shared_map(((struct mesh_shm_link *)base)->arena, (uint64_t)packed.arena_offset,
                             remote->length, remote->access & MESH_WRITE, error);
         if (!rkey.mapping) {
-            error->status = MESH_REGISTRATION_FAILED;
+            if (error->status != MESH_OUT_OF_RESOURCES)
+                error->status = MESH_REGISTRATION_FAILED;
             return NULL;
         }
     }
@@ -220,9 +221,8 @@ bool mesh_shm_link_join(struct mesh_shm_link *link, int socket, int *probe_error
                         struct mesh_error *error)
 {
     int fds[MESH_SHM_FDS];
-    if (!mesh_fds_peek(socket, fds))
-        return mesh_fail(error, MESH_TRANSPORT_UNAVAILABLE,
-                         "the peer's descriptors did not arrive; check `ulimit -n`");
+    if (!mesh_fds_peek(socket, fds, error))
+        return false;
     link->arena = fds[MESH_SHM_ARENA];
     link->client_doorbell = fds[MESH_SHM_DOORBELL];
     link->guard = mesh_shared_map(fds[MESH_SHM_GUARD], 0, sizeof *link->guard, true, error);
