@@ -20,7 +20,7 @@ struct mesh_channel *mesh_channel_open(struct mesh_pipe *pipe, struct mesh_error
         mmap(NULL, sizeof *channel, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (channel == MAP_FAILED) {
         pipe->ops->close(pipe);
-        mesh_fail(error, MESH_TRANSPORT_UNAVAILABLE, "no memory for a lane's buffers");
+        mesh_fail_call(error, MESH_TRANSPORT_UNAVAILABLE, "mapping a lane's buffers", errno);
         return NULL;
     }
     /* This is only a hint, and may be refused. */

@@ -25,7 +25,7 @@ _log = logging.getLogger("meshrdma")
 async def ask(context: Context, record: AgentRecord, link: Link | None) -> None:
     """Return once the peer has published, or has had the time to do so unasked.
 
-    A peer that stays silent for a whole lease sends no heartbeats either, and so is unlisted.
+    A peer that stays silent for a whole lease is either unlisted by then, or holding its GIL.
     """
     try:
         async with asyncio.timeout(context.presence.lease):

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from meshrdma._base.shortage import shortage_behind
 from meshrdma._transports import _shm
 from meshrdma._transports.base import Transport, TransportContext
 from meshrdma._wireup.negotiation import BuiltLink, Setup
@@ -31,6 +32,8 @@ class ShmTransport(Transport):
             boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
             self._params = _Params(boot, os.stat("/proc/thread-self/ns/net").st_ino, os.geteuid())
         except OSError as error:
+            if shortage_behind(error):
+                raise  # It may pass, and the agent would lack this transport for good.
             self._why_not = f"/proc does not say which host this is ({error})"
 
     def why_not(self) -> str | None:

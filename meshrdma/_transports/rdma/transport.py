@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from ctrlplane._schema.models import Nic
 from meshrdma._base.settings import environment_integer
+from meshrdma._base.shortage import naming_shortages
 from meshrdma._cuda import devices as cuda_devices
 from meshrdma._errors import TransportUnavailable
 from meshrdma._transports.base import Transport, TransportContext
@@ -158,6 +159,12 @@ class RdmaTransport(Transport):
         except TransportUnavailable as error:
             _log.warning("%s has been removed: %s", name, error)
             self._context.event_loop.loop.remove_reader(before.handle.fileno())
+        self._context.event_loop.insist(lambda: self._query(name))
+
+    @naming_shortages()
+    def _query(self, name: str) -> None:
+        before = self._devices[name]
+        assert before.handle is not None
         self._devices[name] = devices.describe(name, before.handle)
         if self._devices[name].nic != before.nic:
             self._context.on_nics_changed()
