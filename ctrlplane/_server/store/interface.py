@@ -42,7 +42,9 @@ Listener = Callable[[Sequence[Event]], None]
 class Store(Protocol):
     """A key-value store with conditional commits, leases and change events.
 
-    Only one event loop may use it. A prefix is never empty. Any call may raise StoreError.
+    Only one event loop may use it. A prefix is never empty. Any call may raise StoreError. A store
+    that outlives the server shows a write to nobody, listeners included, until it is on disk. A
+    write whose call is cancelled or raises may still be applied.
     """
 
     is_shared: bool  # whether other replicas may be using the store too

@@ -1,34 +1,29 @@
 """A store in SQLite, for a single server.
 
-Statements run on the event loop, because a small commit costs less than handing it to a thread.
+One thread writes a file. The changes that arrive while it syncs form its next transaction, and so
+share one sync. Callers, listeners and readers learn of a change only after that sync, so nothing
+acts on what a power cut could undo. Another thread reads, and does not wait for the writer.
 """
 
+import asyncio
+import itertools
 import logging
-import sqlite3
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
 from ctrlplane._server.store import sqlite_file
-from ctrlplane._server.store.interface import (
-    ABSENT,
-    Delete,
-    DeletePrefix,
-    Entry,
-    Event,
-    Listener,
-    Put,
-    StoreError,
-    Write,
-)
+from ctrlplane._server.store import sqlite_tables as tables
+from ctrlplane._server.store.interface import Entry, Event, Listener, Put, Write
 from ctrlplane._server.store.lease_timer import LeaseTimer
+from ctrlplane._server.store.sqlite_connection import Connection
+from ctrlplane._server.store.sqlite_tables import Change, Commit, EndLease
 
 _log = logging.getLogger("ctrlplane")
 
-_IN_RANGE = "key >= ? AND key < ?"
-_SELECT = "SELECT key, value, revision, lease FROM entries"
 _RETRY_SECONDS = 1.0
+_NO_CHANGE = EndLease(0)  # No lease has this id.
 
 
 class SqliteStore:
@@ -37,132 +32,144 @@ class SqliteStore:
     is_shared = False
 
     def __init__(self, path: Path | None) -> None:
-        self._db = sqlite_file.connect(path)
+        with sqlite_file.opening(path) as (writer, reader):
+            self._terms = tables.terms(writer)  # of the leases that have not ended
+            self._lease_ids = itertools.count(tables.last_lease(writer) + 1)
+        # A temporary store never syncs, and its commits cost less than a hand-over to a thread.
+        self._writer = Connection(writer, None if path is None else "ctrlplane-writer")
+        self._reader = self._writer if path is None else Connection(reader, "ctrlplane-reader")
         self._listeners: list[tuple[str, Listener]] = []
-        self._leases: dict[int, LeaseTimer] = {}
-        try:
-            with self._errors():
-                (self._revision,) = self._db.execute("SELECT revision FROM clock").fetchone()
-                terms = self._db.execute("SELECT id, term FROM leases").fetchall()
-        except StoreError:
-            self._db.close()
-            raise
-        for lease, term in terms:
+        self._waiting: list[tuple[Change, asyncio.Future[bool]]] = []
+        self._writing: asyncio.Task[None] | None = None
+        self._writer_turn = asyncio.Lock()
+        self._commits_by_lease: Counter[int] = Counter()  # those that have not been answered
+        self._timers: dict[int, LeaseTimer] = {}
+        for lease, term in self._terms.items():
             self._start_timer(lease, term)
 
     async def get(self, key: str) -> Entry | None:
-        with self._errors():
-            row = self._db.execute(f"{_SELECT} WHERE key = ?", (key,)).fetchone()
-        return None if row is None else Entry(*row)
+        return await self._reader.run(tables.get, key)
 
     async def scan(self, prefix: str) -> list[Entry]:
-        with self._errors():
-            rows = self._db.execute(f"{_SELECT} WHERE {_IN_RANGE} ORDER BY key", _range(prefix))
-            return [Entry(*row) for row in rows]
+        return await self._reader.run(tables.scan, prefix)
 
     async def count(self, prefix: str) -> int:
-        with self._errors():
-            query = f"SELECT count(*) FROM entries WHERE {_IN_RANGE}"
-            return int(self._db.execute(query, _range(prefix)).fetchone()[0])
+        return await self._reader.run(tables.count, prefix)
 
     async def commit(self, expect: Mapping[str, int], writes: Sequence[Write]) -> bool:
-        # Nothing here suspends, so no other commit can come between the checks and the writes.
-        for key, revision in expect.items():
-            entry = await self.get(key)
-            if revision != (ABSENT if entry is None else entry.revision):
-                return False
-        leases = {write.lease for write in writes if isinstance(write, Put)}
-        if any(lease is not None and lease not in self._leases for lease in leases):
+        leases = {it.lease for it in writes if isinstance(it, Put) and it.lease is not None}
+        if not leases <= self._terms.keys():
+            await self._submit(_NO_CHANGE)  # Listeners must first hear of the lease's end.
             return False
-        self._revision += 1
-        with self._transaction() as events:
-            self._db.execute("UPDATE clock SET revision = ?", (self._revision,))
-            for write in writes:
-                self._apply(write, events)
-        return True
+        terms = {lease: self._terms[lease] for lease in leases}
+        self._commits_by_lease.update(leases)
+        try:
+            return await self._submit(Commit(expect, writes, terms))
+        finally:
+            for lease in leases:
+                self._commits_by_lease[lease] -= 1
+                if not self._commits_by_lease[lease]:
+                    del self._commits_by_lease[lease]
+                await self.renew(lease)
 
     async def grant(self, term: float) -> int:
-        with self._errors():
-            lease = self._db.execute("INSERT INTO leases (term) VALUES (?)", (term,)).lastrowid
-        assert lease is not None
+        # The lease is stored with its first key, so that a join needs only one sync.
+        lease = next(self._lease_ids)
+        self._terms[lease] = term
         self._start_timer(lease, term)
         return lease
 
     async def renew(self, lease: int) -> bool:
-        if (timer := self._leases.get(lease)) is None:
+        if lease not in self._terms:
             return False
-        timer.restart()
+        self._timers[lease].restart()
         return True
 
     async def revoke(self, lease: int) -> None:
-        if lease in self._leases:
-            self._end(lease)
+        await asyncio.shield(self._end(lease))
 
     async def subscribe(self, prefix: str, listener: Listener) -> None:
-        listener(await self.scan(prefix))
-        self._listeners.append((prefix, listener))
+        # A lease may run out at any time, so the writer must pause for the events to follow on.
+        async with self._writer_turn:
+            listener(await self._writer.run(tables.scan, prefix))
+            self._listeners.append((prefix, listener))
 
     async def sync(self) -> None:
-        """There is nothing to wait for, since listeners are called during each commit."""
+        """There is nothing to wait for, since listeners are called before a commit returns."""
 
     async def close(self) -> None:
-        for timer in self._leases.values():
+        while self._writing is not None:
+            await asyncio.wait([self._writing])
+        for timer in self._timers.values():
             timer.cancel()
-        self._leases.clear()
-        self._db.close()
+        self._terms.clear()
+        self._reader.close()
+        self._writer.close()
 
-    def _apply(self, write: Write, events: list[Event]) -> None:
-        match write:
-            case Put(key, value, lease):
-                row = (key, value, self._revision, lease)
-                self._db.execute("INSERT OR REPLACE INTO entries VALUES (?, ?, ?, ?)", row)
-                events.append(Entry(*row))
-            case Delete(key):
-                if self._db.execute("DELETE FROM entries WHERE key = ?", (key,)).rowcount:
-                    events.append(write)
-            case DeletePrefix(prefix):
-                self._delete_where(_IN_RANGE, _range(prefix), events)
+    def _submit(self, change: Change) -> asyncio.Future[bool]:
+        """Queue a change. It is applied even if the future is cancelled."""
+        done: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
+        self._waiting.append((change, done))
+        if self._writing is None:
+            self._writing = asyncio.create_task(self._write())
+        return done
 
-    def _delete_where(self, where: str, values: tuple[object, ...], events: list[Event]) -> None:
-        rows = self._db.execute(f"SELECT key FROM entries WHERE {where}", values)
+    async def _write(self) -> None:
+        while self._waiting:
+            async with self._writer_turn:
+                group, self._waiting = self._waiting, []
+                await self._write_group(group)
+        self._writing = None
+
+    async def _write_group(self, group: list[tuple[Change, asyncio.Future[bool]]]) -> None:
         followed = tuple(prefix for prefix, _ in self._listeners)
-        events += [Delete(key) for (key,) in rows if key.startswith(followed)]
-        self._db.execute(f"DELETE FROM entries WHERE {where}", values)
-
-    def _start_timer(self, lease: int, term: float) -> None:
-        self._leases[lease] = LeaseTimer(term, partial(self._expire, lease))
-
-    def _expire(self, lease: int) -> None:
         try:
-            self._end(lease)
-        except StoreError as error:
-            _log.error("could not end an expired lease, and will try again: %s", error)
-            self._start_timer(lease, _RETRY_SECONDS)
+            outcomes = await self._writer.run(tables.apply, [it for it, _ in group], followed)
+        except Exception as error:  # noqa: BLE001 - every caller of the group gets it
+            for _, done in group:
+                _fail(done, error)
+            return
+        for (_, done), events in zip(group, outcomes, strict=True):
+            try:
+                self._tell_listeners(events or [])
+            except Exception as error:  # noqa: BLE001 - its caller gets it, and the rest go on
+                _fail(done, error)
+            if not done.done():
+                done.set_result(events is not None)
 
-    def _end(self, lease: int) -> None:
-        with self._transaction() as events:
-            self._delete_where("lease = ?", (lease,), events)
-            self._db.execute("DELETE FROM leases WHERE id = ?", (lease,))
-        self._leases.pop(lease).cancel()
-
-    @contextmanager
-    def _transaction(self) -> Iterator[list[Event]]:
-        """Run a transaction. After it commits, listeners get the events that the block listed."""
-        events: list[Event] = []
-        with self._errors(), self._db:
-            self._db.execute("BEGIN")
-            yield events
+    def _tell_listeners(self, events: list[Event]) -> None:
         for prefix, listener in self._listeners:
             if theirs := [event for event in events if event.key.startswith(prefix)]:
                 listener(theirs)
 
-    @contextmanager
-    def _errors(self) -> Iterator[None]:
-        try:
-            yield
-        except sqlite3.Error as error:
-            raise StoreError(f"the SQLite store failed ({error}); check its disk") from error
+    def _start_timer(self, lease: int, term: float) -> None:
+        if lease in self._timers:
+            self._timers[lease].cancel()
+        self._timers[lease] = LeaseTimer(term, partial(self._expire, lease))
+
+    def _expire(self, lease: int) -> None:
+        if lease in self._terms and lease in self._commits_by_lease:
+            # An agent sends no heartbeat while it waits for its edit, however slow the disk is.
+            self._start_timer(lease, self._terms[lease])
+        else:
+            self._end(lease)
+
+    def _end(self, lease: int) -> asyncio.Future[bool]:
+        def retry_if_failed(done: asyncio.Future[bool]) -> None:
+            if (error := done.exception()) is not None:
+                _log.error("could not end a lease, and will try again: %s", error)
+                self._start_timer(lease, _RETRY_SECONDS)
+
+        self._terms.pop(lease, None)
+        if (timer := self._timers.pop(lease, None)) is not None:
+            timer.cancel()
+        done = self._submit(EndLease(lease))
+        done.add_done_callback(retry_if_failed)
+        return done
 
 
-def _range(prefix: str) -> tuple[str, str]:
-    return prefix, prefix[:-1] + chr(ord(prefix[-1]) + 1)
+def _fail(done: asyncio.Future[bool], error: Exception) -> None:
+    if done.cancelled():
+        _log.error("a write failed after its caller had gone: %s", error)
+    else:
+        done.set_exception(error)
