@@ -10,8 +10,12 @@ from ctrlplane._schema.limits import MAX_NAME_BYTES
 from ctrlplane._schema.protocol import API_VERSION, Failure, WatchLine
 from ctrlplane._server.http.routing import JSON, QUERY_DEFAULTS, Route
 
+_DESCRIPTION = (
+    "A field that a request body's schema does not list is refused with status 400, at any depth. "
+    "So is a query parameter that an operation does not list, unless it needs no token."
+)
 _ERROR_MEANINGS = {
-    "400": "rejected: malformed, or over a limit",
+    "400": "rejected: malformed, over a limit, or with an unknown field or query parameter",
     "401": "unauthorized: the token is missing or wrong",
     "404": "not_found: no agent has that alias",
     "409": "alias_taken, replaced or conflict",
@@ -22,19 +26,21 @@ _ERROR_MEANINGS = {
 
 
 def describe(routes: Sequence[Route]) -> dict[str, Any]:
-    models = [Failure, WatchLine]
-    models += [route.parameters["body"] for route in routes if "body" in route.parameters]
+    bodies = [route.parameters["body"] for route in routes if "body" in route.parameters]
+    models = [Failure, WatchLine, *bodies]
     models += [route.result for route in routes if route.media_type == JSON]
     references, schemas = msgspec.json.schema_components(
         models, ref_template="#/components/schemas/{name}"
     )
+    for name in msgspec.json.schema_components(bodies)[1]:
+        schemas[name]["additionalProperties"] = False
     schema_of = dict(zip(models, references, strict=True))
     paths: dict[str, dict[str, Any]] = {}
     for route in routes:
         paths.setdefault(route.path, {})[route.method.lower()] = _operation(route, schema_of)
     return {
         "openapi": "3.1.0",
-        "info": {"title": "ctrlplane", "version": API_VERSION},
+        "info": {"title": "ctrlplane", "version": API_VERSION, "description": _DESCRIPTION},
         "paths": paths,
         "components": {
             "schemas": schemas,

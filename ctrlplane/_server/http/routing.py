@@ -1,5 +1,6 @@
 """Turns a typed function into an HTTP route, so that one declaration also gives its OpenAPI."""
 
+import functools
 import inspect
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -10,8 +11,9 @@ from aiohttp import web
 
 from ctrlplane._schema.arguments import check_name
 from ctrlplane._schema.errors import Rejected
-from ctrlplane._schema.limits import MAX_BODY_BYTES
+from ctrlplane._schema.limits import MAX_BODY_BYTES, MAX_OPERATOR_BODY_BYTES
 from ctrlplane._schema.protocol import DEFAULT_SCOPE
+from ctrlplane._server.http.unknown_fields import FieldCheck, unknown
 from ctrlplane._server.services.services import Services
 from ctrlplane._server.services.validation import as_rejection, check_request
 
@@ -22,13 +24,20 @@ SERVICES = web.AppKey("services", Services)
 JSON = "application/json"
 QUERY_DEFAULTS = {"scope": DEFAULT_SCOPE, "alias": None}
 
+_field_check: Callable[[type], FieldCheck] = functools.cache(FieldCheck)
+
+
+class _TooLarge(Rejected):
+    _status = 413
+
 
 @dataclass(frozen=True)
 class Route:
     """One route and the function that serves it.
 
     The function's parameters are filled by name. It may take `services`, `request`, `body` and the
-    query parameters in QUERY_DEFAULTS. The body and the query are validated before it runs.
+    query parameters in QUERY_DEFAULTS. The body and the query are validated before it runs, and
+    may hold nothing that it does not take.
     """
 
     method: str
@@ -40,6 +49,8 @@ class Route:
     is_open: bool  # whether the route is served without a token
 
     async def serve(self, request: web.Request) -> web.StreamResponse:
+        if not self.is_open:  # The page reads its own query, and a probe may add any.
+            self._refuse_extras(request)
         arguments: dict[str, object] = {}
         for name, model in self.parameters.items():
             if name in QUERY_DEFAULTS:
@@ -51,6 +62,17 @@ class Route:
         result = await self.function(**arguments)
         return result if isinstance(result, web.StreamResponse) else reply(result)
 
+    def _refuse_extras(self, request: web.Request) -> None:
+        if self.method == "GET" and request.body_exists:
+            raise Rejected(f"GET {self.path} takes no body; use the query")
+        for name in request.query:
+            if name not in self.parameters or name not in QUERY_DEFAULTS:
+                known = [it for it in self.parameters if it in QUERY_DEFAULTS]
+                hint = ", but only a JSON body" if "body" in self.parameters and not known else ""
+                raise Rejected(unknown("query parameter", name, known) + hint)
+            if len(request.query.getall(name)) > 1:
+                raise Rejected(f"the query parameter {name!r} is given twice")
+
 
 class Routes(list[Route]):
     def add(
@@ -59,6 +81,8 @@ class Routes(list[Route]):
         def declare(function: Function) -> Function:
             types = inspect.get_annotations(function)
             result = types.pop("return")
+            if "body" in types:
+                _field_check(types["body"])  # It raises now for a model that it cannot check.
             self.append(Route(method, path, function, types, result, media_type, is_open))
             return function
 
@@ -77,12 +101,26 @@ def _query_value(request: web.Request, name: str) -> str:
 
 
 async def _body(request: web.Request, model: type[T]) -> T:
-    if (request.content_length or 0) > MAX_BODY_BYTES:  # Refuse it before it is in memory.
-        raise web.HTTPRequestEntityTooLarge(MAX_BODY_BYTES, request.content_length or 0)
+    limit = MAX_BODY_BYTES if hasattr(model, "caller") else MAX_OPERATOR_BODY_BYTES
+    content = await _read(request, limit)
+    if (mistake := _field_check(model).mistake_in(content)) is not None:
+        raise Rejected(f"the body is not a valid {model.__name__}: {mistake}")
     try:
-        body = msgspec.json.decode(await request.read(), type=model)
+        body = msgspec.json.decode(content, type=model)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise Rejected(f"the body is not a valid {model.__name__}: {error}") from None
     with as_rejection():
         check_request(body)
     return body
+
+
+async def _read(request: web.Request, limit: int) -> bytes:
+    chunks: list[bytes] = []
+    size = 0
+    # A body that states its length is refused before it is in memory.
+    while max(size, request.content_length or 0) <= limit:
+        if not (chunk := await request.content.readany()):
+            return b"".join(chunks)
+        chunks.append(chunk)
+        size += len(chunk)
+    raise _TooLarge(f"the body is over the limit of {limit} bytes for {request.path}")
