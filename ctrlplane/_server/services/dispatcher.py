@@ -14,7 +14,7 @@ from collections.abc import Awaitable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
-from ctrlplane._schema.limits import MAX_FINISHED_JOBS
+from ctrlplane._schema.limits import MAX_FINISHED_JOBS, MAX_SHARED_JOB_BYTES
 from ctrlplane._server.services.jobs import MAX_CONCURRENT_COMMITS, Jobs, ended, released
 from ctrlplane._server.services.waiting import wait_for
 from ctrlplane._server.state import keys
@@ -23,7 +23,7 @@ from ctrlplane._server.state.job_table import CommandKey, Job
 from ctrlplane._server.state.keys import AgentKey
 from ctrlplane._server.state.member import Member
 from ctrlplane._server.state.tables import added_to
-from ctrlplane._server.store.interface import Delete, Store, StoreError
+from ctrlplane._server.store.interface import Store, StoreError
 
 _RETRY_SECONDS = 0.5
 _LONGEST_SLEEP = 60.0  # Expiry goes by the wall clock, which can jump.
@@ -44,7 +44,7 @@ class Dispatcher(Observer):
     """A background task. Changes in the cache wake it, and say what it has to look at."""
 
     def __init__(self, store: Store, cache: StateCache, jobs: Jobs, keep_seconds: float) -> None:
-        self._store, self._cache, self._jobs = store, cache, jobs
+        self._store, self._cache, self._records = store, cache, jobs.records
         self._keep_seconds = keep_seconds
         self._workers: dict[CommandKey, set[_Worker]] = {}
         self._commands_to_dispatch: set[CommandKey] = set()
@@ -78,7 +78,9 @@ class Dispatcher(Observer):
                     claims = itertools.islice(self._claims(command_key), MAX_CONCURRENT_COMMITS)
                     if await asyncio.gather(*claims):
                         self._dispatch_soon(command_key)  # More jobs may be waiting.
-                await asyncio.gather(*itertools.islice(self._expiries(), MAX_CONCURRENT_COMMITS))
+                expiries = itertools.islice(self._expiries(), MAX_CONCURRENT_COMMITS)
+                if await asyncio.gather(*expiries):
+                    self._wakeup.set()  # There may be more.
             except StoreError as error:
                 _log.error("commands are held up: %s", error)
                 self._agents_to_check |= agents
@@ -124,7 +126,7 @@ class Dispatcher(Observer):
             else:
                 lost = f"lost its agent {agent.alias!r} in attempt {stored.attempts}"
                 changes = ended("failed", error=f"{lost}, and has no retries left")
-            yield self._jobs.change(job, changes)
+            yield self._records.change(job, changes)
 
     def _claims(self, command_key: CommandKey) -> Iterator[Awaitable[bool]]:
         """Assign pending jobs, oldest first, each to the agent with the most free slots."""
@@ -161,7 +163,9 @@ class Dispatcher(Observer):
             "run": member.record.run,
             "claim": secrets.token_hex(16),
         }
-        return self._jobs.change(job, changes, {keys.record_key(member.agent_key): member.revision})
+        return self._records.change(
+            job, changes, {keys.record_key(member.agent_key): member.revision}
+        )
 
     def _free_slots(self, command_key: CommandKey) -> dict[str, int]:
         """Return how many more jobs of this command each alias can take."""
@@ -180,10 +184,13 @@ class Dispatcher(Observer):
 
     def _expiries(self) -> Iterator[Awaitable[bool]]:
         table = self._cache.jobs
+        excess_bytes = table.finished_bytes - MAX_SHARED_JOB_BYTES if self._store.is_shared else 0
         for index, job in enumerate(table.finished()):
-            if self._time_left(job) > 0 and table.finished_count - index <= MAX_FINISHED_JOBS:
+            is_over_a_limit = excess_bytes > 0 or table.finished_count - index > MAX_FINISHED_JOBS
+            if self._time_left(job) > 0 and not is_over_a_limit:
                 return
-            yield self._store.commit({job.key: job.revision}, [Delete(job.key)])
+            excess_bytes -= job.bytes_apart
+            yield self._records.remove(job)
 
     def _time_to_next_expiry(self) -> float:
         oldest = next(self._cache.jobs.finished(), None)

@@ -1,4 +1,4 @@
-"""Submits, cancels and finishes jobs. Each step is a conditional write of the job's one key."""
+"""Submits, cancels and finishes jobs. Each step is a conditional write of the job's key."""
 
 import asyncio
 import hashlib
@@ -8,14 +8,21 @@ from typing import Any
 import msgspec
 
 from ctrlplane._schema.errors import Conflict, Rejected
-from ctrlplane._schema.limits import MAX_OPEN_JOBS
-from ctrlplane._schema.protocol import BroadcastRequest, FinishRequest, JobState, SubmitRequest
+from ctrlplane._schema.limits import MAX_OPEN_JOBS, MAX_SHARED_JOB_BYTES
+from ctrlplane._schema.protocol import (
+    BroadcastRequest,
+    FinishRequest,
+    JobState,
+    JobView,
+    SubmitRequest,
+)
+from ctrlplane._server.services.job_records import JobRecords
 from ctrlplane._server.services.reports import Reports
 from ctrlplane._server.state.cache import StateCache
 from ctrlplane._server.state.job_table import Job
 from ctrlplane._server.state.keys import StoredJob
 from ctrlplane._server.state.member import Member
-from ctrlplane._server.store.interface import ABSENT, Put, Store
+from ctrlplane._server.store.interface import ABSENT, Store
 
 MAX_CONCURRENT_COMMITS = 64  # the most commits that one batch of work has in flight
 
@@ -25,15 +32,16 @@ class Jobs:
         self._store = store
         self._cache = cache
         self._reports = reports
+        self.records = JobRecords(store)
 
-    async def submit(self, request: SubmitRequest) -> Job:
+    async def submit(self, request: SubmitRequest) -> JobView:
         await self._store.sync()
         stored = StoredJob(
             request.command, request.args, request.to, request.select, request.retries
         )
         return await self._add(Job(request.scope, request.id, stored, ABSENT))
 
-    async def broadcast(self, request: BroadcastRequest) -> dict[str, Job]:
+    async def broadcast(self, request: BroadcastRequest) -> dict[str, JobView]:
         """Create a job for each matching agent.
 
         Each job is tied to its agent's current run, so that none waits for an agent that has gone.
@@ -50,22 +58,28 @@ class Jobs:
                     request.command, request.args, alias, {}, 0, agent=alias, run=member.record.run
                 )
                 jobs[alias] = Job(request.scope, id, stored, ABSENT)
-        self._check_limit(len(jobs))
+        self._check_limit(len(jobs), request.args)
         aliases = list(jobs)
+        views: list[JobView] = []
         for start in range(0, len(aliases), MAX_CONCURRENT_COMMITS):
             some = aliases[start : start + MAX_CONCURRENT_COMMITS]
-            added = await asyncio.gather(*(self._add(jobs[alias]) for alias in some))
-            jobs.update(zip(some, added, strict=True))
-        return jobs
+            views += await asyncio.gather(*(self._add(jobs[alias]) for alias in some))
+        return dict(zip(aliases, views, strict=True))
 
-    async def cancel(self, scope: str, id: str) -> Job | None:
+    async def view(self, job: Job | None) -> JobView | None:
+        """Return a cached job with its whole outcome, or None if it has expired."""
+        if job is not None and job.is_finished:
+            job = await self.records.read(job, ["result", "error"])
+        return None if job is None else _view(job)
+
+    async def cancel(self, scope: str, id: str) -> JobView | None:
         await self._store.sync()
         while (job := self._cache.jobs.get(scope, id)) is not None and not job.is_finished:
             changes = ended("cancelled", error="was cancelled")
             if job.stored.claim is not None:  # The agent stays busy until the handler returns.
                 del changes["claim"], changes["run"]
-            await self.change(job, changes)
-        return job
+            await self.records.change(job, changes)
+        return await self.view(job)
 
     async def finish(self, member: Member, request: FinishRequest) -> None:
         """Record the outcome of an attempt, unless that attempt is no longer the current one."""
@@ -80,31 +94,40 @@ class Jobs:
                 changes = ended("succeeded", result=request.result)
             else:
                 changes = ended("failed", error=f"failed on {agent.alias!r}: {request.error}")
-            await self.change(job, changes)
+            await self.records.change(job, changes)
 
-    async def change(
-        self, job: Job, changes: dict[str, Any], expect: dict[str, int] | None = None
-    ) -> bool:
-        """Write changes to a job. Return False if the job, or a key in `expect`, has changed."""
-        value = msgspec.json.encode(msgspec.structs.replace(job.stored, **changes))
-        return await self._store.commit(
-            {job.key: job.revision, **(expect or {})}, [Put(job.key, value)]
-        )
-
-    async def _add(self, new: Job) -> Job:
-        while (job := self._cache.jobs.get(new.scope, new.id)) is None:
-            self._check_limit(1)
-            await self.change(new, {})
+    async def _add(self, new: Job) -> JobView:
+        while True:
+            if self._cache.jobs.get(new.scope, new.id) is None:
+                self._check_limit(1, new.stored.args)
+                if await self.records.add(new):
+                    return _view(new)
+            elif (job := await self.records.read(new, ["args", "result", "error"])) is not None:
+                break
         if (job.stored.command, job.stored.args) != (new.stored.command, new.stored.args):
             raise Conflict(
                 f"the id {job.id!r} belongs to a job of the command {job.stored.command!r} that "
                 "differs from this one in name or arguments; choose another id"
             )
-        return job
+        return _view(job)
 
-    def _check_limit(self, more: int) -> None:
-        if self._cache.jobs.open_count + more > MAX_OPEN_JOBS:
+    def _check_limit(self, more: int, args: object) -> None:
+        table = self._cache.jobs
+        if table.open_count + more > MAX_OPEN_JOBS:
             raise Rejected(f"the limit is {MAX_OPEN_JOBS} unfinished commands; wait or cancel some")
+        if (
+            self._store.is_shared
+            and table.open_bytes + more * len(msgspec.json.encode(args)) > MAX_SHARED_JOB_BYTES
+        ):
+            raise Rejected(
+                f"on etcd, the arguments of unfinished commands may take {MAX_SHARED_JOB_BYTES} "
+                "bytes in all; wait or cancel some, or move bulk data as a tensor"
+            )
+
+
+def _view(job: Job) -> JobView:
+    it = job.stored
+    return JobView(job.id, it.command, it.state, it.attempts, it.agent, it.result, it.error)
 
 
 def released() -> dict[str, Any]:
@@ -114,4 +137,4 @@ def released() -> dict[str, Any]:
 
 def ended(state: JobState, **outcome: object) -> dict[str, Any]:
     """Return the changes that put a job in a final state."""
-    return {**released(), "state": state, "finished_at": time.time(), **outcome}
+    return {**released(), "state": state, "select": {}, "finished_at": time.time(), **outcome}

@@ -1,14 +1,30 @@
-"""The cached jobs, indexed by id, by queue, by agent and by age."""
+"""The summaries of all jobs, indexed by id, by queue, by agent and by age."""
 
 from collections import Counter
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from ctrlplane._schema.models import Task
-from ctrlplane._schema.protocol import FINAL_STATES, JobView
+from ctrlplane._schema.protocol import FINAL_STATES
 from ctrlplane._server.state import keys
 from ctrlplane._server.state.keys import AgentKey, StoredJob
 from ctrlplane._server.state.tables import set_cell
+
+_SUMMARY_ERROR_LENGTH = 240
+
+
+def summary_of(stored: StoredJob) -> StoredJob:
+    """Leave out the arguments and the result, and shorten the error.
+
+    A job that an agent is working on stays whole, since every watch of that agent sends it.
+    """
+    if stored.claim is not None:
+        return stored
+    if (error := stored.error) is not None and len(error) > _SUMMARY_ERROR_LENGTH:
+        error = error[: _SUMMARY_ERROR_LENGTH - 1] + "…"
+    return replace(stored, args=None, result=None, error=error)
 
 
 class CommandKey(NamedTuple):
@@ -17,6 +33,8 @@ class CommandKey(NamedTuple):
 
 
 class Job(NamedTuple):
+    """A job at one revision. In the cache, `stored` is only its summary."""
+
     scope: str
     id: str
     stored: StoredJob
@@ -40,9 +58,9 @@ class Job(NamedTuple):
         agent = self.stored.agent
         return None if agent is None or self.stored.run is None else AgentKey(self.scope, agent)
 
-    def view(self) -> JobView:
-        it = self.stored
-        return JobView(self.id, it.command, it.state, it.attempts, it.agent, it.result, it.error)
+    @property
+    def bytes_apart(self) -> int:
+        return sum(self.stored.apart.values())
 
 
 _Target = tuple[str | None, frozenset[tuple[str, str]]]  # a job's `to` and `select`
@@ -51,6 +69,7 @@ _Target = tuple[str | None, frozenset[tuple[str, str]]]  # a job's `to` and `sel
 class JobTable:
     def __init__(self) -> None:
         self.counts: Counter[tuple[str, str]] = Counter()  # by scope and state
+        self.open_bytes = self.finished_bytes = 0  # of the values that have keys of their own
         self._jobs: dict[str, dict[str, Job]] = {}
         self._queues: dict[CommandKey, dict[_Target, dict[str, Job]]] = {}
         self._dependent: dict[AgentKey, dict[str, Job]] = {}
@@ -92,13 +111,19 @@ class JobTable:
         if old is not None:
             self._index(old, None)
         if new is not None:
+            new = new._replace(stored=summary_of(new.stored))
             self._index(new, new)
 
     def _index(self, job: Job, value: Job | None) -> None:
         """Add the job to every index, or remove it from them if `value` is None."""
         stored = job.stored
         set_cell(self._jobs, job.scope, job.id, value)
-        self.counts[job.scope, stored.state] += -1 if value is None else 1
+        sign = -1 if value is None else 1
+        if job.is_finished:
+            self.finished_bytes += sign * job.bytes_apart
+        else:
+            self.open_bytes += sign * job.bytes_apart
+        self.counts[job.scope, stored.state] += sign
         if not self.counts[job.scope, stored.state]:
             del self.counts[job.scope, stored.state]
         if stored.state == "pending":
