@@ -3,7 +3,9 @@
 import json
 
 import pytest
+import yaml
 
+from ctrlplane._client import topology_syntax
 from ctrlplane._client.topology_file import read_topology
 from ctrlplane._schema.topology import Rule, Topology
 
@@ -124,7 +126,8 @@ def test_slashes_in_a_value_are_no_comment(read, content):
         pytest.param("- " * 400_000, "nested too deeply", id="deep"),
         ("links:\n\t- kind: ring", "line 2: .* indent with spaces"),
         ("links: []\n---\nlinks: []", "line 3: a second document"),
-        ("links: &a\n- &b {<<: *b}", "`kind` is missing"),
+        ("links: &a\n- &b {<<: *b}", r"line 2: the alias \*b is inside the value"),
+        pytest.param("links:\n- {kind: ring, qp_num: %s}" % ("9" * 5000), "qp_num", id="number"),
         ("links: [] # d\xe9j\xe0".encode("latin-1"), "mesh.yaml: .*save it as UTF-8"),
         ("links: \x01", "characters are not allowed"),
         ('// mesh\n{"links": []}', "line 1: JSON does not allow"),
@@ -138,6 +141,48 @@ def test_slashes_in_a_value_are_no_comment(read, content):
 def test_a_mistake_is_named_with_its_place(read, content, message):
     with pytest.raises(ValueError, match=message):
         read(content)
+
+
+def _doubling(form):
+    steps = "".join(f", &a{n + 1} {form.replace('*', f'*a{n}')}" for n in range(40))
+    return f"links:\n- kind: ring\n  select: {{<<: [&a0 {{r: x}}{steps}]}}"
+
+
+_LABELS = ", ".join(f"l{number}: {'x' * 1000}" for number in range(60))
+_TOO_LARGE = {
+    "merges": (_doubling("{<<: [*, *]}"), r"line 3: the alias \*a1\d expands it past .* 100,000"),
+    "lists": (_doubling("[*, *]"), r"the alias \*a1\d expands it"),
+    "text": (f"links: [&a {'x' * 500_000}{', *a' * 9}]", "past the limit of 2,097,152 characters"),
+    "rules": (f"links: [&a {{kind: ring, select: {{{_LABELS}}}}}{', *a' * 9}]", "limit is 524288"),
+    "values": (f"links: [{'a,' * 100_000}]", "goes past the limit of 100,000 keys and values"),
+    "directives": ("".join(f"%TAG !a{n}! b\n" for n in range(60_000)), "100 `%` directives"),
+    "bytes": ("#" * (2**20 + 1), "over the limit of 1048576 bytes"),
+}
+
+
+@pytest.mark.parametrize(("content", "message"), _TOO_LARGE.values(), ids=_TOO_LARGE)
+def test_a_file_past_a_limit_is_refused_with_the_cause(read, content, message):
+    with pytest.raises(ValueError, match=message):
+        read(content)
+
+
+def test_a_mapping_that_repeats_itself_is_refused():
+    with pytest.raises(ValueError, match="over the limit of 100,000"):
+        read_topology(yaml.safe_load(_doubling("[*, *]").replace("<<", "a")))
+
+
+def test_a_topology_of_the_most_keys_is_read(read):
+    labels = ", ".join(f"l{number}: x" for number in range(64))
+    first = f"&a {{kind: star, select: &b {{{labels}}}, to: *b, transport: tcp, qp_num: 2}}"
+    assert len(read(f"links: [{first}{', {<<: *a}' * 255}]").links) == 256
+
+
+@pytest.mark.parametrize("loader", [topology_syntax._LOADER, yaml.SafeLoader])
+@pytest.mark.parametrize("bad", ['"\\U99999999"', '"\\U00110000"', '"\\ud800"', "!<%ed%a0%80> a"])
+def test_a_bad_escape_is_a_mistake_with_either_parser(read, monkeypatch, loader, bad):
+    monkeypatch.setattr(topology_syntax, "_LOADER", loader)
+    with pytest.raises(ValueError, match=r"^\S+mesh.yaml[,:]"):
+        read(f"links:\n- kind: ring\n  select: {{a: {bad}}}")
 
 
 def test_a_missing_file_is_named(tmp_path):

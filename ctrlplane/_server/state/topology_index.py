@@ -57,7 +57,7 @@ class Ring(RuleGroup):
 
     def __init__(self, rule: Rule) -> None:
         super().__init__(rule)
-        self._order: list[str] = []
+        self._order: list[tuple[list[str], str]] = []  # the sort keys, which end in the aliases
         self._neighbours: dict[str, set[str]] = {}
 
     def place(self, alias: str, member: Member | None) -> None:
@@ -65,15 +65,15 @@ class Ring(RuleGroup):
         super().place(alias, member)
         if was_in == (alias in self.selected):
             return
-        at = bisect.bisect_left(self._order, natural_order(alias), key=natural_order)
+        at = bisect.bisect_left(self._order, key := natural_order(alias))
         if was_in:
             del self._order[at], self._neighbours[alias]
         else:
-            self._order.insert(at, alias)
+            self._order.insert(at, key)
         order, size = self._order, len(self._order)
         for index in range(at - 1, at + 2) if size else ():
-            one = order[index % size]
-            self._neighbours[one] = {order[(index - 1) % size], order[(index + 1) % size]} - {one}
+            before, one, after = (order[(index + step) % size][1] for step in (-1, 0, 1))
+            self._neighbours[one] = {before, after} - {one}
 
     def neighbours(self, alias: str) -> set[str]:
         return set(self._neighbours.get(alias, ()))
@@ -90,9 +90,12 @@ class TopologyIndex:
         self.groups = [
             (Ring if rule.kind == "ring" else RuleGroup)(rule) for rule in topology.links
         ]
+        self._groups_of: dict[str, list[RuleGroup]] = {}  # those that match each alias, in order
         for member in members:
-            for group in self.groups if not member.is_diagnostic else ():
-                group.place(member.agent_key.alias, member)
+            if not member.is_diagnostic:
+                for group in self.groups:
+                    group.place(member.agent_key.alias, member)
+                self._note_groups(member.agent_key.alias)
 
     def place(self, alias: str, member: Member | None) -> list[Pair]:
         """Record a join or a departure, and return the pairs whose link may have changed."""
@@ -104,17 +107,18 @@ class TopologyIndex:
             changed += [(alias, other) for other in affected]
             if isinstance(group, Ring):  # The two agents next to it lose or gain a link.
                 changed += itertools.combinations(affected, 2)
+        self._note_groups(alias)
         return changed
 
     def neighbours(self, alias: str) -> set[str]:
-        return set().union(*(group.neighbours(alias) for group in self.groups))
+        return set().union(*(group.neighbours(alias) for group in self._groups_of.get(alias, ())))
 
     def between(self, one: str, other: str) -> ConnectionSpec | None:
         """Return the link that the topology wants between two agents, if it wants one.
 
         If several rules match, the first transport that is named and the largest `qp_num` apply.
         """
-        rules = [group.rule for group in self.groups if group.links(one, other)]
+        rules = [group.rule for group in self._groups_of.get(one, ()) if group.links(one, other)]
         if not rules or one == other:
             return None
         transport = next((rule.transport for rule in rules if rule.transport), None)
@@ -122,5 +126,11 @@ class TopologyIndex:
 
     def pairs(self) -> Iterator[Pair]:
         """Yield each linked pair once, with its aliases sorted."""
-        for alias in set().union(*(group.selected | group.others for group in self.groups)):
+        for alias in self._groups_of:
             yield from ((alias, other) for other in self.neighbours(alias) if alias < other)
+
+    def _note_groups(self, alias: str) -> None:
+        if groups := [it for it in self.groups if alias in it.selected or alias in it.others]:
+            self._groups_of[alias] = groups
+        else:
+            self._groups_of.pop(alias, None)
