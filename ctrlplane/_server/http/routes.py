@@ -229,13 +229,13 @@ async def order(services: Services, body: wire.OrderRequest) -> wire.Done:
 @ROUTES.add("POST", "/v1/jobs/submit")
 async def submit_job(services: Services, body: wire.SubmitRequest) -> wire.JobView:
     """Have one agent run a command. An id that is already known returns the existing job."""
-    return (await services.jobs.submit(body)).view()
+    return await services.jobs.submit(body)
 
 
 @ROUTES.add("POST", "/v1/jobs/broadcast")
 async def broadcast_job(services: Services, body: wire.BroadcastRequest) -> dict[str, wire.JobView]:
     """Have every matching agent run a command. The response maps each alias to its job."""
-    return {alias: job.view() for alias, job in (await services.jobs.broadcast(body)).items()}
+    return await services.jobs.broadcast(body)
 
 
 @ROUTES.add("POST", "/v1/jobs/get")
@@ -243,14 +243,13 @@ async def get_job(services: Services, body: wire.JobRequest) -> wire.FoundJob:
     """A job, once it has finished or `wait` seconds have passed."""
     await services.store.sync()
     job = await services.watchers.await_job(body.scope, body.id, body.wait)
-    return wire.FoundJob(None if job is None else job.view())
+    return wire.FoundJob(await services.jobs.view(job))
 
 
 @ROUTES.add("POST", "/v1/jobs/cancel")
 async def cancel_job(services: Services, body: wire.JobRequest) -> wire.FoundJob:
     """Cancel a job unless it has finished."""
-    job = await services.jobs.cancel(body.scope, body.id)
-    return wire.FoundJob(None if job is None else job.view())
+    return wire.FoundJob(await services.jobs.cancel(body.scope, body.id))
 
 
 @functools.cache

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import random
 
 import msgspec
 from aiohttp import web
@@ -13,7 +14,9 @@ from ctrlplane._server.services.watchers import Watcher
 MEDIA_TYPE = "application/x-ndjson"
 
 _STUCK_READER_SECONDS = 60.0
+_SMALL_BYTES = 4096  # A transport resumes writing before its buffer is this small.
 
+_jitter = random.Random()  # An embedded server must not draw on its program's seeded generator.
 _log = logging.getLogger("ctrlplane")
 
 
@@ -23,8 +26,8 @@ async def stream(
     response = web.StreamResponse(headers={"Content-Type": MEDIA_TYPE})
     try:
         await response.prepare(request)
-        await _send(response, WatchLine(watcher.snapshot(everyone)))
-        await _follow(response, watcher, keep_alive)
+        await _send(request, response, WatchLine(watcher.snapshot(everyone)))
+        await _follow(request, response, watcher, keep_alive)
     except (ConnectionError, TimeoutError) as error:
         _log.debug("the watch of %s broke: %r", watcher.agent_key, error)
         if request.transport is not None:
@@ -32,14 +35,22 @@ async def stream(
     return response
 
 
-async def _follow(response: web.StreamResponse, watcher: Watcher, keep_alive: float) -> None:
+async def _follow(
+    request: web.Request, response: web.StreamResponse, watcher: Watcher, keep_alive: float
+) -> None:
     try:
         while True:
-            await _send(response, WatchLine(await watcher.next_batch(keep_alive)))
+            # Without jitter, the watches that one change has woken would stay in step.
+            batch = await watcher.next_batch(keep_alive * _jitter.uniform(0.8, 1.0))
+            await _send(request, response, WatchLine(batch))
     except ControlPlaneError as error:
-        await _send(response, WatchLine(failure=Failure.of(error)))
+        await _send(request, response, WatchLine(failure=Failure.of(error)))
 
 
-async def _send(response: web.StreamResponse, line: WatchLine) -> None:
-    async with asyncio.timeout(_STUCK_READER_SECONDS):
-        await response.write(msgspec.json.encode(line) + b"\n")
+async def _send(request: web.Request, response: web.StreamResponse, line: WatchLine) -> None:
+    data = msgspec.json.encode(line) + b"\n"
+    # asyncio stalls to purge cancelled timers, so a write that cannot block gets none.
+    transport = request.transport
+    cannot_block = transport and transport.get_write_buffer_size() + len(data) < _SMALL_BYTES
+    async with asyncio.timeout(None if cannot_block else _STUCK_READER_SECONDS):
+        await response.write(data)

@@ -11,6 +11,7 @@ from ctrlplane._server.services.jobs import Jobs
 from ctrlplane._server.services.metrics import Metrics
 from ctrlplane._server.services.registry import Registry
 from ctrlplane._server.services.reports import Reports
+from ctrlplane._server.services.topology_size import check_expansion
 from ctrlplane._server.settings import Settings
 from ctrlplane._server.state import keys
 from ctrlplane._server.store.interface import ABSENT, Delete, Put, Store
@@ -40,6 +41,9 @@ class Services:
         self.registry.stop()
 
     async def apply_topology(self, scope: str, topology: Topology) -> None:
+        await self.store.sync()
+        if topology != self.cache.topology_index(scope).topology:
+            check_expansion(topology, self.cache.members(scope))
         key = keys.key_of(keys.TOPOLOGIES, scope)
         write = Put(key, msgspec.json.encode(topology)) if topology.links else Delete(key)
         # The write is conditional, so that one that a frozen etcd member delays cannot undo a later

@@ -15,6 +15,7 @@ from ctrlplane._server.state.member import Member
 from ctrlplane._server.state.topology_index import Pair, RuleGroup
 
 _UNREPORTED = LinkReport()
+_MOST_SUGGESTIONS = 8  # Each one compares a label with every label of every agent.
 
 
 def compare_links(
@@ -48,13 +49,14 @@ def compare_links(
             mismatches.append(LinkStatus(pair, "down", wanted_by, transport, reason))
         else:
             up.append(LinkStatus(pair, "up", wanted_by, transport, None))
+    suggest_for = [it for it in index.groups if not (it.selected and it.others)][:_MOST_SUGGESTIONS]
     return TopologyStatus(
         converged=not mismatches,
         wanted=len(up) + len(mismatches) - unwanted,
         up=len(up),
         unwanted=unwanted,
         by_transport=dict(Counter(str(link.transport) for link in up)),
-        rules=[_rule_status(group, members) for group in index.groups],
+        rules=[_rule_status(group, members, group in suggest_for) for group in index.groups],
         links=[*_sample(mismatches, most_links), *_sample(up, most_links)],
     )
 
@@ -94,27 +96,29 @@ def _reason(reported: Mapping[str, Report], one: str, other: str) -> str:
     return ". ".join(reasons) or (f"{silent[0]!r} has not reported yet" if silent else "connecting")
 
 
-def _rule_status(group: RuleGroup, members: Mapping[str, Member]) -> RuleStatus:
+def _rule_status(group: RuleGroup, members: Mapping[str, Member], suggest: bool) -> RuleStatus:
     rule, problem = group.rule, None
     for side, labels in ((group.selected, rule.select), (group.others, rule.to or {})):
         if not side and problem is None:
-            problem = _explain_no_match(labels, members)
+            problem = _explain_no_match(labels, members, suggest)
     if problem is None and len(group.selected | group.others) < 2:
         problem = "it matches only one agent"
     selected_to = None if rule.to is None else len(group.others)
     return RuleStatus(rule, len(group.selected), selected_to, problem)
 
 
-def _explain_no_match(labels: Mapping[str, str], members: Mapping[str, Member]) -> str:
+def _explain_no_match(
+    labels: Mapping[str, str], members: Mapping[str, Member], suggest: bool
+) -> str:
     if not members or not labels:
         return "there are no agents"
     wanted = [f"{name}={value}" for name, value in labels.items()]
     present = {
         f"{name}={value}".casefold(): f"{name}={value}"
-        for member in members.values()
+        for member in (members.values() if suggest else ())
         for name, value in member.record.labels.items()
     }
-    for label in set(wanted) - set(present.values()):
+    for label in sorted(set(wanted) - set(present.values()))[:3]:
         if close := difflib.get_close_matches(label.casefold(), present, 1, cutoff=0.8):
             return f"no agent has the label {label}; did you mean {present[close[0]]}?"
     return f"no agent has the labels {' '.join(wanted)}"

@@ -8,6 +8,7 @@ fleet/reports/SCOPE/ALIAS       Report; only in a store that replicas share
 regions/SCOPE/ALIAS/NAME        Region
 fleet/topologies/SCOPE          Topology
 fleet/jobs/SCOPE/ID             StoredJob
+jobs/SCOPE/ID/FIELD             any JSON; a large value of that job
 
 A key with an ALIAS is attached to that agent's lease, and is deleted when the lease ends. Existing
 stores hold these prefixes and field names, so they must not change.
@@ -30,6 +31,7 @@ REPORTS = f"{CACHED}reports/"
 TOPOLOGIES = f"{CACHED}topologies/"
 JOBS = f"{CACHED}jobs/"
 REGIONS = "regions/"
+JOB_VALUES = "jobs/"
 
 
 class AgentKey(NamedTuple):
@@ -64,6 +66,7 @@ class StoredJob(Struct, frozen=True, omit_defaults=True):
     claim: str | None = None  # the id of the current attempt, until its agent reports or is lost
     result: Any = None
     error: str | None = None
+    apart: dict[str, int] = {}  # the size of each field that has a key of its own
     finished_at: float | None = None  # Unix time
 
 
