@@ -1,11 +1,12 @@
 """The client's end of a watch, which is a streaming response that tells an agent of changes."""
 
+import logging
 import os
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
 from typing import Self
 
-from ctrlplane._client.http.endpoint import REPLICA_ERRORS
+from ctrlplane._client.http.endpoint import REPLICA_ERRORS, Endpoint
 from ctrlplane._client.http.pool import Pool
 from ctrlplane._client.http.sockets import Sockets
 from ctrlplane._schema.errors import Unreachable
@@ -13,6 +14,8 @@ from ctrlplane._schema.models import WatchBatch
 from ctrlplane._schema.protocol import WatchLine, WatchRequest
 
 _READ_BYTES = 64 * 1024
+
+_log = logging.getLogger("ctrlplane")
 
 
 class Watch:
@@ -60,6 +63,7 @@ def _batches(
     endpoint = pool.endpoint
     body, read_timeout = begin()
     request = endpoint.request("/v1/watch", body, timeout)
+    has_begun = False
     try:
         with (
             closing(endpoint.connection(sockets)) as connection,
@@ -70,7 +74,8 @@ def _batches(
             for text in _lines(iter(lambda: response.read1(_READ_BYTES), b"")):
                 if sockets.interrupted:
                     return
-                line = endpoint.decode(text, WatchLine)
+                line, has_begun = endpoint.decode(text, WatchLine), True
+                endpoint.silent_watches = 0
                 if line.failure is not None:
                     raise line.failure.exception()
                 if line.batch is not None:
@@ -78,8 +83,21 @@ def _batches(
         raise Unreachable(f"the control plane at {endpoint.url} ended the watch; watch again")
     except REPLICA_ERRORS as error:
         if not sockets.interrupted:
+            if isinstance(error, TimeoutError) and not has_begun:
+                _note_silent_watch(endpoint)
             pool.move_on(endpoint)
             endpoint.raise_explained(error)
+
+
+def _note_silent_watch(endpoint: Endpoint) -> None:
+    """Warn once, since every other request works and the agent would seem to be well."""
+    endpoint.silent_watches += 1
+    if endpoint.silent_watches == 1:
+        _log.warning(
+            "a watch at %s does not begin, so this agent hears of no peers or commands; unless the "
+            "server is frozen, a proxy buffers responses, which in nginx is proxy_buffering",
+            endpoint.url,
+        )
 
 
 def _lines(chunks: Iterable[bytes]) -> Iterator[bytearray]:

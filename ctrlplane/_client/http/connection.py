@@ -1,5 +1,6 @@
 """One keep-alive HTTP connection, on a socket that another thread can interrupt."""
 
+import contextlib
 import http.client
 import io
 import select
@@ -10,8 +11,9 @@ from typing import Any, NamedTuple
 
 from ctrlplane._client.http.sockets import Sockets, is_ready
 
-# This is far below the server's limit, so the server never closes a connection as we reuse it.
-_IDLE_SECONDS = 60.0
+# This is below the limits of the server and of the usual proxies, so that none of them closes a
+# connection as we reuse it.
+_IDLE_SECONDS = 25.0
 
 
 class Request(NamedTuple):
@@ -38,7 +40,10 @@ class Connection:
         self.set_timeout(request.timeout)
         stream = self._http.sock = _Stream(self._socket)
         self._http.request(request.method, request.target, request.body, request.headers)
-        self._socket.sendall(b"".join(stream.written))
+        # A proxy may refuse a body and hang up before it has all of it. Reading then yields either
+        # its answer or the error.
+        with contextlib.suppress(BrokenPipeError, ConnectionResetError, ssl.SSLEOFError):
+            self._socket.sendall(b"".join(stream.written))
         stream.written.clear()
         response = self._http.getresponse()
         self._used_at = time.monotonic()

@@ -1,6 +1,9 @@
 """Builds the requests to one replica of the control plane, and interprets its responses."""
 
+import re
+import secrets
 import ssl
+from collections.abc import Iterator
 from http.client import HTTPException, HTTPResponse
 from typing import NoReturn, TypeVar
 from urllib.parse import quote, urlsplit
@@ -9,9 +12,11 @@ import msgspec
 
 from ctrlplane._client.http.connection import Connection, Request
 from ctrlplane._client.http.sockets import Sockets
+from ctrlplane._schema.addresses import canonical
 from ctrlplane._schema.errors import ControlPlaneError, Rejected, Unreachable
-from ctrlplane._schema.limits import MAX_BODY_BYTES
+from ctrlplane._schema.limits import MAX_BODY_BYTES, MAX_WAIT_SECONDS
 from ctrlplane._schema.protocol import API_HEADER, API_VERSION, Failure
+from ctrlplane._schema.uploads import MAX_PART_BYTES, MIN_PART_BYTES, UPLOAD_HEADER, Part
 
 T = TypeVar("T")
 
@@ -20,6 +25,10 @@ REPLICA_ERRORS = (OSError, HTTPException, Unreachable)
 
 _LONGEST_TIMEOUT = 86_400.0  # A socket overflows on an infinite timeout.
 _GATEWAY_STATUSES = (502, 503, 504)
+
+
+class TooLargeForProxy(Rejected):
+    """A proxy has refused a request for its size, so the server has not seen it."""
 
 
 class Endpoint:
@@ -33,7 +42,7 @@ class Endpoint:
                 raise ValueError("it needs a host, and http or https as its scheme")
             if " " in url or not (url.isascii() and url.isprintable()):
                 raise ValueError("it must be ASCII, without spaces")
-            self._host = parts.hostname.encode("idna").decode()
+            self._host = canonical(parts.hostname.encode("idna").decode())
             port = parts.port
         except ValueError as error:
             raise ValueError(
@@ -45,7 +54,9 @@ class Endpoint:
         self._port = port
         self._base_path = quote(parts.path, safe="/%")
         self._tls = ssl.create_default_context() if secure else None  # This honours SSL_CERT_FILE.
-        self._headers = {"Host": parts.netloc.encode()}
+        self.silent_watches = 0  # how many in a row have timed out before their first line
+        self._part_bytes = MAX_BODY_BYTES  # the largest body that is sent whole
+        self._headers = {"Host": re.sub("%.*]", "]", parts.netloc).encode()}  # It has no zone.
         if token is not None:
             self._headers["Authorization"] = f"Bearer {token}".encode()
 
@@ -66,13 +77,39 @@ class Endpoint:
         headers = self._headers | {"Content-Type": b"application/json"}
         return Request("POST", target, content, headers, timeout)
 
+    def split(self, request: Request) -> Iterator[Request]:
+        """Yield requests that pass this replica's proxy. The last one gets `request`'s response."""
+        body, size = request.body, self._part_bytes
+        if body is None or len(body) <= size:
+            yield request
+            return
+        upload, starts = secrets.token_hex(16), range(size, len(body), size)
+        for number, start in enumerate(starts, 1):
+            part = Part(upload, number, body[start : start + size])
+            yield self.request("/v1/part", part, request.timeout)
+        headers = request.headers | {UPLOAD_HEADER: f"{upload} {len(starts)}".encode()}
+        yield request._replace(body=body[:size], headers=headers)
+
+    def lower_limit(self, refused: Request) -> bool:
+        """Split bodies of that size from now on. Returns False if it is too small to split."""
+        if (size := min(len(refused.body or b"") // 2, MAX_PART_BYTES)) < MIN_PART_BYTES:
+            return False
+        self._part_bytes = min(self._part_bytes, size)
+        return True
+
     def check(self, response: HTTPResponse) -> None:
         """Raise unless the response comes from a control plane and reports success."""
         version = response.headers[API_HEADER]
         if version is None and response.status in _GATEWAY_STATUSES:
             raise Unreachable(
-                f"a gateway at {self.url} answered HTTP {response.status}; "
-                "check that the control plane behind it is running"
+                f"a gateway at {self.url} answered HTTP {response.status}; check that the control "
+                f"plane behind it is running, and that it waits over {MAX_WAIT_SECONDS:g} s for an "
+                "answer, which in nginx is proxy_read_timeout"
+            )
+        if version is None and response.status == 413:
+            raise TooLargeForProxy(
+                f"a proxy at {self.url} refuses the request for its size (HTTP 413); raise its "
+                "limit on bodies, which in nginx is client_max_body_size, to 1 MiB"
             )
         if version is None:
             raise ControlPlaneError(

@@ -4,8 +4,8 @@ import os
 from collections import deque
 from typing import TypeVar
 
-from ctrlplane._client.http.connection import Connection
-from ctrlplane._client.http.endpoint import REPLICA_ERRORS, Endpoint
+from ctrlplane._client.http.connection import Connection, Request
+from ctrlplane._client.http.endpoint import REPLICA_ERRORS, Endpoint, TooLargeForProxy
 from ctrlplane._client.http.sockets import Sockets
 from ctrlplane._schema.errors import ControlPlaneError, Unreachable
 
@@ -52,7 +52,17 @@ class Pool:
     def _call(
         self, endpoint: Endpoint, path: str, body: object, model: type[T], timeout: float
     ) -> T:
-        request = endpoint.request(path, body, timeout)
+        whole = endpoint.request(path, body, timeout)
+        while True:
+            try:
+                for request in endpoint.split(whole):
+                    content = self._exchange(endpoint, request)
+                return endpoint.decode(content, model)
+            except TooLargeForProxy:
+                if not endpoint.lower_limit(request):
+                    raise
+
+    def _exchange(self, endpoint: Endpoint, request: Request) -> bytes:
         connection = self._acquire(endpoint)
         is_read_whole = False
         try:
@@ -66,7 +76,7 @@ class Pool:
             endpoint.raise_explained(error)
         finally:
             self._release(endpoint, connection, is_read_whole)
-        return endpoint.decode(content, model)
+        return content
 
     def check_open(self) -> None:
         if self.sockets.interrupted:

@@ -8,6 +8,12 @@ import ssl
 import threading
 from typing import Any
 
+from ctrlplane._schema.addresses import with_zone, without_zone
+
+# NATs and firewalls forget a connection that is idle for minutes, and a few after 30 s.
+_PROBE_SECONDS = 15
+_MOST_PROBES = 127  # This is the kernel's limit, since our own timeouts decide when to give up.
+
 
 class Sockets:
     """Opens sockets and keeps track of them. Its methods raise plain OSErrors."""
@@ -41,13 +47,15 @@ class Sockets:
     ) -> socket.socket:
         """Return a connected socket, which only `release` may close."""
         failures = []
-        for family, _, _, _, address in socket.getaddrinfo(host, port, type=socket.SOCK_STREAM):
+        found = socket.getaddrinfo(with_zone(host), port, type=socket.SOCK_STREAM)
+        for family, _, _, _, address in found:
             try:
                 sock = self._connect(family, address, timeout)
             except OSError as failure:
                 failures.append(failure)
             else:
-                return sock if tls is None else self._start_tls(sock, tls, host, timeout)
+                name = without_zone(host)
+                return sock if tls is None else self._start_tls(sock, tls, name, timeout)
         raise failures[0]
 
     def release(self, sock: socket.socket) -> None:
@@ -65,6 +73,7 @@ class Sockets:
                     raise ConnectionAbortedError("closed by the caller")
                 self._open[sock] = os.getpid()
                 sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                keep_alive(sock)
                 sock.setblocking(False)
                 code = sock.connect_ex(address)
             if code == errno.EINPROGRESS:
@@ -92,6 +101,14 @@ class Sockets:
             self.release(sock)
             raise
         return secure
+
+
+def keep_alive(sock: socket.socket) -> None:
+    """Make the kernel send probes while a TCP socket is idle, so that middleboxes remember it."""
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _PROBE_SECONDS)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, _PROBE_SECONDS)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, _MOST_PROBES)
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
 
 
 def is_ready(sock: socket.socket, event: int, timeout: float) -> bool:

@@ -12,6 +12,13 @@ from ctrlplane._server.services.watchers import Watcher
 
 MEDIA_TYPE = "application/x-ndjson"
 
+# These ask proxies to pass each line on at once, and not to buffer or compress the response.
+_HEADERS = {
+    "Content-Type": MEDIA_TYPE,
+    "Cache-Control": "no-cache, no-transform",
+    "X-Accel-Buffering": "no",
+}
+_LONGEST_SILENCE = 20.0  # Proxies end a response that is silent for 30 or 60 s.
 _STUCK_READER_SECONDS = 60.0
 
 _log = logging.getLogger("ctrlplane")
@@ -20,11 +27,11 @@ _log = logging.getLogger("ctrlplane")
 async def stream(
     request: web.Request, watcher: Watcher, *, everyone: bool, keep_alive: float
 ) -> web.StreamResponse:
-    response = web.StreamResponse(headers={"Content-Type": MEDIA_TYPE})
+    response = web.StreamResponse(headers=_HEADERS)
     try:
         await response.prepare(request)
         await _send(response, WatchLine(watcher.snapshot(everyone)))
-        await _follow(response, watcher, keep_alive)
+        await _follow(response, watcher, min(keep_alive, _LONGEST_SILENCE))
     except (ConnectionError, TimeoutError) as error:
         _log.debug("the watch of %s broke: %r", watcher.agent_key, error)
         if request.transport is not None:

@@ -1,0 +1,61 @@
+"""Keeps the parts of a request's body until the request comes. See _schema/uploads.py.
+
+They are in the store, because a proxy may send each part to another replica. An upload's keys share
+a lease, so an upload that its client abandons goes away by itself.
+
+uploads/ID         the number of bytes so far
+uploads/ID/NUMBER  one part
+"""
+
+import re
+
+from ctrlplane._schema.errors import Rejected, Unreachable
+from ctrlplane._schema.limits import MAX_BODY_BYTES
+from ctrlplane._schema.uploads import UPLOAD_HEADER, Part
+from ctrlplane._server.store.interface import Put, Store
+
+_LABEL = re.compile(r"([0-9a-f]{32}) ([1-9][0-9]{0,5})")
+_TERM = 60.0  # for the next part to arrive
+
+
+async def keep(store: Store, part: Part) -> None:
+    key = f"uploads/{part.upload}"
+    lease, size = (await store.grant(_TERM), 0) if part.number == 1 else await _find(store, key)
+    _check_size(size := size + len(part.content), MAX_BODY_BYTES)
+    writes = [Put(key, b"%d" % size, lease), Put(f"{key}/{part.number}", part.content, lease)]
+    if not (await store.renew(lease) and await store.commit({}, writes)):
+        raise _incomplete()
+
+
+async def assemble(store: Store, label: str, first: bytes, limit: int) -> bytes:
+    """Return the whole body, and delete its parts. `label` is the value of UPLOAD_HEADER."""
+    if (found := _LABEL.fullmatch(label)) is None:
+        raise Rejected(f"the header {UPLOAD_HEADER} must have 32 hex digits and a number from 1")
+    key, last = f"uploads/{found[1]}", int(found[2])
+    lease, size = await _find(store, key)
+    try:
+        _check_size(size + len(first), limit)
+        parts = [first]
+        for number in range(1, last + 1):
+            if (entry := await store.get(f"{key}/{number}")) is None:
+                raise _incomplete()
+            parts.append(entry.value)
+        return b"".join(parts)
+    finally:
+        await store.revoke(lease)
+
+
+async def _find(store: Store, key: str) -> tuple[int, int]:
+    """Return an upload's lease, and its size so far."""
+    if (entry := await store.get(key)) is None or entry.lease is None:
+        raise _incomplete()
+    return entry.lease, int(entry.value)
+
+
+def _check_size(size: int, limit: int) -> None:
+    if size > limit:
+        raise Rejected(f"the body is over the limit of {limit} bytes")
+
+
+def _incomplete() -> Unreachable:
+    return Unreachable("a part of the request's body has been lost; send the request again")
