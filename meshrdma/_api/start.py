@@ -5,6 +5,7 @@ import os
 from collections.abc import Mapping, Sequence
 
 from ctrlplane import Client
+from ctrlplane._schema.addresses import canonical
 from ctrlplane._schema.arguments import (
     check_integer,
     check_labels,
@@ -60,7 +61,8 @@ def start_peer_agent(
         transports: The transports that it may use, best first. The default is MESHRDMA_TRANSPORTS,
             or else `["local", "rdma", "tcp"]`.
         host: The address on which it listens for peers. The default is MESHRDMA_HOST, or else the
-            address that routes to the control plane.
+            address that routes to the control plane. If that is loopback, the agent listens on
+            every address, but without a token only once it has a peer on another host.
         port: The port on which it listens. By default it takes any free one.
         advertise: The "HOST" or "HOST:PORT" that peers should dial, if that is not where it
             listens.
@@ -169,7 +171,7 @@ def _settings(
         labels=check_labels(labels),
         devices=None if device is None else check_names("device", device),
         transports=allowed_transports(transports),
-        host=None if host is None else check_name("host", host),
+        host=None if host is None else canonical(check_name("host", host)),
         port=check_integer("port", port, 0, 65535),
         advertise=None if advertise is None else check_name("advertise", advertise),
         token=check_token(os.environ.get("MESHRDMA_TOKEN") if token is None else token),

@@ -8,6 +8,7 @@ from typing import Any
 
 import ctrlplane
 import meshrdma
+from meshrdma._base.network import is_loopback
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,7 @@ class ControlPlaneOptions:
     url: str | None = None
     scope: str | None = None
     token: str | None = field(default=None, repr=False)
+    host: str | None = None  # where its agents listen
 
     def agent(
         self, alias: str | None = None, transport: str | None = None, **options: Any
@@ -27,7 +29,7 @@ class ControlPlaneOptions:
             scope=self.scope,
             token=self.token,
             transports=None if transport is None else [transport],
-            **options,
+            **{"host": self.host, **options},
         )
 
     def client(self) -> ctrlplane.Client:
@@ -39,4 +41,4 @@ def private_control_plane(host: str = "127.0.0.1") -> Iterator[ControlPlaneOptio
     """Run an embedded control plane, with a token that keeps the host's other users out."""
     token = secrets.token_hex(16)
     with ctrlplane.embedded(host, token=token) as ctrl:
-        yield ControlPlaneOptions(ctrl.url, token=token)
+        yield ControlPlaneOptions(ctrl.url, token=token, host=host if is_loopback(host) else None)

@@ -4,22 +4,20 @@ The dialler calls `connect` and then `auth.authenticate_as_dialler`. The accepto
 authenticated handshake from the listener, and calls `welcome`. Both ends then call `start_link`.
 """
 
-import socket
-
 from ctrlplane._schema.models import ConnectionSpec
-from meshrdma._base.network import is_numeric
+from meshrdma._base.network import is_loopback
 from meshrdma._errors import PeerUnavailable
+from meshrdma._links import exposure
 from meshrdma._links.context import Context
 from meshrdma._links.link import Link
 from meshrdma._links.peer import Peer
-from meshrdma._wireup import same_host
+from meshrdma._wireup import dial, same_host
 from meshrdma._wireup.auth import Handshake
 from meshrdma._wireup.channel import SetupSocket
 from meshrdma._wireup.contacts import Record
 from meshrdma._wireup.negotiation import Setup
 from meshrdma._wireup.protocol import LinkRequest, PeerGone, Welcome
 
-_CONNECT_TIMEOUT = 3.0  # Dialling again is faster than the kernel's growing pauses between SYNs.
 _LEAST_STEP_TIMEOUT = 10.0  # An RDMA probe takes seconds to fail, however short `timeout` is.
 _HEARTBEATS_PER_TIMEOUT = 8
 _LONGEST_HEARTBEAT_PERIOD = 2.0
@@ -42,31 +40,20 @@ async def connect(context: Context, record: Record, spec: ConnectionSpec) -> Set
     may_be_local = spec.transport in (None, "local") and not context.transports.why_not("local")
     if may_be_local and (sock := same_host.connect(record.run)) is not None:
         return SetupSocket(sock, _step_timeout(context))
-    host, port = record.contact.address, record.contact.port
-
-    def resolve() -> list[tuple[int, object]]:
-        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
-        return [(family, address) for family, _, _, _, address in found]
-
-    if not is_numeric(host):
-        addresses = await context.event_loop.offload(resolve)
-    else:  # An IPv6 address may name a zone, which only the resolver reads.
-        addresses = resolve() if ":" in host else [(socket.AF_INET, (host, port))]
-    failures = []
-    for family, address in addresses:
-        try:
-            channel = await SetupSocket.connect(family, address, _CONNECT_TIMEOUT)
-        except OSError as error:
-            failures.append(error)
-        else:
-            channel.timeout = _step_timeout(context)
-            return channel
-    if all(isinstance(error, ConnectionRefusedError) for error in failures):
-        raise PeerGone(f"nothing listens at {host} port {port}; its process has probably exited")
-    raise PeerUnavailable(
-        f"{host} port {port} cannot be reached ({str(failures[0]) or 'timed out'}); "
-        "check the firewall, or give the peer an advertise= address"
-    )
+    if is_elsewhere := exposure.is_elsewhere(context, record):
+        exposure.expose(context)
+    host = record.contact.address
+    try:
+        channel = await dial.connect(context.event_loop, record.contact, context.interface)
+    except PeerGone:
+        if is_elsewhere and is_loopback(host):  # The dial was not futile, as a tunnel may be there.
+            raise PeerUnavailable(
+                f"it is on another host, and advertises the loopback address {host}; "
+                "give it a host= or an advertise= that this host can reach"
+            ) from None
+        raise
+    channel.timeout = _step_timeout(context)
+    return channel
 
 
 async def welcome(context: Context, handshake: Handshake, mine: LinkRequest) -> None:

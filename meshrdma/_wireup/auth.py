@@ -89,11 +89,12 @@ async def authenticate_as_acceptor(channel: SetupSocket, me: Identity, hello: He
     The caller sends the Welcome once it has decided to admit the peer.
     """
     if (hello.scope, hello.wanted_run) != (me.scope, me.run):
-        raise PeerGone("it has exited, and another agent now listens at its address")
+        raise PeerGone("another agent answers at its address")
     nonce = secrets.token_bytes(_NONCE_BYTES)
-    membership = (
-        me.contacts.key_to_accept() if hello.by_contact else _member_key(me.token, me.secret)
-    )
+    if hello.by_contact:
+        membership = me.contacts.key_to_accept(channel)
+    else:
+        membership = _member_key(me.token, me.secret)
     key = _handshake_key(membership, hello, nonce)
     await channel.send(Challenge(nonce, _sign(key, "acceptor")))
     proof = await channel.receive(Proof)

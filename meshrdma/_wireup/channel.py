@@ -13,8 +13,10 @@ from typing import Any, Self
 
 import msgspec
 
+from ctrlplane._client.http.sockets import keep_alive
 from meshrdma import _core
 from meshrdma._base import fork_safety
+from meshrdma._base.network import is_loopback
 from meshrdma._errors import PeerUnavailable, TransportUnavailable
 from meshrdma._wireup.protocol import MAGIC, PROTOCOL_VERSION, PeerGone
 
@@ -46,10 +48,14 @@ class SetupSocket:
         try:
             await channel._connect(address)
             set_no_delay(channel.socket)
+            keep_alive(channel.socket)  # The answers to its probes keep the other direction open.
         except BaseException:
             channel.close()
             raise
         return channel
+
+    def is_on_loopback(self) -> bool:
+        return self.is_same_host or is_loopback(self.socket.getsockname()[0])
 
     async def send(self, message: object) -> None:
         unsent = encode(message)

@@ -20,6 +20,7 @@ from ctrlplane._schema.models import AgentRecord, Contact
 from meshrdma._base.network import is_loopback
 from meshrdma._base.settings import Settings
 from meshrdma._errors import AuthError
+from meshrdma._wireup.channel import SetupSocket
 
 PREFIX = "mesh~"
 _FORM = re.compile(rf"({PREFIX}([\w-]{{1,2000}}))\.([\w-]{{22}})", re.ASCII)
@@ -101,8 +102,9 @@ class Contacts:
         """Return the key that a dialler must prove it has. It takes the token and the contact."""
         return hmac.digest(token_key(self._token), f"link {card.contact.secret}".encode(), "sha256")
 
-    def key_to_accept(self) -> bytes:
-        if self._is_loopback_only and self._is_exposed:
+    def key_to_accept(self, channel: SetupSocket) -> bytes:
+        # An agent that started on loopback may since have opened a port for other hosts' members.
+        if self._is_loopback_only and (self._is_exposed or not channel.is_on_loopback()):
             raise AuthError(
                 "it listens beyond loopback without a token, so it accepts no link by its contact; "
                 "give it a token, or insecure=True"

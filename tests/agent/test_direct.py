@@ -100,7 +100,7 @@ def test_a_peer_that_went_before_the_first_dial_fails_at_once(mesh, agent):
     gone.shutdown()
     assert_gone(agent, gone.contact, "nothing listens")
     successor = holding(mesh.agent("prefill", port=fields_of(gone.contact).port), 2)
-    assert_gone(agent, gone.contact, "another agent now listens")
+    assert_gone(agent, gone.contact, "another agent answers")
     assert Hooks(successor).peers() == {}
     assert number_at(agent, agent.connect_to(successor.contact).peer_alias) == 2
 

@@ -13,7 +13,7 @@ from tests.faults import delay, isolation
 from tests.support.mesh import Target
 from tests.support.needs import require
 
-_TOKEN = "needed-beyond-loopback"
+TOKEN = "needed-beyond-loopback"
 
 
 class Host(Target):
@@ -32,8 +32,15 @@ class Host(Target):
         script = f"flush ruleset\ntable inet faults {{\nchain arriving {{\n{chain}\n}}\n}}\n"
         self._execute(["nft", "-f", "-"], script)
 
+    def set_sysctl(self, name, value):
+        assert name.startswith("net.")  # Only these belong to the namespace.
+        self._execute(["tee", f"/proc/sys/{name.replace('.', '/')}"], str(value))
+
     def filter_report(self):
         return self._execute(["nft", "list", "ruleset"], "")
+
+    def shape(self, *commands):
+        self._execute(["tc", "-batch", "-"], "\n".join(commands))
 
     def _execute(self, command, script):
         assert os.readlink(f"/proc/{self.pid}/ns/net") != os.readlink("/proc/self/ns/net")
@@ -48,6 +55,7 @@ class Network(contextlib.ExitStack):
     """A switch, which also runs the control plane, and the hosts that are connected to it."""
 
     def __init__(self, *, ipv6=False):
+        """`ipv6` may also be the prefix of the addresses."""
         super().__init__()
         isolation.require_namespaces()
         require(
@@ -55,23 +63,23 @@ class Network(contextlib.ExitStack):
             "ip and nft",
             "apt-get install iproute2 nftables",
         )
-        self._ipv6 = ipv6
+        self._ipv6 = "fd00:77::" if ipv6 is True else ipv6
         self._hosts = 0
 
     def __enter__(self):
         with contextlib.ExitStack() as undo:
             undo.callback(self.close)
-            self._switch = self.bare_host()
-            self._switch.ip("link add switch type bridge")
-            self._configure(self._switch, "switch")
-            self._url = self._switch.run(_serve_control_plane, self._switch.address)
+            self.switch = self.bare_host()
+            self.switch.ip("link add switch type bridge")
+            self._configure(self.switch, "switch")
+            self.url = self.switch.run(_serve_control_plane, self.switch.address)
             undo.pop_all()
         return self
 
     def host(self, alias, *, latency=0, before=(), **options):
         """Add a host, and start an agent on it."""
         host = self.wired_host(latency, before)
-        host.start(self._url, alias, {"token": _TOKEN} | options)
+        host.start(self.url, alias, {"token": TOKEN} | options)
         return host
 
     def wired_host(self, latency=0, before=()):
@@ -81,11 +89,11 @@ class Network(contextlib.ExitStack):
         port = f"port{self._hosts}"
         if latency:
             require(os.path.exists("/dev/net/tun"), "/dev/net/tun", "modprobe tun")
-            self._switch.run(lambda it: delay.connect_taps(port, "eth0", latency))
-            self._switch.ip(f"link set eth0 netns {host.pid}")
+            self.switch.run(lambda it: delay.connect_taps(port, "eth0", latency))
+            self.switch.ip(f"link set eth0 netns {host.pid}")
         else:
-            self._switch.ip(f"link add {port} type veth peer name eth0 netns {host.pid}")
-        self._switch.ip(f"link set {port} master switch up")
+            self.switch.ip(f"link add {port} type veth peer name eth0 netns {host.pid}")
+        self.switch.ip(f"link set {port} master switch up")
         self._configure(host, "eth0")
         return host
 
@@ -97,7 +105,7 @@ class Network(contextlib.ExitStack):
         return host
 
     def _configure(self, host, device):
-        host.address = f"fd00:77::{self._hosts}" if self._ipv6 else f"10.77.0.{self._hosts}"
+        host.address = f"{self._ipv6}{self._hosts}" if self._ipv6 else f"10.77.0.{self._hosts}"
         suffix = f"/64 dev {device} nodad" if self._ipv6 else f"/24 dev {device}"
         # The MAC address is fixed, since a bridge would otherwise take that of its newest port.
         host.ip(
@@ -108,4 +116,4 @@ class Network(contextlib.ExitStack):
 
 def _serve_control_plane(it, address):
     it.stack = contextlib.ExitStack()
-    return it.stack.enter_context(ctrlplane.embedded(address, token=_TOKEN)).url
+    return it.stack.enter_context(ctrlplane.embedded(address, token=TOKEN)).url
