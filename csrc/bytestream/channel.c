@@ -42,7 +42,7 @@ bool mesh_channel_end_turn(struct mesh_channel *channel, struct mesh_lane *lane)
 {
     int code = channel->error;
     if (code == ECONNRESET || code == EPIPE)
-        mesh_link_fail(lane->link, "it closed the connection; it has exited, or dropped the link");
+        mesh_link_fail(lane->link, MESH_CLOSED_BY_PEER);
     else if (code == EPROTO)
         mesh_link_fail(lane->link, "it sent a malformed data frame");
     else if (code == ENODEV)

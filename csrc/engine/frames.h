@@ -6,7 +6,8 @@
 
 static inline bool mesh_frame_needs_monitor(const struct mesh_frame *frame)
 {
-    return frame->type == MESH_FRAME_HEARTBEAT || frame->type == MESH_FRAME_LEASE_QUESTION;
+    return frame->type == MESH_FRAME_HEARTBEAT || frame->type == MESH_FRAME_LEASE_QUESTION ||
+           frame->type == MESH_FRAME_LOSS_REPORT;
 }
 
 /* Copies out the body of a frame whose size is fixed. Returns false if it has another size. */

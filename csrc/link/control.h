@@ -21,6 +21,7 @@ enum mesh_frame_type {
     MESH_FRAME_CREDIT,         /* struct mesh_credit */
     MESH_FRAME_LEASE_QUESTION, /* struct mesh_lease_question */
     MESH_FRAME_LEASE_ANSWER,   /* struct mesh_lease_answer */
+    MESH_FRAME_LOSS_REPORT,    /* struct mesh_loss_report */
 };
 
 struct mesh_frame {

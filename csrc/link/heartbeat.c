@@ -37,6 +37,7 @@ void mesh_heartbeat_receive(struct mesh_link *link, struct mesh_heartbeat heartb
 {
     struct mesh_clocks *clocks = &link->clocks;
     sample(clocks, clocks->heard = heartbeat.sent_at, mesh_now());
+    clocks->own_heard = heartbeat.echo;
     if (!clocks->is_known) {
         pthread_mutex_lock(&link->peer->lock);
         clocks->is_known = true;

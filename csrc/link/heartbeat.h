@@ -24,6 +24,7 @@ struct mesh_clocks {
     _Atomic uint64_t permit_end;
     bool is_known; /* whether `offset` has been measured; guarded by the peer's lock */
     uint64_t sampled_at, heard, echoed;
+    uint64_t own_heard; /* the `sent_at` of our latest heartbeat that the peer has echoed */
 };
 
 /* Call this before the monitor thread has the link. */

@@ -168,7 +168,7 @@ class Sources:
                 _log.debug("taking %r to be alive: %s", holder.peer, error)
             else:
                 if not is_listed:
-                    raise PeerUnavailable(f"{holder.peer!r} has left")
+                    raise PeerUnavailable(f"the control plane no longer lists {holder.peer!r}")
 
     def _add(self, listed: Listed) -> None:
         own = self.channel.offer_prefix if self.share else None

@@ -206,6 +206,10 @@ static bool reap_completions(struct rdma_lane *self)
     if (count < 0)
         return fail(self, "ibv_poll_cq failed", "the completion queue is broken");
     for (int i = 0; i < count; i++) {
+        if (completions[i].status == IBV_WC_RETRY_EXC_ERR)
+            return fail(self, "a transfer failed",
+                        "transport retry counter exceeded; if the peer still runs, the path is "
+                        "down or drops large frames, so check its cables and its MTU");
         if (completions[i].status != IBV_WC_SUCCESS)
             return fail(self, "a transfer failed", ibv_wc_status_str(completions[i].status));
         if (completions[i].wr_id == FENCE_ID)

@@ -164,8 +164,8 @@ static bool progress(struct mesh_lane *lane)
     } else if (code == ENODEV) {
         mesh_lane_complete(lane, &error);
     } else if (code == ECONNRESET) {
-        mesh_link_fail(lane->link, "it closed the connection");
-    } else if (code == ESRCH) {
+        mesh_link_fail(lane->link, MESH_CLOSED_BY_PEER);
+    } else if (code == ESRCH && mesh_liveness_is_dead(link->liveness)) {
         mesh_link_fail(lane->link, "its process has exited");
     } else if (code) {
         mesh_link_fail(lane->link, "copying to or from its process failed: %s", strerror(code));

@@ -1,7 +1,6 @@
 """Checks the path to one peer, stage by stage, and stops at the first stage that fails."""
 
 import itertools
-import socket
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -9,11 +8,14 @@ import meshrdma
 from ctrlplane._schema.models import DIAGNOSTIC_LABEL, AgentRecord, Nic
 from meshrdma._cli.control_plane import ControlPlaneOptions
 from meshrdma._cli.doctor.host import Check
+from meshrdma._cli.doctor.port import probe_port
 from meshrdma._cli.units import size_text
 from meshrdma._memory.test_pattern import PATTERN_BYTES, PATTERN_KEY, pattern_of
 
 _TIMEOUT = 15.0
-_DIAL_TIMEOUT = 3.0
+_LOWER_THE_MTU = (
+    "lower the MTU of both hosts to that of the path, or set net.ipv4.tcp_mtu_probing=1 on both"
+)
 _CHECK_THE_PEER = "run `meshrdma doctor` on the peer's host"
 
 
@@ -57,13 +59,17 @@ class PeerDiagnosis:
     def _link(self, record: AgentRecord) -> Iterator[Check]:
         where = f"{record.contact.address} port {record.contact.port}"
         remedy = "open that port in the firewall, or start the peer with advertise="
+        runtime = self._agent._runtime
         try:
-            socket.create_connection(
-                (record.contact.address, record.contact.port), _DIAL_TIMEOUT
-            ).close()
+            passes_large_frames = runtime.event_loop.call(probe_port(runtime, record.contact))
+        except (meshrdma.MeshError, OSError) as error:
+            cause = str(error).partition("; ")[0]
+            dial = Check("link", "lacking", f"only the peer can dial: {cause}", remedy)
+        else:
             dial = Check("link", "ok", f"{where} accepts connections")
-        except OSError as error:
-            dial = Check("link", "lacking", f"only the peer can dial: {where}: {error}", remedy)
+            if not passes_large_frames:
+                detail = f"the path drops large frames: {where} answers only small messages"
+                yield Check("link", "failed", detail, _LOWER_THE_MTU)
         proven = Check("authentication", "ok", "both ends proved that they are members")
         try:
             link = self._agent.connect_to(self._alias).wait(_TIMEOUT)
