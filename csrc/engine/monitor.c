@@ -22,11 +22,15 @@ static void dispatch(struct mesh_monitor *monitor, struct mesh_link *link,
 {
     struct mesh_heartbeat heartbeat;
     struct mesh_lease_question question;
+    struct mesh_loss_report report;
     if (!mesh_frame_needs_monitor(frame))
         mesh_frame_handle(link, frame);
     else if (frame->type == MESH_FRAME_HEARTBEAT &&
              mesh_frame_copy_body(frame, &heartbeat, sizeof heartbeat))
         mesh_heartbeat_receive(link, heartbeat);
+    else if (frame->type == MESH_FRAME_LOSS_REPORT &&
+             mesh_frame_copy_body(frame, &report, sizeof report))
+        mesh_black_hole_receive(link, report);
     else if (frame->type != MESH_FRAME_LEASE_QUESTION ||
              !mesh_frame_copy_body(frame, &question, sizeof question) ||
              !mesh_lease_owner_answer(&monitor->lease_owner, link, question))
@@ -52,7 +56,7 @@ static void serve_socket(struct mesh_monitor *monitor, struct mesh_link *link)
         code = mesh_control_flush(&link->control);
     pthread_mutex_unlock(&link->control.receive_lock);
     if (code == ECONNRESET || code == EPIPE)
-        mesh_link_fail(link, "it closed the connection; its process has probably exited");
+        mesh_link_fail(link, MESH_CLOSED_BY_PEER);
     else if (code)
         mesh_link_fail(link, "the control socket failed: %s", strerror(code));
 }
@@ -82,11 +86,14 @@ static void check_liveness(struct mesh_monitor *monitor, struct mesh_link *link,
     mesh_heartbeat_send(link);
 
     if (now - link->heard_at >= monitor->timeout + link->heartbeat_period)
-        mesh_link_fail(link, "it was silent for %g s; it is frozen, or the network is down",
+        mesh_link_fail(link,
+                       "it was silent for %g s; it is frozen, or the network is down or drops "
+                       "large frames",
                        seconds);
     for (unsigned i = 0; i < link->lane_count; i++)
         if (has_stalled(link->lanes[i], now, monitor->timeout))
             mesh_link_fail(link, "a transfer made no progress for %g s", seconds);
+    mesh_black_hole_check(link, now);
 }
 
 /* A peer that takes a message and exits at once may break a lane before we have read its ack.

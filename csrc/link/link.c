@@ -65,6 +65,7 @@ void mesh_link_fail(struct mesh_link *link, const char *format, ...)
     va_start(arguments, format);
     vsnprintf(cause, sizeof cause, format, arguments);
     va_end(arguments);
+    mesh_black_hole_explain(link, cause, sizeof cause);
     mesh_link_fail_with_goodbye(link, cause, NULL);
 }
 

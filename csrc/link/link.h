@@ -31,6 +31,7 @@
  * is held while memory is registered, which is slow, so none of these locks may be held with it. */
 #pragma once
 
+#include "link/black_hole.h"
 #include "link/control.h"
 #include "link/fence.h"
 #include "link/heartbeat.h"
@@ -48,6 +49,7 @@ struct mesh_link {
     struct mesh_lane *lanes[MESH_MAX_LANES];
     struct mesh_control control;
     struct mesh_clocks clocks;
+    struct mesh_black_hole black_hole;
 
     /* The peer's lock guards these. */
     bool is_draining;
@@ -80,6 +82,10 @@ struct mesh_link {
 void *mesh_link_new(size_t size, const struct mesh_transport *transport, struct mesh_peer *peer);
 /* Takes over the lane, which must come from malloc. */
 void mesh_link_add_lane(struct mesh_link *link, struct mesh_lane *lane);
+
+/* A closed socket does not tell whether the peer's process lives. */
+#define MESH_CLOSED_BY_PEER                                                                        \
+    "it closed the connection; see whether it still runs, and what it logged"
 
 /* Fails the link and its queued transfers, and asks the monitor thread to close it. Any thread may
  * call this, with or without a lane's lock, but without the peer's. */

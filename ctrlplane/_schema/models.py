@@ -64,6 +64,8 @@ class Contact(Struct, frozen=True):
     address: str
     port: int
     secret: str
+    loopback: str = ""  # Agents that share a loopback interface have the same id here, if any.
+    other_addresses: list[str] = []  # An agent that cannot tell which one peers reach lists these.
 
     def __repr__(self) -> str:
         return f"Contact({self.address!r}, {self.port})"

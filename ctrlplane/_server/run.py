@@ -14,6 +14,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
+from ctrlplane._schema.addresses import with_zone
 from ctrlplane._schema.errors import ControlPlaneError
 from ctrlplane._server.http.app import build_app
 from ctrlplane._server.services.services import Services
@@ -84,7 +85,7 @@ def _listen(settings: Settings) -> socket.socket:
     host, port = settings.host, settings.port
     try:
         # Prefer IPv4, since a client's default URL is 127.0.0.1.
-        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        found = socket.getaddrinfo(with_zone(host), port, type=socket.SOCK_STREAM)
         family, _, _, _, address = min(found, key=lambda info: info[0] != socket.AF_INET)
         ip = ipaddress.ip_address(address[0])
         if not ip.is_loopback and settings.token is None and not settings.insecure:

@@ -5,6 +5,7 @@ import ssl
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from ctrlplane._schema.addresses import canonical
 from ctrlplane._schema.arguments import check_integer, check_name, check_seconds, check_token
 from ctrlplane._schema.limits import MAX_LEASE_SECONDS, MIN_LEASE_SECONDS
 from ctrlplane._schema.protocol import DEFAULT_KEEP_SECONDS, DEFAULT_LEASE_SECONDS
@@ -24,7 +25,7 @@ class Settings:
     keep_finished: float = DEFAULT_KEEP_SECONDS
 
     def __post_init__(self) -> None:
-        self.host = check_name("host", self.host).removeprefix("[").removesuffix("]")
+        self.host = canonical(check_name("host", self.host))
         self.token = check_token(self.token)
         self.port = check_integer("port", self.port, 0, 65535)
         if not MIN_LEASE_SECONDS <= self.lease <= MAX_LEASE_SECONDS:

@@ -273,7 +273,8 @@ class Link:
         except TimeoutError:
             raise PeerUnavailable(
                 f"peer {self.peer.alias!r} did not answer a lookup within {timeout:g} s; "
-                "it is frozen, or one of its threads never releases the GIL"
+                "it is frozen, one of its threads never releases the GIL, or the path to it "
+                "drops large frames"
             ) from None
         if len(found) != len(keys):
             raise PeerUnavailable(self.core.failure or f"peer {self.peer.alias!r} answered in part")

@@ -42,7 +42,9 @@ async def link_for_use(reconciler: Reconciler) -> Link:
         if not had_link or not refreshed.done() or reconciler.is_attempting:
             return None
         if reconciler.record is None:
-            return PeerUnavailable(f"peer {reconciler.alias!r} has left the mesh")
+            return PeerUnavailable(
+                f"peer {reconciler.alias!r} has left the mesh, or cannot reach the control plane"
+            )
         is_gone = reconciler.has_linked and isinstance(reconciler.error, PeerGone)
         return reconciler.error if is_gone else None
 

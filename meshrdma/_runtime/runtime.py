@@ -191,7 +191,7 @@ class Runtime:
         settings = self.settings
         deadline = time.monotonic() + settings.timeout
         listening = listen(settings, lambda: self.presence.own_address(deadline), undo)
-        listener, address, port, self._interface = listening
+        listener, address, others, port, self._interface = listening
 
         # The devices must be closed after the event loop that watches them has stopped.
         devices = undo.enter_context(contextlib.ExitStack())
@@ -226,7 +226,7 @@ class Runtime:
             settings.timeout,
         )
 
-        contact = Contact(address, port, secrets.token_hex(32))
+        contact = Contact(address, port, secrets.token_hex(32), network.loopback_id(), others)
         host, run = Host(address, socket.gethostname()), secrets.token_hex(16)
         nics, usable = self.nics(), self.transports.usable()
         if "local" in usable:

@@ -11,7 +11,7 @@ import os
 import socket
 from collections.abc import Callable, Iterator
 
-from meshrdma._base import fork_safety
+from meshrdma._base import fork_safety, network
 from meshrdma._base.event_loop import EventLoop
 from meshrdma._errors import MeshError
 from meshrdma._wireup import auth, same_host
@@ -34,22 +34,10 @@ class Listener:
     """
 
     def __init__(self, host: str, port: int) -> None:
-        try:
-            family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-            sock = socket.create_server(
-                address,
-                family=family,
-                backlog=socket.SOMAXCONN,
-                dualstack_ipv6=host == "::" and socket.has_dualstack_ipv6(),
-            )
-        except OSError as error:
-            raise MeshError(
-                f"cannot listen on {host} port {port}: {error}; pass another host= or port="
-            ) from error
+        sock = network.listen(host, port)
         self._sockets = [fork_safety.shield(sock)]
-        sock.setblocking(False)
-        self.bound_to = (int(family), sock.getsockname())
-        self.address: str = sock.getsockname()[0]
+        self.bound_to = (int(sock.family), sock.getsockname())
+        self.address = network.bound_address(sock)
         self.port: int = sock.getsockname()[1]
         self._unauthenticated: dict[asyncio.Task[None], SetupSocket] = {}
         self._expected: dict[bytes, asyncio.Future[SetupSocket]] = {}
@@ -59,6 +47,14 @@ class Listener:
         """Open the Unix socket too. Call this before `serve`, and before anyone knows the run."""
         self._user = os.geteuid()
         self._sockets.append(fork_safety.shield(same_host.listen(run)))
+
+    def listen_everywhere(self) -> None:
+        """Accept on the same port of every address too. Call this after `serve`."""
+        assert self._event_loop is not None
+        self._sockets[0].setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+        sock = network.listen(network.wildcard(), self.port, shares_port=True)
+        self._sockets.append(fork_safety.shield(sock))
+        self._start_accepting(self._event_loop, sock)
 
     def serve(
         self, event_loop: EventLoop, me: Identity, admit: Callable[[Handshake], None]

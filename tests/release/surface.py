@@ -26,7 +26,7 @@ LISTING = Path(__file__).with_name("frozen") / "api.txt"
 _AGENTS_ROUTES = {
     f"/v1/{name}"
     for name in ("heartbeat", "jobs/finish", "join", "leave", "record", "update", "announcements")
-}
+} | {"/v1/part"}
 _PROTOCOLS = {"__await__", "__enter__", "__getitem__", "__iter__", "__len__"}
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 

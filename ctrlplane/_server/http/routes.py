@@ -13,8 +13,10 @@ from msgspec import Struct
 from ctrlplane._schema import protocol as wire
 from ctrlplane._schema.models import AgentSummary, Joined, Resource
 from ctrlplane._schema.topology import Topology, TopologyStatus
+from ctrlplane._schema.uploads import Part
 from ctrlplane._server.http import openapi, streaming
 from ctrlplane._server.http.routing import Routes
+from ctrlplane._server.services import uploads
 from ctrlplane._server.services.services import Services
 from ctrlplane._server.services.topology_status import compare_links
 from ctrlplane._server.state.keys import AgentKey
@@ -192,6 +194,13 @@ async def announcements(
 async def finish_job(services: Services, body: wire.FinishRequest) -> wire.Done:
     """Report how an attempt at a command has ended."""
     await services.jobs.finish(await services.registry.identify(body.caller), body)
+    return wire.Done()
+
+
+@ROUTES.add("POST", "/v1/part")
+async def part(services: Services, body: Part) -> wire.Done:
+    """Keep one part of a body that is too large for a proxy, until its request comes."""
+    await uploads.keep(services.store, body)
     return wire.Done()
 
 

@@ -12,6 +12,8 @@ from ctrlplane._schema.arguments import check_name
 from ctrlplane._schema.errors import Rejected
 from ctrlplane._schema.limits import MAX_BODY_BYTES
 from ctrlplane._schema.protocol import DEFAULT_SCOPE
+from ctrlplane._schema.uploads import UPLOAD_HEADER
+from ctrlplane._server.services import uploads
 from ctrlplane._server.services.services import Services
 from ctrlplane._server.services.validation import as_rejection, check_request
 
@@ -79,8 +81,13 @@ def _query_value(request: web.Request, name: str) -> str:
 async def _body(request: web.Request, model: type[T]) -> T:
     if (request.content_length or 0) > MAX_BODY_BYTES:  # Refuse it before it is in memory.
         raise web.HTTPRequestEntityTooLarge(MAX_BODY_BYTES, request.content_length or 0)
+    content = await request.read()
+    if (label := request.headers.get(UPLOAD_HEADER)) is not None:
+        content = await uploads.assemble(
+            request.app[SERVICES].store, label, content, MAX_BODY_BYTES
+        )
     try:
-        body = msgspec.json.decode(await request.read(), type=model)
+        body = msgspec.json.decode(content, type=model)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise Rejected(f"the body is not a valid {model.__name__}: {error}") from None
     with as_rejection():

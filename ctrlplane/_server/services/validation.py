@@ -16,6 +16,7 @@ from ctrlplane._schema.errors import Rejected
 from ctrlplane._schema.json_values import plain_json
 from ctrlplane._schema.limits import MAX_RECORD_BYTES, MAX_VALUE_BYTES
 from ctrlplane._schema.models import Changes
+from ctrlplane._schema.uploads import Part
 
 
 @contextmanager
@@ -29,6 +30,8 @@ def as_rejection() -> Iterator[None]:
 
 def check_request(body: object) -> None:
     """Raise ValueError if the body breaks a limit. Every request has a scope or a caller."""
+    if isinstance(body, Part):
+        return  # It is checked as a request once it is whole.
     subject: Any = getattr(body, "caller", body)
     check_name("scope", subject.scope)
     # An agent that joins with an empty alias is given one.
