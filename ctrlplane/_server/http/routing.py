@@ -13,7 +13,9 @@ from ctrlplane._schema.arguments import check_name
 from ctrlplane._schema.errors import Rejected
 from ctrlplane._schema.limits import MAX_BODY_BYTES, MAX_OPERATOR_BODY_BYTES
 from ctrlplane._schema.protocol import DEFAULT_SCOPE
+from ctrlplane._schema.uploads import UPLOAD_HEADER
 from ctrlplane._server.http.unknown_fields import FieldCheck, unknown
+from ctrlplane._server.services import uploads
 from ctrlplane._server.services.services import Services
 from ctrlplane._server.services.validation import as_rejection, check_request
 
@@ -103,6 +105,8 @@ def _query_value(request: web.Request, name: str) -> str:
 async def _body(request: web.Request, model: type[T]) -> T:
     limit = MAX_BODY_BYTES if hasattr(model, "caller") else MAX_OPERATOR_BODY_BYTES
     content = await _read(request, limit)
+    if (label := request.headers.get(UPLOAD_HEADER)) is not None:
+        content = await uploads.assemble(request.app[SERVICES].store, label, content, limit)
     if (mistake := _field_check(model).mistake_in(content)) is not None:
         raise Rejected(f"the body is not a valid {model.__name__}: {mistake}")
     try:
