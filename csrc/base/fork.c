@@ -10,18 +10,25 @@ enum { TRACKED_FDS = 1 << 20 }; /* the kernel's default ceiling, fs.nr_open */
 
 unsigned mesh_fork_depth;
 static _Atomic uint64_t owned[TRACKED_FDS / 64];
+static atomic_int owned_count;
 
 int mesh_fd_own(int fd)
 {
     if (fd >= 0 && fd < TRACKED_FDS)
-        atomic_fetch_or(&owned[fd / 64], UINT64_C(1) << fd % 64);
+        owned_count += !(atomic_fetch_or(&owned[fd / 64], UINT64_C(1) << fd % 64) >> fd % 64 & 1);
     return fd;
 }
 
 void mesh_fd_disown(int fd)
 {
     if (fd >= 0 && fd < TRACKED_FDS)
-        atomic_fetch_and(&owned[fd / 64], ~(UINT64_C(1) << fd % 64));
+        owned_count -=
+            (int)(atomic_fetch_and(&owned[fd / 64], ~(UINT64_C(1) << fd % 64)) >> fd % 64 & 1);
+}
+
+int mesh_fd_owned_count(void)
+{
+    return owned_count;
 }
 
 void mesh_fd_close(int *fd)
@@ -36,6 +43,7 @@ void mesh_fd_close(int *fd)
 static void after_fork_in_child(void)
 {
     mesh_fork_depth++;
+    owned_count = 0;
     int null = open("/dev/null", O_RDWR | O_CLOEXEC);
     for (int word = 0; word < TRACKED_FDS / 64; word++) {
         if (!atomic_load(&owned[word]))

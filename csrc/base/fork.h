@@ -12,5 +12,6 @@ extern unsigned mesh_fork_depth;
 /* Marks a descriptor as owned, and returns it. It ignores -1 and preserves errno. */
 int mesh_fd_own(int fd);
 void mesh_fd_disown(int fd);
+int mesh_fd_owned_count(void);
 /* Disowns and closes a descriptor, and sets it to -1. It ignores -1. */
 void mesh_fd_close(int *fd);

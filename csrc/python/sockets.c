@@ -1,7 +1,11 @@
 #include "python/sockets.h"
 
+#include <dirent.h>
 #include <poll.h>
+#include <sys/resource.h>
+#include <sys/stat.h>
 
+#include "base/fork.h"
 #include "base/socket.h"
 
 static PyObject *raise_socket_error(ssize_t result)
@@ -49,7 +53,34 @@ static PyObject *is_readable(PyObject *module, PyObject *socket)
     return PyBool_FromLong(poll(&wanted, 1, 0) == 1);
 }
 
+static PyObject *count_own_descriptors(PyObject *module, PyObject *unused)
+{
+    return PyLong_FromLong(mesh_fd_owned_count());
+}
+
+static PyObject *count_open_descriptors(PyObject *module, PyObject *unused)
+{
+    static const char path[] = "/proc/self/fd";
+    struct stat status;
+    if (!stat(path, &status) && status.st_size) /* Since Linux 6.2 the size is the count. */
+        return PyLong_FromLongLong(status.st_size);
+    DIR *folder = opendir(path);
+    if (!folder) {
+        struct rlimit limit;
+        if (errno == EMFILE && !getrlimit(RLIMIT_NOFILE, &limit))
+            return PyLong_FromUnsignedLongLong(limit.rlim_cur);
+        return count_own_descriptors(module, NULL); /* Without /proc, only these are known. */
+    }
+    long count = -1; /* One of the descriptors is the folder's. */
+    for (struct dirent *entry; (entry = readdir(folder));)
+        count += entry->d_name[0] != '.';
+    closedir(folder);
+    return PyLong_FromLong(count);
+}
+
 PyMethodDef socket_functions[] = {
+    MESH_METHOD("count_own_descriptors", count_own_descriptors, METH_NOARGS),
+    MESH_METHOD("count_open_descriptors", count_open_descriptors, METH_NOARGS),
     MESH_METHOD("send_now", send_now, METH_VARARGS),
     MESH_METHOD("receive_now", receive_now, METH_VARARGS),
     MESH_METHOD("is_readable", is_readable, METH_O),

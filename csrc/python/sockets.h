@@ -1,4 +1,4 @@
-/* Sends and receives on a socket while its link is being set up.
+/* Sends and receives on a socket, and counts descriptors, while a link is being set up.
  *
  * These calls never block, so they keep the GIL. Python's own release it, and beside a busy thread
  * each of a set-up's dozens of calls would then wait milliseconds to get it back. */

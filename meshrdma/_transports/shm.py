@@ -12,6 +12,7 @@ from msgspec import Struct
 
 from meshrdma._transports import _shm
 from meshrdma._transports.base import Transport, TransportContext
+from meshrdma._wireup.descriptor_exchange import exchange_descriptors
 from meshrdma._wireup.negotiation import BuiltLink, Setup
 
 
@@ -54,7 +55,8 @@ class ShmTransport(Transport):
         shared = self._liveness.fileno(), self._arena.fileno()
         link = _shm.open_link(setup.peer)
         try:
-            probe_error = await setup.exchange_descriptors(
+            probe_error = await exchange_descriptors(
+                setup,
                 lambda fd, message: _shm.send_descriptors(link, fd, message, *shared),
                 lambda fd: _shm.join_link(link, fd),
             )

@@ -7,7 +7,11 @@ They are not encrypted; csrc/transports/tcp/ does all the reading and writing af
 
 import asyncio
 import contextlib
+from typing import Annotated
 
+from msgspec import Meta
+
+from meshrdma._base import file_limit
 from meshrdma._transports import _tcp
 from meshrdma._transports.base import Transport, TransportContext
 from meshrdma._wireup.channel import SetupSocket
@@ -15,6 +19,9 @@ from meshrdma._wireup.negotiation import BuiltLink, Setup
 from meshrdma._wireup.protocol import LaneHello
 
 _MAX_PAIRS = 64
+_FEWER_SOCKETS = "it has fewer sockets than usual, as one end is short of open files (`ulimit -n`)"
+
+_Pairs = Annotated[int, Meta(ge=1)]
 
 
 class TcpTransport(Transport):
@@ -27,30 +34,44 @@ class TcpTransport(Transport):
     async def establish(self, setup: Setup) -> BuiltLink:
         # More pairs than the progress threads that drive them would add nothing, so only `qp_num`
         # asks for more. One further pair carries small transfers.
-        pairs = min(max(min(setup.params("tcp", int)), setup.width), _MAX_PAIRS)
-        lane_tokens = [setup.handshake.lane_token(f"socket {i}") for i in range(2 * (1 + pairs))]
+        width = min(max(min(setup.params("tcp", int)), setup.width), _MAX_PAIRS)
         with contextlib.ExitStack() as sockets:
+            pairs = _claim_pairs(setup, width, sockets)
             open_all = _dial_all if setup.handshake.is_dialler else _accept_all
-            fds = [
-                channel.socket.fileno() for channel in await open_all(setup, lane_tokens, sockets)
-            ]
+            fds = [channel.socket.fileno() for channel in await open_all(setup, pairs, sockets)]
             even, odd = fds[0::2], fds[1::2]
             outbound, inbound = (even, odd) if setup.handshake.is_dialler else (odd, even)
             # C duplicates the descriptors, so ours close at the end of this block.
             link = _tcp.open_link(setup.peer, list(zip(outbound, inbound, strict=True)))
-        return BuiltLink(link, [(setup.mine.interface, setup.theirs.interface)], pairs)
+        rails, pairs = [(setup.mine.interface, setup.theirs.interface)], len(outbound)
+        return BuiltLink(link, rails, max(pairs - 1, 1), None if pairs > width else _FEWER_SOCKETS)
 
 
-async def _dial_all(
-    setup: Setup, lane_tokens: list[bytes], sockets: contextlib.ExitStack
-) -> list[SetupSocket]:
+def _claim_pairs(setup: Setup, width: int, claims: contextlib.ExitStack) -> int:
+    """Return the most pairs that this end can afford. Until C has them, each takes four files."""
+    if claims.enter_context(file_limit.claim_if_plentiful(4 * (1 + width))):
+        return 1 + width
+    if setup.width == 1:
+        return 1  # Every link has claimed enough for that.
+    pairs = 1 + min(setup.width, width)
+    claims.enter_context(file_limit.claim(4 * pairs))
+    return pairs
+
+
+def _lane_tokens(setup: Setup, pairs: int) -> list[bytes]:
+    return [setup.handshake.lane_token(f"socket {i}") for i in range(2 * pairs)]
+
+
+async def _dial_all(setup: Setup, pairs: int, sockets: contextlib.ExitStack) -> list[SetupSocket]:
     control = setup.handshake.channel
     # After this, the acceptor is expecting the lane tokens.
-    family, address = await setup.exchange(None, tuple[int, tuple[str | int, ...]])
+    their_pairs, family, address = await setup.exchange(
+        pairs, tuple[_Pairs, int, tuple[str | int, ...]]
+    )
     if not control.is_same_host:  # Seen from another host, the listener's address may differ.
         family, address = control.socket.family, control.socket.getpeername()
     channels = []
-    for lane_token in lane_tokens:
+    for lane_token in _lane_tokens(setup, min(pairs, their_pairs)):
         channel = await SetupSocket.connect(family, address, control.timeout)
         sockets.callback(channel.close)
         await channel.send(LaneHello(lane_token))
@@ -59,13 +80,12 @@ async def _dial_all(
     return channels
 
 
-async def _accept_all(
-    setup: Setup, lane_tokens: list[bytes], sockets: contextlib.ExitStack
-) -> list[SetupSocket]:
+async def _accept_all(setup: Setup, pairs: int, sockets: contextlib.ExitStack) -> list[SetupSocket]:
     arrivals = [
-        sockets.enter_context(setup.listener.expecting(lane_token)) for lane_token in lane_tokens
+        sockets.enter_context(setup.listener.expecting(lane_token))
+        for lane_token in _lane_tokens(setup, pairs)
     ]
-    await setup.exchange(setup.listener.bound_to)
+    their_pairs = await setup.exchange((pairs, *setup.listener.bound_to), _Pairs)
     await setup.exchange()  # After this, the dialler has sent every lane token.
     async with asyncio.timeout(setup.handshake.channel.timeout):
-        return [await arrival for arrival in arrivals]
+        return [await arrival for arrival in arrivals[: 2 * their_pairs]]

@@ -6,12 +6,13 @@ lane's socket for a link that is being set up.
 
 import asyncio
 import contextlib
+import errno
 import logging
 import os
 import socket
 from collections.abc import Callable, Iterator
 
-from meshrdma._base import fork_safety
+from meshrdma._base import file_limit, fork_safety
 from meshrdma._base.event_loop import EventLoop
 from meshrdma._errors import MeshError
 from meshrdma._wireup import auth, same_host
@@ -23,6 +24,8 @@ _log = logging.getLogger("meshrdma")
 
 # Beyond this many the oldest connection is dropped, so silent clients cannot lock others out.
 _MAX_UNAUTHENTICATED = 256
+# Beyond this many, a process that is short of descriptors accepts slowly, to spare its program's.
+_FEW_UNAUTHENTICATED = 16
 _HELLO_TIMEOUT = 10.0
 _ACCEPT_RETRY = 0.1
 
@@ -54,6 +57,8 @@ class Listener:
         self._unauthenticated: dict[asyncio.Task[None], SetupSocket] = {}
         self._expected: dict[bytes, asyncio.Future[SetupSocket]] = {}
         self._event_loop: EventLoop | None = None
+        # Closing this lets a process without descriptors accept a dialler, and tell it so.
+        self._spare: int | None = None
 
     def listen_on_same_host(self, run: str) -> None:
         """Open the Unix socket too. Call this before `serve`, and before anyone knows the run."""
@@ -76,6 +81,7 @@ class Listener:
             if self._event_loop is not None and sock.fileno() >= 0:
                 self._event_loop.loop.remove_reader(sock.fileno())
             sock.close()
+        self._close_spare()
         for task in self._unauthenticated:
             task.cancel()
 
@@ -92,18 +98,49 @@ class Listener:
 
     def _start_accepting(self, event_loop: EventLoop, listening: socket.socket) -> None:
         if (fd := listening.fileno()) >= 0:
+            self._open_spare()
             event_loop.loop.add_reader(fd, self._accept, event_loop, listening)
+
+    def _pause(self, event_loop: EventLoop, listening: socket.socket) -> None:
+        if event_loop.loop.remove_reader(listening.fileno()):
+            event_loop.loop.call_later(_ACCEPT_RETRY, self._start_accepting, event_loop, listening)
+
+    def _open_spare(self) -> None:
+        if self._spare is None:
+            try:
+                self._spare = os.eventfd(0)
+            except OSError as error:
+                _log.debug("there is no spare descriptor for now: %s", error)
+
+    def _close_spare(self) -> None:
+        spare, self._spare = self._spare, None
+        if spare is not None:
+            os.close(spare)
+
+    def _next_socket(self, event_loop: EventLoop, listening: socket.socket) -> socket.socket:
+        try:
+            sock = listening.accept()[0]
+        except OSError as error:
+            if error.errno != errno.EMFILE:
+                raise
+            if not file_limit.make_room(1):
+                self._close_spare()
+                self._pause(event_loop, listening)  # The end of the pause opens the spare again.
+            return listening.accept()[0]
+        self._open_spare()
+        return sock
 
     def _accept(self, event_loop: EventLoop, listening: socket.socket) -> None:
         try:
-            sock, _ = listening.accept()
+            sock = self._next_socket(event_loop, listening)
         except (BlockingIOError, ConnectionAbortedError):
             return  # The client gave up first.
         except OSError as error:
             _log.warning("cannot accept a link: %s; check `ulimit -n`", error)
-            event_loop.loop.remove_reader(listening.fileno())
-            event_loop.loop.call_later(_ACCEPT_RETRY, self._start_accepting, event_loop, listening)
+            self._pause(event_loop, listening)
             return
+        if len(self._unauthenticated) >= _FEW_UNAUTHENTICATED and not file_limit.has_reserve():
+            self._pause(event_loop, listening)
         if sock.family == socket.AF_UNIX and same_host.user_at(sock) != self._user:
             sock.close()  # Another user's agent sees the same, and dials the port instead.
             return

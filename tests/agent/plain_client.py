@@ -88,13 +88,13 @@ class PlainClient(contextlib.ExitStack):
         """Set up a tcp link as a member would. Returns a socket that takes data requests."""
         control, challenge = self.send_hello()
 
-        def exchange():
-            control.sendall(frame(Step(msgspec.Raw(msgspec.msgpack.encode(None)))))
+        def exchange(value=None):
+            control.sendall(frame(Step(msgspec.Raw(msgspec.msgpack.encode(value)))))
             receive(control, Step)
 
         control.sendall(frame(Proof(self.sign(challenge, "dialler"), self.request)))
         receive(control, Welcome)
-        exchange()
+        exchange(2)  # pairs of sockets
         lane_tokens = [self.sign(challenge, f"socket {index}") for index in range(4)]
         lanes = [self.connect(frame(LaneHello(lane_token))) for lane_token in lane_tokens]
         exchange()

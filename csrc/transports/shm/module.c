@@ -38,7 +38,7 @@ static PyObject *open_link(PyObject *module, PyObject *owner)
 }
 
 /* Arguments: the link, the control socket, the message, and the descriptors of the liveness futex
- * and the arena. */
+ * and the arena. Returns False if this user has too many descriptors in flight just now. */
 static PyObject *send_descriptors(PyObject *module, PyObject *arguments)
 {
     PyObject *wrapped;
@@ -51,10 +51,10 @@ static PyObject *send_descriptors(PyObject *module, PyObject *arguments)
         !(link = api->link_of(wrapped)))
         return NULL;
     struct mesh_error error;
-    if (!mesh_shm_link_send((struct mesh_shm_link *)link, socket, message, (size_t)length, liveness,
-                            arena, &error))
-        return api->raise(&error);
-    Py_RETURN_NONE;
+    if (mesh_shm_link_send((struct mesh_shm_link *)link, socket, message, (size_t)length, liveness,
+                           arena, &error))
+        Py_RETURN_TRUE;
+    return errno == ETOOMANYREFS ? PyBool_FromLong(false) : api->raise(&error);
 }
 
 /* Arguments: the link and the control socket. */

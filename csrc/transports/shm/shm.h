@@ -16,7 +16,8 @@
 bool mesh_shm_link_new(struct mesh_peer *peer, struct mesh_shm_link **link,
                        struct mesh_error *error);
 
-/* Sends the link's descriptors and the agent's two, with a message on the control socket. */
+/* Sends the link's descriptors and the agent's two, with a message on the control socket. After a
+ * failure, errno says why, and the caller may try again. */
 bool mesh_shm_link_send(struct mesh_shm_link *link, int socket, const char *message, size_t length,
                         int liveness, int arena, struct mesh_error *error);
 

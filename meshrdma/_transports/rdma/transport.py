@@ -1,6 +1,7 @@
 """Sets up the rdma transport, with queue pairs on every rail that a probe shows to work."""
 
 import asyncio
+import contextlib
 import logging
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -8,6 +9,7 @@ from typing import TYPE_CHECKING
 from msgspec import Struct
 
 from ctrlplane._schema.models import Nic
+from meshrdma._base import file_limit
 from meshrdma._base.settings import environment_integer
 from meshrdma._cuda import devices as cuda_devices
 from meshrdma._errors import TransportUnavailable
@@ -25,6 +27,7 @@ _log = logging.getLogger("meshrdma")
 _PROBE_TIMEOUT = 1.5
 _ACK_TIMEOUT = 16  # This gives seven attempts of 0.27 s, so a dead path is reported in about 2 s.
 _MAX_ROUNDS = 4  # A round of probes that includes a dead pair of NICs takes seconds.
+_ONE_RAIL = "it uses one pair of NICs, as one end is short of open files (`ulimit -n`)"
 
 
 class _Params(Struct):
@@ -76,16 +79,26 @@ class RdmaTransport(Transport):
     async def establish(self, setup: Setup) -> BuiltLink:
         probes: list[_RailProbe] = []
         try:
-            return await self._establish(setup, probes)
+            with contextlib.ExitStack() as claims:
+                return await self._establish(setup, probes, claims)
         finally:
             # A traceback would keep the queue pairs alive, and connected, until it is collected.
             for probe in probes:
                 probe.pairs = []
 
-    async def _establish(self, setup: Setup, probes: list["_RailProbe"]) -> BuiltLink:
+    async def _establish(
+        self, setup: Setup, probes: list["_RailProbe"], claims: contextlib.ExitStack
+    ) -> BuiltLink:
         verbs = devices.load_verbs()
         untried = _candidates(setup)
         most_rails = min(verbs.MAX_RAILS, verbs.MAX_LANES // setup.width)
+        # Each queue pair takes a descriptor, so a process that is short of them uses one rail.
+        rail_count = len(rdma_rails.next_round(untried, [], most_rails))
+        has_room = claims.enter_context(
+            file_limit.claim_if_plentiful(rail_count * _queue_pairs_per_rail(setup))
+        )
+        is_short = rail_count > 1 and not (await setup.exchange(has_room, bool) and has_room)
+        most_rails = 1 if is_short else most_rails
         for _ in range(_MAX_ROUNDS):
             taken = [probe.rail for probe in probes if not probe.failure]
             if not (rails := rdma_rails.next_round(untried, taken, most_rails)):
@@ -111,7 +124,8 @@ class RdmaTransport(Transport):
         link = verbs.open_link(
             setup.peer, lanes, *pipes[:: 1 if setup.handshake.is_dialler else -1]
         )
-        return BuiltLink(link, names, setup.width, failures or None, is_degraded, uses_ib_port=True)
+        note = failures or (_ONE_RAIL if is_short else None)
+        return BuiltLink(link, names, setup.width, note, is_degraded, uses_ib_port=True)
 
     def close(self) -> None:
         for device in self._devices.values():
@@ -132,9 +146,7 @@ class RdmaTransport(Transport):
                 if failure and not probe.failure:
                     probe.fail(f"at the peer, {failure}")
 
-        count = setup.width + 2 * any(
-            params.may_have_gpu for params in setup.params("rdma", _Params)
-        )
+        count = _queue_pairs_per_rail(setup)
         await step(lambda probe: probe.pairs.extend(self._open(probe.here) for _ in range(count)))
         await step(_RailProbe.connect)
         await step(_RailProbe.test)
@@ -197,6 +209,10 @@ class _RailProbe:
     def test(self) -> None:
         for pair in self.pairs:
             pair.probe(_PROBE_TIMEOUT)
+
+
+def _queue_pairs_per_rail(setup: Setup) -> int:
+    return setup.width + 2 * any(params.may_have_gpu for params in setup.params("rdma", _Params))
 
 
 def _candidates(setup: Setup) -> list[Rail]:

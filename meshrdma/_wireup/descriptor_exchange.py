@@ -1,0 +1,55 @@
+"""Swaps descriptors with the peer over a Unix control socket.
+
+Linux refuses to send any while the user's processes together have more in flight than the sender's
+`ulimit -n`, as they do when hundreds of links begin at once. An end that is refused says so in
+place of sending. It still takes the peer's descriptors, so every round drains what is in flight.
+"""
+
+import asyncio
+import time
+from collections.abc import Callable
+
+import msgspec
+
+from meshrdma._base import file_limit
+from meshrdma._errors import TransportUnavailable
+from meshrdma._wireup.channel import decode, encode
+from meshrdma._wireup.negotiation import Setup
+from meshrdma._wireup.protocol import Step
+
+_RETRY_SECONDS = 0.02
+_WITH, _WITHOUT = (Step(msgspec.Raw(msgspec.msgpack.encode(it))) for it in (True, False))
+
+
+async def exchange_descriptors(
+    setup: Setup, send: Callable[[int, bytes], bool], peek: Callable[[int], int]
+) -> int:
+    """Make exchanges until each end has sent its descriptors, and return the result of `peek`.
+
+    `send(fd, message)` must send the message with them, or return False if too many are in flight.
+    `peek(fd)` must take the peer's and leave its message unread, or else raise.
+    """
+    channel = setup.handshake.channel
+    deadline = time.monotonic() + channel.timeout / 2  # This leaves time for another transport.
+    is_sent, result = False, None
+    while True:
+        if is_sent or not (is_sent := send(channel.socket.fileno(), encode(_WITH))):
+            if not is_sent:
+                if time.monotonic() > deadline:
+                    raise TransportUnavailable(
+                        f"with this user's descriptors in flight, {file_limit.shortage()}"
+                    )
+                await asyncio.sleep(_RETRY_SECONDS)
+            await channel.send(_WITHOUT)
+        await channel.until_readable()
+        failure = None
+        if result is None:
+            try:
+                result = peek(channel.socket.fileno())
+            except TransportUnavailable as error:
+                failure = str(error)
+        # If the peer has failed, this raises its reason, which is the better one.
+        if decode(await setup.receive_step(), bool) and failure is not None:
+            raise TransportUnavailable(failure)
+        if is_sent and result is not None:
+            return result
