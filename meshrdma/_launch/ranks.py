@@ -1,13 +1,13 @@
 """Detects the launcher that started this process, and passes small values between its ranks."""
 
 import abc
+import contextlib
 import datetime
 import importlib
-import itertools
 import os
 import shutil
 import socket
-import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +15,8 @@ from meshrdma._base.settings import environment_integer
 from meshrdma._errors import ControlPlaneError
 
 _STEP = ("CLUSTER_NAME", "JOB_ID", "STEP_ID", "RESTART_COUNT")
-_POLL_SECONDS = 0.05
 _MOST_RANKS = 2**31
 
-_launch_numbers = itertools.count()
 # Stores are kept alive, since rank 0 may be serving one that torch later shares.
 _stores: list[object] = []
 
@@ -41,27 +39,20 @@ class Launch(abc.ABC):
     def put(self, key: str, value: bytes) -> None: ...
 
     @abc.abstractmethod
-    def _read(self, key: str) -> bytes | None:
-        """Return the value of `key`, or None if no rank has put it yet."""
+    def read(self, keys: list[str]) -> dict[str, bytes]:
+        """Return the values of those keys that have one. An earlier attempt may have put them."""
 
-    def get(self, key: str, deadline: float) -> bytes | None:
-        """Wait for another rank to put `key`. Returns None if the deadline passes first."""
-        while (value := self._read(key)) is None and time.monotonic() < deadline:
-            time.sleep(_POLL_SECONDS)
-        return value
-
-    def clean_up(self) -> None:
-        """Remove what the ranks have stored. Rank 0 calls this once all the others have joined."""
-        return
+    @abc.abstractmethod
+    def clean_up(self, keys: list[str]) -> None:
+        """Remove the keys, which are all that this attempt has used. Only rank 0 calls this."""
 
 
 class Torchrun(Launch):
     """A job under torchrun, or anything else that sets its variables. It uses torch's TCPStore."""
 
-    def __init__(self, timeout: float) -> None:
+    def __init__(self, timeout: float, number: int) -> None:
         super().__init__("RANK", "WORLD_SIZE", "LOCAL_RANK", timeout)
-        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        self._prefix = f"meshrdma/{attempt}/{next(_launch_numbers)}/"
+        self._prefix = f"meshrdma/{number}/"
         self._store: Any = None
 
     def own_host(self) -> str | None:
@@ -70,39 +61,50 @@ class Torchrun(Launch):
         return None if is_alone or host in ("localhost", "127.0.0.1", "::1") else host
 
     def put(self, key: str, value: bytes) -> None:
-        self._connect().set(self._prefix + key, value.decode())
+        with self._connected() as store:
+            store.set(self._prefix + key, value.decode())
 
-    def _read(self, key: str) -> bytes | None:
-        store, key = self._connect(), self._prefix + key
-        return bytes(store.get(key)) if store.check([key]) else None
+    def read(self, keys: list[str]) -> dict[str, bytes]:
+        # This reads without waiting, and a missing key as empty. `get` would block on one that
+        # rank 0 has just removed.
+        with self._connected() as store:
+            values = {key: bytes(store.compare_set(self._prefix + key, "", "")) for key in keys}
+        return {key: value for key, value in values.items() if value}
 
-    def _connect(self) -> Any:
-        if self._store is None:
-            distributed = importlib.import_module("torch.distributed")
-            host, port = os.environ.get("MASTER_ADDR", ""), _required("MASTER_PORT", 1, 65535)
-            serves = self.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
-            timeout = datetime.timedelta(seconds=self.timeout)
-            try:
-                self._store = distributed.TCPStore(
+    def clean_up(self, keys: list[str]) -> None:
+        if self._store is not None:
+            with self._connected() as store:
+                for key in keys:
+                    store.delete_key(self._prefix + key)
+
+    @contextlib.contextmanager
+    def _connected(self) -> Iterator[Any]:
+        host, port = os.environ.get("MASTER_ADDR", ""), _required("MASTER_PORT", 1, 65535)
+        try:
+            if self._store is None:
+                serves = self.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+                timeout = datetime.timedelta(seconds=self.timeout)
+                self._store = importlib.import_module("torch.distributed").TCPStore(
                     host, port, None, serves, timeout, wait_for_workers=False, multi_tenant=True
                 )
-            except RuntimeError as error:
-                raise ControlPlaneError(
-                    f"rank {self.rank} cannot reach torch's store at MASTER_ADDR {host!r}, port "
-                    f"{port}: {str(error).splitlines()[0]}"
-                ) from error
-            _stores.append(self._store)
-        return self._store
+                _stores.append(self._store)
+            yield self._store
+        except RuntimeError as error:
+            self._store = None
+            raise ControlPlaneError(
+                f"rank {self.rank} cannot reach torch's store at MASTER_ADDR {host!r}, port "
+                f"{port}: {str(error).splitlines()[0]}"
+            ) from error
 
 
 class Slurm(Launch):
     """A job under Slurm. It stores values in a private folder, which every node must see."""
 
-    def __init__(self, timeout: float) -> None:
+    def __init__(self, timeout: float, number: int) -> None:
         super().__init__("SLURM_PROCID", "SLURM_NTASKS", "SLURM_LOCALID", timeout)
         parts = [os.environ.get(f"SLURM_{name}", "0") for name in _STEP]
         shared = os.environ.get("MESHRDMA_SHARED_DIR") or Path.home() / ".cache" / "meshrdma"
-        self._folder = Path(shared, "-".join(["slurm", *parts, str(next(_launch_numbers))]))
+        self._folder = Path(shared, "-".join(["slurm", *parts, str(number)]))
 
     def own_host(self) -> str | None:
         nodes = os.environ.get("SLURM_STEP_NUM_NODES") or os.environ.get("SLURM_NNODES")
@@ -114,21 +116,24 @@ class Slurm(Launch):
         partial.write_bytes(value)
         partial.rename(self._folder / key)
 
-    def _read(self, key: str) -> bytes | None:
+    def read(self, keys: list[str]) -> dict[str, bytes]:
         # List the folder, because NFS remembers for a minute that a name it was asked for is
         # missing.
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        return (self._folder / key).read_bytes() if key in os.listdir(self._folder) else None
+        present = set(os.listdir(self._folder))
+        return {key: (self._folder / key).read_bytes() for key in keys if key in present}
 
-    def clean_up(self) -> None:
-        shutil.rmtree(self._folder)
+    def clean_up(self, keys: list[str]) -> None:
+        if self._folder.exists():
+            shutil.rmtree(self._folder)
 
 
-def current_launch(timeout: float) -> Launch:
+def current_launch(timeout: float, number: int) -> Launch:
+    """`number` counts the launches that this process has finished. Each has its own keys."""
     if "RANK" in os.environ:  # This comes first, since Slurm often starts torchrun.
-        return Torchrun(timeout)
+        return Torchrun(timeout, number)
     if "SLURM_PROCID" in os.environ:
-        return Slurm(timeout)
+        return Slurm(timeout, number)
     raise ValueError(
         "neither RANK nor SLURM_PROCID is set; run this under torchrun or srun, "
         "or call start_peer_agent"

@@ -1,6 +1,7 @@
 """Starts an agent on each rank of a job, and on rank 0 a control plane for them."""
 
 import atexit
+import contextlib
 import ipaddress
 import logging
 import os
@@ -10,21 +11,27 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-import msgspec
 import psutil
 
 import ctrlplane
 from ctrlplane._schema.arguments import check_labels, check_seconds
 from meshrdma._api.agent import PeerAgent
 from meshrdma._api.start import start_peer_agent
-from meshrdma._base import network
-from meshrdma._errors import ControlPlaneError
+from meshrdma._base import file_limit, network
+from meshrdma._errors import AliasInUse, ControlPlaneError
+from meshrdma._launch import rendezvous
 from meshrdma._launch.ranks import Launch, current_launch
 from meshrdma._runtime import at_exit
+from meshrdma._runtime.runtime import Runtime
 
 _log = logging.getLogger("meshrdma")
 
 _POLL_SECONDS = 0.05
+_ALIAS_RETRY_SECONDS = 0.5
+_SOCKETS_PER_RANK = 2  # One is the agent's watch, and the other carries its requests.
+
+_launches = 0
+_scopes_served: dict[str, set[str]] = {}  # by the URL of each control plane that rank 0 runs
 
 
 def start_rank_agent(
@@ -48,76 +55,106 @@ def start_rank_agent(
         ...     rank.alias
         'rank-0'
     """
-    launch = current_launch(check_seconds("launch_timeout", launch_timeout, allow_zero=False))
+    global _launches
+    launch_timeout = check_seconds("launch_timeout", launch_timeout, allow_zero=False)
+    launch = current_launch(launch_timeout, _launches)
     ranks = {"rank": launch.rank, "local_rank": launch.local_rank, "world_size": launch.world_size}
     options |= {
         "alias": f"rank-{launch.rank}" if alias is None else alias,
         "labels": check_labels(ranks) | check_labels(labels),
         "timeout": check_seconds("timeout", timeout, allow_zero=False),
     }
+    deadline = time.monotonic() + launch.timeout
     if (
         options.get("ctrl_url")
         or options.get("nanoctrl_url")
         or os.environ.get("MESHRDMA_CTRL_URL")
     ):
-        return start_peer_agent(**options)
-    deadline = time.monotonic() + launch.timeout
-    if launch.rank == 0:
-        return _start_rank_zero(launch, deadline, options)
-    if (address := launch.get("control-plane", deadline)) is None:
-        raise ControlPlaneError(
-            f"rank {launch.rank} heard nothing from rank 0 in {launch.timeout:g} s; every rank "
-            "must call start_rank_agent, and under Slurm share a home or MESHRDMA_SHARED_DIR"
-        )
-    agent = _join(*msgspec.json.decode(address, type=tuple[str, str]), options)
-    launch.put(f"joined-{launch.rank}", b"1")
+        agent = _start_once_alias_is_free(deadline, options)
+    else:
+        start = _start_rank_zero if launch.rank == 0 else _start_other_rank
+        agent = start(launch, deadline, options)
+        _launches += 1
+    client = agent._runtime.presence.client
+    if client.url in _scopes_served:
+        _scopes_served[client.url].add(client.scope)
+    return agent
+
+
+def _start_once_alias_is_free(deadline: float, options: dict[str, Any]) -> PeerAgent:
+    """After torchrun has lost a node, the ranks that ran there keep their aliases for a lease."""
+    deadline = min(deadline, time.monotonic() + options["timeout"])
+    while True:
+        try:
+            return start_peer_agent(**options)
+        except AliasInUse as error:
+            is_ours = any(it.alias == options["alias"] for it in _own_members())
+            if is_ours or "TORCHELASTIC_RUN_ID" not in os.environ or time.monotonic() > deadline:
+                raise
+            _log.info("waiting for a rank of an earlier attempt to expire: %s", error)
+        time.sleep(_ALIAS_RETRY_SECONDS)
+
+
+def _start_other_rank(launch: Launch, deadline: float, options: dict[str, Any]) -> PeerAgent:
+    invitation = rendezvous.await_invitation(launch, deadline)
+    with contextlib.ExitStack() as undo:
+        agent = _join(invitation.url, invitation.token, options, undo)
+        rendezvous.confirm(launch, invitation)
+        _keep(invitation.url, invitation.token, undo)
     return agent
 
 
 def _start_rank_zero(launch: Launch, deadline: float, options: dict[str, Any]) -> PeerAgent:
+    sockets = _SOCKETS_PER_RANK * launch.world_size
+    # Ranks that make several requests at once take more, so there is room for those if possible.
+    if not (file_limit.make_room(2 * sockets) or file_limit.make_room(sockets)):
+        raise ControlPlaneError(
+            f"rank 0 needs {_SOCKETS_PER_RANK} sockets for each of {launch.world_size} ranks, and "
+            f"{file_limit.shortage()}, or run `ctrlplane serve` and set MESHRDMA_CTRL_URL"
+        )
     token = options.get("token") or os.environ.get("MESHRDMA_TOKEN") or secrets.token_hex(32)
-    server = ctrlplane.embedded(options.get("host") or _own_address(launch.own_host()), token=token)
-    agent = None
-    try:
-        launch.put("control-plane", msgspec.json.encode((server.url, token)))
-        agent = _join(server.url, token, options)
-        for rank in range(1, launch.world_size):
-            if launch.get(f"joined-{rank}", deadline) is None:
-                raise ControlPlaneError(
-                    f"rank {rank} did not join {server.url} in {launch.timeout:g} s; every rank "
-                    "must call start_rank_agent, and be able to reach that address"
-                )
-    except BaseException:
-        if agent is not None:
-            agent.shutdown()
-        server.close()
-        raise
-    finally:
-        launch.clean_up()
-    client = ctrlplane.Client(server.url, options.get("scope"), token)
-    atexit.register(_wait_for_other_ranks, os.getpid(), agent, client, options["timeout"])
+    host = options.get("host") or _own_address(launch.own_host())
+    with contextlib.ExitStack() as undo:
+        server = undo.enter_context(ctrlplane.embedded(host, token=token))
+        agent = _join(server.url, token, options, undo)
+        rendezvous.invite_all(launch, server.url, token, deadline)
+        _keep(server.url, token, undo)
+    _scopes_served[server.url] = set()
+    atexit.register(_wait_for_other_ranks, os.getpid(), server.url, token, options["timeout"])
     return agent
 
 
-def _join(url: str, token: str, options: dict[str, Any]) -> PeerAgent:
+def _join(url: str, token: str, options: dict[str, Any], undo: contextlib.ExitStack) -> PeerAgent:
     options.update(ctrl_url=url, token=token)
     agent = start_peer_agent(**options)
-    os.environ.update(MESHRDMA_CTRL_URL=url, MESHRDMA_TOKEN=token)
+    undo.callback(agent.shutdown)
     return agent
 
 
-def _wait_for_other_ranks(
-    pid: int, agent: PeerAgent, client: ctrlplane.Client, timeout: float
-) -> None:
+def _keep(url: str, token: str, undo: contextlib.ExitStack) -> None:
+    """Only a launch that has worked changes the environment, so a failed one can be repeated."""
+    undo.pop_all()
+    os.environ.update(MESHRDMA_CTRL_URL=url, MESHRDMA_TOKEN=token)
+
+
+def _wait_for_other_ranks(pid: int, url: str, token: str, timeout: float) -> None:
     """Keep the control plane up at exit, since slower ranks may still need to find each other."""
     if pid != os.getpid() or at_exit.has_crashed():  # A crash should end the job at once.
         return
-    at_exit.shut_down({agent._runtime})
+    at_exit.shut_down({it for it in _own_members() if it.presence.client.url == url})
     deadline = time.monotonic() + timeout
-    while (others := client.list_agents()) and time.monotonic() < deadline:
-        time.sleep(_POLL_SECONDS)
-    if others:
-        _log.warning("rank 0 exits with its control plane, and %d agents remain", len(others))
+    for scope in _scopes_served[url]:
+        with ctrlplane.Client(url, scope, token) as client:
+            while (others := client.list_agents()) and time.monotonic() < deadline:
+                time.sleep(_POLL_SECONDS)
+        if others:
+            _log.warning("rank 0 exits with its control plane, and %d agents remain", len(others))
+
+
+def _own_members() -> list[Runtime]:
+    """Return this process's running agents that have a control plane."""
+    runtimes = [it for it in at_exit.running.copy() if isinstance(it, Runtime)]
+    return [it for it in runtimes if it.presence.has_control_plane]
 
 
 def _own_address(name: str | None) -> str:
