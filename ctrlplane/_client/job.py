@@ -7,8 +7,16 @@ from typing import Any
 from ctrlplane._client import long_poll
 from ctrlplane._client.http.pool import Pool
 from ctrlplane._schema.arguments import FOREVER, check_seconds
-from ctrlplane._schema.errors import CommandFailed
-from ctrlplane._schema.protocol import FINAL_STATES, FoundJob, JobRequest, JobState, JobView
+from ctrlplane._schema.errors import CommandFailed, ControlPlaneError
+from ctrlplane._schema.protocol import (
+    FINAL_STATES,
+    FoundJob,
+    JobRequest,
+    JobState,
+    JobView,
+    SearchRequest,
+)
+from ctrlplane._schema.spelling import did_you_mean
 
 _OUTAGE_SECONDS = 60.0  # how long `result` keeps trying while the control plane is down
 
@@ -91,12 +99,13 @@ class Job:
                 return view.result
             if view.state in FINAL_STATES:
                 raise CommandFailed(f"{self._title()} {view.error}")
+        absence = self._absence(view.to, margin) if view.to and view.state == "pending" else ""
         where = (
             f"running on {view.agent!r}"
             if view.state == "running"
             else "waiting for a matching agent that has called on_command and is free"
         )
-        raise TimeoutError(f"{self._title()} is still {where} after {seconds:g} s")
+        raise TimeoutError(f"{self._title()} is still {where} after {seconds:g} s{absence}")
 
     def cancel(self) -> bool:
         """End the job now. Return False if it has already succeeded or failed.
@@ -114,6 +123,17 @@ class Job:
 
     def _title(self) -> str:
         return f"the command {self._view.command!r} (job {self.id!r})"
+
+    def _absence(self, alias: str, timeout: float) -> str:
+        """Return a clause for an error if no agent has the alias, and otherwise nothing."""
+        try:
+            request = SearchRequest(self._scope)
+            aliases = dict.fromkeys(self._pool.call("/v1/search", request, list[str], timeout))
+        except ControlPlaneError as error:
+            return f"; {error}"
+        if alias in aliases:
+            return ""
+        return f"; there is no agent {alias!r}{did_you_mean(alias, aliases, scan_all=True)}"
 
     def _request(self, path: str, wait: float = 0.0, margin: float | None = None) -> JobView:
         if (view := self._view).state in FINAL_STATES:

@@ -6,6 +6,7 @@ from typing import Literal, Self
 
 from ctrlplane._schema.arguments import check_seconds
 from ctrlplane._schema.models import ConnectionSpec
+from ctrlplane._schema.spelling import did_you_mean
 from meshrdma._links.link import Link
 from meshrdma._runtime.runtime import Runtime
 from meshrdma._wireup import contacts
@@ -186,6 +187,7 @@ def connect(
         raise ValueError(
             f"{alias!r} is neither a contact nor the alias of a peer that this agent knows; "
             "a direct agent needs the peer's `contact`"
+            + did_you_mean(alias, runtime.link_manager.contacts.aliases)
         )
     manager.declare_soon(alias, spec)
     return Connection(runtime, alias)

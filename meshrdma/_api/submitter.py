@@ -9,6 +9,7 @@ from meshrdma._api.assignments import as_arrays, by_handle, check_handles
 from meshrdma._base.settings import deadline_of
 from meshrdma._core import Peer, RemoteRegion, Transfer
 from meshrdma._errors import TransferTimeout
+from meshrdma._links import absence
 from meshrdma._messaging import active_messages
 from meshrdma._messaging.active_messages import ActiveMessage
 from meshrdma._messaging.recipient import Recipient
@@ -115,6 +116,7 @@ class Submitter:
         found, missing = self.known(alias, names)
         if missing:
             found |= self._call(
+                alias,
                 lambda: runtime.link_manager.resolve(alias, missing),
                 deadline,
                 f"peer {alias!r} did not resolve {missing[0]!r} within the timeout; "
@@ -127,6 +129,7 @@ class Submitter:
         manager = self._runtime.link_manager
         reconciler = manager.reconcilers.get(alias)
         link = (reconciler and reconciler.healthy_link) or self._call(
+            alias,
             lambda: manager.link_for_use(alias),
             deadline,
             f"there was no link to peer {alias!r} within the timeout",
@@ -134,16 +137,30 @@ class Submitter:
         return link.peer.core
 
     def _call(
-        self, work: Callable[[], Coroutine[Any, Any, T]], deadline: float | None, if_late: str
+        self,
+        alias: str,
+        work: Callable[[], Coroutine[Any, Any, T]],
+        deadline: float | None,
+        if_late: str,
     ) -> T:
+        manager = self._runtime.link_manager
+
         async def limited() -> T:
+            reconciler = None
+
+            def explain() -> str:
+                nonlocal reconciler  # The table forgets it once the work has been cancelled.
+                reconciler = manager.reconcilers.get(alias, reconciler)
+                return absence.explain(reconciler)
+
             try:
                 async with asyncio.timeout_at(deadline) as limit:
-                    return await work()
+                    with absence.calling_ahead(deadline, explain):
+                        return await work()
             except TimeoutError:
                 if not limit.expired():
                     raise
-                raise TransferTimeout(if_late) from None
+                raise TransferTimeout(if_late + explain()) from None
 
         return self._runtime.event_loop.call(work() if deadline is None else limited())
 

@@ -65,6 +65,7 @@ class ContactBook:
         self._first_runs: dict[str, str] = {}
         self._in_use, self._has_control_plane = in_use, has_control_plane
         self.get, self.alias_of = self._by_alias.get, self._aliases.get
+        self.aliases = self._by_alias.keys()
 
     def may_have_own_alias(self, card: Card) -> bool:
         """Return whether no other run has had the card's alias here, or is entitled to it."""

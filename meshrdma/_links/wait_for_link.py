@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from ctrlplane._schema.models import ConnectionSpec
 from meshrdma._errors import ConnectTimeout, ControlPlaneError, MeshError, PeerUnavailable
+from meshrdma._links import absence
 from meshrdma._links.link import Link
 from meshrdma._links.reconciler import Reconciler
 from meshrdma._wireup.protocol import PeerGone
@@ -122,12 +123,13 @@ async def _await_link(
     give_up: Callable[[], MeshError | None],
 ) -> Link:
     try:
-        async with asyncio.timeout(timeout):
-            while (link := reconciler.healthy_link) is None:
-                if (error := give_up()) is not None:
-                    raise type(error)(str(error))
-                await reconciler.changed.wait()
-            return link
+        async with asyncio.timeout(timeout) as limit:
+            with absence.calling_ahead(limit.when(), lambda: absence.explain(reconciler)):
+                while (link := reconciler.healthy_link) is None:
+                    if (error := give_up()) is not None:
+                        raise type(error)(str(error))
+                    await reconciler.changed.wait()
+                return link
     except TimeoutError:
         raise _timed_out(reconciler, timeout) from None
 
@@ -148,12 +150,14 @@ def _timed_out(reconciler: Reconciler, timeout: float | None) -> MeshError:
     if not context.presence.has_control_plane:
         return ConnectTimeout(
             f"{waited}: no peer with that alias has dialled this agent, and connect_to has been "
-            "given no contact of one"
+            f"given no contact of one{absence.nearest_aliases(reconciler)}"
         )
     if context.presence.trouble:
         return ControlPlaneError(f"{waited}, for want of its address: {context.presence.trouble}")
-    return ConnectTimeout(
-        f"{waited}: no agent in scope {context.settings.scope!r} has that alias; "
-        "check the spelling against `ctrlplane agents`, and that it uses the same control plane "
+    hint = absence.nearest_aliases(reconciler) or (
+        "; check the spelling against `ctrlplane agents`, and that it uses the same control plane "
         "and scope"
+    )
+    return ConnectTimeout(
+        f"{waited}: no agent in scope {context.settings.scope!r} has that alias{hint}"
     )

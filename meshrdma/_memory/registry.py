@@ -9,6 +9,7 @@ it is revoked, which means that every peer that has it is asked to stop using it
 retired: the engine waits for the transfers that still use it, and its memory is released.
 """
 
+import itertools
 import logging
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping, Set
@@ -18,6 +19,7 @@ from msgspec import Struct
 
 from ctrlplane._schema.limits import MAX_REGIONS
 from ctrlplane._schema.models import Access, Region
+from ctrlplane._schema.spelling import did_you_mean
 from meshrdma import _core
 from meshrdma._base.event_loop import EventLoop, poll
 from meshrdma._base.threads import check_may_wait
@@ -32,6 +34,9 @@ from meshrdma._memory.tracking import Tracker
 ACCESS_BITS: dict[str, int] = {"rw": _core.READ | _core.WRITE, "r": _core.READ, "none": 0}
 
 _log = logging.getLogger("meshrdma")
+
+_NAMES_SHOWN = 8
+_NAMES_SEARCHED = 256
 
 # A frozen peer might still touch these bytes after their agent is gone, so they are never freed.
 _leaked_spans: list[Span] = []
@@ -117,16 +122,26 @@ class Registry:
 
     def handle(self, name: str) -> _core.LocalRegion:
         if (handle := self._handles.get(name)) is None:
-            raise self.not_found(name, "this agent", self.names())
+            raise self.not_found(name, "this agent")
         return handle
 
-    def not_found(self, name: str, owner: str, known: list[str]) -> RegionNotFound:
+    def not_found(self, name: str, owner: str, suggests: bool = True) -> RegionNotFound:
+        """Make the error for a name, in a time that does not grow with the number of regions.
+
+        It names only listed regions, since it may go to a peer.
+        """
         if name in self._moved:
             return RegionNotFound(f"{owner} has ended {name!r}: its tensor was given other memory")
-        listing = ", ".join(map(repr, known[:8])) + (", ..." if len(known) > 8 else "")
-        return RegionNotFound(
-            f"{owner} has no region named {name!r}; it has registered {listing or 'nothing'}"
-        )
+        missing = f"{owner} has no region named {name!r}"
+        if not suggests:
+            return RegionNotFound(missing)
+        if hint := did_you_mean(name, self._handles, is_shown=self._listed_as):
+            return RegionNotFound(missing + hint)
+        first = list(itertools.islice(self._handles, _NAMES_SEARCHED))
+        shown = [repr(it) for it in first if self._listed_as(it)]
+        if len(shown) > _NAMES_SHOWN or len(first) == _NAMES_SEARCHED:
+            shown[_NAMES_SHOWN:] = ["..."]
+        return RegionNotFound(f"{missing}; it has registered {', '.join(shown) or 'nothing'}")
 
     # The next three methods may block, so only a thread that may wait can call them.
 
@@ -165,7 +180,7 @@ class Registry:
         """
         ending = self._ending_under({name}) if self._ending else []
         if entry is None and not ending and name not in self._moved:
-            raise self.not_found(name, "this agent", self.names())
+            raise self.not_found(name, "this agent")
         try:
             if entry is not None:
                 self._withdraw(entry)

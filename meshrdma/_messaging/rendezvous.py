@@ -5,6 +5,7 @@ region's id. The receiver reads the region over the link's lanes and answers wit
 in `receiving`.
 """
 
+import functools
 from collections.abc import Callable
 
 from meshrdma import _core
@@ -56,6 +57,7 @@ class RendezvousSend:
             on_cancel=self._cancel,
             uses_memory=True,
             recipient=recipient,
+            explain=functools.partial(self._send_queue.explain_absence, self._alias),
         )
 
     async def _complete(self) -> None:

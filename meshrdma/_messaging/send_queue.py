@@ -53,7 +53,7 @@ class SendQueue:
 
     def __init__(self, context: Context, link_manager: LinkManager) -> None:
         self._engine, self._event_loop = context.engine, context.event_loop
-        self._link_manager = link_manager
+        self._link_manager, self.explain_absence = link_manager, link_manager.explain_absence
         self.queues: dict[tuple[str, int], OrderedDict[_Entry, None]] = {}  # by alias and kind
 
     def post(
@@ -85,6 +85,7 @@ class SendQueue:
             on_cancel=lambda: self._withdraw(entry),
             uses_memory=isinstance(am, Deferred),
             recipient=entry.recipient if is_reported else None,
+            explain=lambda: self.explain_absence(alias),
         )
 
     def post_to_current_peer(self, alias: str, am: ActiveMessage) -> None:

@@ -11,7 +11,9 @@ from typing import NamedTuple
 import msgspec
 from msgspec import Struct
 
+from ctrlplane._schema.spelling import did_you_mean
 from meshrdma._api.agent import PeerAgent
+from meshrdma._errors import ControlPlaneError
 from meshrdma.weights._manifest import digest_of
 
 
@@ -88,6 +90,13 @@ class Directory:
         """Return them by alias, and a tag. With `since`, wait until the tag is another."""
         found = self._agent.announcements(f"weights/{self._name}", since=since, timeout=timeout)
         return msgspec.convert(found.by_peer, dict[str, Publisher]), found.tag
+
+    def nearest_names(self) -> str:
+        """Return a suggestion for an error, from the names that are published in the scope."""
+        try:
+            return did_you_mean(self._name, set(self._agent._topics("weights/")))
+        except ControlPlaneError as error:
+            return f"; {error}"
 
     def offers(self) -> dict[str, Offer]:
         found = self._agent.announcements(f"weight-offers/{self._name}")

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from ctrlplane._schema.spelling import did_you_mean
 from ctrlplane._terminal import print_table, printable
 from meshrdma._cli.bench import cases
 from meshrdma._cli.bench.cases import Initiator
@@ -44,9 +45,10 @@ def against_peer(
 ) -> Report:
     with control_plane.client() as client:
         if client.get_resource(peer) is None:
+            hint = did_you_mean(peer, set(client.list_agents()), scan_all=True)
             raise CommandFailed(
-                f"there is no agent {peer!r} in scope {client.scope!r} at {client.url}; "
-                "start `meshrdma bench --serve` on the other host"
+                f"there is no agent {peer!r} in scope {client.scope!r} at {client.url}"
+                + (hint or "; start `meshrdma bench --serve` on the other host")
             )
     with control_plane.agent(transport=transport) as agent:
         return _measure(Initiator(agent, peer, max(sizes)), sizes)
