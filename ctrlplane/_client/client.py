@@ -289,6 +289,9 @@ class Client:
                 break
         return found
 
+    def _topics(self, prefix: str) -> list[str]:
+        return self._call(self._path("/v1/topics", prefix=prefix), None, list[str])
+
     def _summaries(self) -> list[AgentSummary]:
         return self._call(self._path("/v1/agents"), None, list[AgentSummary])
 

@@ -149,6 +149,7 @@ class JobView(Struct, frozen=True):
     agent: str | None  # the alias of the agent that had the latest attempt
     result: Any
     error: str | None
+    to: str | None = None
 
 
 class FoundJob(Struct, frozen=True):

@@ -299,6 +299,11 @@ class PeerAgent:
             found = client._announcements(topic, since, timeout)
         return Announcements(found.by_peer, found.tag)
 
+    def _topics(self, prefix: str) -> list[str]:
+        """Return the rest of each announced topic that has the prefix, up to a thousand."""
+        with self._runtime.control_client() as client:
+            return client._topics(prefix)
+
     # Fleet
 
     def on_command(
@@ -598,7 +603,9 @@ class PeerAgent:
 
         what, deadline = f"the lookup at peer {alias!r}", deadline_of(timeout)
         return coroutines.run_as_transfer(
-            self._engine, runtime.event_loop, look_up, what, deadline=deadline
+            *(self._engine, runtime.event_loop, look_up, what),
+            deadline=deadline,
+            explain=lambda: runtime.link_manager.explain_absence(alias),
         )
 
     def lend(self, seconds: float) -> Lease:
@@ -678,7 +685,9 @@ class PeerAgent:
 
         what = f"the lookup at peer {alias!r}"
         return coroutines.run_as_transfer(
-            self._engine, runtime.event_loop, look_up, what, deadline=deadline
+            *(self._engine, runtime.event_loop, look_up, what),
+            deadline=deadline,
+            explain=lambda: runtime.link_manager.explain_absence(alias),
         )
 
     # Notifications and messages

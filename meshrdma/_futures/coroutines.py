@@ -13,6 +13,8 @@ from meshrdma._core import Engine, Hold, Transfer
 from meshrdma._errors import MeshError, TransferCancelled, TransferTimeout
 from meshrdma._futures.callbacks import run_callback
 
+EXPLANATION_LEAD = 0.5  # in seconds
+
 
 def run_as_transfer(
     engine: Engine,
@@ -25,6 +27,7 @@ def run_as_transfer(
     uses_memory: bool = False,
     undo: tuple[Callable[[], Transfer], Hold] | tuple[()] = (),
     recipient: str | None = None,
+    explain: Callable[[], str] = str,
 ) -> Transfer:
     """Run `work()` on the event loop, and return a transfer that ends with its outcome.
 
@@ -38,8 +41,10 @@ def run_as_transfer(
             that prepares for that, and the buffer's hold, which is kept until the result is seen.
         recipient: Given if the work delivers something to that peer. A shutdown then finishes the
             delivery or reports it as lost.
+        explain: Returns the end of a timeout's message. It is also called `EXPLANATION_LEAD` before
+            the deadline, so that it can begin to find out.
     """
-    future = _Future(event_loop, work, on_cancel, what, deadline, uses_memory)
+    future = _Future(event_loop, work, on_cancel, what, deadline, uses_memory, explain)
     transfer = future.transfer = engine.new_future(future.cancel, uses_memory, recipient, *undo)
     event_loop.submit(future.start, future.finish)
     return transfer
@@ -86,6 +91,7 @@ class _Future:
     what: str
     deadline: float | None
     uses_memory: bool
+    explain: Callable[[], str]
     transfer: Transfer | None = None  # None once done, so that no cycle keeps its result alive
     _task: asyncio.Task[object] | None = None
     _timer: asyncio.TimerHandle | None = None
@@ -93,9 +99,16 @@ class _Future:
 
     def start(self, report: Report) -> None:
         if self.deadline is not None:
-            error = TransferTimeout(f"{self.what} was cancelled at its timeout")
-            self._timer = self.event_loop.loop.call_at(self.deadline, self._stop, error)
+            soon = self.deadline - EXPLANATION_LEAD
+            self._timer = self.event_loop.loop.call_at(soon, self._near_deadline, self.deadline)
         self._task = self.event_loop.start(self.work(), report)
+
+    def _near_deadline(self, deadline: float) -> None:
+        self.explain()
+        self._timer = self.event_loop.loop.call_at(deadline, self._time_out)
+
+    def _time_out(self) -> None:
+        self._stop(TransferTimeout(f"{self.what} was cancelled at its timeout{self.explain()}"))
 
     def finish(self, result: object, error: BaseException | None) -> None:
         if self._timer is not None:

@@ -1,6 +1,6 @@
 """Bundles the parts of an agent that its links work with."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from meshrdma import _core
 from meshrdma._base.event_loop import EventLoop
@@ -29,3 +29,5 @@ class Context:
     transfer_stats: TransferStats
     retentions: Retentions
     transports: Transports
+    # These are the near aliases that absence.py has found for each absent one, and when.
+    suggestions: dict[str, tuple[float, str]] = field(default_factory=dict)

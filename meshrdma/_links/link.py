@@ -310,17 +310,19 @@ class Link:
     async def _pack_all(
         self, keys: list[str | int], entries: list[Registration | None]
     ) -> list[RegionKey | Failure]:
-        known = self._context.registry.names() if None in entries else []
+        # The peer raises only its first failure, so only that one is worth a search for near names.
+        first_missing = keys[entries.index(None)] if None in entries else None
         return await self.run_registering(
-            lambda: [self._pack(*pair, known) for pair in zip(keys, entries, strict=True)]
+            lambda: [self._pack(*pair, first_missing) for pair in zip(keys, entries, strict=True)]
         )
 
     def _pack(
-        self, key: str | int, entry: Registration | None, known: list[str]
+        self, key: str | int, entry: Registration | None, first_missing: str | int | None
     ) -> RegionKey | Failure:
         me = f"peer {self._context.identity.alias!r}"
         if entry is None:
-            return Failure.of(self._context.registry.not_found(str(key), me, known))
+            suggests = key is first_missing and isinstance(key, str)
+            return Failure.of(self._context.registry.not_found(str(key), me, suggests))
         try:
             packed_rkey = self.core.pack_rkey(entry.handle)
             return RegionKey(entry.id, entry.description, entry.span.address, packed_rkey)

@@ -9,7 +9,7 @@ from ctrlplane._schema.models import AgentRecord, ConnectionSpec, WatchBatch
 from meshrdma import _core
 from meshrdma._errors import MeshError, PeerUnavailable
 from meshrdma._futures.callbacks import Callbacks
-from meshrdma._links import publication, wait_for_link
+from meshrdma._links import absence, publication, wait_for_link
 from meshrdma._links.context import Context
 from meshrdma._links.events import EventRouter
 from meshrdma._links.link import Found, Link
@@ -116,6 +116,9 @@ class LinkManager:
             raise PeerUnavailable(f"the contact of {alias!r} is forgotten; call connect_to again")
         with self._table.using(alias) as reconciler:
             await wait_for_link.link_as_declared(reconciler, timeout)
+
+    def explain_absence(self, alias: str) -> str:
+        return absence.explain(self.reconcilers.get(alias))
 
     async def look_up(self, alias: str, keys: Sequence[str | int]) -> tuple[Link, list[Found]]:
         """Ask a peer for regions by name or id. Also returns the link that answered."""

@@ -1,6 +1,7 @@
 """Keeps a link up for one alias, while this agent, the other agent or the topology wants one."""
 
 import asyncio
+import functools
 import logging
 import time
 from collections.abc import Callable, Coroutine
@@ -11,7 +12,7 @@ from msgspec import structs
 from ctrlplane._schema.limits import MAX_REASON_LENGTH
 from ctrlplane._schema.models import ConnectionSpec, LinkReport
 from meshrdma._errors import MeshError, PeerUnavailable, StaleRegion
-from meshrdma._links import dialling, recovery
+from meshrdma._links import admission, dialling, recovery
 from meshrdma._links.contact_book import ContactBook, KnownContact
 from meshrdma._links.context import Context
 from meshrdma._links.link import Link
@@ -59,7 +60,7 @@ class Reconciler:
         refusals: Refusals,
     ) -> None:
         self.alias = alias
-        self.contact = book.get(alias)
+        self.contact, self.contact_aliases = book.get(alias), book.aliases
         # This is the run to dial, from the contact if there is one, or from the control plane.
         self.record: Record | None = known.card if (known := self.active_contact) else None
         self.spec: ConnectionSpec | None = None  # what this agent has declared
@@ -284,7 +285,7 @@ class Reconciler:
         self._abandon_attempt()
         # The old link's lanes must have stopped before the new link carries a byte.
         self._drop_link("it opened a new link", "it has a newer link with you")
-        self._begin(self._accept(handshake), cleanup=handshake.channel.close)
+        self._begin(admission.accept(handshake, self._accept), cleanup=handshake.channel.close)
 
     def wake_waiters(self) -> None:
         """Wake whoever is waiting on `changed`."""
@@ -312,7 +313,7 @@ class Reconciler:
                 self._timer = self.context.event_loop.loop.call_later(delay, self._step)
             else:
                 self._is_dialling = True
-                self._begin(self._dial(self.record))
+                self._begin(admission.dial(functools.partial(self._dial, self.record)))
         self.wake_waiters()
         self._observer.reconciler_changed(self)
 

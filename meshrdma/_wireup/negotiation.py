@@ -6,7 +6,7 @@ Both ends try the same transports in the same order, which `_transports/selectio
 import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import msgspec
 
@@ -14,11 +14,9 @@ from meshrdma import _core
 from meshrdma._base.event_loop import EventLoop
 from meshrdma._errors import MeshError, TransportUnavailable
 from meshrdma._wireup.auth import Handshake
-from meshrdma._wireup.channel import decode, encode
+from meshrdma._wireup.channel import decode
 from meshrdma._wireup.listener import Listener
 from meshrdma._wireup.protocol import Failure, LinkRequest, Step
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -72,25 +70,9 @@ class Setup:
     async def exchange(self, mine: object = None, model: Any = None) -> Any:
         """Send the peer a value and return the peer's. Raises if the peer's set-up has failed."""
         await self.handshake.channel.send(Step(msgspec.Raw(msgspec.msgpack.encode(mine))))
-        return decode(await self._receive_step(), model)
+        return decode(await self.receive_step(), model)
 
-    async def exchange_descriptors(
-        self, send: Callable[[int, bytes], object], peek: Callable[[int], T]
-    ) -> T:
-        """Make an exchange whose messages carry descriptors, on a Unix control socket.
-
-        `send(fd, message)` must send the message with them. `peek(fd)` must take the peer's, leave
-        its message unread, and return the result.
-        """
-        channel = self.handshake.channel
-        send(channel.socket.fileno(), encode(Step(msgspec.Raw(msgspec.msgpack.encode(None)))))
-        await channel.until_readable()
-        try:
-            return peek(channel.socket.fileno())
-        finally:
-            await self._receive_step()  # If the peer has failed, its reason is the better one.
-
-    async def _receive_step(self) -> msgspec.Raw:
+    async def receive_step(self) -> msgspec.Raw:
         step: Step | Failure = await self.handshake.channel.receive(Step | Failure)
         if isinstance(step, Failure):
             raise _Declined(f"at {self.handshake.alias!r}, {step.message}")

@@ -117,6 +117,8 @@ class Channel:
                 return found
             if time.monotonic() >= deadline:
                 hint = _listing(versions) + _incomplete(publishers, versions)
+                if not publishers and not versions:
+                    hint += self._directory.nearest_names()
                 raise VersionTimeout(f"{wanted} of {self.name!r} has not been published; {hint}")
 
     # The offer

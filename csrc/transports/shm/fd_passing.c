@@ -25,8 +25,12 @@ bool mesh_fds_send(int socket, const char *message, size_t length, const int fds
     struct iovec body = {(void *)message, length};
     struct msghdr parts = {
         .msg_iov = &body, .msg_iovlen = 1, .msg_control = &rights, .msg_controllen = RIGHTS_LENGTH};
-    return sendmsg(socket, &parts, MSG_DONTWAIT | MSG_NOSIGNAL) >= 0 ||
-           mesh_fail_call(error, MESH_TRANSPORT_UNAVAILABLE, "sending descriptors", errno);
+    if (sendmsg(socket, &parts, MSG_DONTWAIT | MSG_NOSIGNAL) >= 0)
+        return true;
+    int code = errno;
+    mesh_fail_call(error, MESH_TRANSPORT_UNAVAILABLE, "sending descriptors", code);
+    errno = code;
+    return false;
 }
 
 bool mesh_fds_peek(int socket, int fds[MESH_SHM_FDS])

@@ -150,10 +150,11 @@ bool mesh_shm_link_send(struct mesh_shm_link *link, int socket, const char *mess
         [MESH_SHM_LIVENESS] = liveness,
         [MESH_SHM_ARENA] = arena,
     };
-    bool is_sent = mesh_fds_send(socket, message, length, fds, error);
+    if (!mesh_fds_send(socket, message, length, fds, error))
+        return false;
     mesh_fd_close(&link->own_guard_fd);
     mesh_fd_close(&link->peers_doorbell);
-    return is_sent;
+    return true;
 }
 
 /* Proves that both CMA calls work, and that `pid` is the process that owns the guard. */

@@ -1,6 +1,7 @@
 /* The extension module meshrdma._transports._tcp. */
 #include "python/api.h"
 
+#include "link/peer.h"
 #include "transports/tcp/tcp.h"
 
 static const struct mesh_python_api *api;
@@ -22,13 +23,15 @@ static PyObject *open_link(PyObject *module, PyObject *arguments)
         !(peer = api->peer_of(owner)))
         return NULL;
     Py_ssize_t count = PyList_Size(pairs);
-    if (count < 2 || 2 * count > MESH_MAX_LANES)
+    if (count < 1 || 2 * count > MESH_MAX_LANES)
         return PyErr_Format(PyExc_ValueError, "a link cannot have %zd pairs of sockets", count);
     struct mesh_link *link = mesh_tcp_link_new(peer);
     PyObject *result = api->wrap_link(link);
     for (Py_ssize_t i = 0; result && i < count; i++)
         if (!add_sockets(link, PyList_GetItem(pairs, i)))
             Py_CLEAR(result);
+    if (result && count == 1) /* The only pair carries the large transfers too. */
+        link->lanes[0]->queues |= 1u << MESH_QUEUE_BULK;
     return result;
 }
 

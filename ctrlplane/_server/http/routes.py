@@ -188,6 +188,13 @@ async def announcements(
     return await services.registry.announcements.find(body)
 
 
+@ROUTES.add("GET", "/v1/topics")
+async def topics(services: Services, scope: str, prefix: str) -> list[str]:
+    """The rest of each announced topic that has the prefix, up to a thousand."""
+    await services.store.sync()
+    return services.registry.announcements.topics(scope, prefix)
+
+
 @ROUTES.add("POST", "/v1/jobs/finish")
 async def finish_job(services: Services, body: wire.FinishRequest) -> wire.Done:
     """Report how an attempt at a command has ended."""

@@ -20,7 +20,7 @@ Function = Callable[..., Awaitable[Any]]
 
 SERVICES = web.AppKey("services", Services)
 JSON = "application/json"
-QUERY_DEFAULTS = {"scope": DEFAULT_SCOPE, "alias": None}
+QUERY_DEFAULTS = {"scope": DEFAULT_SCOPE, "alias": None, "prefix": None}
 
 
 @dataclass(frozen=True)

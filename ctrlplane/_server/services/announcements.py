@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import itertools
 from collections.abc import Collection
 
 import msgspec
@@ -16,12 +17,15 @@ from ctrlplane._server.state.tables import added_to, set_cell
 from ctrlplane._server.store.interface import Entry
 
 _Topic = tuple[str, str]  # a scope and a topic
+_TOPICS_SEARCHED = 20_000
+_TOPICS_LISTED = 1000
 
 
 class Announcements:
     def __init__(self, cache: StateCache) -> None:
         self._by_agent: dict[AgentKey, dict[str, Entry]] = {}
         self._by_topic: dict[_Topic, dict[str, Entry]] = {}  # then by alias
+        self._by_scope: dict[str, dict[str, object]] = {}  # then by topic
         self._answers: dict[_Topic, FoundAnnouncements] = {}  # Many readers ask the same.
         self._waiters: dict[_Topic, set[asyncio.Event]] = {}
         cache.handlers[keys.ANNOUNCEMENTS] = self._on_key
@@ -29,6 +33,10 @@ class Announcements:
 
     def topics_of(self, agent: AgentKey) -> Collection[str]:
         return self._by_agent.get(agent, {})
+
+    def topics(self, scope: str, prefix: str) -> list[str]:
+        searched = itertools.islice(self._by_scope.get(scope, {}), _TOPICS_SEARCHED)
+        return [it[len(prefix) :] for it in searched if it.startswith(prefix)][:_TOPICS_LISTED]
 
     async def find(self, request: AnnouncementsRequest) -> FoundAnnouncements:
         topic = (request.scope, request.topic)
@@ -52,6 +60,7 @@ class Announcements:
         scope, alias, topic = names
         set_cell(self._by_agent, AgentKey(scope, alias), topic, entry)
         set_cell(self._by_topic, (scope, topic), alias, entry)
+        set_cell(self._by_scope, scope, topic, self._by_topic.get((scope, topic)))
         self._answers.pop((scope, topic), None)
         for changed in self._waiters.get((scope, topic), ()):
             changed.set()

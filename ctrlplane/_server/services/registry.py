@@ -6,7 +6,6 @@ awaited, and when other replicas share the store.
 """
 
 import asyncio
-import difflib
 from collections.abc import AsyncIterator, Collection, Mapping
 from contextlib import asynccontextmanager
 
@@ -16,6 +15,7 @@ from ctrlplane._schema.errors import AliasTaken, NotFound, Rejected, Unreachable
 from ctrlplane._schema.limits import MAX_ANNOUNCEMENTS, MAX_REGIONS, MAX_SPECS
 from ctrlplane._schema.models import Changes, Joined, Order, Region
 from ctrlplane._schema.protocol import Caller, JoinRequest
+from ctrlplane._schema.spelling import did_you_mean
 from ctrlplane._server.services.announcements import Announcements
 from ctrlplane._server.services.reconnect_grace import ReconnectGracePeriods
 from ctrlplane._server.services.watchers import Watcher, WatcherRegistry
@@ -147,9 +147,8 @@ class Registry:
                 return
             if self.cache.member(agent) is member:
                 break  # The agent's lease has just ended.
-        close = difflib.get_close_matches(agent.alias, self.cache.members(agent.scope), 1)
-        hint = f"did you mean {close[0]!r}?" if close else "list them with `ctrlplane agents`"
-        raise NotFound(f"there is no agent {agent}; {hint}")
+        hint = did_you_mean(agent.alias, self.cache.members(agent.scope))
+        raise NotFound(f"there is no agent {agent}{hint or '; list them with `ctrlplane agents`'}")
 
     @asynccontextmanager
     async def watch(self, caller: Caller, everyone: bool) -> AsyncIterator[tuple[Watcher, float]]:

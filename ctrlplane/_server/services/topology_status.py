@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Literal
 
 from ctrlplane._schema.models import LinkReport, Report
+from ctrlplane._schema.spelling import did_you_mean
 from ctrlplane._schema.topology import LinkStatus, RuleStatus, TopologyStatus
 from ctrlplane._server.services.reports import Reports
 from ctrlplane._server.state.cache import StateCache
@@ -14,6 +15,7 @@ from ctrlplane._server.state.keys import AgentKey
 from ctrlplane._server.state.member import Member
 from ctrlplane._server.state.topology_index import Pair, RuleGroup
 
+_MOST_HINTS = 3  # Each takes a few milliseconds of the event loop.
 _UNREPORTED = LinkReport()
 
 
@@ -35,6 +37,7 @@ def compare_links(
 
     names_transports = any(rule.transport for rule in index.topology.links)
     up, mismatches, unwanted = [], [], 0
+    hints: dict[str, str] = {}  # by absent alias
     for pair, wanted_by in pairs.items():
         transport = _transport(reported, *pair)
         if wanted_by is None:
@@ -42,7 +45,12 @@ def compare_links(
                 mismatches.append(LinkStatus(pair, "unwanted", None, transport, None))
                 unwanted += 1
         elif transport is None:
-            mismatches.append(LinkStatus(pair, "down", wanted_by, None, _reason(reported, *pair)))
+            reason = _reason(reported, *pair)
+            for alias in pair:
+                if alias not in members and alias not in hints and len(hints) < _MOST_HINTS:
+                    hints[alias] = did_you_mean(alias, members)
+                reason += hints.get(alias, "")
+            mismatches.append(LinkStatus(pair, "down", wanted_by, None, reason))
         elif names_transports and (required := _missing_transport(cache, scope, pair, transport)):
             reason = f"it is still on {transport}, and the topology asks for {required}"
             mismatches.append(LinkStatus(pair, "down", wanted_by, transport, reason))

@@ -42,7 +42,9 @@ class Job(NamedTuple):
 
     def view(self) -> JobView:
         it = self.stored
-        return JobView(self.id, it.command, it.state, it.attempts, it.agent, it.result, it.error)
+        return JobView(
+            self.id, it.command, it.state, it.attempts, it.agent, it.result, it.error, it.to
+        )
 
 
 _Target = tuple[str | None, frozenset[tuple[str, str]]]  # a job's `to` and `select`

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import meshrdma
 from ctrlplane._schema.models import DIAGNOSTIC_LABEL, AgentRecord, Nic
+from ctrlplane._schema.spelling import did_you_mean
 from meshrdma._cli.control_plane import ControlPlaneOptions
 from meshrdma._cli.doctor.host import Check
 from meshrdma._cli.units import size_text
@@ -46,7 +47,9 @@ class PeerDiagnosis:
 
     def _stages(self) -> Iterator[Check]:
         if (record := self._agent._runtime.presence.fetch_record(self._alias)) is None:
-            detail = f"there is no agent {self._alias!r} in this scope"
+            others = set(self._agent.list_agents()) - {self._agent.alias}
+            hint = did_you_mean(self._alias, others, scan_all=True)
+            detail = f"there is no agent {self._alias!r} in this scope{hint}"
             yield Check("lookup", "failed", detail, "list them with `ctrlplane agents`")
             return
         yield Check("lookup", "ok", f"{self._alias!r} runs on {record.host.name!r}")
