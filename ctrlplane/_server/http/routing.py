@@ -24,7 +24,7 @@ Function = Callable[..., Awaitable[Any]]
 
 SERVICES = web.AppKey("services", Services)
 JSON = "application/json"
-QUERY_DEFAULTS = {"scope": DEFAULT_SCOPE, "alias": None}
+QUERY_DEFAULTS = {"scope": DEFAULT_SCOPE, "alias": None, "prefix": None}
 
 _field_check: Callable[[type], FieldCheck] = functools.cache(FieldCheck)
 

@@ -127,7 +127,7 @@ class Jobs:
 
 def _view(job: Job) -> JobView:
     it = job.stored
-    return JobView(job.id, it.command, it.state, it.attempts, it.agent, it.result, it.error)
+    return JobView(job.id, it.command, it.state, it.attempts, it.agent, it.result, it.error, it.to)
 
 
 def released() -> dict[str, Any]:
