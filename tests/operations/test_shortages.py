@@ -15,6 +15,7 @@ import pytest
 import ctrlplane
 import meshrdma
 from meshrdma import weights
+from meshrdma._base import file_limit
 from meshrdma._links import dialling
 from meshrdma._transports.shm import ShmTransport
 from tests.support.needs import require
@@ -157,6 +158,8 @@ def test_a_link_waits_out_a_shortage_at_any_step(mesh, what, transports, end):
 
     def start(it):
         it.log.clear()
+        # The descriptors go after the link has claimed them, as when the program takes them.
+        file_limit._reach = lambda count, leaving: True
         it.agent = meshrdma.start_peer_agent(url, scope=scope, transports=transports)
         it.agent.on_command("ping", lambda command: None)
         with ctrlplane.Client(url, scope) as client:  # After this, the agent has its watch.

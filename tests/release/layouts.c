@@ -3,6 +3,7 @@
 
 #include "bytestream/wire.h"
 #include "link/am.h"
+#include "link/black_hole.h"
 #include "link/control.h"
 #include "link/heartbeat.h"
 #include "link/lease_protocol.h"
@@ -29,6 +30,7 @@ int main(void)
         FIELD(mesh_shm_guard, duplex);
     FIELD(mesh_shm_guard, control), FIELD(mesh_control_ring, read),
         FIELD(mesh_control_ring, reader_is_awake), FIELD(mesh_control_ring, bytes);
+    SIZE(mesh_loss_report);
     SIZE(mesh_duplex), FIELD(mesh_duplex, from);
     SIZE(mesh_ring), FIELD(mesh_ring, consumed), FIELD(mesh_ring, bytes);
     SIZE(mesh_shm_gpu_packed_rkey), FIELD(mesh_shm_gpu_packed_rkey, offset),
@@ -36,7 +38,7 @@ int main(void)
     NUMBER(MESH_READ), NUMBER(MESH_WRITE), NUMBER(MESH_WIRE_MAX_PIECES),
         NUMBER(MESH_WIRE_MAX_BYTES);
     NUMBER(MESH_WIRE_PAD_FROM), NUMBER(MESH_WIRE_PAD_TO);
-    NUMBER(MESH_WIRE_EXPIRED), NUMBER(MESH_AM_REFUSED), NUMBER(MESH_FRAME_LEASE_ANSWER),
+    NUMBER(MESH_WIRE_EXPIRED), NUMBER(MESH_AM_REFUSED), NUMBER(MESH_FRAME_LOSS_REPORT),
         NUMBER(MESH_LEASE_END_WRITE), NUMBER(MESH_SHM_FDS);
     NUMBER(MESH_AM_KINDS), NUMBER(MESH_AM_WINDOW), NUMBER(MESH_MAX_PAYLOAD);
 }
