@@ -1,29 +1,44 @@
 """A real etcd cluster on loopback."""
 
+import base64
 import contextlib
 import json
 import secrets
 import shutil
 import signal
 import socket
+import ssl
 import subprocess
 import tempfile
 import urllib.request
 
 from tests.support.needs import require
-from tests.support.waiting import eventually
+from tests.support.waiting import DEADLINE, eventually
 
-_direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+KEPT = object()
+# A lone member starts sooner with these, and grants leases as short as 1 s.
+QUICK = ("--heartbeat-interval=10", "--election-timeout=50")
+
+
+def encode(data):
+    return base64.b64encode(data.encode() if isinstance(data, str) else data).decode()
 
 
 class Etcd(contextlib.ExitStack):
-    def __init__(self, size=1, *flags):
+    """With `tls`, which is a client's SSLContext, the flags must name the server's certificate."""
+
+    def __init__(self, size=1, *flags, tls: ssl.SSLContext | None = None):
         super().__init__()
         require(shutil.which("etcd"), "etcd", "apt-get install etcd-server")
-        self._flags = flags
+        self.flags = list(flags)
+        self.token = None  # `post` sends it.
+        self._scheme = "http" if tls is None else "https"
+        self._direct = urllib.request.build_opener(
+            urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=tls)
+        )
         self._folder = self.enter_context(tempfile.TemporaryDirectory(prefix="meshrdma-etcd-"))
-        self.clients = [self._reserve() for _ in range(size)]
-        self._peers = [self._reserve() for _ in range(size)]
+        self.clients = [self.reserve() for _ in range(size)]
+        self._peers = [self.reserve() for _ in range(size)]
         self._processes = {}
         self.callback(lambda: [self.kill(index) for index in list(self._processes)])
 
@@ -38,11 +53,12 @@ class Etcd(contextlib.ExitStack):
 
     def url(self):
         """Return a store URL with a new key prefix."""
-        return f"etcd://{','.join(self.clients)}/test-{secrets.token_hex(4)}"
+        scheme = self._scheme.replace("http", "etcd")
+        return f"{scheme}://{','.join(self.clients)}/test-{secrets.token_hex(4)}"
 
     def start(self, index):
         cluster = ",".join(f"m{i}=http://{peer}" for i, peer in enumerate(self._peers))
-        client, peer = f"http://{self.clients[index]}", f"http://{self._peers[index]}"
+        client, peer = f"{self._scheme}://{self.clients[index]}", f"http://{self._peers[index]}"
         options = {
             "name": f"m{index}",
             "data-dir": f"{self._folder}/m{index}",
@@ -53,7 +69,7 @@ class Etcd(contextlib.ExitStack):
             "initial-cluster": cluster,
         }
         self._processes[index] = subprocess.Popen(
-            ["etcd", *(f"--{name}={value}" for name, value in options.items()), *self._flags],
+            ["etcd", *(f"--{name}={value}" for name, value in options.items()), *self.flags],
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
             env={"PATH": "/usr/bin:/usr/local/bin", "ETCD_UNSUPPORTED_ARCH": "arm64"},
@@ -67,6 +83,40 @@ class Etcd(contextlib.ExitStack):
     def freeze(self, index):
         self._processes[index].send_signal(signal.SIGSTOP)
 
+    def back_up(self):
+        """Return a copy of the only member's data, as it would be after a power cut."""
+        self.freeze(0)
+        try:
+            return shutil.copytree(f"{self._folder}/m0", f"{self._folder}/{secrets.token_hex(4)}")
+        finally:
+            self._processes[0].send_signal(signal.SIGCONT)
+
+    def restart(self, *, data=KEPT, meanwhile=None):
+        """Kill the only member, and start it with the data of a backup, or with none.
+
+        `meanwhile()` runs first with etcd on another port, where no client finds it.
+        """
+        self.kill(0)
+        if data is not KEPT:
+            shutil.rmtree(f"{self._folder}/m0")
+            if data is not None:
+                shutil.copytree(data, f"{self._folder}/m0")
+        self.token = None
+        if meanwhile is not None:
+            usual, self.clients = self.clients, [self.reserve()]
+            self.start(0)
+            eventually(self.leader, "an etcd leader")
+            meanwhile()
+            self.kill(0)
+            self.clients = usual
+        self.start(0)
+        eventually(self.leader, "an etcd leader")
+
+    def put(self, key, value=b"", lease=0):
+        """Write a key, and return the revision."""
+        body = {"key": encode(key), "value": encode(value), "lease": str(lease)}
+        return int(self.post(0, "/v3/kv/put", body)["header"]["revision"])
+
     def leader(self):
         """Return a list that holds the leader's index, or an empty list if there is no leader."""
         with contextlib.suppress(OSError):
@@ -78,11 +128,13 @@ class Etcd(contextlib.ExitStack):
         return []
 
     def post(self, index, path, body):
-        url = f"http://{self.clients[index]}{path}"
-        with _direct.open(url, json.dumps(body).encode(), timeout=5) as response:
+        url = f"{self._scheme}://{self.clients[index]}{path}"
+        headers = {"Authorization": self.token} if self.token else {}
+        request = urllib.request.Request(url, json.dumps(body).encode(), headers)
+        with self._direct.open(request, timeout=DEADLINE) as response:
             return json.load(response)
 
-    def _reserve(self):
+    def reserve(self):
         """Reserve a port by binding it without listening, so that no other program is given it."""
         reservation = self.enter_context(socket.socket())
         reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)

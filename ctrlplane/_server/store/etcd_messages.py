@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from ctrlplane._server.store.interface import DeletePrefix, Put, Write
+from ctrlplane._server.store.interface import DeletePrefix, Entry, Put, Write
 
 _MOST_OPERATIONS = 110  # By default, etcd accepts 128 operations and 1.5 MiB in one transaction.
 _MOST_BYTES = 2**20
@@ -56,10 +56,25 @@ class Change(Struct):
 class Changes(Struct):
     events: list[Change] = []
     canceled: bool = False
+    cancel_reason: str = ""
 
 
 class WatchLine(Struct):
     result: Changes
+
+
+class Login(Struct):
+    token: str
+
+
+def entry_of(root: str, found: KeyValue) -> Entry:
+    key = found.key.decode().removeprefix(root)
+    return Entry(key, found.value, found.mod_revision, found.lease or None)
+
+
+def size_of(operation: Operation) -> int:
+    (fields,) = operation.values()
+    return sum(map(len, fields.values()))
 
 
 def end_of(prefix: bytes) -> bytes:
@@ -116,8 +131,7 @@ def _divide(operations: list[Operation]) -> Iterator[list[Operation]]:
     part: list[Operation] = []
     total = 0
     for operation in operations:
-        (fields,) = operation.values()
-        size = sum(map(len, fields.values()))
+        size = size_of(operation)
         if part and (len(part) == _MOST_OPERATIONS or total + size > _MOST_BYTES):
             yield part
             part, total = [], 0
