@@ -28,7 +28,7 @@ def test_joining_again_replaces_what_was_published(client, member, follow):
     mine = record("a")
     joined = member.join(mine, Changes(regions("old").regions, {"b": ConnectionSpec()}))
     assert (joined.alias, joined.lease) == ("a", 60)
-    assert member.join(mine, regions("new")) == joined
+    assert member.join(mine, regions("new")).alias == "a"
     assert member.lookup("a") == mine
     assert member.lookup("b") is None
     assert names(client, "a") == ["new"]

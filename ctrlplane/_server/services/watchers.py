@@ -166,6 +166,10 @@ class WatcherRegistry(Observer):
             if search.missing <= 0:
                 search.done.set()
 
+    def agent_rewound(self, agent: AgentKey) -> None:
+        for watcher in self._by_agent.get(agent, ()):
+            watcher.end(lease_lost(agent))
+
     def job_changed(self, old: Job | None, new: Job | None) -> None:
         for job in filter(None, (old, new)):
             if job.stored.claim is not None and job.agent_key is not None:

@@ -22,6 +22,9 @@ class Observer:
 
     def agent_changed(self, agent: AgentKey, old: Member | None, new: Member | None) -> None: ...
 
+    def agent_rewound(self, agent: AgentKey) -> None:
+        """A restore of the store has undone changes to the alias. It precedes `agent_changed`."""
+
     def view_changed(self, viewer: AgentKey, alias: str) -> None:
         """The declared connection or the topology's link between the two has changed."""
 
@@ -111,6 +114,8 @@ class StateCache:
         if (index := self._indexes.get(agent.scope)) is not None:
             self._notify_pairs(agent.scope, index.place(agent.alias, new))
         for observer in self.observers:
+            if old is not None and new is not None and new.revision < old.revision:
+                observer.agent_rewound(agent)
             observer.agent_changed(agent, old, new)
 
     def _set_spec(self, names: list[str], entry: Entry | None) -> None:
