@@ -1,5 +1,9 @@
-"""A database that a server of schema version 1 left behind opens whole. Never regenerate it."""
+"""The stores that a server of schema version 1 left behind open whole. Never regenerate them.
 
+The JSON file has every key of an etcd that the server of commit 1a2b2a3 wrote, in commit order.
+"""
+
+import json
 import shutil
 import sqlite3
 from contextlib import closing
@@ -15,13 +19,29 @@ from meshrdma import weights
 from tests.support.waiting import DEADLINE
 
 _DATABASE = Path(__file__).with_name("frozen") / "store-1.db"
+_ETCD_KEYS = _DATABASE.with_name("store-1.etcd.json")
 _FOR_EVER = 1e12
 
 
-@pytest.fixture
-def client(tmp_path):
-    copy = shutil.copy(_DATABASE, tmp_path)
-    settings = Settings(store=f"sqlite:///{copy}", keep_finished=_FOR_EVER)
+def _fill(etcd):
+    """Put the frozen keys under a new root, and return the store's URL."""
+    url, rows = etcd.url(), json.loads(_ETCD_KEYS.read_text())
+    leases = {0: 0}
+    for row in rows:
+        if row["lease"] not in leases:
+            leases[row["lease"]] = etcd.post(0, "/v3/lease/grant", {"TTL": 600})["ID"]
+        key = url.rpartition("/")[2] + row["key"].removeprefix("meshrdma")
+        etcd.put(key, row["value"], leases[row["lease"]])
+    return url
+
+
+@pytest.fixture(params=["sqlite", "etcd"])
+def client(request, tmp_path):
+    if request.param == "etcd":
+        store = _fill(request.getfixturevalue("etcd"))
+    else:
+        store = f"sqlite:///{shutil.copy(_DATABASE, tmp_path)}"
+    settings = Settings(store=store, keep_finished=_FOR_EVER)
     with ServerThread(settings) as server, ctrlplane.Client(server.url, "team/a") as client:
         yield client
 
@@ -54,6 +74,18 @@ def test_commands_keep_their_outcomes_and_a_pending_one_still_runs(client):
     with meshrdma.start_peer_agent(client.url, scope=client.scope) as agent:
         agent.on_command("later", lambda command: command.args)
         assert client.job("pending").result(DEADLINE) == [1, "two"]
+
+
+@pytest.mark.parametrize("client", ["etcd"], indirect=True)
+def test_a_report_a_large_result_and_a_running_command(client):
+    assert client.get_resource("trainer/0")["status"] == {"step": 7}
+    assert client.job("large").result(DEADLINE) == list(range(400))
+    assert (client.job("running").state, client.job("running").agent) == ("running", "trainer/0")
+    with meshrdma.start_peer_agent(
+        client.url, "trainer/0", scope=client.scope, replace=True
+    ) as agent:
+        agent.on_command("train", lambda command: [command.args, command.attempt])
+        assert client.job("running").result(DEADLINE) == [3, 2]
 
 
 def test_the_versions_of_weights(client):
