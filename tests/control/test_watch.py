@@ -4,6 +4,7 @@ import asyncio
 import signal
 import socket
 import time
+from unittest.mock import ANY
 
 import pytest
 
@@ -29,8 +30,8 @@ def test_the_snapshot_covers_declared_connections_in_both_directions(join, follo
     join("stranger", specs("wanted"))
     assert follow(me).snapshot == {
         "absent": PeerView("absent", None, None),
-        "caller": PeerView("caller", me.lookup("caller"), ConnectionSpec(qp_num=4)),
-        "wanted": PeerView("wanted", me.lookup("wanted"), None),
+        "caller": PeerView("caller", me.lookup("caller"), ConnectionSpec(qp_num=4), serial=ANY),
+        "wanted": PeerView("wanted", me.lookup("wanted"), None, serial=ANY),
     }
     assert set(follow(me, everyone=True).snapshot) == {"absent", "caller", "wanted", "stranger"}
 
@@ -54,7 +55,7 @@ def test_a_removed_spec_sends_a_last_view_and_then_nothing(connect, join, follow
     peer.update(specs("me"))
     assert follower.views()["peer"].spec == ConnectionSpec()
     peer.update(Changes(specs={"me": None}))
-    assert follower.views() == {"peer": PeerView("peer", me.lookup("peer"), None)}
+    assert follower.views() == {"peer": PeerView("peer", me.lookup("peer"), None, serial=ANY)}
     peer.leave(TIMEOUT)
     join("stranger")
     me.update(specs("marker"))

@@ -93,6 +93,7 @@ def test_what_live_agents_have_published_becomes_current_again(how):
         second_run.register_tensor("second", np.arange(5))
         remote = owner.remote("restarted", "second")
         fleet.both_show(_declared, [["owner", "restarted"]])
+        link = Hooks(owner).peers()["restarted"].link.id
         fleet.restore(backup, how)
 
         fleet.both_show(lambda client: _regions(client, "owner"), ["new"])
@@ -101,9 +102,29 @@ def test_what_live_agents_have_published_becomes_current_again(how):
         fleet.both_show(ctrlplane.Client.list_agents, ["idle", "late", "owner", "restarted"])
         assert late.announcements("topic").by_peer == {"owner": "new"}
         assert list(remote.read().wait(DEADLINE)) == [0, 1, 2, 3, 4]
+        assert Hooks(owner).peers()["restarted"].link.id == link
         newcomer = mesh.agent("newcomer")
         assert list(newcomer.remote("owner", "new").read().wait(DEADLINE)) == [0, 1, 2, 3]
         assert Hooks(idle).rejoins() == 0 or how in ("wiped", "replicas_too")
+
+
+def test_an_earlier_run_that_comes_back_breaks_no_link():
+    with Fleet() as fleet:
+        with fleet.mesh.agent("restarted"):
+            reader = fleet.mesh.agent("reader")
+            reader.connect_to("restarted")
+            fleet.both_show(_declared, [["reader", "restarted"]])
+            backup = fleet.etcd.back_up()
+        target = fleet.mesh.target("restarted")
+        target.register("x", 8)
+        reader.remote("restarted", "x").read().wait(DEADLINE)
+        link = Hooks(reader).peers()["restarted"].link.id
+        target.freeze()  # It cannot take its alias back before the reader has seen the earlier run.
+        fleet.restore(backup)
+        eventually(lambda: not Hooks(reader).peers()["restarted"].is_listed)
+        target.thaw()
+        eventually(lambda: Hooks(reader).peers()["restarted"].is_listed)
+        assert Hooks(reader).peers()["restarted"].link.id == link
 
 
 def test_an_agent_that_had_left_comes_back_for_only_one_term():

@@ -24,7 +24,7 @@ _HEAD_START = 1000
 class Serials:
     def __init__(self, cache: StateCache, watchers: WatcherRegistry) -> None:
         self._watchers = watchers
-        self._stored: dict[AgentKey, int] = {}
+        self._stored = cache.serials
         cache.handlers[keys.SERIALS] = self._on_key
 
     def is_ahead(self, agent: AgentKey, caller: Caller) -> bool:

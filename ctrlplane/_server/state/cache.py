@@ -44,6 +44,7 @@ class StateCache:
     def __init__(self) -> None:
         self.observers: list[Observer] = []
         self.jobs = JobTable()
+        self.serials: dict[AgentKey, int] = {}  # services/serials.py maintains it.
         self.handlers: dict[str, Handler] = {
             keys.AGENTS: self._set_agent,
             keys.SPECS: self._set_spec,
@@ -83,7 +84,10 @@ class StateCache:
         member = self.members(viewer.scope).get(alias)
         spec = self._specs_towards.get(viewer, {}).get(alias)
         from_topology = self.topology_index(viewer.scope).between(viewer.alias, alias)
-        return PeerView(alias, None if member is None else member.record, spec, from_topology)
+        if member is None:
+            return PeerView(alias, None, spec, from_topology)
+        serial = self.serials.get(member.agent_key, 0)
+        return PeerView(alias, member.record, spec, from_topology, serial)
 
     def directives(self, agent: AgentKey) -> Directives:
         if (member := self.member(agent)) is None:
