@@ -40,7 +40,7 @@ class Membership:
         self._timeout = timeout
         self.replicas = len(self._pool.endpoints)
         self._owner = secrets.token_hex(32)
-        self._epoch = 0
+        self._epoch = self._serial = 0
         self._last_join: tuple[Joined, str] | None = None  # the response and the run id
         self._watches: set[weakref.ref[Watch]] = set()
 
@@ -50,9 +50,9 @@ class Membership:
         The call may be repeated. It raises AliasTaken if another live run has the alias, unless
         `replace` is true.
         """
-        caller = Caller(self._client.scope, record.alias, record.run, self._owner, self._epoch)
+        caller = self._caller_as(record.alias, record.run)
         joined = self._edit("/v1/join", JoinRequest(caller, record, changes, replace), Joined)
-        self._last_join = (joined, record.run)
+        self._last_join, self._serial = (joined, record.run), joined.serial
         return joined
 
     def heartbeat(self, report: Report | None = None) -> None:
@@ -62,6 +62,7 @@ class Membership:
     def update(self, changes: Changes) -> None:
         """Apply all of `changes` or none; readers see them once this returns."""
         self._edit("/v1/update", UpdateRequest(self._caller(), changes), object)
+        self._serial += 1
 
     def leave(self, timeout: float, report: Report | None = None) -> None:
         """Withdraw everything that the agent has published, if it still has its alias."""
@@ -133,4 +134,7 @@ class Membership:
 
     def _caller(self) -> Caller:
         joined, run = self._joined()
-        return Caller(self._client.scope, joined.alias, run, self._owner, self._epoch)
+        return self._caller_as(joined.alias, run)
+
+    def _caller_as(self, alias: str, run: str) -> Caller:
+        return Caller(self._client.scope, alias, run, self._owner, self._epoch, self._serial)

@@ -132,6 +132,7 @@ class PeerView(Struct, frozen=True):
     spec: ConnectionSpec | None = field(name="wish")  # what that agent declared to the watcher
     # This is the link that the topology wants between the two.
     from_topology: ConnectionSpec | None = field(default=None, name="planned")
+    serial: Count = 0  # that agent's `Caller.serial`, or 0 if it is unknown
 
 
 class Task(Struct, frozen=True):
@@ -163,6 +164,7 @@ class WatchBatch(Struct, frozen=True):
 class Joined(Struct, frozen=True):
     alias: str
     lease: float  # seconds without a heartbeat after which the agent is dropped
+    serial: Count = 0  # of the join, for `Caller.serial`
 
 
 class Counters(Struct, frozen=True):

@@ -48,6 +48,8 @@ class Caller(Struct, frozen=True):
     # The agent raises its epoch when it gives up on a request. The server refuses edits from an
     # earlier epoch, so that a delayed request cannot undo a later one.
     epoch: Count = 0
+    # This is the serial of the latest join, plus one for each update acknowledged since.
+    serial: Count = 0
 
     def __repr__(self) -> str:
         return f"Caller({self.scope!r}, {self.alias!r})"

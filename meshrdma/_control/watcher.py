@@ -7,6 +7,7 @@ from collections.abc import Callable
 from ctrlplane._client.membership import Watch, WatchBatch
 from ctrlplane._schema import errors as control
 from meshrdma._base.threads import own_work
+from meshrdma._control.latest_runs import LatestRuns
 from meshrdma._control.publisher import Publisher, retry_delays
 
 _log = logging.getLogger("meshrdma")
@@ -23,6 +24,7 @@ class Watcher:
         self._lock = threading.RLock()
         self._watch: Watch | None = None
         self._everyone = False
+        self._latest_runs = LatestRuns()
         self._commands: dict[str, int] = {}
 
     def follow_everyone(self) -> None:
@@ -58,7 +60,7 @@ class Watcher:
                 rejoins = publisher.rejoins
             try:
                 for batch in watch:
-                    on_views(batch)
+                    on_views(self._latest_runs.hide_earlier(batch))
                     delays = retry_delays()
             except control.Replaced as error:
                 publisher.evict(error)

@@ -23,6 +23,8 @@ from meshrdma._control.presence import Presence
 _log = logging.getLogger("meshrdma")
 
 _SHUTDOWN_TIMEOUT = 1.0
+_CLAIMS_REMEMBERED = 10_000
+_OUTCOME_LOST = "it has run already, but its outcome was lost in a restore of the store"
 
 
 @final
@@ -107,6 +109,8 @@ class Commands:
         self._listed: set[str] = set()  # the claims of the latest list
         self._unfinished: dict[str, Command] = {}  # by claim
         self._waiting: list[Command] = []
+        # A store that is restored from a backup may list these claims again.
+        self._ended: collections.OrderedDict[str, None] = collections.OrderedDict()
         self._busy: collections.Counter[str] = collections.Counter()  # running, by command name
         self._threads: set[threading.Thread] = set()
         self._is_withdrawn = self._is_closing = self._is_closed = False
@@ -176,7 +180,10 @@ class Commands:
     def _run(self, handler: Handler, command: Command) -> None:
         task = command._task
         try:
-            result, error = (None, None) if command.cancelled else _outcome(handler, command)
+            if command.cancelled or task.claim in self._ended:
+                result, error = None, None if command.cancelled else _OUTCOME_LOST
+            else:
+                result, error = _outcome(handler, command)
             # If a shutdown cut the handler short, report nothing, so that the job is retried.
             if not (self._is_closed or (self._is_closing and command._has_seen_cancel)):
                 with own_work():
@@ -184,6 +191,9 @@ class Commands:
         finally:
             with own_work(), self._changed:
                 del self._unfinished[task.claim]
+                self._ended[task.claim] = None
+                if len(self._ended) > _CLAIMS_REMEMBERED:
+                    self._ended.popitem(last=False)
                 self._busy[task.command] -= 1
                 self._threads.remove(threading.current_thread())
                 self._start_some()

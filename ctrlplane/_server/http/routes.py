@@ -15,6 +15,7 @@ from ctrlplane._schema.models import AgentSummary, Joined, Resource
 from ctrlplane._schema.topology import Topology, TopologyStatus
 from ctrlplane._server.http import openapi, streaming
 from ctrlplane._server.http.routing import Routes
+from ctrlplane._server.services.lease_keeper import keeping_lease
 from ctrlplane._server.services.services import Services
 from ctrlplane._server.services.topology_status import compare_links
 from ctrlplane._server.state.keys import AgentKey
@@ -139,7 +140,8 @@ async def record(services: Services, scope: str, alias: str) -> wire.FoundRecord
 @ROUTES.add("POST", "/v1/join")
 async def join(services: Services, body: wire.JoinRequest) -> Joined:
     """Claim an alias, and replace all that the agent had published."""
-    return await services.registry.join(body)
+    async with keeping_lease(services.store, services.cache, body.caller, at_once=True):
+        return await services.registry.join(body)
 
 
 @ROUTES.add("POST", "/v1/heartbeat")
@@ -147,14 +149,16 @@ async def heartbeat(services: Services, body: wire.Beat) -> Joined:
     """Renew the lease, and report load, counters, status and links."""
     member = await services.registry.heartbeat(body.caller)
     if body.report is not None:
-        await services.reports.receive(member, body.report)
+        async with keeping_lease(services.store, services.cache, body.caller):
+            await services.reports.receive(member, body.report)
     return Joined(member.agent_key.alias, member.term)
 
 
 @ROUTES.add("POST", "/v1/update")
 async def update(services: Services, body: wire.UpdateRequest) -> wire.Done:
     """Add or remove regions, declared connections and announcements."""
-    await services.registry.update(body.caller, body.changes)
+    async with keeping_lease(services.store, services.cache, body.caller):
+        await services.registry.update(body.caller, body.changes)
     return wire.Done()
 
 

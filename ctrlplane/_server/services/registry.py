@@ -18,6 +18,7 @@ from ctrlplane._schema.models import Changes, Joined, Order, Region
 from ctrlplane._schema.protocol import Caller, JoinRequest
 from ctrlplane._server.services.announcements import Announcements
 from ctrlplane._server.services.reconnect_grace import ReconnectGracePeriods
+from ctrlplane._server.services.serials import Serials, serial_write
 from ctrlplane._server.services.watchers import Watcher, WatcherRegistry
 from ctrlplane._server.state import keys
 from ctrlplane._server.state.cache import StateCache
@@ -38,6 +39,7 @@ class Registry:
         self.cache = StateCache()
         self.watchers = WatcherRegistry(self.cache)
         self.announcements = Announcements(self.cache)
+        self._serials = Serials(self.cache, self.watchers)
         self._grace_periods = ReconnectGracePeriods(store, self.cache, self.watchers)
 
     async def start(self) -> None:
@@ -64,10 +66,11 @@ class Registry:
             if current is not None and current.has_identity(identity):
                 _check_epoch(current, caller)
                 order = current.order
-            elif current is not None and not request.replace:
+            elif current and not (request.replace or self._serials.is_ahead(agent, caller)):
                 await self._wait_until_gone(current)
                 continue
             lease = await self._store.grant(self._term)
+            serial = self._serials.next_for(agent, caller)
             value = StoredAgent(record, identity, self._term, caller.epoch, order)
             writes = [
                 *map(DeletePrefix, _by_prefix(agent, changes)),
@@ -75,6 +78,7 @@ class Registry:
                 Put(key, msgspec.json.encode(value), lease),
                 Delete(keys.key_of(keys.GRACE_PERIODS, *agent)),
                 *_writes(agent, changes, lease),
+                serial_write(agent, serial, lease),
             ]
             if await self._store.commit({key: current.revision if current else ABSENT}, writes):
                 break
@@ -84,7 +88,7 @@ class Registry:
         if current is not None:
             await self._store.revoke(current.lease)
         _check_epoch(self._member(agent, identity), caller)
-        return Joined(agent.alias, self._term)
+        return Joined(agent.alias, self._term, serial)
 
     async def heartbeat(self, caller: Caller) -> Member:
         while True:
@@ -111,7 +115,12 @@ class Registry:
             _check_limit("announcements", topics, changes.announcements, MAX_ANNOUNCEMENTS)
             await self._reserve_regions(member, changes.regions)
             expect = {keys.record_key(member.agent_key): member.revision}
-            if await self._store.commit(expect, _writes(member.agent_key, changes, member.lease)):
+            if self._serials.is_ahead(member.agent_key, caller):
+                continue  # The store was restored while the regions were counted.
+            serial = self._serials.next_for(member.agent_key, caller)
+            writes = _writes(member.agent_key, changes, member.lease)
+            writes.append(serial_write(member.agent_key, serial, member.lease))
+            if await self._store.commit(expect, writes):
                 return
             if self.cache.member(member.agent_key) is member:
                 raise lease_lost(member.agent_key)
@@ -128,8 +137,11 @@ class Registry:
         Unlike `find`, this syncs with the store only if the cache does not know the caller.
         """
         agent, identity = AgentKey(caller.scope, caller.alias), identity_of(caller)
-        if (current := self.cache.member(agent)) is None or not current.has_identity(identity):
+        current, is_ahead = self.cache.member(agent), self._serials.is_ahead
+        if current is None or not current.has_identity(identity) or is_ahead(agent, caller):
             await self._store.sync()
+            if is_ahead(agent, caller):
+                raise lease_lost(agent)
         return self._member(agent, identity)
 
     async def leave(self, member: Member) -> None:

@@ -11,6 +11,7 @@ from ctrlplane._server.services.jobs import Jobs
 from ctrlplane._server.services.metrics import Metrics
 from ctrlplane._server.services.registry import Registry
 from ctrlplane._server.services.reports import Reports
+from ctrlplane._server.services.restored_jobs import RestoredJobs
 from ctrlplane._server.settings import Settings
 from ctrlplane._server.state import keys
 from ctrlplane._server.store.interface import ABSENT, Delete, Put, Store
@@ -29,6 +30,7 @@ class Services:
         self.metrics = Metrics(self.cache, self.reports)
         self.jobs = Jobs(store, self.cache, self.reports)
         self.dispatcher = Dispatcher(store, self.cache, self.jobs, settings.keep_finished)
+        self._restored_jobs = RestoredJobs(store, self.cache)
 
     async def start(self) -> None:
         await self.registry.start()
@@ -37,6 +39,7 @@ class Services:
 
     def stop(self) -> None:
         self._dispatching.cancel()
+        self._restored_jobs.stop()
         self.registry.stop()
 
     async def apply_topology(self, scope: str, topology: Topology) -> None:

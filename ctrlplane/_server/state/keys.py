@@ -3,6 +3,7 @@
 fleet/agents/SCOPE/ALIAS        StoredAgent
 fleet/wishes/SCOPE/ALIAS/PEER   ConnectionSpec
 fleet/announcements/SCOPE/ALIAS/TOPIC  any JSON
+fleet/serials/SCOPE/ALIAS       a number; see services/serials.py
 fleet/graces/SCOPE/ALIAS        empty; the agent is in its reconnect grace period
 fleet/reports/SCOPE/ALIAS       Report; only in a store that replicas share
 regions/SCOPE/ALIAS/NAME        Region
@@ -24,6 +25,7 @@ CACHED = "fleet/"  # The server caches these keys in memory. There are too many 
 AGENTS = f"{CACHED}agents/"
 SPECS = f"{CACHED}wishes/"
 ANNOUNCEMENTS = f"{CACHED}announcements/"
+SERIALS = f"{CACHED}serials/"
 HOLDINGS = f"{CACHED}holdings/"  # It is only read; see migration.py.
 GRACE_PERIODS = f"{CACHED}graces/"
 REPORTS = f"{CACHED}reports/"

@@ -15,7 +15,8 @@ class StoreError(RuntimeError):
 class Entry(Struct, frozen=True):
     key: str
     value: bytes
-    # This is the revision of the commit that last wrote the key. Revisions only rise.
+    # This is the revision of the commit that last wrote the key. Revisions only rise, unless a
+    # shared store is restored from a backup. Listeners then get the entries that differ.
     revision: int
     lease: int | None
 
