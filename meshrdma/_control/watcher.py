@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from ctrlplane._client.membership import Watch, WatchBatch
 from ctrlplane._schema import errors as control
+from meshrdma._control.latest_runs import LatestRuns
 from meshrdma._control.publisher import Publisher, retry_delays
 
 _log = logging.getLogger("meshrdma")
@@ -22,6 +23,7 @@ class Watcher:
         self._lock = threading.RLock()
         self._watch: Watch | None = None
         self._everyone = False
+        self._latest_runs = LatestRuns()
         self._commands: dict[str, int] = {}
 
     def follow_everyone(self) -> None:
@@ -61,7 +63,7 @@ class Watcher:
                     for batch in watch:
                         if batch.snapshot:
                             self._note_open(watch)
-                        on_views(batch)
+                        on_views(self._latest_runs.hide_earlier(batch))
                         delays = retry_delays()
                 finally:
                     self.close_watch()

@@ -22,6 +22,9 @@ class Observer:
 
     def agent_changed(self, agent: AgentKey, old: Member | None, new: Member | None) -> None: ...
 
+    def agent_rewound(self, agent: AgentKey) -> None:
+        """A restore of the store has undone changes to the alias. It precedes `agent_changed`."""
+
     def view_changed(self, viewer: AgentKey, alias: str) -> None:
         """The declared connection or the topology's link between the two has changed."""
 
@@ -41,6 +44,7 @@ class StateCache:
     def __init__(self) -> None:
         self.observers: list[Observer] = []
         self.jobs = JobTable()
+        self.serials: dict[AgentKey, int] = {}  # services/serials.py maintains it.
         self.handlers: dict[str, Handler] = {
             keys.AGENTS: self._set_agent,
             keys.SPECS: self._set_spec,
@@ -80,7 +84,10 @@ class StateCache:
         member = self.members(viewer.scope).get(alias)
         spec = self._specs_towards.get(viewer, {}).get(alias)
         from_topology = self.topology_index(viewer.scope).between(viewer.alias, alias)
-        return PeerView(alias, None if member is None else member.record, spec, from_topology)
+        if member is None:
+            return PeerView(alias, None, spec, from_topology)
+        serial = self.serials.get(member.agent_key, 0)
+        return PeerView(alias, member.record, spec, from_topology, serial)
 
     def directives(self, agent: AgentKey) -> Directives:
         if (member := self.member(agent)) is None:
@@ -111,6 +118,8 @@ class StateCache:
         if (index := self._indexes.get(agent.scope)) is not None:
             self._notify_pairs(agent.scope, index.place(agent.alias, new))
         for observer in self.observers:
+            if old is not None and new is not None and new.revision < old.revision:
+                observer.agent_rewound(agent)
             observer.agent_changed(agent, old, new)
 
     def _set_spec(self, names: list[str], entry: Entry | None) -> None:
