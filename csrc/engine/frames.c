@@ -33,6 +33,7 @@ static bool take(struct mesh_link *link, const struct mesh_frame *frame)
     struct mesh_lease_answer answer;
     switch (frame->type) {
     case MESH_FRAME_GOODBYE:
+        atomic_store(&link->heard_goodbye, true);
         mesh_link_fail(link, "%.*s", (int)MESH_MIN(frame->length, MAX_GOODBYE), frame->body);
         return true;
     case MESH_FRAME_PYTHON:

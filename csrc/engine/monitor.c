@@ -89,8 +89,8 @@ static void check_liveness(struct mesh_monitor *monitor, struct mesh_link *link,
             mesh_link_fail(link, "a transfer made no progress for %g s", seconds);
 }
 
-/* A peer that takes a message and exits at once may break a lane before we have read its ack.
- * Returns whether such an ack may still come. */
+/* A peer that takes a message and exits at once may break a lane before we have read its ack or
+ * its goodbye. Returns whether such an ack may still come. */
 static bool read_last_acks(struct mesh_link *link)
 {
     struct mesh_frame frame;
@@ -98,7 +98,7 @@ static bool read_last_acks(struct mesh_link *link)
     pthread_mutex_lock(&link->control.receive_lock);
     for (int i = 0; i < MAX_LAST_FRAMES && !(code = mesh_control_receive(&link->control, &frame));
          i++)
-        if (frame.type == MESH_FRAME_ARRIVED)
+        if (frame.type == MESH_FRAME_ARRIVED || frame.type == MESH_FRAME_GOODBYE)
             mesh_frame_handle(link, &frame);
     pthread_mutex_unlock(&link->control.receive_lock);
     pthread_mutex_lock(&link->peer->lock);

@@ -110,8 +110,9 @@ void mesh_link_close(struct mesh_link *link)
             mesh_remotes_drop_rkeys(peer);
             mesh_outbox_close(link);
             pthread_mutex_unlock(&peer->lock);
-            mesh_events_post(&peer->context->events, MESH_EVENT_LINK_DOWN, link->id, 0,
-                             link->error.message, strlen(link->error.message));
+            mesh_events_post(&peer->context->events, MESH_EVENT_LINK_DOWN, link->id,
+                             atomic_load(&link->heard_goodbye), link->error.message,
+                             strlen(link->error.message));
         }
     }
     pthread_mutex_unlock(&link->lifecycle);

@@ -63,7 +63,8 @@ struct mesh_link {
     uint32_t credit_taken[MESH_AM_KINDS], credit_owed[MESH_AM_KINDS];
 
     atomic_bool failed;
-    struct mesh_error error; /* written once, before `failed` is set */
+    struct mesh_error error;   /* written once, before `failed` is set */
+    atomic_bool heard_goodbye; /* The peer chose to end the link. */
 
     pthread_mutex_t lifecycle; /* held while starting or closing; guards what follows */
     bool is_started, is_closed;

@@ -13,6 +13,7 @@ import typer
 from ctrlplane._cli import tables
 from ctrlplane._client.client import Client
 from ctrlplane._schema.errors import ControlPlaneError
+from ctrlplane._schema.events import DEFAULT_EVENTS, Event
 from ctrlplane._schema.protocol import (
     DEFAULT_KEEP_SECONDS,
     DEFAULT_LEASE_SECONDS,
@@ -97,6 +98,27 @@ def agents(
         tables.agents(summaries)
     else:
         print(f"no agents in scope {scope!r} at {client.url}")
+
+
+@app.command()
+def events(
+    alias: Annotated[str | None, typer.Argument(help="Only this agent and its links.")] = None,
+    limit: Annotated[int, typer.Option(help="How many of the latest to list.")] = DEFAULT_EVENTS,
+    url: Url = None,
+    scope: Scope = DEFAULT_SCOPE,
+    token: Token = None,
+    as_json: Json = False,
+) -> None:
+    """List the latest joins, leaves, losses and link failures, oldest first."""
+    with _client(url, scope, token) as client:
+        found = client.events(alias, limit=limit)
+    if as_json:
+        print_json(found)
+    elif found:
+        tables.events(msgspec.convert(found, list[Event]))
+    else:
+        of_alias = "" if alias is None else f" of {alias!r}"
+        print(f"no events{of_alias} in scope {scope!r} at {client.url}")
 
 
 @topology.command()

@@ -1,7 +1,9 @@
 """The tables of the `ctrlplane` command."""
 
 from collections.abc import Mapping
+from datetime import datetime
 
+from ctrlplane._schema.events import Event
 from ctrlplane._schema.models import AgentSummary
 from ctrlplane._schema.topology import TopologyStatus
 from ctrlplane._terminal import print_table
@@ -20,6 +22,19 @@ def agents(summaries: list[AgentSummary]) -> None:
         for agent in summaries
     ]
     print_table(("ALIAS", "STATE", "HOST", "ADDRESS", "TRANSPORTS", "NICS", "LABELS"), rows)
+
+
+def events(history: list[Event]) -> None:
+    rows = [
+        (
+            datetime.fromtimestamp(event.time).astimezone().isoformat(timespec="seconds"),
+            *(event.kind, event.alias, event.host),
+            "" if event.peer is None else f"{event.peer} ({event.transport})",
+            event.reason,
+        )
+        for event in history
+    ]
+    print_table(("TIME", "EVENT", "AGENT", "HOST", "PEER", "REASON"), rows)
 
 
 def rules(status: TopologyStatus) -> None:

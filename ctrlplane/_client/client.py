@@ -19,6 +19,7 @@ from ctrlplane._schema.arguments import (
     check_seconds,
     check_token,
 )
+from ctrlplane._schema.events import DEFAULT_EVENTS, MOST_EVENTS, EventsRequest
 from ctrlplane._schema.json_values import plain_json
 from ctrlplane._schema.limits import MAX_VALUE_BYTES
 from ctrlplane._schema.models import AgentSummary, Order
@@ -172,6 +173,27 @@ class Client:
             1
         """
         return self._call(self._path("/v1/topology/status"), None, dict[str, Any])
+
+    def events(
+        self, alias: str | None = None, *, limit: int = DEFAULT_EVENTS
+    ) -> list[dict[str, Any]]:
+        """Return the scope's latest `limit` events, or those of one alias, oldest first.
+
+        Each has the keys `time` (Unix time), `kind`, `alias`, `host` and `reason`. The kinds are
+        "joined", "left", "replaced", "lost" and "link-failed". For the last of these, `peer` and
+        `transport` name the link, and otherwise they are None. `limit` may be up to 10,000.
+
+        Example:
+            >>> other.shutdown()
+            >>> [event["kind"] for event in client.events("prefill")]
+            ['joined', 'left']
+        """
+        request = EventsRequest(
+            self._scope,
+            None if alias is None else check_name("alias", alias),
+            check_integer("limit", limit, 1, MOST_EVENTS),
+        )
+        return self._call("/v1/events", request, list[dict[str, Any]])
 
     def drain(self, alias: str) -> None:
         """Tell an agent to take no more commands and finish its work. Then its `wait_stopped`

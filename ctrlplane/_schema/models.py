@@ -24,6 +24,7 @@ AgentState = Literal["running", "draining", "drained", "stopped"]
 DIAGNOSTIC_LABEL = "meshrdma.visitor"
 # These are the upper bounds of the latency buckets in seconds. csrc/link/stats.h has the same.
 LATENCY_BOUNDS = tuple(4**power / 1e6 for power in range(13))
+MOST_LINK_FAILURES = 256  # in one report
 
 # These limits are checked when a message is decoded, and not when a model is constructed.
 Word = Annotated[str, Meta(max_length=MAX_WORD_LENGTH)]
@@ -192,6 +193,37 @@ class LinkReport(Struct, frozen=True, omit_defaults=True, gc=False):
     reason: Annotated[str, Meta(max_length=MAX_REASON_LENGTH)] | None = None
 
 
+class Recent(Struct, frozen=True, array_like=True, gc=False):
+    """The transfers with one peer that have succeeded in the last few seconds."""
+
+    read_rate: Amount  # in bytes a second
+    write_rate: Amount
+    transfer_rate: Amount  # in transfers a second
+    mean_seconds: Amount
+    # 99 % took at most this, which is one of LATENCY_BOUNDS. None means more than the last of them.
+    p99_seconds: Amount | None
+
+
+class Traffic(Struct, frozen=True, omit_defaults=True):
+    """The transfers that an agent has submitted to one run of a peer."""
+
+    run: Word
+    bytes_read: Count = 0
+    bytes_written: Count = 0
+    errors: Annotated[dict[Word, Count], Meta(max_length=32)] = {}  # by exception class
+    recent: Recent | None = None
+
+
+class LinkFailure(Struct, frozen=True, gc=False):
+    """A link that ended although neither of its agents meant it to."""
+
+    serial: Count  # This rises with each failure of a run, which several reports repeat.
+    peer: Word
+    transport: Word
+    reason: Annotated[str, Meta(max_length=MAX_REASON_LENGTH)]
+    age: Annotated[float, Meta(ge=0, le=1e9)] = 0.0  # in seconds, since clocks may differ
+
+
 class Report(Struct, frozen=True):
     """What an agent reports about itself in a heartbeat."""
 
@@ -201,6 +233,8 @@ class Report(Struct, frozen=True):
     load: Load = Load()
     counters: Annotated[dict[Word, Counters], Meta(max_length=16)] = {}  # by transport
     links: Annotated[dict[Word, LinkReport], Meta(max_length=MAX_SPECS)] = {}  # by alias
+    traffic: Annotated[dict[Word, Traffic], Meta(max_length=MAX_SPECS)] = {}  # by alias
+    failures: Annotated[list[LinkFailure], Meta(max_length=MOST_LINK_FAILURES)] = []
 
 
 class AgentSummary(Struct, frozen=True):

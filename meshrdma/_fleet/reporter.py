@@ -16,9 +16,11 @@ from ctrlplane._schema.counters import combine
 from ctrlplane._schema.json_values import plain_json
 from ctrlplane._schema.limits import MAX_SPECS, MAX_STATUS_BYTES, MAX_WORD_LENGTH
 from ctrlplane._schema.models import LATENCY_BOUNDS, Capabilities, Counters, Load, Report
+from ctrlplane._schema.reports import fitted
 from meshrdma import _core
 from meshrdma._fleet.commands import Commands
 from meshrdma._fleet.lifecycle import Lifecycle
+from meshrdma._fleet.traffic import WINDOW_SECONDS, TrafficMeter
 from meshrdma._links.context import Context
 from meshrdma._links.manager import LinkManager
 from meshrdma._links.stats import Snapshot
@@ -56,6 +58,7 @@ class Reporter:
         self._status: dict[str, Any] = {}
         self._sampled_at, self._cpu_seconds = time.monotonic(), time.process_time()
         self._cpu_cores = 0.0
+        self._meter = TrafficMeter()
 
     def set_status(self, status: Mapping[str, object]) -> None:
         if not isinstance(status, Mapping):
@@ -65,10 +68,17 @@ class Reporter:
 
     def report(self) -> Report:
         with self._lock:  # The lock ensures that a later serial never carries older counts.
-            counters, _ = self._context.transfer_stats.snapshot()
+            counters, usage = self._context.transfer_stats.for_report()
+            traffic = self._meter.measure(dict(itertools.islice(usage.items(), MAX_SPECS)))
             links = dict(itertools.islice(self._link_manager.reports.copy().items(), MAX_SPECS))
-            state = self._lifecycle.state
-            return Report(next(self._serials), state, self._status, self._load(), counters, links)
+            report = Report(
+                *(next(self._serials), self._lifecycle.state, self._status, self._load()),
+                *(counters, links, traffic, self._link_manager.failures.for_report()),
+            )
+        if any(each.recent for each in traffic.values()):
+            # Rates must stay current even if the lease is long and heartbeats are rare.
+            self._context.presence.report_soon(1.5 * WINDOW_SECONDS)
+        return fitted(report)
 
     def stats(self, snapshot: Snapshot) -> dict[str, Any]:
         by_transport, by_peer = snapshot

@@ -57,8 +57,10 @@ class EventRouter:
                 link.receive(payload)
         elif kind == _core.EVENT_RELEASED:
             link.note_released(detail)
-        else:  # EVENT_LINK_DOWN
+        else:  # EVENT_LINK_DOWN, whose detail says whether the peer chose to end the link
             reason = payload.decode(errors="replace")
+            if link is reconciler.link and not (link.is_draining or detail):
+                self._table.failures.add(reconciler.alias, link.choice.transport, reason)
             reconciler.note_link_down(link, reason)
             self._context.event_loop.spawn(self._links.remove_when_quiesced(link))
             self._relinker.for_retentions(link.peer)

@@ -29,8 +29,8 @@ class LinkManager:
     """Connects the parts of this folder, and takes requests by alias.
 
     Only the event loop thread may use it, though any thread may call `busy_at`,
-    `declare_soon` and `declared_alias`, and may read `contacts`, `declaring`, `reconcilers` and
-    `reports`.
+    `declare_soon` and `declared_alias`, and may read `contacts`, `declaring`, `reconcilers`,
+    `reports` and `failures`.
     """
 
     def __init__(self, context: Context, callbacks: Callbacks) -> None:
@@ -40,6 +40,7 @@ class LinkManager:
         self.declaring: set[str] = set()
         self._table, self._links = ReconcilerTable(context, self), OpenLinks(context)
         self.reconcilers, self.reports = self._table.by_alias, self._table.reports
+        self.failures = self._table.failures
         self.link_for_use, self.contacts = self._table.link_for_use, self._table.contacts
         self.relinker = Relinker(context, self._table)
         self.events = EventRouter(context, self._table, self._links, self.relinker)

@@ -11,6 +11,7 @@ from meshrdma._errors import MeshError, StaleRegion
 from meshrdma._links import wait_for_link
 from meshrdma._links.contact_book import ContactBook, qualified_alias
 from meshrdma._links.context import Context
+from meshrdma._links.failures import LinkFailures
 from meshrdma._links.link import Link
 from meshrdma._links.reconciler import Observer, Reconciler
 from meshrdma._links.refusals import Refusals
@@ -33,6 +34,7 @@ class ReconcilerTable:
         self.by_alias: dict[str, Reconciler] = {}
         self.by_peer_id: dict[int, Reconciler] = {}  # by the id of the latest linked C peer
         self.reports: dict[str, LinkReport] = {}  # what heartbeats tell the control plane
+        self.failures = LinkFailures()
         self.contacts = ContactBook(self.by_alias, context.presence.has_control_plane)
         self.refusals = Refusals()
         self.closed_by: MeshError | None = None

@@ -38,3 +38,8 @@ def command(client, *arguments):
         text=True,
         timeout=60,
     )
+
+
+def dashboard(client, **request):
+    """Return what the status page would show."""
+    return client._call("/v1/dashboard", {"scope": client.scope, **request}, dict)

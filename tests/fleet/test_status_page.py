@@ -2,16 +2,22 @@
 
 import itertools
 import os
+import re
 import shutil
+import signal
 
 import numpy as np
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
 import ctrlplane
+from ctrlplane._schema.models import Report
 from ctrlplane._server.embedded import ServerThread
 from ctrlplane._server.settings import Settings
+from meshrdma import weights
+from tests.control.support import ServerProcess, record
 from tests.fleet import simulated
+from tests.fleet.simulated import CUT_OFF, HUB, PODS, SLOW
 from tests.support.mesh import Mesh
 from tests.support.needs import require
 from tests.support.waiting import DEADLINE
@@ -47,6 +53,22 @@ def page(browser, request):
     assert len(hosts) == 1
 
 
+@pytest.fixture(scope="module")
+def cluster():
+    """The URL of a server that has `simulated.gpu_cluster`."""
+    with ServerThread(Settings(lease=600)) as server, ctrlplane.Client(server.url) as client:
+        simulated.gpu_cluster(client)
+        yield server.url
+
+
+def rows(page, section):
+    return page.locator(f"{section} tbody tr")
+
+
+def choose(page, alias):
+    page.locator("#agents").get_by_role("button", name=alias, exact=True).click()
+
+
 def test_it_follows_a_fleet_and_shows_names_as_text(page):
     with ctrlplane.embedded() as ctrl, Mesh(ctrl.url) as mesh:
         odd = mesh.agent(MARKUP, labels={MARKUP: MARKUP})
@@ -74,11 +96,19 @@ def test_it_follows_a_fleet_and_shows_names_as_text(page):
 
 
 def test_with_a_token_it_shows_nothing_until_it_is_given(page):
+    refusals = {"wrong": "refused", "x" * 1024: "refused", "x" * 100_000: "at most 1024 bytes"}
     with ctrlplane.embedded(token="sésame") as ctrl, Mesh(ctrl.url) as mesh:
         mesh.agent("hidden", token="sésame")
         page.goto(ctrl.url)
         expect(page.locator("#login")).to_be_visible()
         assert "hidden" not in page.inner_text("body")
+        for token, refusal in [*refusals.items(), ("é" * 600, "at most"), ("a\x01b", "control")]:
+            page.fill("#token", token)
+            page.keyboard.press("Enter")
+            expect(page.locator("#token")).to_have_value("")
+            expect(page.locator("#refusal")).to_contain_text(refusal)
+            expect(page.locator("#token")).to_be_focused()
+        page.reload()
         page.fill("#token", "sésame")
         page.keyboard.press("Enter")
         expect(page.locator("#agents")).to_contain_text("hidden")
@@ -100,5 +130,177 @@ def test_among_500_agents_the_broken_one_stands_out_and_no_labels_collide(page):
             > 12
         )
         page.fill("#filter", "rack=17")
-        expect(page.locator("#agents button")).to_have_count(8)
-        page.fill("#filter", "")
+        expect(rows(page, "#agents")).to_have_count(8)
+        choose(page, "decode-138")
+        expect(rows(page, '#detail [data-key="Links"]')).to_have_count(499)
+
+
+def test_a_killed_agent_stays_in_view_until_its_alias_comes_back(page, own_mesh):
+    with ctrlplane.Client(own_mesh.url, own_mesh.scope) as client:
+        client.apply_topology({"links": [{"kind": "full-mesh"}]})
+    victim = own_mesh.target("victim", labels={"role": "decode"})
+    for alias in ("one", "other"):
+        own_mesh.agent(alias)
+    page.goto(own_mesh.url)
+    expect(page.locator("#summary .good")).to_have_text("3 of 3 links up")
+    victim.kill()
+    expect(page.locator("#summary")).to_have_text(
+        "2 agents · 1 lost · 1 of 1 links up among the rest"
+    )
+    expect(page.locator("#summary .good")).to_have_count(0)
+    expect(rows(page, "#lost")).to_contain_text([re.compile("s ago.*victim.*it was killed")])
+    expect(rows(page, "#agents").first).to_contain_text(re.compile("victim.*role=decode.*lost"))
+    expect(page.locator("#graph circle.absent")).to_have_text("victim")
+    expect(rows(page, "#events").filter(has_text="link-failed")).to_have_count(2)
+    own_mesh.agent("victim")
+    expect(page.locator("#summary")).to_have_text("3 agents · 3 of 3 links up")
+    expect(page.locator("#lost")).to_be_hidden()
+    expect(rows(page, "#events").first).to_contain_text("it restarted after a loss")
+
+
+def test_it_shows_the_weights_and_commands_of_real_agents(page, own_mesh):
+    trainer, reader = own_mesh.agent("trainer"), own_mesh.agent("reader")
+    weights.publish(trainer, "policy", {"w": np.ones(4096, np.float32)}, version=7).wait()
+    weights.pull(reader, "policy", into={"w": np.empty(4096, np.float32)}, offer=True)
+    reader.announce("weights/other", ["not", "weights"])
+    reader.on_command("divide", lambda command: 1 / 0)
+    with ctrlplane.Client(own_mesh.url, own_mesh.scope) as client:
+        client.submit("divide", id="trial-3")
+    page.goto(own_mesh.url)
+    cells = ["policy", "7", "available", "trainer", "reader", ""]
+    expect(page.locator("#weights td")).to_have_text(cells)
+    expect(rows(page, "#jobs")).to_contain_text([re.compile("trial-3.*divide.*failed.*reader")])
+    expect(page.locator("#jobs td").last).to_contain_text("ZeroDivisionError", use_inner_text=True)
+
+
+def test_in_a_gpu_cluster_the_slow_link_comes_first_and_names_stay_distinct(page, cluster):
+    page.goto(cluster)
+    expect(rows(page, "#links").first).to_contain_text(
+        re.compile(rf"{SLOW}rdma1\sMiB/s.*250\sms.*12\sTransferTimeout")
+    )
+    expect(rows(page, "#errors")).to_have_text(
+        [f"{SLOW}{HUB}TransferTimeout12", f"{CUT_OFF}{HUB}PeerUnavailable3"]
+    )
+    expect(rows(page, "#agents").first).to_contain_text(re.compile(r"8 GPUs.*0\sB59\sGiB"))
+    expect(rows(page, "#agents").filter(has_text=CUT_OFF)).to_contain_text("mlx5_3 down")
+    expect(rows(page, "#weights")).to_contain_text(
+        ["only 1 of 2 ranks", f"{', '.join(PODS[1:4])}{', '.join(PODS[4:6])}", "available"]
+    )
+    expect(page.locator("#graph text")).to_have_count(60)
+    assert set(page.locator("#graph text").all_text_contents()) == {
+        f"…decode-{index}…" for index in range(60)
+    }
+    page.get_by_role("button", name="Busiest first").click()
+    expect(rows(page, "#links").first).to_contain_text(re.compile(rf"{PODS[59]}rdma14.8\sGiB/s"))
+    page.set_viewport_size({"width": 380, "height": 800})
+    assert page.evaluate("document.documentElement.scrollWidth") <= 380
+
+
+@pytest.mark.parametrize(
+    "aliases",
+    [
+        ["a" * 30 + middle + "a" * 30 for middle in ("", "b", "c", "bb")],
+        [f"prefill-pool-{a}-7d9f8c6b5d-x2v4k-{b}-worker-main-0" for a in "ab" for b in range(3)],
+        ["serving-decode-7d9f8c6b5d-x2v4k" + "-rank" * count for count in (3, 4, 5)],
+    ],
+)
+def test_no_two_labels_are_equal(page, cluster, aliases):
+    page.goto(cluster)
+    script = "async all => [...(await import('./names.js')).shortNames(all).values()]"
+    assert len(set(page.evaluate(script, aliases))) == len(aliases)
+
+
+def test_a_selected_agent_is_shown_whole_and_can_be_searched(page, cluster):
+    page.goto(cluster)
+    page.fill("#filter", "NEEDLE  role=prefill")  # The first term is at the end of a long status.
+    expect(rows(page, "#agents")).to_contain_text([re.compile(f'{HUB}.*"zone":"needle"')])
+    choose(page, HUB)
+    links, status, regions, nics = (
+        rows(page, f'#detail [data-key="{name}"]')
+        for name in ("Links", "Status", "Regions", "NICs")
+    )
+    expect(links).to_have_count(59)
+    expect(links.first).to_contain_text(re.compile(f"{CUT_OFF}down.*no rail works"))
+    expect(page.locator("#graph path")).to_have_count(59)
+    expect(page.locator("#detail")).to_contain_text("8 \u00d7 NVIDIA H100")
+    expect(nics).to_have_count(4)
+    expect(status).to_have_count(302)
+    page.locator("#detail").get_by_role("button", name="Show more").click()
+    expect(regions).to_have_count(simulated.REGIONS)
+    page.fill("#search", "layer-1199 cuda")
+    expect(regions).to_contain_text(["kv/layer-1199"])
+    page.fill("#search", "shard-0299")
+    expect(status).to_have_text(["shards[299]shard-0299"])
+
+
+def test_the_filter_takes_several_terms_and_says_what_it_hides(page, cluster):
+    page.goto(cluster)
+    page.fill("#filter", "gpu-node-2 role=decode")
+    expect(rows(page, "#agents")).to_have_count(8)
+    expect(rows(page, "#down-links")).to_contain_text([CUT_OFF])
+    page.fill("#filter", "gpu-node-2 rack=r1")
+    expect(page.locator("#agents")).to_contain_text("The filter hides all 60.")
+    expect(page.locator("#down-links")).to_contain_text("The filter hides the only one.")
+    page.fill("#filter", "")
+    choose(page, SLOW)
+    expect(rows(page, '#detail [data-key="Links"]')).to_have_count(1)
+    expect(rows(page, "#down-links")).to_contain_text([CUT_OFF])
+
+
+def test_a_refresh_keeps_focus_selection_scroll_and_clicks(page):
+    with ServerThread(Settings(lease=600)) as server, ctrlplane.Client(server.url) as client:
+        members = [simulated.join(client, record(f"m-{index}")) for index in range(40)]
+        members[30].heartbeat(Report(1, status={"step": 1}))
+        page.set_viewport_size({"width": 1400, "height": 600})
+        page.goto(server.url)
+        row = rows(page, "#agents").filter(has_text="m-30")
+        row.get_by_role("button").focus()
+        row.locator("td").last.evaluate("cell => getSelection().selectAllChildren(cell)")
+        box = page.locator("#agents .scroll")
+        top = row.bounding_box()["y"]
+        assert box.evaluate("box => box.scrollTop") > 0
+        assert page.evaluate("scrollY") > 0
+
+        members[30].heartbeat(Report(2, status={"step": 2}, state="draining"))
+        simulated.join(client, record("a-newcomer"))
+        expect(page.locator("#agents")).to_contain_text("a-newcomer")
+        expect(row).to_contain_text("draining")
+        expect(row.get_by_role("button")).to_be_focused()
+        assert page.evaluate("getSelection().toString()").strip() == '{"step":1}'
+        expect(row.locator("[data-held]")).to_have_count(1)
+        assert row.bounding_box()["y"] == pytest.approx(top, abs=2)
+
+        row.get_by_role("button").hover()
+        page.mouse.down()
+        members[29].leave(DEADLINE)
+        expect(page.locator("#summary")).to_contain_text("40 agents")
+        page.mouse.up()
+        expect(page.locator("#detail-name")).to_have_text("m-30")
+        expect(row).to_contain_text('{"step":2}')
+
+
+def test_stale_data_shows_its_age_when_scrolled_and_never_under_another_scope(page):
+    server = ServerProcess("--port", 0, "--lease", 600)
+    with server.process:
+        try:
+            server.wait_ready()
+            for scope in ("default", "other"):
+                with ctrlplane.Client(server.url, scope) as client:
+                    simulated.join(client, record(f"in-{scope}"))
+            page.clock.install()
+            page.set_viewport_size({"width": 800, "height": 400})
+            page.goto(server.url)
+            expect(page.locator("#agents")).to_contain_text("in-default")
+            server.process.send_signal(signal.SIGSTOP)  # A frozen server gives no error.
+            page.locator("#jobs").scroll_into_view_if_needed()
+            page.clock.fast_forward(20_000)
+            expect(page.locator("#error")).to_contain_text(re.compile(r"it is 2\d\ss old"))
+            expect(page.locator("#error")).to_be_in_viewport(ratio=1)
+            page.select_option("#scope", "other")
+            assert "in-default" not in page.locator("body").text_content()
+            expect(page.locator("#summary")).to_be_empty()
+            server.process.send_signal(signal.SIGCONT)
+            expect(page.locator("#agents")).to_contain_text("in-other")
+            expect(page.locator("#error")).to_be_hidden()
+        finally:
+            server.process.kill()

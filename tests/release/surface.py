@@ -27,6 +27,7 @@ _AGENTS_ROUTES = {
     f"/v1/{name}"
     for name in ("heartbeat", "jobs/finish", "join", "leave", "record", "update", "announcements")
 }
+_PAGE_ROUTE = "/v1/dashboard"  # Only the status page calls it.
 _PROTOCOLS = {"__await__", "__enter__", "__getitem__", "__iter__", "__len__"}
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
@@ -89,7 +90,7 @@ def _routes():
         for method, operation in methods.items():
             route = f"HTTP {method.upper()} {path}"
             yield route
-            if path not in _AGENTS_ROUTES:
+            if path not in _AGENTS_ROUTES and path != _PAGE_ROUTE:
                 yield from _fields(f"{route} takes ", operation.get("requestBody"), schemas)
                 yield from _fields(f"{route} gives ", operation["responses"]["200"], schemas)
 

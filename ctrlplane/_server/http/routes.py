@@ -4,16 +4,17 @@ A read first syncs the store, so that it sees what another replica has acknowled
 """
 
 import functools
-from importlib import resources
 from typing import Any
 
 from aiohttp import web
 from msgspec import Struct
 
 from ctrlplane._schema import protocol as wire
+from ctrlplane._schema.dashboard import Dashboard, DashboardRequest
+from ctrlplane._schema.events import Event, EventsRequest
 from ctrlplane._schema.models import AgentSummary, Joined, Resource
 from ctrlplane._schema.topology import Topology, TopologyStatus
-from ctrlplane._server.http import openapi, streaming
+from ctrlplane._server.http import openapi, page_files, streaming
 from ctrlplane._server.http.routing import Routes
 from ctrlplane._server.services.services import Services
 from ctrlplane._server.services.topology_status import compare_links
@@ -21,13 +22,10 @@ from ctrlplane._server.state.keys import AgentKey
 from ctrlplane._server.state.topology_index import natural_order
 
 ROUTES = Routes()
+page_files.add_to(ROUTES)
 
 _LINKS_LISTED = 10_000
 _LINKS_DRAWN = 1500
-_PAGE_POLICY = (
-    "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; "
-    "img-src data:; frame-ancestors 'none'"
-)
 
 
 class Health(Struct):
@@ -50,30 +48,6 @@ async def health() -> Health:
     return Health("ok")
 
 
-@ROUTES.add("GET", "/", media_type="text/html", is_open=True)
-async def page() -> web.Response:
-    """The status page."""
-    return _file("index.html", "text/html")
-
-
-@ROUTES.add("GET", "/page.js", media_type="text/javascript", is_open=True)
-async def page_script() -> web.Response:
-    """Part of the status page."""
-    return _file("page.js", "text/javascript")
-
-
-@ROUTES.add("GET", "/graph.js", media_type="text/javascript", is_open=True)
-async def graph_script() -> web.Response:
-    """Part of the status page."""
-    return _file("graph.js", "text/javascript")
-
-
-@ROUTES.add("GET", "/page.css", media_type="text/css", is_open=True)
-async def page_style() -> web.Response:
-    """Part of the status page."""
-    return _file("page.css", "text/css")
-
-
 @ROUTES.add("GET", "/openapi.json", is_open=True)
 async def description() -> dict[str, Any]:
     """This document."""
@@ -89,15 +63,30 @@ async def metrics(services: Services) -> web.Response:
 
 @ROUTES.add("GET", "/v1/overview")
 async def overview(services: Services, scope: str) -> Overview:
-    """What the status page shows."""
+    """The scopes, and this scope's agents, links and counts of jobs."""
     await services.store.sync()
+    links = await compare_links(services.cache, services.reports, scope, _LINKS_DRAWN)
     members, counts = services.cache.members(scope), services.cache.jobs.counts
     return Overview(
         services.cache.scopes(),
         [services.reports.summary(members[alias]) for alias in sorted(members, key=natural_order)],
-        compare_links(services.cache, services.reports, scope, _LINKS_DRAWN),
+        links,
         {state: count for (where, state), count in counts.items() if where == scope},
     )
+
+
+@ROUTES.add("POST", "/v1/dashboard")
+async def dashboard(services: Services, body: DashboardRequest) -> Dashboard:
+    """What the status page shows. Its form may change in any release."""
+    await services.store.sync()
+    return await services.dashboards.build(body)
+
+
+@ROUTES.add("POST", "/v1/events")
+async def events(services: Services, body: EventsRequest) -> list[Event]:
+    """The latest joins, leaves, losses and link failures, oldest first."""
+    await services.store.sync()
+    return await services.history.latest(body)
 
 
 @ROUTES.add("GET", "/v1/agents")
@@ -216,7 +205,7 @@ async def apply_topology(services: Services, body: wire.TopologyRequest) -> wire
 async def topology_status(services: Services, scope: str) -> TopologyStatus:
     """The wanted links compared with the actual ones, with the reason why any are down."""
     await services.store.sync()
-    return compare_links(services.cache, services.reports, scope, _LINKS_LISTED)
+    return await compare_links(services.cache, services.reports, scope, _LINKS_LISTED)
 
 
 @ROUTES.add("POST", "/v1/order")
@@ -256,9 +245,3 @@ async def cancel_job(services: Services, body: wire.JobRequest) -> wire.FoundJob
 @functools.cache
 def _description() -> dict[str, Any]:
     return openapi.describe(ROUTES)
-
-
-def _file(name: str, media_type: str) -> web.Response:
-    text = resources.files(__package__).joinpath("page", name).read_text("utf-8")
-    headers = {"Content-Security-Policy": _PAGE_POLICY, "Cache-Control": "no-cache"}
-    return web.Response(text=text, content_type=media_type, headers=headers)

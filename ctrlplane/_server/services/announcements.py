@@ -2,7 +2,7 @@
 
 import asyncio
 import hashlib
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 import msgspec
 
@@ -29,6 +29,13 @@ class Announcements:
 
     def topics_of(self, agent: AgentKey) -> Collection[str]:
         return self._by_agent.get(agent, {})
+
+    def of_scope(self, scope: str, prefix: str) -> Iterator[tuple[str, str, bytes]]:
+        """Yield the rest of the topic, the alias and the value. Changes meanwhile are harmless."""
+        for (where, topic), entries in list(self._by_topic.items()):
+            if where == scope and topic.startswith(prefix):
+                for alias, entry in list(entries.items()):
+                    yield topic.removeprefix(prefix), alias, entry.value
 
     async def find(self, request: AnnouncementsRequest) -> FoundAnnouncements:
         topic = (request.scope, request.topic)

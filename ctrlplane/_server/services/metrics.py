@@ -11,13 +11,14 @@ from prometheus_client.registry import Collector
 from ctrlplane._schema.models import LATENCY_BOUNDS
 from ctrlplane._server.services.reports import Reports
 from ctrlplane._server.state.cache import StateCache
+from ctrlplane._server.state.history_table import HistoryTable
 
 _Samples = Mapping[tuple[str, ...], float]
 
 
 class Metrics(Collector):
-    def __init__(self, cache: StateCache, reports: Reports) -> None:
-        self._cache, self._reports = cache, reports
+    def __init__(self, cache: StateCache, reports: Reports, history: HistoryTable) -> None:
+        self._cache, self._reports, self._history = cache, reports, history
 
     def render(self) -> bytes:
         return generate_latest(self)
@@ -39,6 +40,8 @@ class Metrics(Collector):
                 up.update({(scope, str(name)): count for name, count in transports.items()})
         jobs: _Samples = {tuple(key): count for key, count in self._cache.jobs.counts.items()}
         yield _gauge("agents", "Live agents.", ["scope", "state"], agents)
+        lost = Counter[tuple[str, ...]]((agent.scope,) for agent in self._history.lost)
+        yield _gauge("agents_lost", "Lost agents that have not come back.", ["scope"], lost)
         yield _gauge("regions", "Registered regions.", ["scope"], regions)
         yield _gauge("registered_bytes", "The size of all registered regions.", ["scope"], nbytes)
         yield _gauge(

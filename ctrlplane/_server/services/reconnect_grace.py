@@ -12,6 +12,7 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import NamedTuple
 
+from ctrlplane._server.services.history import History
 from ctrlplane._server.services.watchers import WatcherRegistry
 from ctrlplane._server.state import keys
 from ctrlplane._server.state.cache import StateCache
@@ -21,6 +22,7 @@ from ctrlplane._server.store.interface import Delete, Entry, Put, Store, StoreEr
 from ctrlplane._server.store.lease_timer import LeaseTimer
 
 RECONNECT_SECONDS = 1.0
+_DROPS_AT_ONCE = 8  # so that a mass loss leaves time for requests
 
 _log = logging.getLogger("ctrlplane")
 
@@ -34,8 +36,11 @@ class _Period(NamedTuple):
 class ReconnectGracePeriods:
     """Starts and ends grace periods, and runs a timer for each one that is in the store."""
 
-    def __init__(self, store: Store, cache: StateCache, watchers: WatcherRegistry) -> None:
+    def __init__(
+        self, store: Store, cache: StateCache, watchers: WatcherRegistry, history: History
+    ) -> None:
         self._store, self._cache, self._watchers = store, cache, watchers
+        self._history, self._dropping = history, asyncio.Semaphore(_DROPS_AT_ONCE)
         self._running: dict[AgentKey, _Period] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         cache.handlers[keys.GRACE_PERIODS] = self._on_key
@@ -71,7 +76,8 @@ class ReconnectGracePeriods:
         if entry is None or self._watchers.stopping:
             return
         timer = LeaseTimer(
-            RECONNECT_SECONDS, partial(self._spawn, agent, partial(self._drop, agent))
+            RECONNECT_SECONDS,
+            partial(self._spawn, agent, partial(self._drop_in_turn, agent, entry.revision)),
         )
         self._running[agent] = _Period(entry.revision, timer, asyncio.Event())
         if (member := self._cache.member(agent)) and self._watchers.is_watching(member):
@@ -82,9 +88,14 @@ class ReconnectGracePeriods:
             period.timer.cancel()
             period.ended.set()
 
-    async def _drop(self, agent: AgentKey) -> None:
+    async def _drop_in_turn(self, agent: AgentKey, revision: int) -> None:
+        async with self._dropping:
+            await asyncio.sleep(0)  # A store's calls need not suspend.
+            await self._drop(agent, revision)
+
+    async def _drop(self, agent: AgentKey, revision: int) -> None:
         """Remove an agent whose grace period has run out, unless it is watching here again."""
-        if (period := self._running.get(agent)) is None:
+        if (period := self._running.get(agent)) is None or period.revision != revision:
             return
         try:
             if (member := self._cache.member(agent)) is None:
@@ -92,9 +103,9 @@ class ReconnectGracePeriods:
             if self._watchers.is_watching(member):
                 await self.end(member)
                 return
-            key = keys.record_key(agent)
-            expect = {key: member.revision, _key(agent): period.revision}
-            if await self._store.commit(expect, [Delete(key)]):
+            key, events = keys.record_key(agent), self._history.dropping(member)
+            expect = {key: member.revision, _key(agent): period.revision, **events.expect}
+            if await self._store.commit(expect, [Delete(key), *events.writes]):
                 await self._store.revoke(member.lease)
         finally:
             period.ended.set()

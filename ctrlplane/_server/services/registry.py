@@ -17,6 +17,7 @@ from ctrlplane._schema.limits import MAX_ANNOUNCEMENTS, MAX_REGIONS, MAX_SPECS
 from ctrlplane._schema.models import Changes, Joined, Order, Region
 from ctrlplane._schema.protocol import Caller, JoinRequest
 from ctrlplane._server.services.announcements import Announcements
+from ctrlplane._server.services.history import History
 from ctrlplane._server.services.reconnect_grace import ReconnectGracePeriods
 from ctrlplane._server.services.watchers import Watcher, WatcherRegistry
 from ctrlplane._server.state import keys
@@ -38,7 +39,8 @@ class Registry:
         self.cache = StateCache()
         self.watchers = WatcherRegistry(self.cache)
         self.announcements = Announcements(self.cache)
-        self._grace_periods = ReconnectGracePeriods(store, self.cache, self.watchers)
+        self.history = History(store, self.cache, term)
+        self._grace_periods = ReconnectGracePeriods(store, self.cache, self.watchers, self.history)
 
     async def start(self) -> None:
         await self._store.subscribe(keys.CACHED, self.cache.apply)
@@ -69,14 +71,17 @@ class Registry:
                 continue
             lease = await self._store.grant(self._term)
             value = StoredAgent(record, identity, self._term, caller.epoch, order)
+            events = self.history.joining(agent, record, identity, self._term)
+            expect = {key: current.revision if current else ABSENT, **events.expect}
             writes = [
+                *events.writes,
                 *map(DeletePrefix, _by_prefix(agent, changes)),
                 DeletePrefix(keys.prefix_of(keys.HOLDINGS, agent)),
                 Put(key, msgspec.json.encode(value), lease),
                 Delete(keys.key_of(keys.GRACE_PERIODS, *agent)),
                 *_writes(agent, changes, lease),
             ]
-            if await self._store.commit({key: current.revision if current else ABSENT}, writes):
+            if await self._store.commit(expect, writes):
                 break
             if (successor := self.cache.member(agent)) is None or successor.lease != lease:
                 await self._store.revoke(lease)
@@ -133,6 +138,12 @@ class Registry:
         return self._member(agent, identity)
 
     async def leave(self, member: Member) -> None:
+        key, current = keys.record_key(member.agent_key), self.cache.member(member.agent_key)
+        while current is not None and current.has_identity(member.identity):
+            member, events = current, self.history.leaving(current)
+            expect = {key: member.revision, **events.expect}
+            await self._store.commit(expect, [Delete(key), *events.writes])
+            current = self.cache.member(member.agent_key)
         await self._store.revoke(member.lease)
 
     async def order(self, agent: AgentKey, order: Order) -> None:

@@ -2,6 +2,7 @@
 
 Reports stay in memory. With a shared store, a replica also writes a report there for the other
 replicas: at once if its state, status or links have changed, and otherwise every _SHARE_SECONDS.
+Changed traffic goes sooner, as far as _TRAFFIC_SHARES_PER_SECOND allows in a scope of that size.
 """
 
 import time
@@ -13,7 +14,10 @@ import msgspec
 from ctrlplane._schema.counters import combine
 from ctrlplane._schema.json_values import plain_json
 from ctrlplane._schema.limits import MAX_STATUS_BYTES
-from ctrlplane._schema.models import AgentState, AgentSummary, Counters, LinkReport, Report
+from ctrlplane._schema.models import AgentState, AgentSummary, Counters, Report
+from ctrlplane._schema.reports import fitted
+from ctrlplane._server.services.history import History
+from ctrlplane._server.services.served import Served
 from ctrlplane._server.services.validation import as_rejection
 from ctrlplane._server.state import keys
 from ctrlplane._server.state.cache import Observer, StateCache
@@ -22,7 +26,7 @@ from ctrlplane._server.state.member import Member
 from ctrlplane._server.store.interface import Entry, Put, Store
 
 _SHARE_SECONDS = 15.0
-_MOST_SHARED_BYTES = 2**20
+_TRAFFIC_SHARES_PER_SECOND = 100
 _DEPARTED_REMEMBERED = 10_000
 _NO_REPORT = Report()
 
@@ -32,14 +36,18 @@ class _Latest:
     """An agent's latest report, and when and under which lease this replica last stored one."""
 
     report: Report = _NO_REPORT
+    received_at: float = 0.0
+    is_second_hand: bool = False  # It came through the store.
+    has_unshared_traffic: bool = False
     shared_at: float = 0.0
     shared_lease: int | None = None
 
 
 class Reports(Observer):
-    def __init__(self, store: Store, cache: StateCache) -> None:
+    def __init__(self, store: Store, cache: StateCache, history: History) -> None:
         self.totals: dict[str, Counters] = {}  # by transport, including agents that have left
-        self._store, self._cache = store, cache
+        self.served = Served(cache)
+        self._store, self._cache, self._history = store, cache, history
         self._latest: dict[str, _Latest] = {}  # by identity
         # These are the last counters of agents that have left. They keep an agent that loses its
         # lease and joins again from being counted twice.
@@ -52,6 +60,14 @@ class Reports(Observer):
         return (
             self._latest[member.identity].report if member.identity in self._latest else _NO_REPORT
         )
+
+    def overdue_age(self, member: Member) -> float | None:
+        """Return the age of the member's report if two later ones should have come by now."""
+        if (latest := self._latest.get(member.identity)) is None:
+            return None
+        age = time.monotonic() - latest.received_at
+        allowed = max(0.75 * member.term, 1.0) + _SHARE_SECONDS * latest.is_second_hand
+        return age if age > allowed else None
 
     def state_of(self, member: Member) -> AgentState:
         state = self.of(member).state
@@ -67,20 +83,30 @@ class Reports(Observer):
         if report.status != before.status:
             with as_rejection():
                 plain_json("the status", report.status, MAX_STATUS_BYTES)
-        if (latest := self._record(member, report)) is None or not self._store.is_shared:
+        if (latest := self._record(member, report, is_second_hand=False)) is None:
             return
-        is_due = time.monotonic() - latest.shared_at > _SHARE_SECONDS
+        seen = max((failure.serial for failure in before.failures), default=0)
+        self._history.note_failures(member, (it for it in report.failures if it.serial > seen))
+        if not self._store.is_shared:
+            return
+        latest.has_unshared_traffic |= before.traffic != report.traffic
+        spacing = _SHARE_SECONDS
+        if latest.has_unshared_traffic:
+            agents = len(self._cache.members(member.agent_key.scope))
+            spacing = min(spacing, agents / _TRAFFIC_SHARES_PER_SECOND)
         if (
-            is_due
+            time.monotonic() - latest.shared_at > spacing
             or latest.shared_lease != member.lease
             or _urgent_fields(before) != _urgent_fields(report)
         ):
             latest.shared_lease = None  # If the write fails, the next heartbeat tries again.
-            write = Put(keys.key_of(keys.REPORTS, *member.agent_key), _shared(report), member.lease)
+            value = msgspec.json.encode(fitted(msgspec.structs.replace(report, failures=[])))
+            write = Put(keys.key_of(keys.REPORTS, *member.agent_key), value, member.lease)
             if await self._store.commit(
                 {keys.record_key(member.agent_key): member.revision}, [write]
             ):
                 latest.shared_at, latest.shared_lease = time.monotonic(), member.lease
+                latest.has_unshared_traffic = False
 
     async def receive_last(self, member: Member, report: Report) -> None:
         if (latest := self._latest.get(member.identity)) is not None and report.counters:
@@ -97,9 +123,11 @@ class Reports(Observer):
     def _on_key(self, names: list[str], entry: Entry | None) -> None:
         member = self._cache.member(AgentKey(*names))
         if entry is not None and member is not None and entry.lease == member.lease:
-            self._record(member, msgspec.json.decode(entry.value, type=Report))
+            report = msgspec.json.decode(entry.value, type=Report)
+            if report.serial > self.of(member).serial:  # Otherwise this replica has written it.
+                self._record(member, report, is_second_hand=True)
 
-    def _record(self, member: Member, report: Report) -> _Latest | None:
+    def _record(self, member: Member, report: Report, *, is_second_hand: bool) -> _Latest | None:
         """Keep a report and add to the totals. Return None if the report is out of date."""
         current = self._cache.member(member.agent_key)
         if current is None or current.identity != member.identity:
@@ -112,23 +140,11 @@ class Reports(Observer):
             if now != (before := counted.get(transport, Counters())):
                 growth = combine(now, before, -1)
                 self.totals[transport] = combine(self.totals.get(transport, Counters()), growth)
-        latest.report = report
+        self.served.count(member, report.traffic.values())
+        latest.report, latest.received_at = report, time.monotonic()
+        latest.is_second_hand = is_second_hand
         return latest
 
 
 def _urgent_fields(report: Report) -> object:
     return report.state, report.status, report.links
-
-
-def _shared(report: Report) -> bytes:
-    """Encode a report for the store.
-
-    etcd limits the size of a value, so a huge report loses the reasons of its links, and if that is
-    not enough, the links themselves.
-    """
-    bare = {alias: LinkReport(link.transport) for alias, link in report.links.items()}
-    for links in (report.links, bare, {}):
-        value = msgspec.json.encode(msgspec.structs.replace(report, links=links))
-        if len(value) <= _MOST_SHARED_BYTES:
-            break
-    return value

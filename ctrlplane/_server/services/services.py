@@ -6,6 +6,7 @@ import logging
 import msgspec
 
 from ctrlplane._schema.topology import Topology
+from ctrlplane._server.services.dashboard import Dashboards
 from ctrlplane._server.services.dispatcher import Dispatcher
 from ctrlplane._server.services.jobs import Jobs
 from ctrlplane._server.services.metrics import Metrics
@@ -25,18 +26,25 @@ class Services:
         self.store = store
         self.registry = Registry(store, settings.lease)
         self.cache, self.watchers = self.registry.cache, self.registry.watchers
-        self.reports = Reports(store, self.cache)
-        self.metrics = Metrics(self.cache, self.reports)
+        self.history = self.registry.history
+        self.reports = Reports(store, self.cache, self.history)
+        self.metrics = Metrics(self.cache, self.reports, self.history.table)
+        self.dashboards = Dashboards(self.registry, self.reports)
         self.jobs = Jobs(store, self.cache, self.reports)
         self.dispatcher = Dispatcher(store, self.cache, self.jobs, settings.keep_finished)
 
     async def start(self) -> None:
         await self.registry.start()
-        self._dispatching = asyncio.create_task(self.dispatcher.run())
-        self._dispatching.add_done_callback(_log_failure)
+        self._tasks = [
+            asyncio.create_task(self.dispatcher.run(), name="commands are no longer dispatched"),
+            asyncio.create_task(self.history.run(), name="losses are no longer recorded"),
+        ]
+        for task in self._tasks:
+            task.add_done_callback(_log_failure)
 
     def stop(self) -> None:
-        self._dispatching.cancel()
+        for task in self._tasks:
+            task.cancel()
         self.registry.stop()
 
     async def apply_topology(self, scope: str, topology: Topology) -> None:
@@ -52,4 +60,4 @@ class Services:
 
 def _log_failure(task: asyncio.Task[None]) -> None:
     if not task.cancelled():
-        _log.critical("commands are no longer dispatched", exc_info=task.exception())
+        _log.critical("%s", task.get_name(), exc_info=task.exception())

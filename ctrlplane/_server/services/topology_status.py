@@ -3,11 +3,12 @@
 import difflib
 import math
 from collections import Counter
-from collections.abc import Mapping
-from typing import Literal
+from collections.abc import Iterator, Mapping
+from typing import Literal, NamedTuple
 
 from ctrlplane._schema.models import LinkReport, Report
 from ctrlplane._schema.topology import LinkStatus, RuleStatus, TopologyStatus
+from ctrlplane._server.services.pacing import paced
 from ctrlplane._server.services.reports import Reports
 from ctrlplane._server.state.cache import StateCache
 from ctrlplane._server.state.keys import AgentKey
@@ -17,25 +18,27 @@ from ctrlplane._server.state.topology_index import Pair, RuleGroup
 _UNREPORTED = LinkReport()
 
 
-def compare_links(
+async def compare_links(
     cache: StateCache, reports: Reports, scope: str, most_links: int
 ) -> TopologyStatus:
     """Return a scope's status, with up to `most_links` mismatches and as many healthy links."""
-    members, index = cache.members(scope), cache.topology_index(scope)
-    reported = {alias: reports.of(member) for alias, member in members.items()}
-    pairs: dict[Pair, Literal["topology", "agent"] | None] = {}
-    for alias, report in reported.items():
-        for other, link in report.links.items():
-            if link.transport and alias < other and other in members:
-                pairs[alias, other] = None
-    for alias in members:
-        for other in cache.declared_peers(AgentKey(scope, alias)):
-            pairs[min(alias, other), max(alias, other)] = "agent"
-    pairs.update(dict.fromkeys(index.pairs(), "topology"))
+    members = dict(cache.members(scope))
+    reported = {alias: reports.of(member) async for alias, member in paced(members.items())}
+    return summarize(cache, scope, await all_links(cache, scope, reported), most_links)
 
-    names_transports = any(rule.transport for rule in index.topology.links)
-    up, mismatches, unwanted = [], [], 0
-    for pair, wanted_by in pairs.items():
+
+class Links(NamedTuple):
+    up: list[LinkStatus]
+    mismatches: list[LinkStatus]
+    by_transport: Counter[str]  # of those that are up
+    unwanted: int
+
+
+async def all_links(cache: StateCache, scope: str, reported: Mapping[str, Report]) -> Links:
+    """Return every link that the agents in `reported` have, or should have."""
+    names_transports = any(rule.transport for rule in cache.topology_index(scope).topology.links)
+    up, mismatches, by_transport, unwanted = [], [], Counter[str](), 0
+    async for pair, wanted_by in paced(_pairs(cache, scope, reported)):
         transport = _transport(reported, *pair)
         if wanted_by is None:
             if transport is not None:
@@ -48,15 +51,36 @@ def compare_links(
             mismatches.append(LinkStatus(pair, "down", wanted_by, transport, reason))
         else:
             up.append(LinkStatus(pair, "up", wanted_by, transport, None))
+            by_transport[transport] += 1
+    return Links(up, mismatches, by_transport, unwanted)
+
+
+def summarize(cache: StateCache, scope: str, links: Links, most_links: int) -> TopologyStatus:
+    members = cache.members(scope)
     return TopologyStatus(
-        converged=not mismatches,
-        wanted=len(up) + len(mismatches) - unwanted,
-        up=len(up),
-        unwanted=unwanted,
-        by_transport=dict(Counter(str(link.transport) for link in up)),
-        rules=[_rule_status(group, members) for group in index.groups],
-        links=[*_sample(mismatches, most_links), *_sample(up, most_links)],
+        converged=not links.mismatches,
+        wanted=len(links.up) + len(links.mismatches) - links.unwanted,
+        up=len(links.up),
+        unwanted=links.unwanted,
+        by_transport=dict(links.by_transport),
+        rules=[_rule_status(group, members) for group in cache.topology_index(scope).groups],
+        links=[*sample(links.mismatches, most_links), *sample(links.up, most_links)],
     )
+
+
+def _pairs(
+    cache: StateCache, scope: str, reported: Mapping[str, Report]
+) -> Iterator[tuple[Pair, Literal["topology", "agent"] | None]]:
+    """Yield each pair once, with who wants its link. The cache may change between two pairs."""
+    index = cache.topology_index(scope)
+    for alias, report in reported.items():
+        agent = AgentKey(scope, alias)
+        planned, wanted = index.neighbours(alias), cache.related(agent)
+        declared = set(cache.declared_peers(agent))
+        for other in wanted.union(report.links):
+            if alias < other if other in reported else other in declared:
+                pair = (alias, other) if alias < other else (other, alias)
+                yield pair, "topology" if other in planned else "agent" if other in wanted else None
 
 
 def _transport(reported: Mapping[str, Report], one: str, other: str) -> str | None:
@@ -120,6 +144,6 @@ def _explain_no_match(labels: Mapping[str, str], members: Mapping[str, Member]) 
     return f"no agent has the labels {' '.join(wanted)}"
 
 
-def _sample(links: list[LinkStatus], most: int) -> list[LinkStatus]:
+def sample(links: list[LinkStatus], most: int) -> list[LinkStatus]:
     chosen = links[:: math.ceil(len(links) / most)] if len(links) > most else links
     return sorted(chosen, key=lambda link: link.agents)

@@ -8,16 +8,20 @@ fleet/reports/SCOPE/ALIAS       Report; only in a store that replicas share
 regions/SCOPE/ALIAS/NAME        Region
 fleet/topologies/SCOPE          Topology
 fleet/jobs/SCOPE/ID             StoredJob
+fleet/runs/SCOPE/ALIAS          StoredRun; it has no lease
+fleet/past-runs/SCOPE/ID        the list of Events of one run that has ended
+fleet/link-failures/SCOPE/ID    a list of one Event
 
-A key with an ALIAS is attached to that agent's lease, and is deleted when the lease ends. Existing
-stores hold these prefixes and field names, so they must not change.
+Any other key with an ALIAS is attached to that agent's lease, and is deleted when the lease ends.
+Existing stores hold these prefixes and field names, so they must not change.
 """
 
 from typing import Any, NamedTuple
 
 from msgspec import Struct
 
-from ctrlplane._schema.models import AgentRecord, Order
+from ctrlplane._schema.events import Event
+from ctrlplane._schema.models import AgentRecord, Host, Order
 from ctrlplane._schema.protocol import JobState
 
 CACHED = "fleet/"  # The server caches these keys in memory. There are too many regions for that.
@@ -29,6 +33,9 @@ GRACE_PERIODS = f"{CACHED}graces/"
 REPORTS = f"{CACHED}reports/"
 TOPOLOGIES = f"{CACHED}topologies/"
 JOBS = f"{CACHED}jobs/"
+RUNS = f"{CACHED}runs/"
+PAST_RUNS = f"{CACHED}past-runs/"
+LINK_FAILURES = f"{CACHED}link-failures/"
 REGIONS = "regions/"
 
 
@@ -48,6 +55,21 @@ class StoredAgent(Struct, frozen=True):
     term: float  # the length of its lease, in seconds
     epoch: int = 0  # the caller's epoch when it joined
     order: Order | None = None
+
+
+class StoredRun(Struct, frozen=True):
+    """The latest run of an alias, for as long as it is live or is shown as lost."""
+
+    identity: str
+    term: float
+    host: Host
+    labels: dict[str, str]
+    joined: Event
+    lost: Event | None = None
+
+    @property
+    def events(self) -> list[Event]:
+        return [self.joined] if self.lost is None else [self.joined, self.lost]
 
 
 class StoredJob(Struct, frozen=True, omit_defaults=True):

@@ -1,16 +1,13 @@
 // Draws the mesh. Agents sit on a circle in a fixed order, and each link is a curve between two.
 
-const RADIUS = 350;
-const LABEL_SPACING = 22;
-const LONGEST_LABEL = 13;
-const TRANSPORTS = ["local", "rdma", "tcp"];
+import { shape } from "./dom.js";
+import { shortNames } from "./names.js";
 
-function shape(name, attributes, ...children) {
-  const element = document.createElementNS("http://www.w3.org/2000/svg", name);
-  for (const [key, value] of Object.entries(attributes)) element.setAttribute(key, value);
-  element.append(...children);
-  return element;
-}
+const RADIUS = 350;
+const LABEL_SPACING = 28;
+const LABEL_WIDTH = 220;
+const LONGEST_LABEL = 20; // A longer one is squeezed.
+const TRANSPORTS = ["local", "rdma", "tcp"];
 
 function point(angle, radius) {
   return [radius * Math.cos(angle), radius * Math.sin(angle)];
@@ -24,13 +21,11 @@ function chord(from, to) {
   return `M${x1} ${y1}Q${(x1 + x2) * pull} ${(y1 + y2) * pull} ${x2} ${y2}`;
 }
 
-function drawLinks(links, angles, { chosen, matches }) {
-  const inFocus = ({ agents }) => (chosen ? agents.includes(chosen) : agents.some(matches));
-  const shown = links.filter(inFocus);
+function drawLinks(links, angles) {
   const counts = { up: 0, down: 0, unwanted: 0 };
-  for (const link of shown) counts[link.state]++;
+  for (const link of links) counts[link.state]++;
   // Links that are not up are drawn last, so that they lie on top.
-  return shown
+  return links
     .toSorted((a, b) => (a.state !== "up") - (b.state !== "up"))
     .map(({ agents, state, transport, reason }) => {
       const density = Math.sqrt(counts[state]);
@@ -48,15 +43,14 @@ function drawLinks(links, angles, { chosen, matches }) {
     });
 }
 
-// Picks as many labels as fit. The selected agent goes first, then those with most broken links.
-function pickLabels(aliases, broken, { chosen, matches }) {
+// Picks as many labels as fit, in the order of their ranks.
+function pickLabels(aliases, rank, isEligible) {
   const gap = Math.ceil((LABEL_SPACING * aliases.length) / (2 * Math.PI * RADIUS));
-  const rank = (alias) => (alias === chosen ? Infinity : (broken.get(alias) ?? 0));
   const taken = new Set();
   const picked = new Set();
   const byRank = [...aliases.entries()].sort((a, b) => rank(b[1]) - rank(a[1]));
   for (const [index, alias] of byRank) {
-    if (taken.has(index) || !(matches(alias) || alias === chosen)) continue;
+    if (taken.has(index) || !isEligible(alias)) continue;
     picked.add(alias);
     for (let step = 1 - gap; step < gap; step++) {
       taken.add((index + step + aliases.length) % aliases.length);
@@ -65,49 +59,55 @@ function pickLabels(aliases, broken, { chosen, matches }) {
   return picked;
 }
 
-function drawLabel(alias, angle, kind) {
-  const characters = [...alias];
-  const text =
-    characters.length > LONGEST_LABEL
-      ? [...characters.slice(0, 5), "…", ...characters.slice(6 - LONGEST_LABEL)].join("")
-      : alias;
+function drawLabel(alias, text, angle, kind) {
   const isLeft = Math.cos(angle) < -1e-9;
   const [x, y] = point(angle, RADIUS + 18);
   const turn = (angle * 180) / Math.PI + (isLeft ? 180 : 0);
-  const transform = `translate(${x} ${y}) rotate(${turn})`;
-  return shape("text", { transform, class: kind, "text-anchor": isLeft ? "end" : "start" }, text);
+  const attributes = {
+    transform: `translate(${x} ${y}) rotate(${turn})`,
+    class: kind,
+    "text-anchor": isLeft ? "end" : "start",
+    "data-key": alias,
+    "data-alias": alias,
+  };
+  const squeezed = text.length > LONGEST_LABEL ? { textLength: LABEL_WIDTH, lengthAdjust: "spacingAndGlyphs" } : {};
+  return shape("text", { ...attributes, ...squeezed }, text);
 }
 
-/** `focus` has `chosen`, an alias or null; `matches(alias)`; and `choose(alias)`. */
-export function drawGraph(svg, agents, links, focus) {
-  const states = new Map(agents.map((agent) => [agent.alias, agent.state]));
+/** Each of `agents` has an alias, a state and whether it passes the filter. `chosen` may be null. */
+export function drawGraph(agents, links, chosen) {
+  const states = new Map(agents.map(([alias, state]) => [alias, state]));
+  const hidden = new Set(agents.filter(([, , matches]) => !matches).map(([alias]) => alias));
   const aliases = [...new Set([...states.keys(), ...links.flatMap((link) => link.agents)])];
   const angles = new Map(
     aliases.map((alias, index) => [alias, 2 * Math.PI * (index / aliases.length - 0.25)]),
   );
+  const isAbsent = (alias) => [undefined, "lost", "missing"].includes(states.get(alias));
   const broken = new Map();
   for (const alias of links.flatMap((link) => (link.state === "down" ? link.agents : []))) {
     broken.set(alias, (broken.get(alias) ?? 0) + 1);
   }
   // One dead agent breaks a link of every other agent, and only the dead one should stand out.
   const worst = Math.max(0, ...broken.values());
-  const isLikelyCause = (alias) => (broken.get(alias) ?? 0) > worst / 10;
-  const labelled = pickLabels(aliases, broken, focus);
+  const isLikelyCause = (alias) => isAbsent(alias) || (broken.get(alias) ?? 0) > worst / 10;
+  // The selected agent gets a label first, then the absent ones, then those with most broken links.
+  const rank = (alias) => (alias === chosen ? worst + 2 : isAbsent(alias) ? worst + 1 : (broken.get(alias) ?? 0));
+  const labelled = pickLabels(aliases, rank, (alias) => !hidden.has(alias) || alias === chosen);
+  const names = shortNames(aliases);
   const size = Math.min(10, Math.max(2, (2.6 * RADIUS) / aliases.length));
 
   const nodes = aliases.map((alias) => {
-    const state = states.get(alias);
-    const kind = !state ? "absent" : isLikelyCause(alias) ? "broken" : state === "running" ? "" : "leaving";
+    const healthy = states.get(alias) === "running" ? "" : "leaving";
+    const kind = isAbsent(alias) ? "absent" : isLikelyCause(alias) ? "broken" : healthy;
     const [cx, cy] = point(angles.get(alias), RADIUS);
-    const r = kind || alias === focus.chosen ? Math.max(size, 6) : size;
-    const classes = focus.matches(alias) ? kind : `${kind} dim`;
-    const node = shape("circle", { cx, cy, r, class: classes }, shape("title", {}, alias));
-    node.addEventListener("click", () => focus.choose(alias));
-    return node;
+    const r = kind || alias === chosen ? Math.max(size, 6) : size;
+    const classes = hidden.has(alias) ? `${kind} dim` : kind;
+    const attributes = { cx, cy, r, class: classes, "data-key": alias, "data-alias": alias };
+    return shape("circle", attributes, shape("title", {}, alias));
   });
   const labels = [...labelled].map((alias) => {
-    const kind = alias === focus.chosen ? "chosen" : isLikelyCause(alias) ? "broken" : "";
-    return drawLabel(alias, angles.get(alias), kind);
+    const kind = alias === chosen ? "chosen" : isLikelyCause(alias) ? "broken" : "";
+    return drawLabel(alias, names.get(alias), angles.get(alias), kind);
   });
-  svg.replaceChildren(...drawLinks(links, angles, focus), ...nodes, ...labels);
+  return [drawLinks(links, angles), nodes, labels].map((layer) => shape("g", {}, layer));
 }

@@ -1,231 +1,191 @@
-// The status page. Agents supply what it shows, so every value is inserted as text and not HTML.
+// Keeps the status page up to date, and handles what the reader does.
 
+import { TokenNeeded, call, setToken } from "./api.js";
+import { detail } from "./detail.js";
+import { byId, element, update } from "./dom.js";
+import { age, count } from "./format.js";
 import { drawGraph } from "./graph.js";
+import * as sections from "./sections.js";
 
 const REFRESH_MS = 1500;
-const MOST_ROWS = 1000;
-
-const byId = (id) => document.getElementById(id);
-const view = {
-  scope: new URLSearchParams(location.search).get("scope"),
-  chosen: null,
-  overview: null,
-  resource: null,
+const TYPING_MS = 120;
+const STALE_MS = 5000;
+const LONGEST_CLICK_MS = 3000;
+const MOST_ROWS = 100_000;
+const FEW_REGIONS = 1000;
+const SECTIONS = {
+  lost: sections.lost,
+  "down-links": sections.downLinks,
+  events: sections.events,
+  agents: sections.agents,
+  links: sections.links,
+  errors: sections.errors,
+  weights: sections.weights,
+  jobs: sections.jobs,
+  rules: sections.rules,
 };
+
+const view = {
+  scope: new URLSearchParams(location.search).get("scope") || null,
+  chosen: null,
+  search: "", // within the selected agent
+  linksBy: "latency",
+  rows: {}, // how many rows each table may have, where the reader has asked for more
+  detailRows: {},
+  regions: null, // of the selected agent
+  data: null, // the latest response, which is always of `scope`
+  scopes: [],
+};
+let receivedAt = 0;
+let tookMs = 0;
+let failure = "";
+let pressedAt = -Infinity;
 let timer;
-let latestRefresh = 0;
-
-function element(name, className, ...children) {
-  const node = document.createElement(name);
-  if (className) node.className = className;
-  node.append(...children);
-  return node;
-}
-
-function table(headings, rows) {
-  const row = (tag, cells) => element("tr", "", ...cells.map((cell) => element(tag, "", cell)));
-  const body = rows.slice(0, MOST_ROWS).map((cells) => row("td", cells));
-  const box = element("div", "scroll", element("table", "", row("th", headings), ...body));
-  if (rows.length > MOST_ROWS) box.append(note(`${MOST_ROWS} of ${rows.length} are shown.`));
-  return box;
-}
-
-const heading = (text) => element("h2", "", text);
-const note = (text) => element("p", "muted", text);
-const sum = (numbers) => numbers.reduce((a, b) => a + b, 0);
-const count = (number) => number.toLocaleString("en");
-const labelsText = (labels) =>
-  Object.entries(labels)
-    .map(([name, value]) => `${name}=${value}`)
-    .join(" ");
-
-function bytes(number) {
-  const power = Math.min(Math.floor(Math.log2(Math.max(number, 1)) / 10), 5);
-  const unit = ["B", "KiB", "MiB", "GiB", "TiB", "PiB"][power];
-  return `${Number((number / 1024 ** power).toFixed(1))}\u00a0${unit}`;
-}
-
-function aliasButton(alias) {
-  const button = element("button", "", alias);
-  button.addEventListener("click", () => choose(alias));
-  return button;
-}
-
-// Replaces the content of a section if it has changed, and keeps its scroll position.
-function fill(id, ...children) {
-  const section = byId(id);
-  if (element("div", "", ...children).textContent === section.textContent) return;
-  const offsets = [...section.querySelectorAll(".scroll")].map((box) => box.scrollTop);
-  section.replaceChildren(...children);
-  section.querySelectorAll(".scroll").forEach((box, i) => (box.scrollTop = offsets[i] ?? 0));
-}
-
-function showAgents(agents) {
-  const rows = agents.map((agent) => {
-    const counters = Object.values(agent.counters);
-    return [
-      aliasButton(agent.alias),
-      agent.state,
-      `${agent.host.name} (${agent.host.address})`,
-      labelsText(agent.labels),
-      agent.nics.map((nic) => nic.name + (nic.health === "AVAILABLE" ? "" : " (down)")).join(", "),
-      `${count(agent.load.regions)} (${bytes(agent.load.registered_bytes)})`,
-      bytes(sum(counters.map((each) => each.bytes_read + each.bytes_written))),
-      count(sum(counters.flatMap((each) => Object.values(each.errors)))),
-      agent.load.cpu_cores.toFixed(2),
-      Object.keys(agent.status).length ? JSON.stringify(agent.status).slice(0, 200) : "",
-    ];
-  });
-  const headings = ["Alias", "State", "Host", "Labels", "NICs", "Regions", "Moved", "Errors"];
-  const content = rows.length ? table([...headings, "Cores", "Status"], rows) : note("None.");
-  fill("agents", heading("Agents"), content);
-}
-
-function showDownLinks(links) {
-  const rows = links
-    .filter((link) => link.state === "down")
-    .map((link) => [...link.agents.map(aliasButton), link.reason]);
-  const content = rows.length ? table(["Agent", "Peer", "Why"], rows) : note("None.");
-  fill("down-links", heading("Links that are down"), content);
-}
-
-function showRules(rules) {
-  const rows = rules.map(({ rule, selected, selected_to, problem }) => [
-    rule.kind,
-    `${labelsText(rule.select ?? {}) || "everyone"} (${selected})`,
-    rule.to ? `${labelsText(rule.to)} (${selected_to})` : "",
-    rule.transport ?? "any",
-    problem ?? "",
-  ]);
-  const content = rows.length
-    ? table(["Kind", "Select", "To", "Transport", "Note"], rows)
-    : note("None is declared; see `ctrlplane topology apply`.");
-  fill("rules", heading("Topology"), content);
-}
-
-function showDetail(resource) {
-  byId("detail").hidden = !view.chosen;
-  if (!resource || resource.alias !== view.chosen) {
-    fill("detail", heading(view.chosen ?? ""), note("No agent holds this alias."));
-    return;
-  }
-  const { cpus, memory_bytes, gpus } = resource.capabilities;
-  const ports = resource.nics.flatMap((nic) =>
-    nic.ports.map((port) => [
-      `${nic.name}:${port.port}`,
-      port.link_type,
-      nic.reason ?? port.state,
-      String(port.mtu ?? ""),
-      port.gid ?? "",
-    ]),
-  );
-  const regions = Object.values(resource.regions).map((region) => [
-    region.name,
-    region.dtype ?? "bytes",
-    region.shape?.join(" × ") ?? "",
-    bytes(region.nbytes),
-    region.access,
-  ]);
-  fill(
-    "detail",
-    heading(resource.alias),
-    note([`${cpus} CPUs`, bytes(memory_bytes), ...gpus, resource.transports.join(", ")].join(" · ")),
-    table(["NIC", "Link", "State", "MTU", "GID"], ports),
-    regions.length ? table(["Region", "Dtype", "Shape", "Size", "Access"], regions) : note("No regions."),
-  );
-}
-
-function showHeader({ scopes, agents, topology, jobs }) {
-  const names = [...new Set([view.scope, ...scopes])].sort();
-  fill("scope", ...names.map((name) => new Option(name, name)));
-  byId("scope").value = view.scope;
-  const parts = [
-    `${count(agents.length)} agent${agents.length === 1 ? "" : "s"}`,
-    `${count(topology.up)} of ${count(topology.wanted)} links up`,
-    ...["pending", "running", "failed"]
-      .filter((state) => jobs[state])
-      .map((state) => `${count(jobs[state])} ${state}`),
-  ];
-  byId("summary").textContent = parts.join(" · ");
-  const total = topology.wanted + topology.unwanted;
-  byId("sampled").textContent =
-    topology.links.length < total
-      ? `An even sample of ${count(topology.links.length)} of the ${count(total)} links is drawn.`
-      : "";
-}
+let request = new AbortController();
 
 function show() {
-  if (!view.overview) return;
-  const { agents, topology } = view.overview;
-  const wanted = byId("filter").value.trim().toLowerCase();
-  const matching = agents.filter(({ alias, host, labels }) =>
-    `${alias} ${host.name} ${host.address} ${labelsText(labels)}`.toLowerCase().includes(wanted),
-  );
-  const aliases = new Set(matching.map((agent) => agent.alias));
-  const matches = (alias) => !wanted || aliases.has(alias);
-  const inFocus = (link) => (view.chosen ? link.agents.includes(view.chosen) : link.agents.some(matches));
-  document.querySelector("main").hidden = false;
-  showHeader(view.overview);
-  drawGraph(byId("graph"), agents, topology.links, { chosen: view.chosen, matches, choose });
-  showDetail(view.resource);
-  showDownLinks(topology.links.filter(inFocus));
-  showRules(topology.rules);
-  showAgents(matching);
+  const { data, chosen } = view;
+  const names = [...new Set([view.scope, ...view.scopes])].filter(Boolean).sort();
+  update(byId("scope"), names.map((name) => element("option", { value: name, "data-key": name }, name)));
+  if (byId("scope").value !== view.scope) byId("scope").value = view.scope;
+  showAge();
+  document.querySelector("main").hidden = !data;
+  document.title = [data?.counts.lost && `${data.counts.lost} lost`, view.scope, "meshrdma"].filter(Boolean).join(" · ");
+  if (!data) {
+    for (const id of ["summary", "graph", "detail-body", ...Object.keys(SECTIONS)]) byId(id).replaceChildren();
+    return;
+  }
+  update(byId("summary"), sections.summary(data));
+  // Nothing may move between the press and the release of a click.
+  if (performance.now() - pressedAt < LONGEST_CLICK_MS) return;
+  for (const [id, build] of Object.entries(SECTIONS)) update(byId(id), build(data, view));
+  const drawn = data.topology.links;
+  update(byId("graph"), drawGraph(data.nodes, drawn, chosen));
+  const sampled = `An even sample of ${count(drawn.length)} of the ${count(data.links_in_focus)} links is drawn.`;
+  update(byId("sampled"), drawn.length < data.links_in_focus && sampled);
+  byId("detail").hidden = !chosen;
+  if (chosen && data.detail?.alias === chosen) update(byId("detail-body"), detail(data, view));
 }
 
-async function getJson(path, query) {
-  const token = sessionStorage.getItem("token");
-  const utf8 = token && String.fromCharCode(...new TextEncoder().encode(token));
-  const response = await fetch(`${path}?${new URLSearchParams(query)}`, {
-    headers: token ? { Authorization: `Bearer ${utf8}` } : {},
-    signal: AbortSignal.timeout(10_000),
-  });
-  byId("login").hidden = response.status !== 401;
-  const body = await response.json();
-  if (!response.ok) throw new Error(body.message);
-  return body;
+// This also runs on a timer, since a server that hangs gives no error for a long time.
+function showAge() {
+  const elapsed = Date.now() - receivedAt;
+  const isStale = Boolean(view.data) && (failure !== "" || elapsed > STALE_MS + 3 * tookMs);
+  const cause = failure ? `The control plane: ${failure}` : "The control plane has not answered yet.";
+  const text = isStale ? `This is out of date: it is ${age(elapsed / 1000)} old. ${cause}` : failure && cause;
+  document.body.classList.toggle("stale", isStale);
+  byId("error").hidden = !text;
+  update(byId("error"), text);
+}
+
+async function fetchDashboard(signal) {
+  const body = { filter: byId("filter").value.toWellFormed(), alias: view.chosen, links_by: view.linksBy, rows: view.rows };
+  const of = (scope) => call("v1/dashboard", { ...body, scope }, signal);
+  const data = await of(view.scope ?? "default");
+  const choices = data.scopes.slice(0, data.active_scopes || Infinity);
+  return view.scope === null && choices.length && !choices.includes(data.scope) ? of(choices[0]) : data;
+}
+
+// An agent may have a million regions, so a long list is fetched again only if its totals change.
+async function fetchRegions({ scope, detail: agent }, signal) {
+  if (!agent?.summary) return null;
+  const { regions, registered_bytes } = agent.summary.load;
+  const totals = `${regions} ${registered_bytes}`;
+  if (regions > FEW_REGIONS && view.regions?.totals === totals) return view.regions;
+  const { resource } = await call(`v1/resource?${new URLSearchParams({ scope, alias: agent.alias })}`, null, signal);
+  return { totals, byName: resource?.regions };
+}
+
+function refreshIn(delay) {
+  clearTimeout(timer);
+  request.abort();
+  if (byId("login").hidden) timer = setTimeout(refresh, delay);
 }
 
 async function refresh() {
-  clearTimeout(timer);
-  const serial = ++latestRefresh;
-  let message = "";
+  const { signal } = (request = new AbortController());
+  const startedAt = Date.now();
   try {
-    let scope = view.scope ?? "default";
-    let overview = await getJson("v1/overview", { scope });
-    if (view.scope === null && overview.scopes.length && !overview.scopes.includes(scope)) {
-      scope = overview.scopes[0];
-      overview = await getJson("v1/overview", { scope });
-    }
-    const found = view.chosen && (await getJson("v1/resource", { scope, alias: view.chosen }));
-    if (serial !== latestRefresh) return;
-    Object.assign(view, { scope, overview, resource: found?.resource });
-    show();
+    const data = await fetchDashboard(signal);
+    const regions = await fetchRegions(data, signal);
+    if (signal.aborted) return;
+    // While no scope has anything, the page goes on looking for one.
+    const scope = view.scope ?? (data.scopes.length ? data.scope : null);
+    Object.assign(view, { data, regions, scope, scopes: [data.scope, ...data.scopes] });
+    [receivedAt, tookMs, failure] = [Date.now(), Date.now() - startedAt, ""];
   } catch (error) {
-    message = view.overview ? `This is out of date. The control plane: ${error.message}` : error.message;
+    if (signal.aborted) return;
+    if (error instanceof TokenNeeded) return askForToken(error.message);
+    failure = error.message;
   }
-  if (serial !== latestRefresh) return;
-  byId("error").textContent = message;
-  byId("error").hidden = !message;
-  if (!document.hidden) timer = setTimeout(refresh, REFRESH_MS);
+  // A large fleet takes the server longer, so it is asked less often.
+  if (!document.hidden) refreshIn(Math.max(REFRESH_MS, Math.min(2 * tookMs, 10_000)));
+  show();
+}
+
+function askForToken(refusal) {
+  Object.assign(view, { data: null, scopes: [] });
+  failure = "";
+  show();
+  byId("refusal").textContent = refusal;
+  byId("login").hidden = false;
+  byId("token").value = "";
+  byId("token").focus();
 }
 
 function choose(alias) {
-  view.chosen = view.chosen === alias ? null : alias;
-  byId("mesh").scrollIntoView({ block: "nearest" });
-  refresh();
+  Object.assign(view, { chosen: alias, regions: null, search: "", detailRows: {} });
+  byId("search").value = "";
+  byId("detail-name").textContent = alias;
+  byId("detail-body").replaceChildren();
+  show();
+  if (alias) byId("detail").scrollIntoView({ block: "center" });
 }
 
-byId("filter").addEventListener("input", show);
+function onClick(event) {
+  pressedAt = -Infinity;
+  const target = event.target.closest("[data-alias], [data-action]");
+  if (!target) return;
+  event.preventDefault();
+  const { alias, action, name, shown } = target.dataset;
+  // A drag that selects part of an alias also ends in a click.
+  const selection = getSelection();
+  if (alias && event.detail && !selection.isCollapsed && target.contains(selection.anchorNode)) return;
+  if (action === "more") {
+    (target.closest("#detail") ? view.detailRows : view.rows)[name] = Math.min(5 * shown, MOST_ROWS);
+  } else if (action === "rank") view.linksBy = name;
+  else choose(action === "close" || alias === view.chosen ? null : alias);
+  refreshIn(0);
+}
+
+const main = document.querySelector("main");
+main.addEventListener("click", onClick);
+main.addEventListener("keydown", (event) => {
+  if (event.target.matches(".alias") && ["Enter", " "].includes(event.key)) onClick(event);
+});
+main.addEventListener("pointerdown", () => (pressedAt = performance.now()));
+for (const type of ["pointerup", "pointercancel"]) addEventListener(type, () => (pressedAt = -Infinity));
+byId("filter").addEventListener("input", () => refreshIn(TYPING_MS));
+byId("search").addEventListener("input", ({ target }) => {
+  view.search = target.value;
+  show();
+});
 byId("scope").addEventListener("change", ({ target }) => {
-  Object.assign(view, { scope: target.value, chosen: null });
+  Object.assign(view, { scope: target.value, data: null, rows: {} });
   history.replaceState(null, "", `?${new URLSearchParams({ scope: view.scope })}`);
-  refresh();
+  choose(null);
+  refreshIn(0);
 });
 byId("login").addEventListener("submit", (event) => {
   event.preventDefault();
-  sessionStorage.setItem("token", byId("token").value.trim());
-  refresh();
+  try {
+    setToken(byId("token").value.trim());
+  } catch (error) {
+    return askForToken(error.message);
+  }
+  byId("login").hidden = true;
+  refreshIn(0);
 });
-document.addEventListener("visibilitychange", refresh);
+document.addEventListener("visibilitychange", () => document.hidden || refreshIn(0));
+setInterval(showAge, 500);
 refresh();

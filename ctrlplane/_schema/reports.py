@@ -1,0 +1,37 @@
+"""Keeps an agent's report small enough for a reverse proxy and for etcd."""
+
+import itertools
+from typing import TypeVar
+
+import msgspec
+
+from ctrlplane._schema.models import LinkReport, Report
+
+V = TypeVar("V")
+
+# By default nginx refuses a body of over 1 MiB, and etcd a value of over 1.5 MiB.
+MOST_REPORT_BYTES = 1000 * 2**10
+
+
+def fitted(report: Report) -> Report:
+    """Return the report, without as much of its detail as it takes to fit.
+
+    The reasons why links are down go first, then traffic and failures, and the links last.
+    """
+    while len(msgspec.json.encode(report)) > MOST_REPORT_BYTES:
+        links, traffic, failures = report.links, report.traffic, report.failures
+        if any(link.reason for link in links.values()):
+            links = {alias: LinkReport(link.transport) for alias, link in links.items()}
+        elif traffic or failures:
+            busiest = sorted(traffic.items(), key=lambda it: it[1].recent is None)
+            traffic, failures = _first_half(dict(busiest)), failures[: len(failures) // 2]
+        elif links:
+            links = _first_half(links)
+        else:
+            break
+        report = msgspec.structs.replace(report, links=links, traffic=traffic, failures=failures)
+    return report
+
+
+def _first_half(table: dict[str, V]) -> dict[str, V]:
+    return dict(itertools.islice(table.items(), len(table) // 2))
