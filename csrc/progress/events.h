@@ -7,12 +7,12 @@
 #include "base/system.h"
 
 enum mesh_event_kind {
-    MESH_EVENT_MESSAGE,   /* The agent at the other end of a link sent the payload. */
+    MESH_EVENT_MESSAGE, /* The agent at the other end of a link sent the payload. */
     /* A link's lanes are closed. The payload says why, and the detail whether the peer chose it. */
     MESH_EVENT_LINK_DOWN,
-    MESH_EVENT_RELEASED,  /* The other end of a link has stopped using our region `detail`. */
-    MESH_EVENT_REVOKED,   /* A peer's region `detail` is gone. */
-    MESH_EVENT_PARKED,    /* Transfers with a peer are waiting for a link. */
+    MESH_EVENT_RELEASED, /* The other end of a link has stopped using our region `detail`. */
+    MESH_EVENT_REVOKED,  /* A peer's region `detail` is gone. */
+    MESH_EVENT_PARKED,   /* Transfers with a peer are waiting for a link. */
     /* Active messages of kind `detail` are being refused. The payload is the alias of one
      * sender. */
     MESH_EVENT_INBOX_FULL,

@@ -193,7 +193,7 @@ class LinkReport(Struct, frozen=True, omit_defaults=True, gc=False):
     reason: Annotated[str, Meta(max_length=MAX_REASON_LENGTH)] | None = None
 
 
-class Recent(Struct, frozen=True, array_like=True, gc=False):
+class Recent(Struct, frozen=True, gc=False):
     """The transfers with one peer that have succeeded in the last few seconds."""
 
     read_rate: Amount  # in bytes a second

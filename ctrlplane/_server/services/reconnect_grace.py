@@ -22,7 +22,7 @@ from ctrlplane._server.store.interface import Delete, Entry, Put, Store, StoreEr
 from ctrlplane._server.store.lease_timer import LeaseTimer
 
 RECONNECT_SECONDS = 1.0
-_DROPS_AT_ONCE = 8  # so that a mass loss leaves time for requests
+_STARTS_PER_TURN = 4  # of the event loop, so that a mass loss leaves time for requests
 
 _log = logging.getLogger("ctrlplane")
 
@@ -40,18 +40,19 @@ class ReconnectGracePeriods:
         self, store: Store, cache: StateCache, watchers: WatcherRegistry, history: History
     ) -> None:
         self._store, self._cache, self._watchers = store, cache, watchers
-        self._history, self._dropping = history, asyncio.Semaphore(_DROPS_AT_ONCE)
+        self._history, self._gate = history, asyncio.Semaphore(_STARTS_PER_TURN)
+        self._unwritten: dict[AgentKey, Member] = {}  # periods that wait at the gate
         self._running: dict[AgentKey, _Period] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         cache.handlers[keys.GRACE_PERIODS] = self._on_key
 
     def begin(self, member: Member) -> None:
-        if member.agent_key not in self._running:
-            expect = {keys.record_key(member.agent_key): member.revision}
-            write = Put(_key(member.agent_key), b"", member.lease)
-            self._spawn(member.agent_key, partial(self._store.commit, expect, [write]))
+        if (agent := member.agent_key) not in self._running:
+            self._unwritten[agent] = member
+            self._spawn(agent, partial(self._write, agent))
 
     async def end(self, member: Member) -> None:
+        self._unwritten.pop(member.agent_key, None)
         if member.agent_key in self._running:
             await self._store.commit({}, [Delete(_key(member.agent_key))])
 
@@ -60,6 +61,7 @@ class ReconnectGracePeriods:
 
         Return False at once if it is not in a grace period.
         """
+        await self._write(member.agent_key)
         if (period := self._running.get(member.agent_key)) is None:
             return False
         return await period.ended.wait()
@@ -77,7 +79,7 @@ class ReconnectGracePeriods:
             return
         timer = LeaseTimer(
             RECONNECT_SECONDS,
-            partial(self._spawn, agent, partial(self._drop_in_turn, agent, entry.revision)),
+            partial(self._spawn, agent, partial(self._drop, agent, entry.revision)),
         )
         self._running[agent] = _Period(entry.revision, timer, asyncio.Event())
         if (member := self._cache.member(agent)) and self._watchers.is_watching(member):
@@ -88,10 +90,10 @@ class ReconnectGracePeriods:
             period.timer.cancel()
             period.ended.set()
 
-    async def _drop_in_turn(self, agent: AgentKey, revision: int) -> None:
-        async with self._dropping:
-            await asyncio.sleep(0)  # A store's calls need not suspend.
-            await self._drop(agent, revision)
+    async def _write(self, agent: AgentKey) -> None:
+        if (member := self._unwritten.pop(agent, None)) is not None:
+            expect = {keys.record_key(agent): member.revision}
+            await self._store.commit(expect, [Put(_key(agent), b"", member.lease)])
 
     async def _drop(self, agent: AgentKey, revision: int) -> None:
         """Remove an agent whose grace period has run out, unless it is watching here again."""
@@ -112,6 +114,8 @@ class ReconnectGracePeriods:
 
     def _spawn(self, agent: AgentKey, work: Callable[[], Awaitable[object]]) -> None:
         async def run() -> None:
+            async with self._gate:
+                await asyncio.sleep(0)
             try:
                 await work()
             except StoreError as error:

@@ -74,10 +74,10 @@ class Registry:
             events = self.history.joining(agent, record, identity, self._term)
             expect = {key: current.revision if current else ABSENT, **events.expect}
             writes = [
-                *events.writes,
                 *map(DeletePrefix, _by_prefix(agent, changes)),
                 DeletePrefix(keys.prefix_of(keys.HOLDINGS, agent)),
                 Put(key, msgspec.json.encode(value), lease),
+                *events.writes,
                 Delete(keys.key_of(keys.GRACE_PERIODS, *agent)),
                 *_writes(agent, changes, lease),
             ]

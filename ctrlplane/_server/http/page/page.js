@@ -47,7 +47,7 @@ function show() {
   const { data, chosen } = view;
   const names = [...new Set([view.scope, ...view.scopes])].filter(Boolean).sort();
   update(byId("scope"), names.map((name) => element("option", { value: name, "data-key": name }, name)));
-  if (byId("scope").value !== view.scope) byId("scope").value = view.scope;
+  if (view.scope && byId("scope").value !== view.scope) byId("scope").value = view.scope;
   showAge();
   document.querySelector("main").hidden = !data;
   document.title = [data?.counts.lost && `${data.counts.lost} lost`, view.scope, "meshrdma"].filter(Boolean).join(" · ");
