@@ -109,10 +109,11 @@ void mesh_link_close(struct mesh_link *link)
             pthread_mutex_lock(&peer->lock);
             mesh_remotes_drop_rkeys(peer);
             mesh_outbox_close(link);
+            /* A peer that has sent no heartbeat never finished setting the link up. */
+            bool is_fault = link->clocks.is_known && !atomic_load(&link->heard_goodbye);
             pthread_mutex_unlock(&peer->lock);
-            mesh_events_post(&peer->context->events, MESH_EVENT_LINK_DOWN, link->id,
-                             atomic_load(&link->heard_goodbye), link->error.message,
-                             strlen(link->error.message));
+            mesh_events_post(&peer->context->events, MESH_EVENT_LINK_DOWN, link->id, is_fault,
+                             link->error.message, strlen(link->error.message));
         }
     }
     pthread_mutex_unlock(&link->lifecycle);

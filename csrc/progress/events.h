@@ -8,7 +8,8 @@
 
 enum mesh_event_kind {
     MESH_EVENT_MESSAGE, /* The agent at the other end of a link sent the payload. */
-    /* A link's lanes are closed. The payload says why, and the detail whether the peer chose it. */
+    /* A link's lanes are closed. The payload says why. `detail` is 1 if the peer had started its
+     * end, and has said no goodbye. */
     MESH_EVENT_LINK_DOWN,
     MESH_EVENT_RELEASED, /* The other end of a link has stopped using our region `detail`. */
     MESH_EVENT_REVOKED,  /* A peer's region `detail` is gone. */

@@ -57,9 +57,9 @@ class EventRouter:
                 link.receive(payload)
         elif kind == _core.EVENT_RELEASED:
             link.note_released(detail)
-        else:  # EVENT_LINK_DOWN, whose detail says whether the peer chose to end the link
+        else:  # EVENT_LINK_DOWN
             reason = payload.decode(errors="replace")
-            if link is reconciler.link and not (link.is_draining or detail):
+            if detail and link is reconciler.link and not link.is_draining:  # Neither end meant it.
                 self._table.failures.add(reconciler.alias, link.choice.transport, reason)
             reconciler.note_link_down(link, reason)
             self._context.event_loop.spawn(self._links.remove_when_quiesced(link))

@@ -18,7 +18,7 @@ from ctrlplane._schema.limits import MAX_BODY_BYTES
 from ctrlplane._schema.models import Changes, Host
 from ctrlplane._server.http.routes import ROUTES
 
-from .support import TIMEOUT, post, record, regions, specs
+from .support import ROOT, TIMEOUT, post, record, regions, specs
 
 
 @pytest.fixture
@@ -67,7 +67,8 @@ def test_only_healthz_and_static_pages_answer_without_the_token(start, http):
     statuses = {
         (r.method, r.path): http.request(r.method, url + r.path).status_code for r in ROUTES
     }
-    for path in ("/healthz", "/", "/page.js", "/graph.js", "/page.css", "/openapi.json"):
+    scripts = [f"/{it.name}" for it in (ROOT / "ctrlplane/_server/http/page").glob("*.js")]
+    for path in ("/healthz", "/", *scripts, "/page.css", "/openapi.json"):
         assert statuses.pop(("GET", path)) == 200
     assert set(statuses.values()) == {401}
 

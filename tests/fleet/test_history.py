@@ -38,6 +38,8 @@ def test_a_kill_is_a_loss_and_a_link_failure_and_a_shutdown_is_neither(fleet):
         polite = mesh.agent(transport, transports=[transport])
         survivor.connect_to(transport).wait(DEADLINE)
         polite.shutdown()
+    victim.register("data", 8)
+    survivor.remote("victim", "data")  # Both ends have now set the link up.
     victim.kill()
     eventually(lambda: sorted(kinds(client, "victim")) == ["joined", "link-failed", "lost"])
     assert kinds(client, "local") == kinds(client, "tcp") == ["joined", "left"]
