@@ -456,7 +456,7 @@ class Reconciler:
         await link.restore_handles()
         if link is not self._started:
             return
-        self.context.transfer_stats.open(peer.core, self.alias, link.choice.transport)
+        self.context.transfer_stats.open(peer.core, self.alias, peer.run_id, link.choice.transport)
         link.core.attach()
         link.was_attached = True
         # The spec may have changed meanwhile. Check that before any other thread can see the link.

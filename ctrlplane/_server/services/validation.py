@@ -32,8 +32,9 @@ def check_request(body: object) -> None:
     subject: Any = getattr(body, "caller", body)
     check_name("scope", subject.scope)
     # An agent that joins with an empty alias is given one.
-    if hasattr(subject, "alias") and (subject.alias or not isinstance(body, wire.JoinRequest)):
-        check_name("alias", subject.alias)
+    alias = getattr(subject, "alias", None)
+    if alias is not None and (alias or not isinstance(body, wire.JoinRequest)):
+        check_name("alias", alias)
     check_labels(getattr(body, "select", None))
     match body:
         case wire.AnnouncementsRequest(topic):

@@ -70,6 +70,10 @@ class JobTable:
     def get(self, scope: str, id: str) -> Job | None:
         return self._jobs.get(scope, {}).get(id)
 
+    def in_scope(self, scope: str) -> list[Job]:
+        """Return the scope's jobs, in the order of their latest changes."""
+        return list(self._jobs.get(scope, {}).values())
+
     def queues(self, command_key: CommandKey) -> list[Iterator[Job]]:
         """Return the pending jobs, oldest first, in one queue for each `to` and `select`."""
         return [iter(queue.values()) for queue in self._queues.get(command_key, {}).values()]
