@@ -30,6 +30,6 @@ MAX_CONCURRENCY = 1024
 MAX_OPEN_JOBS = 100_000
 MAX_FINISHED_JOBS = 100_000
 # This limits the large values of unfinished jobs, and of finished ones. etcd's quota is 2 GiB.
-MAX_SHARED_JOB_BYTES = 512 * 2**20
+MAX_SHARED_JOB_BYTES = 256 * 2**20
 MIN_LEASE_SECONDS = 0.1
 MAX_LEASE_SECONDS = 86_400.0

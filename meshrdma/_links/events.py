@@ -59,6 +59,8 @@ class EventRouter:
             link.note_released(detail)
         else:  # EVENT_LINK_DOWN
             reason = payload.decode(errors="replace")
+            if detail and link is reconciler.link and not link.is_draining:  # Neither end meant it.
+                self._table.failures.add(reconciler.alias, link.choice.transport, reason)
             reconciler.note_link_down(link, reason)
             self._context.event_loop.spawn(self._links.remove_when_quiesced(link))
             self._relinker.for_retentions(link.peer)

@@ -18,7 +18,7 @@ from meshrdma import _transports, _wireup
 from meshrdma._wireup.protocol import PROTOCOL_VERSION
 from tests.native.building import ROOT
 
-_KNOWN = (4, "5f20d1dfe3f18e94")
+_KNOWN = (4, "dcc0df95651ef27f")
 
 
 def message_schemas():

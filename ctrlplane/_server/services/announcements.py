@@ -3,7 +3,7 @@
 import asyncio
 import hashlib
 import itertools
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 import msgspec
 
@@ -37,6 +37,13 @@ class Announcements:
     def topics(self, scope: str, prefix: str) -> list[str]:
         searched = itertools.islice(self._by_scope.get(scope, {}), _TOPICS_SEARCHED)
         return [it[len(prefix) :] for it in searched if it.startswith(prefix)][:_TOPICS_LISTED]
+
+    def of_scope(self, scope: str, prefix: str) -> Iterator[tuple[str, str, bytes]]:
+        """Yield the rest of the topic, the alias and the value. Changes meanwhile are harmless."""
+        for (where, topic), entries in list(self._by_topic.items()):
+            if where == scope and topic.startswith(prefix):
+                for alias, entry in list(entries.items()):
+                    yield topic.removeprefix(prefix), alias, entry.value
 
     async def find(self, request: AnnouncementsRequest) -> FoundAnnouncements:
         topic = (request.scope, request.topic)

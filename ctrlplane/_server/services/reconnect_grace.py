@@ -12,6 +12,7 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import NamedTuple
 
+from ctrlplane._server.services.history import History
 from ctrlplane._server.services.watchers import WatcherRegistry
 from ctrlplane._server.state import keys
 from ctrlplane._server.state.cache import StateCache
@@ -21,6 +22,7 @@ from ctrlplane._server.store.interface import Delete, Entry, Put, Store, StoreEr
 from ctrlplane._server.store.lease_timer import LeaseTimer
 
 RECONNECT_SECONDS = 1.0
+_STARTS_PER_TURN = 4  # of the event loop, so that a mass loss leaves time for requests
 
 _log = logging.getLogger("ctrlplane")
 
@@ -34,19 +36,23 @@ class _Period(NamedTuple):
 class ReconnectGracePeriods:
     """Starts and ends grace periods, and runs a timer for each one that is in the store."""
 
-    def __init__(self, store: Store, cache: StateCache, watchers: WatcherRegistry) -> None:
+    def __init__(
+        self, store: Store, cache: StateCache, watchers: WatcherRegistry, history: History
+    ) -> None:
         self._store, self._cache, self._watchers = store, cache, watchers
+        self._history, self._gate = history, asyncio.Semaphore(_STARTS_PER_TURN)
+        self._unwritten: dict[AgentKey, Member] = {}  # periods that wait at the gate
         self._running: dict[AgentKey, _Period] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         cache.handlers[keys.GRACE_PERIODS] = self._on_key
 
     def begin(self, member: Member) -> None:
-        if member.agent_key not in self._running:
-            expect = {keys.record_key(member.agent_key): member.revision}
-            write = Put(_key(member.agent_key), b"", member.lease)
-            self._spawn(member.agent_key, partial(self._store.commit, expect, [write]))
+        if (agent := member.agent_key) not in self._running:
+            self._unwritten[agent] = member
+            self._spawn(agent, partial(self._write, agent))
 
     async def end(self, member: Member) -> None:
+        self._unwritten.pop(member.agent_key, None)
         if member.agent_key in self._running:
             await self._store.commit({}, [Delete(_key(member.agent_key))])
 
@@ -55,6 +61,7 @@ class ReconnectGracePeriods:
 
         Return False at once if it is not in a grace period.
         """
+        await self._write(member.agent_key)
         if (period := self._running.get(member.agent_key)) is None:
             return False
         return await period.ended.wait()
@@ -71,7 +78,8 @@ class ReconnectGracePeriods:
         if entry is None or self._watchers.stopping:
             return
         timer = LeaseTimer(
-            RECONNECT_SECONDS, partial(self._spawn, agent, partial(self._drop, agent))
+            RECONNECT_SECONDS,
+            partial(self._spawn, agent, partial(self._drop, agent, entry.revision)),
         )
         self._running[agent] = _Period(entry.revision, timer, asyncio.Event())
         if (member := self._cache.member(agent)) and self._watchers.is_watching(member):
@@ -82,9 +90,14 @@ class ReconnectGracePeriods:
             period.timer.cancel()
             period.ended.set()
 
-    async def _drop(self, agent: AgentKey) -> None:
+    async def _write(self, agent: AgentKey) -> None:
+        if (member := self._unwritten.pop(agent, None)) is not None:
+            expect = {keys.record_key(agent): member.revision}
+            await self._store.commit(expect, [Put(_key(agent), b"", member.lease)])
+
+    async def _drop(self, agent: AgentKey, revision: int) -> None:
         """Remove an agent whose grace period has run out, unless it is watching here again."""
-        if (period := self._running.get(agent)) is None:
+        if (period := self._running.get(agent)) is None or period.revision != revision:
             return
         try:
             if (member := self._cache.member(agent)) is None:
@@ -92,15 +105,17 @@ class ReconnectGracePeriods:
             if self._watchers.is_watching(member):
                 await self.end(member)
                 return
-            key = keys.record_key(agent)
-            expect = {key: member.revision, _key(agent): period.revision}
-            if await self._store.commit(expect, [Delete(key)]):
+            key, events = keys.record_key(agent), self._history.dropping(member)
+            expect = {key: member.revision, _key(agent): period.revision, **events.expect}
+            if await self._store.commit(expect, [Delete(key), *events.writes]):
                 await self._store.revoke(member.lease)
         finally:
             period.ended.set()
 
     def _spawn(self, agent: AgentKey, work: Callable[[], Awaitable[object]]) -> None:
         async def run() -> None:
+            async with self._gate:
+                await asyncio.sleep(0)
             try:
                 await work()
             except StoreError as error:
