@@ -11,7 +11,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 import ctrlplane
-from ctrlplane._schema.models import Report
+from ctrlplane._schema.models import Changes, Load, Region, Report
 from ctrlplane._server.embedded import ServerThread
 from ctrlplane._server.settings import Settings
 from meshrdma import weights
@@ -139,8 +139,7 @@ def test_a_killed_agent_stays_in_view_until_its_alias_comes_back(page, own_mesh)
     with ctrlplane.Client(own_mesh.url, own_mesh.scope) as client:
         client.apply_topology({"links": [{"kind": "full-mesh"}]})
     victim = own_mesh.target("victim", labels={"role": "decode"})
-    for alias in ("one", "other"):
-        own_mesh.agent(alias)
+    others = [own_mesh.agent(alias) for alias in ("one", "other")]
     page.goto(own_mesh.url)
     expect(page.locator("#summary .good")).to_have_text("3 of 3 links up")
     victim.kill()
@@ -152,6 +151,9 @@ def test_a_killed_agent_stays_in_view_until_its_alias_comes_back(page, own_mesh)
     expect(rows(page, "#agents").first).to_contain_text(re.compile("victim.*role=decode.*lost"))
     expect(page.locator("#graph circle.absent")).to_have_text("victim")
     expect(rows(page, "#events").filter(has_text="link-failed")).to_have_count(2)
+    others[0].connect_to("victim")
+    expect(page.locator("#summary")).to_have_text("2 agents · 1 lost · 1 of 2 links up")
+    expect(page.locator("#graph text.broken")).to_have_text(["victim"])
     own_mesh.agent("victim")
     expect(page.locator("#summary")).to_have_text("3 agents · 3 of 3 links up")
     expect(page.locator("#lost")).to_be_hidden()
@@ -231,6 +233,44 @@ def test_a_selected_agent_is_shown_whole_and_can_be_searched(page, cluster):
     expect(regions).to_contain_text(["kv/layer-1199"])
     page.fill("#search", "shard-0299")
     expect(status).to_have_text(["shards[299]shard-0299"])
+
+
+def test_the_regions_of_a_whole_scope_can_be_searched(page):
+    with ServerThread(Settings(lease=600)) as server, ctrlplane.Client(server.url) as client:
+        for alias, names in [("many", map(str, range(10_001))), ("one", [f"kv-{MARKUP}", "other"])]:
+            regions = {name: Region(name, 1024, "r") for name in names}
+            simulated.join(client, record(alias), Changes(regions))
+        with ctrlplane.Client(server.url, "other") as other:
+            simulated.join(other, record("elsewhere"))
+        page.goto(server.url)
+        page.fill("#region-query", "<IMG kv")
+        page.keyboard.press("Enter")
+        expect(rows(page, "#regions")).to_contain_text([f"onekv-{MARKUP}"])
+        expect(page.locator("#regions")).to_contain_text("has covered 2 of 2 agents.")
+        page.fill("#region-query", "many")
+        page.keyboard.press("Enter")
+        expect(page.locator("#regions")).to_contain_text("Only the first 10,000 of 10,001")
+        page.locator("#regions").get_by_role("button", name="Show more").click()
+        expect(rows(page, "#regions")).to_have_count(500)
+
+        page.route("**/v1/resource?*alias=one", lambda route: route.fulfill(status=502))
+        page.get_by_role("button", name="Search every agent").click()
+        expect(page.locator("#regions")).to_contain_text(re.compile("1 of 2 agents.*status 502"))
+        page.select_option("#scope", "other")
+        expect(page.locator("#agents")).to_contain_text("elsewhere")
+        expect(page.locator("#found-regions")).to_be_empty()
+
+
+def test_a_status_is_shown_exactly_and_unlisted_regions_are_explained(page):
+    with ServerThread(Settings(lease=600)) as server, ctrlplane.Client(server.url) as client:
+        status = {"ns": 1798734927367234501, "a.b": 0.5, "a": {"b": "12"}}
+        report = Report(1, status=status, load=Load(regions=3))
+        simulated.join(client, record("one")).heartbeat(report)
+        page.goto(server.url)
+        choose(page, "one")
+        cells = ["ns", "1798734927367234501", '"a.b"', "0.5", "a.b", "12"]
+        expect(page.locator('#detail [data-key="Status"] td')).to_have_text(cells)
+        expect(page.locator('#detail [data-key="Regions"]')).to_contain_text("It lists none")
 
 
 def test_the_filter_takes_several_terms_and_says_what_it_hides(page, cluster):

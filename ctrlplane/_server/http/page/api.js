@@ -16,6 +16,12 @@ export function setToken(token) {
   sessionStorage.setItem("token", token);
 }
 
+/** An integer that a number cannot hold, such as a time in nanoseconds, becomes its digits. */
+function parse(json) {
+  const exact = (_, value, { source } = {}) => (/^-?\d+$/.test(source) && !Number.isSafeInteger(value) ? source : value);
+  return JSON.parse(json, /[:,[]-?\d{16}/.test(json) ? exact : undefined); // A reviver is slow.
+}
+
 /** Sends a POST if there is a body, and otherwise a GET. */
 export async function call(path, body, signal) {
   const token = sessionStorage.getItem("token");
@@ -34,7 +40,7 @@ export async function call(path, body, signal) {
   }
   // A reverse proxy answers with a page of its own while the server is down.
   if (!response.headers.has("Ctrlplane-Api")) throw new Error(`HTTP status ${response.status}`);
-  const answer = await response.json();
+  const answer = parse(await response.text());
   if (!response.ok) throw new Error(answer.message);
   return answer;
 }

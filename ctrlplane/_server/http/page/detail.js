@@ -2,6 +2,7 @@
 
 import { element } from "./dom.js";
 import { bytes, labelsText, plural } from "./format.js";
+import { REGION_HEADINGS, matcher } from "./regions.js";
 import { historyTable, staleNote, stateTag, trafficColumns } from "./sections.js";
 import { aliasButton, note, styled, titledTable } from "./table.js";
 
@@ -11,7 +12,8 @@ const ROWS_AT_FIRST = 1000;
 function leaves(value, path) {
   const entries = value !== null && typeof value === "object" ? Object.entries(value) : [];
   if (!entries.length) return path ? [[path, typeof value === "string" ? value : JSON.stringify(value)]] : [];
-  const step = (name) => (Array.isArray(value) ? `${path}[${name}]` : path ? `${path}.${name}` : name || '""');
+  const key = (name) => (/^[^.["]+$/.test(name) ? name : JSON.stringify(name));
+  const step = (name) => (Array.isArray(value) ? `${path}[${name}]` : path ? `${path}.${key(name)}` : key(name));
   return entries.flatMap(([name, inner]) => leaves(inner, step(name)));
 }
 
@@ -27,18 +29,18 @@ function about({ row, summary }) {
 }
 
 export function detail({ detail: agent, now }, view) {
-  const terms = view.search.toLowerCase().split(/\s+/);
+  const matches = matcher(view.search);
   const part = (table, rows, textOf, isWide) => {
-    const found = rows.filter((row) => terms.every((term) => textOf(row).toLowerCase().includes(term)));
+    const found = rows.filter((row) => matches(textOf(row)));
     const limit = table.name ? (view.detailRows[table.name] ?? ROWS_AT_FIRST) : Infinity;
     const listing = { rows: found.slice(0, limit), matching: found.length, total: rows.length };
     const attributes = { "data-key": table.title, class: isWide ? "wide" : null };
     return element("div", attributes, titledTable({ level: "h3", ...table }, listing));
   };
   // Each of these rows is a list of texts, the first of which identifies it.
-  const plain = (name, title, headings, rows) => {
+  const plain = (table, headings, rows, isWide) => {
     const columns = Object.entries(headings).map(([heading, kind], i) => [heading, kind, (row) => row[i]]);
-    return part({ name, title, key: (row) => row[0], columns }, rows, (row) => row.join(" "));
+    return part({ ...table, key: (row) => row[0], columns }, rows, (row) => row.join(" "), isWide);
   };
 
   const own = (row) => row.link.agents.indexOf(agent.alias);
@@ -58,17 +60,15 @@ export function detail({ detail: agent, now }, view) {
         ...[port.link_type, nic.reason ?? port.state, port.mtu, nic.numa_node, port.gid],
       ]),
     );
-    const regions = Object.values(view.regions?.byName ?? {}).map((region) => [
-      ...[region.name, region.dtype ?? "bytes", region.shape?.join(" × ")],
-      ...[bytes(region.nbytes), region.memory ?? "host", region.access],
-    ]);
-    const regionColumns = { Region: "name", Dtype: "text", Shape: null, Size: "number", Memory: null, Access: null };
+    // An agent also counts the regions that it does not list, such as those of weights.
+    const empty = agent.summary.load.regions ? "It lists none of its regions." : undefined;
+    const nicHeadings = { NIC: null, Link: null, State: "text", MTU: null, NUMA: null, GID: null };
     parts.push(
-      plain("status", "Status", { Key: "name", Value: "prose" }, leaves(agent.summary.status, "")),
-      plain("regions", "Regions", regionColumns, regions),
-      plain("nics", "NICs", { NIC: null, Link: null, State: "text", MTU: null, NUMA: null, GID: null }, ports),
+      plain({ name: "status", title: "Status" }, { Key: "name", Value: "prose" }, leaves(agent.summary.status, "")),
+      plain({ name: "regions", title: "Regions", empty }, REGION_HEADINGS, view.regions?.rows ?? []),
+      plain({ name: "nics", title: "NICs" }, nicHeadings, ports, true),
     );
   }
   const history = { ...historyTable(now), name: null, extra: styled("muted", "latest") };
-  return [...parts, part(history, agent.events, eventText, !agent.summary)];
+  return [...parts, part(history, agent.events, eventText, true)];
 }

@@ -84,10 +84,11 @@ export function drawGraph(agents, links, chosen) {
   );
   const isAbsent = (alias) => [undefined, "lost", "missing"].includes(states.get(alias));
   const broken = new Map();
-  for (const alias of links.flatMap((link) => (link.state === "down" ? link.agents : []))) {
+  const isUnexplained = (link) => link.state === "down" && !link.agents.some(isAbsent);
+  for (const alias of links.filter(isUnexplained).flatMap((link) => link.agents)) {
     broken.set(alias, (broken.get(alias) ?? 0) + 1);
   }
-  // One dead agent breaks a link of every other agent, and only the dead one should stand out.
+  // One faulty agent breaks a link of every other agent, and only that one should stand out.
   const worst = Math.max(0, ...broken.values());
   const isLikelyCause = (alias) => isAbsent(alias) || (broken.get(alias) ?? 0) > worst / 10;
   // The selected agent gets a label first, then the absent ones, then those with most broken links.

@@ -5,6 +5,7 @@ import { detail } from "./detail.js";
 import { byId, element, update } from "./dom.js";
 import { age, count } from "./format.js";
 import { drawGraph } from "./graph.js";
+import { RegionSearch, regionsOf } from "./regions.js";
 import * as sections from "./sections.js";
 
 const REFRESH_MS = 1500;
@@ -33,6 +34,7 @@ const view = {
   rows: {}, // how many rows each table may have, where the reader has asked for more
   detailRows: {},
   regions: null, // of the selected agent
+  regionSearch: null, // of the whole scope
   data: null, // the latest response, which is always of `scope`
   scopes: [],
 };
@@ -52,13 +54,14 @@ function show() {
   document.querySelector("main").hidden = !data;
   document.title = [data?.counts.lost && `${data.counts.lost} lost`, view.scope, "meshrdma"].filter(Boolean).join(" · ");
   if (!data) {
-    for (const id of ["summary", "graph", "detail-body", ...Object.keys(SECTIONS)]) byId(id).replaceChildren();
+    for (const id of ["summary", "graph", "detail-body", "found-regions", ...Object.keys(SECTIONS)]) byId(id).replaceChildren();
     return;
   }
   update(byId("summary"), sections.summary(data));
   // Nothing may move between the press and the release of a click.
   if (performance.now() - pressedAt < LONGEST_CLICK_MS) return;
   for (const [id, build] of Object.entries(SECTIONS)) update(byId(id), build(data, view));
+  update(byId("found-regions"), view.regionSearch?.table());
   const drawn = data.topology.links;
   update(byId("graph"), drawGraph(data.nodes, drawn, chosen));
   const sampled = `An even sample of ${count(drawn.length)} of the ${count(data.links_in_focus)} links is drawn.`;
@@ -92,8 +95,12 @@ async function fetchRegions({ scope, detail: agent }, signal) {
   const { regions, registered_bytes } = agent.summary.load;
   const totals = `${regions} ${registered_bytes}`;
   if (regions > FEW_REGIONS && view.regions?.totals === totals) return view.regions;
-  const { resource } = await call(`v1/resource?${new URLSearchParams({ scope, alias: agent.alias })}`, null, signal);
-  return { totals, byName: resource?.regions };
+  return { totals, rows: await regionsOf(scope, agent.alias, signal) };
+}
+
+function endRegionSearch() {
+  view.regionSearch?.stop();
+  view.regionSearch = null;
 }
 
 function refreshIn(delay) {
@@ -124,6 +131,7 @@ async function refresh() {
 }
 
 function askForToken(refusal) {
+  endRegionSearch();
   Object.assign(view, { data: null, scopes: [] });
   failure = "";
   show();
@@ -152,7 +160,9 @@ function onClick(event) {
   const selection = getSelection();
   if (alias && event.detail && !selection.isCollapsed && target.contains(selection.anchorNode)) return;
   if (action === "more") {
-    (target.closest("#detail") ? view.detailRows : view.rows)[name] = Math.min(5 * shown, MOST_ROWS);
+    const limit = Math.min(5 * shown, MOST_ROWS);
+    if (target.closest("#regions")) view.regionSearch.limit = limit;
+    else (target.closest("#detail") ? view.detailRows : view.rows)[name] = limit;
   } else if (action === "rank") view.linksBy = name;
   else choose(action === "close" || alias === view.chosen ? null : alias);
   refreshIn(0);
@@ -170,7 +180,15 @@ byId("search").addEventListener("input", ({ target }) => {
   view.search = target.value;
   show();
 });
+byId("regions").addEventListener("submit", (event) => {
+  event.preventDefault();
+  endRegionSearch();
+  view.regionSearch = new RegionSearch(view.data);
+  view.regionSearch.run(view.data.scope, byId("region-query").value).then(show);
+  show();
+});
 byId("scope").addEventListener("change", ({ target }) => {
+  endRegionSearch();
   Object.assign(view, { scope: target.value, data: null, rows: {} });
   history.replaceState(null, "", `?${new URLSearchParams({ scope: view.scope })}`);
   choose(null);

@@ -25,7 +25,9 @@ const agentColumn = (heading, aliasOf) => [heading, "name", (row) => aliasOf(row
 
 export function summary({ counts, topology, job_counts: jobs }) {
   const absent = counts.lost + counts.missing;
-  const links = `${count(topology.up)} of ${count(topology.wanted)} links up${absent ? " among the rest" : ""}`;
+  // A topology wants no link to an absent agent, so all the links may be up although some have ended.
+  const caveat = absent && topology.up === topology.wanted ? " among the rest" : "";
+  const links = `${count(topology.up)} of ${count(topology.wanted)} links up${caveat}`;
   const isWell = !absent && !counts.overdue && topology.up > 0;
   const parts = [
     plural(counts.live, "agent"),
