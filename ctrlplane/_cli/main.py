@@ -13,13 +13,14 @@ import typer
 from ctrlplane._cli import tables
 from ctrlplane._client.client import Client
 from ctrlplane._schema.errors import ControlPlaneError
-from ctrlplane._schema.events import DEFAULT_EVENTS, Event
+from ctrlplane._schema.events import DEFAULT_EVENTS, MOST_EVENTS, Event
 from ctrlplane._schema.protocol import (
     DEFAULT_KEEP_SECONDS,
     DEFAULT_LEASE_SECONDS,
     DEFAULT_PORT,
     DEFAULT_SCOPE,
 )
+from ctrlplane._schema.spelling import did_you_mean
 from ctrlplane._schema.topology import TopologyStatus
 from ctrlplane._terminal import Json, Token, new_app, one_line_errors, print_json
 
@@ -112,13 +113,17 @@ def events(
     """List the latest joins, leaves, losses and link failures, oldest first."""
     with _client(url, scope, token) as client:
         found = client.events(alias, limit=limit)
+        hint = ""
+        if alias is not None and not found and not as_json:
+            known = {event["alias"] for event in client.events(limit=MOST_EVENTS)}
+            hint = did_you_mean(alias, known.union(client.list_agents()), scan_all=True)
     if as_json:
         print_json(found)
     elif found:
         tables.events(msgspec.convert(found, list[Event]))
     else:
         of_alias = "" if alias is None else f" of {alias!r}"
-        print(f"no events{of_alias} in scope {scope!r} at {client.url}")
+        print(f"no events{of_alias} in scope {scope!r} at {client.url}{hint}")
 
 
 @topology.command()

@@ -73,6 +73,7 @@ def test_the_command_lists_events_as_text(client):
     assert heading.split() == ["TIME", "EVENT", "AGENT", "HOST", "PEER", "REASON"]
     assert odd.split()[1:4] == ["joined", "[red]odd", "testhost"]
     assert [line.split()[1] for line in rest] == ["joined", "replaced", "joined"]
+    assert "did you mean 'twice'?" in command(client, "events", "twise").stdout
     listed = json.loads(command(client, "events", "twice", "--limit", 2, "--json").stdout)
     assert listed == client.events()[-2:]
     with pytest.raises(ValueError, match="limit"):
