@@ -36,7 +36,10 @@ def print_json(report: object) -> None:
     print(json.dumps(msgspec.to_builtins(report), indent=2))
 
 
-def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+def print_table(
+    headings: Sequence[str], rows: Iterable[Sequence[str]], *, fit: bool = True
+) -> None:
+    """With `fit`, a table that is wider than the terminal is folded within its columns."""
     # rich is imported here so that `serve` and --json start quickly.
     from rich.console import Console
     from rich.table import Column, Table
@@ -46,7 +49,7 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     for row in rows:
         table.add_row(*(Text(printable(cell)) for cell in row))  # rich would read a str as markup.
     console = Console()
-    if console.is_terminal:
+    if fit and console.is_terminal:
         console.print(table)
         return
     console.width = 1_000_000  # Keep each row on one line, for grep.

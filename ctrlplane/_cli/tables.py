@@ -34,7 +34,8 @@ def events(history: list[Event]) -> None:
         )
         for event in history
     ]
-    print_table(("TIME", "EVENT", "AGENT", "HOST", "PEER", "REASON"), rows)
+    # Six folded columns would cut times and aliases into pieces that cannot be read or copied.
+    print_table(("TIME", "EVENT", "AGENT", "HOST", "PEER", "REASON"), rows, fit=False)
 
 
 def rules(status: TopologyStatus) -> None:

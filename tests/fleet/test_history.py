@@ -63,7 +63,9 @@ def test_a_kill_is_a_loss_and_a_link_failure_and_a_shutdown_is_neither(fleet):
     assert kinds(client, "victim")[-3:] == ["lost", "joined", "left"]
 
 
-def test_the_command_lists_events_as_text(client):
+def test_the_command_lists_events_as_text(client, monkeypatch):
+    monkeypatch.setenv("TTY_COMPATIBLE", "1")  # Even a narrow terminal gets one line for each.
+    monkeypatch.setenv("COLUMNS", "60")
     assert "no events" in command(client, "events").stdout
     join(client, record("[red]odd"))
     member = join(client, record("twice"))
