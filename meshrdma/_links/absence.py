@@ -66,7 +66,10 @@ async def _fetch(context: Context, alias: str) -> None:
     def suggest() -> str:
         others = dict.fromkeys(context.presence.client.list_agents())
         others.pop(context.identity.alias, None)
-        return "" if alias in others else did_you_mean(alias, others, scan_all=True)
+        hint = "" if alias in others else did_you_mean(alias, others, scan_all=True)
+        if hint and context.presence.client.events(alias, limit=1):
+            return "; one had it earlier, and `ctrlplane events` says how it went"
+        return hint
 
     try:
         suggestion = await context.event_loop.offload(suggest)

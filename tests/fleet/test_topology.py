@@ -149,3 +149,13 @@ def test_a_topology_holds_in_its_own_scope_alone(mesh, client):
     client.apply_topology(FULL_MESH)
     with ctrlplane.Client(mesh.url, f"{mesh.scope}-other") as other:
         assert other.get_topology() == {"links": []}
+
+
+def test_a_link_to_a_lost_agent_says_so_and_suggests_no_other(fleet):
+    mesh, client = fleet
+    victim = mesh.target("decode-1")
+    mesh.agent("decode-2").connect_to("decode-1").wait(DEADLINE)
+    victim.kill()
+    eventually(
+        lambda: [it["reason"] for it in client.topology_status()["links"]] == ["'decode-1' is lost"]
+    )

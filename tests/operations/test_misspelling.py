@@ -78,6 +78,22 @@ def test_an_alias(mesh, call):
     suggests(lambda: ALIAS_CALLS[call](agent), "prefill")
 
 
+def test_the_alias_of_a_killed_agent_is_not_called_misspelt(mesh):
+    agent, client = mesh.agent(), mesh.enter_context(ctrlplane.Client(mesh.url, mesh.scope))
+    mesh.agent("decode-1")
+    mesh.target("decode-2").kill()
+    eventually(lambda: "decode-2" not in client.list_agents())
+    with pytest.raises(ctrlplane.ControlPlaneError, match="it is lost"):
+        client.drain("decode-2")
+
+    def is_explained():
+        with pytest.raises(meshrdma.ConnectTimeout) as caught:
+            agent.connect_to("decode-2").wait(SHORT)
+        return "one had it earlier" in str(caught.value)
+
+    eventually(is_explained, "the explanation")
+
+
 def test_the_alias_of_a_contact(mesh):
     mesh.url = None
     agent = mesh.agent()

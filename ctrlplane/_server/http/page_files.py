@@ -6,7 +6,10 @@ from aiohttp import web
 
 from ctrlplane._server.http.routing import Function, Routes
 
-_SCRIPTS = ("api", "detail", "dom", "format", "graph", "names", "page", "sections", "table")
+_SCRIPTS = (
+    *("api", "detail", "dom", "format", "graph"),
+    *("names", "page", "regions", "sections", "table"),
+)
 _POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; "
     "img-src data:; frame-ancestors 'none'"

@@ -68,7 +68,8 @@ async def metrics(services: Services) -> web.Response:
 async def overview(services: Services, scope: str) -> Overview:
     """The scopes, and this scope's agents, links and counts of jobs."""
     await services.store.sync()
-    links = await compare_links(services.cache, services.reports, scope, _LINKS_DRAWN)
+    runs = services.registry.history.table.runs(scope)
+    links = await compare_links(services.cache, services.reports, scope, runs, _LINKS_DRAWN)
     members, counts = services.cache.members(scope), services.cache.jobs.counts
     return Overview(
         services.cache.scopes(),
@@ -225,7 +226,8 @@ async def apply_topology(services: Services, body: wire.TopologyRequest) -> wire
 async def topology_status(services: Services, scope: str) -> TopologyStatus:
     """The wanted links compared with the actual ones, with the reason why any are down."""
     await services.store.sync()
-    return await compare_links(services.cache, services.reports, scope, _LINKS_LISTED)
+    runs = services.registry.history.table.runs(scope)
+    return await compare_links(services.cache, services.reports, scope, runs, _LINKS_LISTED)
 
 
 @ROUTES.add("POST", "/v1/order")

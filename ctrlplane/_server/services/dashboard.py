@@ -75,7 +75,7 @@ class _Builder:
     async def dashboard(self) -> page.Dashboard:
         cache, fleet, chosen = self._registry.cache, self._fleet, self._request.alias
         nodes, agents = await self._agents()
-        links = await all_links(cache, self._scope, fleet.reported)
+        links = await all_links(cache, self._scope, fleet.reported, fleet.absent)
         down, up, in_focus = await self._links(links)
         drawn = [link for group in in_focus for link in sample(group, _LINKS_DRAWN)]
         topology = summarize(cache, self._scope, links, 1)

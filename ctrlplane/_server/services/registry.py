@@ -170,6 +170,8 @@ class Registry:
                 return
             if self.cache.member(agent) is member:
                 break  # The agent's lease has just ended.
+        if self.history.table.run(agent) is not None:
+            raise NotFound(f"there is no agent {agent}; it is lost, see `ctrlplane events`")
         hint = did_you_mean(agent.alias, self.cache.members(agent.scope))
         raise NotFound(f"there is no agent {agent}{hint or '; list them with `ctrlplane agents`'}")
 

@@ -3,7 +3,7 @@
 import difflib
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from typing import Literal, NamedTuple
 
 from ctrlplane._schema.models import LinkReport, Report
@@ -22,12 +22,12 @@ _MOST_SUGGESTIONS = 8  # Each one compares a label with every label of every age
 
 
 async def compare_links(
-    cache: StateCache, reports: Reports, scope: str, most_links: int
+    cache: StateCache, reports: Reports, scope: str, runs: Container[str], most_links: int
 ) -> TopologyStatus:
     """Return a scope's status, with up to `most_links` mismatches and as many healthy links."""
     members = dict(cache.members(scope))
     reported = {alias: reports.of(member) async for alias, member in paced(members.items())}
-    return summarize(cache, scope, await all_links(cache, scope, reported), most_links)
+    return summarize(cache, scope, await all_links(cache, scope, reported, runs), most_links)
 
 
 class Links(NamedTuple):
@@ -37,8 +37,13 @@ class Links(NamedTuple):
     unwanted: int
 
 
-async def all_links(cache: StateCache, scope: str, reported: Mapping[str, Report]) -> Links:
-    """Return every link that the agents in `reported` have, or should have."""
+async def all_links(
+    cache: StateCache, scope: str, reported: Mapping[str, Report], runs: Container[str]
+) -> Links:
+    """Return every link that the agents in `reported` have, or should have.
+
+    An alias that is in `runs` but has no live agent belongs to a lost one, and is not misspelt.
+    """
     names_transports = any(rule.transport for rule in cache.topology_index(scope).topology.links)
     up, mismatches, by_transport, unwanted = [], [], Counter[str](), 0
     members = cache.members(scope)
@@ -52,7 +57,9 @@ async def all_links(cache: StateCache, scope: str, reported: Mapping[str, Report
         elif transport is None:
             reason = _reason(reported, *pair)
             for alias in pair:
-                if alias not in members and alias not in hints and len(hints) < _MOST_HINTS:
+                if alias in runs and alias not in members:
+                    reason = f"{alias!r} is lost"
+                elif alias not in members and alias not in hints and len(hints) < _MOST_HINTS:
                     hints[alias] = did_you_mean(alias, members)
                 reason += hints.get(alias, "")
             mismatches.append(LinkStatus(pair, "down", wanted_by, None, reason))
