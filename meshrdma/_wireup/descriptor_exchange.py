@@ -31,7 +31,7 @@ async def exchange_descriptors(
     """
     channel = setup.handshake.channel
     deadline = time.monotonic() + channel.timeout / 2  # The peer must still be waiting then.
-    is_sent, result = False, None
+    is_sent, is_received, result = False, False, None
     while True:
         if is_sent or not (is_sent := send(channel.socket.fileno(), encode(_WITH))):
             if not is_sent:
@@ -49,7 +49,9 @@ async def exchange_descriptors(
             except MeshError as error:
                 failure = type(error)(str(error))
         # If the peer has failed, this raises its reason, which is the better one.
-        if decode(await setup.receive_step(), bool) and failure is not None:
+        is_received |= decode(await setup.receive_step(), bool)
+        if is_received and failure is not None:
             raise failure
-        if is_sent and result is not None:
+        # Linux lets a peek see the descriptors of a later message, which must still be read.
+        if is_sent and is_received and result is not None:
             return result

@@ -13,8 +13,8 @@ enum { MESH_SHM_GUARD, MESH_SHM_DOORBELL, MESH_SHM_LIVENESS, MESH_SHM_ARENA, MES
 bool mesh_fds_send(int socket, const char *message, size_t length, const int fds[MESH_SHM_FDS],
                    struct mesh_error *error);
 
-/* Copies the descriptors that come with the next message, which it leaves unread. The caller owns
- * them. If any is missing, it returns false and keeps none. */
+/* Copies the descriptors of the first waiting message that has any, and reads nothing. The caller
+ * owns them. If any is missing, it returns false and keeps none. */
 bool mesh_fds_peek(int socket, int fds[MESH_SHM_FDS], struct mesh_error *error);
 
 /* Returns the pid at the other end, or 0 if our namespace cannot see it. */
