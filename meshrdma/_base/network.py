@@ -59,10 +59,15 @@ def bound_address(sock: socket.socket) -> str:
     return addresses.canonical(address)
 
 
+def boot_and_namespace() -> tuple[str, int]:
+    """Return the ids of this kernel and of this thread's network namespace."""
+    return _BOOT_ID.read_text().strip(), os.stat("/proc/thread-self/ns/net").st_ino
+
+
 def loopback_id() -> str:
     """Return an id of this kernel and network namespace, or "" if /proc does not tell."""
     try:
-        return f"{_BOOT_ID.read_text().strip()}/{os.stat('/proc/thread-self/ns/net').st_ino}"
+        return "/".join(map(str, boot_and_namespace()))
     except (FileNotFoundError, PermissionError):
         return ""
 
@@ -203,7 +208,7 @@ def describe_interface(name: str) -> Nic:
 def _mtu_of(name: str) -> int | None:
     """Ask about one interface. psutil would ask about each, and a Kubernetes node has hundreds."""
     try:
-        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sock:
+        with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as sock:
             reply = fcntl.ioctl(sock, _SIOCGIFMTU, _MTU_REQUEST.pack(name.encode(), 0))
     except OSError as error:
         if error.errno != errno.ENODEV:

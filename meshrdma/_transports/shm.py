@@ -6,10 +6,10 @@ it: a shared ring carries those bytes instead.
 """
 
 import os
-from pathlib import Path
 
 from msgspec import Struct
 
+from meshrdma._base import network
 from meshrdma._base.shortage import shortage_behind
 from meshrdma._transports import _shm
 from meshrdma._transports.base import Transport, TransportContext
@@ -30,8 +30,7 @@ class ShmTransport(Transport):
         self._liveness: _shm.LivenessFutex | None = None
         self._why_not: str | None = None
         try:
-            boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-            self._params = _Params(boot, os.stat("/proc/thread-self/ns/net").st_ino, os.geteuid())
+            self._params = _Params(*network.boot_and_namespace(), os.geteuid())
         except OSError as error:
             if shortage_behind(error):
                 raise  # It may pass, and the agent would lack this transport for good.

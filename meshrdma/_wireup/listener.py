@@ -51,7 +51,8 @@ class Listener:
     def listen_on_same_host(self, run: str) -> None:
         """Open the Unix socket too. Call this before `serve`, and before anyone knows the run."""
         self._user = os.geteuid()
-        self._sockets.append(fork_safety.shield(same_host.listen(run)))
+        if (sock := same_host.listen(run)) is not None:
+            self._sockets.append(fork_safety.shield(sock))
 
     def listen_everywhere(self) -> None:
         """Accept on the same port of every address too. Call this after `serve`."""

@@ -1,5 +1,8 @@
 """Agents on one host link over a Unix socket, whichever transport then carries their bytes."""
 
+import fcntl
+import sys
+import termios
 import time
 
 import numpy as np
@@ -7,8 +10,11 @@ import psutil
 import pytest
 
 from meshrdma import TransportUnavailable
-from meshrdma._wireup import same_host
+from meshrdma._transports import _shm
+from meshrdma._wireup import descriptor_exchange, same_host
+from meshrdma._wireup.channel import encode
 from tests.agent.support import check_reads, closed_port
+from tests.conformance import seccomp
 from tests.support.mesh import Mesh
 from tests.support.waiting import DEADLINE, eventually
 
@@ -45,6 +51,36 @@ def test_without_the_unix_socket_local_is_passed_over_with_the_reason(mesh, monk
     check_reads(one, two)
     with pytest.raises(TransportUnavailable, match="Unix socket"):
         mesh.agent().connect_to(two.alias, transport="local").wait(DEADLINE)
+
+
+@pytest.mark.skipif(not seccomp.IS_SUPPORTED, reason="the filter does not know this processor")
+def test_an_agent_that_may_open_no_unix_socket_links_without_one(mesh):
+    target = mesh.target("confined", prepare=lambda it: seccomp.forbid_unix_sockets())
+    expected, dialler, acceptor = target.register("x", 8), mesh.agent(), mesh.agent().alias
+    assert np.array_equal(dialler.remote("confined", "x").read().wait(DEADLINE), expected)
+    reasons = target.run(lambda it: it.agent.connect_to(acceptor).wait(DEADLINE).passed_over)
+    assert "Unix socket" in reasons["local"]
+
+
+def test_descriptors_may_arrive_before_the_refusal_ahead_of_them_is_read(mesh, monkeypatch):
+    def refuse_once(it):
+        refusals, send = [False], _shm.send_descriptors
+        _shm.send_descriptors = lambda *arguments: refusals.pop() if refusals else send(*arguments)
+
+    def join_late(link, fd):
+        def unread():
+            return int.from_bytes(fcntl.ioctl(fd, termios.FIONREAD, bytes(4)), sys.byteorder)
+
+        if not links:
+            eventually(lambda: unread() > len(encode(descriptor_exchange._WITHOUT)), "both")
+        links.append(link)
+        return join(link, fd)
+
+    links, join = [], _shm.join_link
+    monkeypatch.setattr(_shm, "join_link", join_late)
+    mesh.target("target", prepare=refuse_once)
+    assert mesh.agent().connect_to("target").wait(DEADLINE).transport == "local"
+    assert all(link is links[0] for link in links)  # The first set-up has worked.
 
 
 def test_a_link_takes_four_descriptors_and_gives_them_back(mesh):

@@ -1,11 +1,16 @@
-"""Forbids process_vm_readv and process_vm_writev, as a container's profile does."""
+"""Forbids system calls, as a container's profile or a service's sandbox does.
+
+Each filter holds for good, in the calling thread and in every thread that it starts later.
+"""
 
 import ctypes
 import errno
 import platform
+import socket
 import struct
 
 _CALLS = {"x86_64": (310, 311), "aarch64": (270, 271)}
+_SOCKET_CALL = {"x86_64": 41, "aarch64": 198}
 IS_SUPPORTED = platform.machine() in _CALLS
 
 _PR_SET_SECCOMP, _PR_SET_NO_NEW_PRIVS, _MODE_FILTER = 22, 38, 2
@@ -14,15 +19,29 @@ _ALLOW, _FAIL = 0x7FFF0000, 0x00050000
 
 
 def forbid_cross_process_copies():
-    """Forbid them for good, in the calling thread and in every thread that it starts later."""
     readv, writev = _CALLS[platform.machine()]
-    instructions = [
+    _install(
         (_LOAD_WORD, 0, 0, 0),  # the call's number
         (_JUMP_IF_EQUAL, 2, 0, readv),
         (_JUMP_IF_EQUAL, 1, 0, writev),
         (_RETURN, 0, 0, _ALLOW),
         (_RETURN, 0, 0, _FAIL | errno.EPERM),
-    ]
+    )
+
+
+def forbid_unix_sockets():
+    """Do as systemd's RestrictAddressFamilies does, which leaves socketpair alone."""
+    _install(
+        (_LOAD_WORD, 0, 0, 0),
+        (_JUMP_IF_EQUAL, 0, 2, _SOCKET_CALL[platform.machine()]),
+        (_LOAD_WORD, 0, 0, 16),  # the first argument
+        (_JUMP_IF_EQUAL, 1, 0, socket.AF_UNIX),
+        (_RETURN, 0, 0, _ALLOW),
+        (_RETURN, 0, 0, _FAIL | errno.EAFNOSUPPORT),
+    )
+
+
+def _install(*instructions):
     code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *i) for i in instructions))
     program = ctypes.create_string_buffer(
         struct.pack("HP", len(instructions), ctypes.addressof(code))
