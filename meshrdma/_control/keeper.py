@@ -12,6 +12,7 @@ import msgspec
 
 from ctrlplane._client.http.endpoint import Endpoint
 from ctrlplane._client.membership import Membership
+from ctrlplane._schema.addresses import with_zone, without_zone
 from ctrlplane._schema.protocol import Beat, Caller, WatchRequest
 from meshrdma._base.event_loop import EventLoop
 from meshrdma._core import Keeper
@@ -51,8 +52,13 @@ def _describe(endpoint: Endpoint, caller: Caller) -> dict[str, object]:
         headers = {name: value.decode("latin-1") for name, value in made.headers.items()}
         return made.target, (made.body or b"").decode("latin-1"), headers
 
+    try:
+        host = with_zone(endpoint._host)
+    except OSError:  # The agent's own requests to that replica fail too, and say why.
+        host = endpoint._host
     return {
-        "host": endpoint._host,
+        "host": host,
+        "name": without_zone(host),  # The certificate has no zone.
         "port": endpoint._port,
         "is_secure": endpoint._tls is not None,
         "heartbeat": request("/v1/heartbeat", Beat(caller)),

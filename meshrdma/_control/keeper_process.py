@@ -46,12 +46,12 @@ class _Replica:
         target, body, headers = self._settings[name]
         # A healthy watch has a line every half term. A lost heartbeat must leave time for another.
         timeout = max(self._lease / (1 if name == "watch" else 3), 1.0)
-        connection = (
-            http.client.HTTPConnection(host, port, timeout)
-            if self._tls is None
-            else http.client.HTTPSConnection(host, port, timeout=timeout, context=self._tls)
-        )
-        with contextlib.closing(connection):
+        with contextlib.closing(http.client.HTTPConnection(host, port, timeout)) as connection:
+            connection.connect()
+            if self._tls is not None:
+                connection.sock = self._tls.wrap_socket(
+                    connection.sock, server_hostname=self._settings["name"]
+                )
             connection.request("POST", target, body.encode("latin-1"), headers)
             with connection.getresponse() as response:
                 if response.status != http.HTTPStatus.OK:

@@ -20,6 +20,7 @@ from ctrlplane._server.embedded import ServerThread
 from ctrlplane._server.settings import Settings
 from meshrdma import weights
 from tests.faults.control_plane import ControlPlane
+from tests.faults.network import TOKEN, Network
 from tests.support.mesh import Mesh
 from tests.support.needs import require
 from tests.support.waiting import DEADLINE, eventually
@@ -104,6 +105,12 @@ def await_watch(target, client):
     assert client.submit("ping", to=target.alias).result(DEADLINE) == "pong"
 
 
+def close_watch(it):
+    presence = it.agent._runtime.presence
+    presence._watcher._lock.acquire()  # The next watch must not open before the GIL is held.
+    presence.set_commands({})
+
+
 def test_a_handler_that_holds_the_gil_keeps_its_job_and_weights(gate):
     with ControlPlane(LEASE) as server, mesh_at(server.url) as (mesh, client):
         target, reader, path = mesh.target("busy"), mesh.agent(), gate.path
@@ -140,9 +147,7 @@ def test_a_stopped_program_loses_its_lease_and_joins_again(gate):
 def test_a_watch_that_the_agent_has_closed_costs_no_lease_but_a_kill_does(gate):
     def prepare(it):
         os.set_inheritable(os.pipe()[1], True)
-        presence = it.agent._runtime.presence
-        presence._watcher._lock.acquire()  # The next watch must not open before the GIL is held.
-        presence.set_commands({})
+        close_watch(it)
 
     with ControlPlane(LONG_LEASE) as server, mesh_at(server.url) as (mesh, client):
         await_watch(target := mesh.target("busy"), client)
@@ -227,6 +232,16 @@ def test_a_proxy_with_tls_may_drop_the_unread_watch(gate, tmp_path, monkeypatch)
                 gate.open()
                 target.finish()
                 assert client.submit("ping", to="busy").result(DEADLINE) == "pong"
+
+
+def test_the_keeper_finds_the_zone_of_a_link_local_address(gate):
+    with Network(ipv6="fe80::") as network:
+        host, url, switch = network.host("busy"), network.url, network.switch
+        switch.run(lambda it: setattr(it, "client", ctrlplane.Client(url, token=TOKEN)))
+        host.run(lambda it: it.agent.on_command("ping", lambda command: "pong"))
+        switch.run(lambda it: it.client.submit("ping", to="busy").result(DEADLINE))
+        gate.hold(host, close_watch)
+        assert_stays(lambda: switch.run(lambda it: it.client.list_agents()), 1.5 * GRACE)
 
 
 @pytest.mark.parametrize("ending", ["shutdown", "eviction", "fork and kill"])
