@@ -10,6 +10,7 @@ import socket
 import time
 from collections.abc import Mapping
 from typing import Any
+from urllib.parse import urlsplit
 
 import psutil
 
@@ -30,7 +31,7 @@ _POLL_SECONDS = 0.05
 _ALIAS_RETRY_SECONDS = 0.5
 _SOCKETS_PER_RANK = 2  # One is the agent's watch, and the other carries its requests.
 
-_launches = 0
+_launched: list[str] = []  # the URL of the control plane of each launch that has worked
 _scopes_served: dict[str, set[str]] = {}  # by the URL of each control plane that rank 0 runs
 
 
@@ -55,9 +56,8 @@ def start_rank_agent(
         ...     rank.alias
         'rank-0'
     """
-    global _launches
     launch_timeout = check_seconds("launch_timeout", launch_timeout, allow_zero=False)
-    launch = current_launch(launch_timeout, _launches)
+    launch = current_launch(launch_timeout, len(_launched))
     ranks = {"rank": launch.rank, "local_rank": launch.local_rank, "world_size": launch.world_size}
     options |= {
         "alias": f"rank-{launch.rank}" if alias is None else alias,
@@ -65,16 +65,17 @@ def start_rank_agent(
         "timeout": check_seconds("timeout", timeout, allow_zero=False),
     }
     deadline = time.monotonic() + launch.timeout
-    if (
+    if url := (
         options.get("ctrl_url")
         or options.get("nanoctrl_url")
         or os.environ.get("MESHRDMA_CTRL_URL")
     ):
+        if url in _launched:
+            _stay_on_loopback(url, options)
         agent = _start_once_alias_is_free(deadline, options)
     else:
         start = _start_rank_zero if launch.rank == 0 else _start_other_rank
         agent = start(launch, deadline, options)
-        _launches += 1
     client = agent._runtime.presence.client
     if client.url in _scopes_served:
         _scopes_served[client.url].add(client.scope)
@@ -126,14 +127,23 @@ def _start_rank_zero(launch: Launch, deadline: float, options: dict[str, Any]) -
 
 def _join(url: str, token: str, options: dict[str, Any], undo: contextlib.ExitStack) -> PeerAgent:
     options.update(ctrl_url=url, token=token)
+    _stay_on_loopback(url, options)
     agent = start_peer_agent(**options)
     undo.callback(agent.shutdown)
     return agent
 
 
+def _stay_on_loopback(url: str, options: dict[str, Any]) -> None:
+    """A job whose own control plane is on loopback has one node, so it needs no open port."""
+    chosen = options.get("host") or options.get("advertise") or os.environ.get("MESHRDMA_HOST")
+    if not chosen and network.is_loopback(host := urlsplit(url).hostname or ""):
+        options["host"] = host
+
+
 def _keep(url: str, token: str, undo: contextlib.ExitStack) -> None:
     """Only a launch that has worked changes the environment, so a failed one can be repeated."""
     undo.pop_all()
+    _launched.append(url)
     os.environ.update(MESHRDMA_CTRL_URL=url, MESHRDMA_TOKEN=token)
 
 

@@ -101,6 +101,19 @@ def test_a_launch_that_has_timed_out_can_be_repeated(mesh, tmp_path):
     assert zero.run(start) == one.finish() == ["rank-0", "rank-1"]
 
 
+def test_a_job_on_one_node_listens_only_on_loopback(tmp_path):
+    def listening(it):
+        return {s.laddr.ip for s in psutil.Process().net_connections() if s.status == "LISTEN"}
+
+    with Network() as network:
+        rank = network.wired_host()
+        rank.run(lambda it: os.environ.update(slurm(0, 1, tmp_path)))
+        rank.run(start)
+        assert rank.run(listening) == {"127.0.0.1"}
+        rank.run(lambda it: setattr(it, "second", meshrdma.start_rank_agent("second")))
+        assert rank.run(listening) == {"127.0.0.1"}
+
+
 def test_a_second_agent_shares_the_control_plane_and_does_not_hold_up_the_exit(tmp_path):
     program = """if True:
         import meshrdma
