@@ -32,6 +32,8 @@ _WARNING_SECONDS = 60.0
 _claims: dict[object, int] = {}  # what the set-ups that are under way may yet open
 _next_warning = 0.0
 
+os.register_at_fork(after_in_child=_claims.clear)  # Those set-ups do not go on in a child.
+
 
 @contextlib.contextmanager
 def claim(count: int) -> Iterator[None]:

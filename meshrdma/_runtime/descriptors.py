@@ -1,7 +1,7 @@
 """Grows the process's table of file descriptors before links need it.
 
 The kernel doubles that table on demand, and in a process with threads each doubling takes about
-10 ms. A link needs about ten descriptors, and makes some of them while it has the GIL.
+10 ms. A link needs several descriptors, and makes some of them while it has the GIL.
 """
 
 import fcntl
@@ -18,7 +18,7 @@ _ROOM = 1024
 
 
 @functools.cache
-def make_room() -> None:
+def grow_table() -> None:
     start_thread("mesh-worker", _open_and_close_high_descriptor)
 
 

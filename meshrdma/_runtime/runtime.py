@@ -272,7 +272,7 @@ class Runtime:
         undo.pop_all()  # From here on peers can link, so only a whole shutdown undoes the start.
         undo.callback(self.close)
         self.event_loop.post(self.link_manager.start)
-        descriptors.make_room()
+        descriptors.grow_table()
         self.presence.start(
             self.event_loop,
             on_views=self._on_views,

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import meshrdma
+from meshrdma._base import file_limit
 from meshrdma._transports import _shm
 from tests.support.mesh import random_bytes
 from tests.support.process import Process
@@ -172,3 +173,16 @@ def test_a_link_waits_while_its_user_has_too_many_descriptors_in_flight(mesh):
         process.run(lambda it: meshrdma.start_direct_agent(host="127.0.0.1").shutdown())
         process.run(lambda it: os.setuid(NOBODY))
     assert process.run(link) == "local"
+
+
+def test_a_forked_child_inherits_no_claims(mesh):
+    def fork_during_a_set_up(it):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+        with file_limit.claim(150):
+            if (pid := os.fork()) == 0:
+                os._exit(not file_limit.make_room(150))
+        return os.waitpid(pid, 0)[1]
+
+    process = Process()
+    mesh.callback(process.kill)
+    assert process.run(fork_during_a_set_up) == 0
