@@ -17,7 +17,6 @@ MAX_WAIT_SECONDS = 30.0  # for one request of a long poll
 MAX_WATCH_BACKLOG = 65_536  # changed aliases that a watcher has yet to read
 MAX_ANNOUNCEMENTS = 4096  # of one agent
 MAX_RULES = 256
-MAX_TOPOLOGY_LINKS = 250_000  # summed over the rules, among the agents that are live
 MAX_QP_NUM = 64
 MAX_REASON_LENGTH = 512  # for the reason why a link is down
 MAX_STATUS_BYTES = 16 * 2**10

@@ -42,7 +42,8 @@ def test_every_change_is_announced_and_the_pairs_are_right(rules, moves):
         member = Member(AgentKey("s", f"r{number}"), record, "", 1, 1, 1, 0, None) if role else None
         announced = {tuple(sorted(pair)) for pair in index.place(f"r{number}", member)}
         now = expected_pairs(rules, roles)
-        assert sorted(index.pairs()) == sorted(now)
+        listed = {(f"r{n}", other) for n in range(12) for other in index.neighbours(f"r{n}")}
+        assert listed == now | {pair[::-1] for pair in now}
         assert now ^ before <= announced
         everyone = itertools.combinations(sorted(f"r{n}" for n in range(12)), 2)
         assert {pair for pair in everyone if index.between(*pair)} == now

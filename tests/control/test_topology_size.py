@@ -1,39 +1,106 @@
-"""The server refuses a topology that would stall it, and keeps the one that it has."""
+"""A topology may have any number of links, and does not stall the server."""
+
+import asyncio
+import contextlib
+import itertools
 
 import httpx
 import pytest
 
-from ctrlplane._schema.errors import Rejected
-from ctrlplane._server.services import topology_size
+from ctrlplane._schema.protocol import Caller, JoinRequest
+from ctrlplane._schema.topology import Rule, Topology
+from ctrlplane._server.services.services import Services
+from ctrlplane._server.settings import Settings
+from ctrlplane._server.store import open_store
 
-_RULES = [
-    {"kind": "full-mesh"},
-    {"kind": "ring"},
-    {"kind": "ring", "select": {"odd": "1", "low": "true"}},
-    {"kind": "star", "to": {"low": "true"}},
-    {"kind": "bipartite", "select": {"odd": "1"}, "to": {"low": "true"}},
-]
+from .support import TIMEOUT, record
 
-
-@pytest.fixture
-def agents(join):
-    return [
-        join(f"a{number}", odd=str(number % 2), low=str(number < 4).lower()) for number in range(7)
-    ]
+_MESH, _RING, _NONE = Topology([Rule("full-mesh")]), Topology([Rule("ring")]), Topology([])
 
 
-@pytest.mark.parametrize("rule", _RULES)
-def test_the_limit_counts_the_links_that_a_rule_makes(client, agents, monkeypatch, rule):
-    client.apply_topology({"links": [rule]})
-    links = client.topology_status()["wanted"]
-    monkeypatch.setattr(topology_size, "MAX_TOPOLOGY_LINKS", 2 * links - 1)
-    with pytest.raises(Rejected, match=rf"expand to {2 * links} links among the 7 .* links\[0\]"):
-        client.apply_topology({"links": [rule, rule]})
-    assert client.get_topology() == {"links": [rule]}
+class Fleet:
+    """A server without HTTP, and what each of its watches has said about the topology."""
 
-    monkeypatch.setattr(topology_size, "MAX_TOPOLOGY_LINKS", 0)
-    client.apply_topology({"links": [rule]})  # It is in force already.
-    client.apply_topology({"links": []})
+    def __init__(self, services):
+        self.services, self.known, self.tasks = services, {}, []
+        self.views = self.most_views = 0  # in one turn of the event loop
+
+    async def join(self, alias, *, watch=True):
+        agent = record(alias)
+        caller = Caller("s", alias, agent.run, "owner" * 4)
+        await self.services.registry.join(JoinRequest(caller, agent))
+        if watch:
+            self.tasks.append(asyncio.create_task(self._watch(caller)))
+
+    async def settle(self):
+        index = self.services.cache.topology_index("s")
+        wanted = {alias: index.neighbours(alias) for alias in self.known}
+        async with asyncio.timeout(TIMEOUT):
+            while self.known != wanted:
+                await asyncio.sleep(0.005)
+
+    def _end_turn(self):
+        self.views, self.most_views = 0, max(self.views, self.most_views)
+
+    async def _watch(self, caller):
+        async with self.services.registry.watch(caller, everyone=False) as (watcher, _):
+            known = self.known[caller.alias] = set()
+            batch = watcher.snapshot(everyone=False)
+            while True:
+                for view in batch.views if batch else ():
+                    (known.add if view.from_topology else known.discard)(view.alias)
+                    self.views += 1
+                asyncio.get_running_loop().call_soon(self._end_turn)
+                batch = await watcher.next_batch(TIMEOUT)
+
+
+@contextlib.asynccontextmanager
+async def fleet_of(size, *, watch=True):
+    settings = Settings(lease=600)
+    fleet = Fleet(Services(store := await open_store(settings.store), settings))
+    await fleet.services.start()
+    try:
+        for number in range(size):
+            await fleet.join(f"a{number}", watch=watch)
+        await asyncio.sleep(0)
+        yield fleet
+    finally:
+        fleet.services.stop()
+        await asyncio.gather(*fleet.tasks, return_exceptions=True)
+        await store.close()
+
+
+def test_a_full_mesh_of_many_agents_is_accepted():
+    async def main():
+        async with fleet_of(800, watch=False) as fleet:
+            await fleet.services.apply_topology("s", _MESH)
+            assert len(fleet.services.cache.topology_index("s").neighbours("a0")) == 799
+
+    asyncio.run(main())
+
+
+def test_a_topology_reaches_a_few_watches_in_each_turn_of_the_loop():
+    async def main():
+        async with fleet_of(120) as fleet:
+            for topology in (_MESH, _NONE):
+                await fleet.services.apply_topology("s", topology)
+                await fleet.settle()
+            assert 0 < fleet.most_views < 120 * 119 / 10
+
+    asyncio.run(main())
+
+
+def test_watches_end_up_right_when_topologies_and_joins_follow_each_other_closely():
+    async def main():
+        async with fleet_of(80) as fleet:
+            for number, order in enumerate(itertools.permutations([_MESH, _RING, _NONE])):
+                for step, topology in enumerate(order):
+                    await fleet.services.apply_topology("s", topology)
+                    await fleet.join(f"a{number}-{step}")
+                await asyncio.sleep(0)
+                await fleet.settle()
+
+    asyncio.run(main())
 
 
 @pytest.mark.parametrize("is_chunked", [False, True])

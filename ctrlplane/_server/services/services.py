@@ -13,7 +13,7 @@ from ctrlplane._server.services.metrics import Metrics
 from ctrlplane._server.services.registry import Registry
 from ctrlplane._server.services.reports import Reports
 from ctrlplane._server.services.restored_jobs import RestoredJobs
-from ctrlplane._server.services.topology_size import check_expansion
+from ctrlplane._server.services.topology_rollout import TopologyRollout
 from ctrlplane._server.settings import Settings
 from ctrlplane._server.state import keys
 from ctrlplane._server.store.interface import ABSENT, Delete, Put, Store
@@ -35,6 +35,7 @@ class Services:
         self.jobs = Jobs(store, self.cache, self.reports)
         self.dispatcher = Dispatcher(store, self.cache, self.jobs, settings.keep_finished)
         self._restored_jobs = RestoredJobs(store, self.cache)
+        self._rollout = TopologyRollout(self.cache, self.watchers)
 
     async def start(self) -> None:
         await self.registry.start()
@@ -49,12 +50,11 @@ class Services:
         for task in self._tasks:
             task.cancel()
         self._restored_jobs.stop()
+        self._rollout.stop()
         self.registry.stop()
 
     async def apply_topology(self, scope: str, topology: Topology) -> None:
         await self.store.sync()
-        if topology != self.cache.topology_index(scope).topology:
-            check_expansion(topology, self.cache.members(scope))
         key = keys.key_of(keys.TOPOLOGIES, scope)
         write = Put(key, msgspec.json.encode(topology)) if topology.links else Delete(key)
         # The write is conditional, so that one that a frozen etcd member delays cannot undo a later

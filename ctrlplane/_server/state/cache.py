@@ -28,6 +28,9 @@ class Observer:
     def view_changed(self, viewer: AgentKey, alias: str) -> None:
         """The declared connection or the topology's link between the two has changed."""
 
+    def topology_changed(self, scope: str, old: TopologyIndex) -> None:
+        """The scope has other rules. `view_changed` is not called, and `old` changes no more."""
+
     def job_changed(self, old: Job | None, new: Job | None) -> None: ...
 
 
@@ -135,9 +138,9 @@ class StateCache:
         if entry is not None:
             topology = msgspec.json.decode(entry.value, type=Topology)
             self._indexes[scope] = TopologyIndex(topology, members.values())
-        new = self.topology_index(scope)
-        if old.topology != new.topology:
-            self._notify_pairs(scope, {*old.pairs(), *new.pairs()})
+        if old.topology != self.topology_index(scope).topology:
+            for observer in self.observers:
+                observer.topology_changed(scope, old)
 
     def _set_job(self, names: list[str], entry: Entry | None) -> None:
         scope, id = names

@@ -6,7 +6,7 @@ It stores the agents that each rule matches and never the pairs, of which there 
 import bisect
 import itertools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 from ctrlplane._schema.models import ConnectionSpec
 from ctrlplane._schema.topology import Rule, Topology
@@ -123,11 +123,6 @@ class TopologyIndex:
             return None
         transport = next((rule.transport for rule in rules if rule.transport), None)
         return ConnectionSpec(transport, qp_num=max(rule.qp_num for rule in rules))
-
-    def pairs(self) -> Iterator[Pair]:
-        """Yield each linked pair once, with its aliases sorted."""
-        for alias in self._groups_of:
-            yield from ((alias, other) for other in self.neighbours(alias) if alias < other)
 
     def _note_groups(self, alias: str) -> None:
         if groups := [it for it in self.groups if alias in it.selected or alias in it.others]:
