@@ -111,13 +111,24 @@ def test_old_history_goes_sooner_than_recent_history(small_etcd, monkeypatch):
         eventually(lambda: not _has_history(small_etcd, first))
 
 
+def _fill(etcd):
+    with pytest.raises(urllib.error.HTTPError) as caught:
+        [etcd.put("other", bytes(2**20)) for _ in range(100)]
+    caught.value.close()
+
+
+def test_an_agent_can_leave_a_full_etcd(small_etcd):
+    with _serving(small_etcd.url(), lease=600) as (agent, client):
+        _fill(small_etcd)
+        agent.shutdown()
+        eventually(lambda: client.list_agents() == [], timeout=5)
+
+
 def test_a_full_etcd_is_named_and_its_agents_stay_listed(small_etcd):
     store = small_etcd.url()
     with _serving(store, lease=_LEASE) as (agent, client):
         is_over = _idle_lease(small_etcd)
-        with pytest.raises(urllib.error.HTTPError) as caught:
-            [small_etcd.put("other", bytes(2**20)) for _ in range(100)]
-        caught.value.close()
+        _fill(small_etcd)
         with pytest.raises(ctrlplane.ControlPlaneError, match=r"NOSPACE.*alarm disarm"):
             client.submit("ping")
         agent.register_tensor("x", np.zeros(1))

@@ -71,9 +71,7 @@ class Dispatcher(Observer):
             agents, self._agents_to_check = self._agents_to_check, set()
             command_keys, self._commands_to_dispatch = self._commands_to_dispatch, set()
             try:
-                for agent in agents:
-                    if not all(await asyncio.gather(*self._recoveries(agent))):
-                        self._check_soon(agent)
+                await self._recover(list(agents))
                 for command_key in command_keys:
                     claims = itertools.islice(self._claims(command_key), MAX_CONCURRENT_COMMITS)
                     if await asyncio.gather(*claims):
@@ -106,6 +104,16 @@ class Dispatcher(Observer):
     def _check_soon(self, agent: AgentKey) -> None:
         self._agents_to_check.add(agent)
         self._wakeup.set()
+
+    async def _recover(self, agents: list[AgentKey]) -> None:
+        """Take many agents at once, so that their commits share a sync."""
+        for start in range(0, len(agents), MAX_CONCURRENT_COMMITS):
+            some = agents[start : start + MAX_CONCURRENT_COMMITS]
+            commits = {commit: agent for agent in some for commit in self._recoveries(agent)}
+            outcomes = await asyncio.gather(*commits)
+            for agent, is_applied in zip(commits.values(), outcomes, strict=True):
+                if not is_applied:
+                    self._check_soon(agent)
 
     def _recoveries(self, agent: AgentKey) -> Iterator[Awaitable[bool]]:
         """Retry, fail or release each job that depends on a run that is gone.

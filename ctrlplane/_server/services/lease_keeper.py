@@ -1,6 +1,6 @@
-"""Renews an agent's lease while its request waits for a shared store.
+"""Renews an agent's lease while its requests wait for the store, or fail there.
 
-An agent sends no heartbeat until its request has ended. An etcd that is overloaded or full turns
+An agent sends no heartbeat until its request has ended. A store that is overloaded or full turns
 writes away, but still renews leases.
 """
 
@@ -25,7 +25,9 @@ async def keeping_lease(
     store: Store, cache: StateCache, caller: Caller, *, at_once: bool = False
 ) -> AsyncIterator[None]:
     """`at_once` is for a join, which an agent repeats in place of heartbeats until one succeeds."""
-    member = cache.member(AgentKey(caller.scope, caller.alias)) if store.is_shared else None
+    # SQLite itself keeps a lease that a waiting commit names, but a join names a new one.
+    is_needed = store.is_shared or at_once
+    member = cache.member(AgentKey(caller.scope, caller.alias)) if is_needed else None
     if member is None or not member.has_identity(identity_of(caller)):
         yield
         return

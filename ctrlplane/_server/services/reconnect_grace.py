@@ -42,6 +42,7 @@ class ReconnectGracePeriods:
         self._store, self._cache, self._watchers = store, cache, watchers
         self._history, self._gate = history, asyncio.Semaphore(_STARTS_PER_TURN)
         self._unwritten: dict[AgentKey, Member] = {}  # periods that wait at the gate
+        self._writing: dict[AgentKey, asyncio.Task[None]] = {}  # those on their way to the store
         self._running: dict[AgentKey, _Period] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         cache.handlers[keys.GRACE_PERIODS] = self._on_key
@@ -53,6 +54,7 @@ class ReconnectGracePeriods:
 
     async def end(self, member: Member) -> None:
         self._unwritten.pop(member.agent_key, None)
+        await self._write(member.agent_key)
         if member.agent_key in self._running:
             await self._store.commit({}, [Delete(_key(member.agent_key))])
 
@@ -91,9 +93,20 @@ class ReconnectGracePeriods:
             period.ended.set()
 
     async def _write(self, agent: AgentKey) -> None:
+        """Return once a period that has begun is in the store, whoever writes it."""
         if (member := self._unwritten.pop(agent, None)) is not None:
+            self._writing[agent] = self._start(agent, partial(self._commit, member))
+        if (task := self._writing.get(agent)) is not None:
+            await asyncio.wait([task])
+
+    async def _commit(self, member: Member) -> None:
+        agent = member.agent_key
+        try:
             expect = {keys.record_key(agent): member.revision}
             await self._store.commit(expect, [Put(_key(agent), b"", member.lease)])
+        finally:
+            if self._writing.get(agent) is asyncio.current_task():
+                del self._writing[agent]
 
     async def _drop(self, agent: AgentKey, revision: int) -> None:
         """Remove an agent whose grace period has run out, unless it is watching here again."""
@@ -116,6 +129,12 @@ class ReconnectGracePeriods:
         async def run() -> None:
             async with self._gate:
                 await asyncio.sleep(0)
+            await work()
+
+        self._start(agent, run)
+
+    def _start(self, agent: AgentKey, work: Callable[[], Awaitable[object]]) -> asyncio.Task[None]:
+        async def run() -> None:
             try:
                 await work()
             except StoreError as error:
@@ -124,6 +143,7 @@ class ReconnectGracePeriods:
         task = asyncio.create_task(run())
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
+        return task
 
 
 def _key(agent: AgentKey) -> str:

@@ -98,8 +98,8 @@ class Registry:
     async def heartbeat(self, caller: Caller) -> Member:
         while True:
             member = await self.identify(caller)
+            renewed = await self._store.renew(member.lease)  # This works on a full store too.
             await self._grace_periods.end(member)
-            renewed = await self._store.renew(member.lease)
             if self.cache.member(member.agent_key) is not member:
                 continue
             if not renewed:
@@ -109,7 +109,8 @@ class Registry:
     async def update(self, caller: Caller, changes: Changes) -> None:
         while True:
             member = await self.identify(caller)
-            _check_epoch(member, caller)
+            await self._reserve_regions(member, changes.regions)
+            _check_epoch(member, caller)  # No wait lies between this and the commit.
             _check_limit(
                 "declared connections",
                 self.cache.declared_peers(member.agent_key),
@@ -118,7 +119,6 @@ class Registry:
             )
             topics = self.announcements.topics_of(member.agent_key)
             _check_limit("announcements", topics, changes.announcements, MAX_ANNOUNCEMENTS)
-            await self._reserve_regions(member, changes.regions)
             expect = {keys.record_key(member.agent_key): member.revision}
             if self._serials.is_ahead(member.agent_key, caller):
                 continue  # The store was restored while the regions were counted.
@@ -151,12 +151,19 @@ class Registry:
 
     async def leave(self, member: Member) -> None:
         key, current = keys.record_key(member.agent_key), self.cache.member(member.agent_key)
-        while current is not None and current.has_identity(member.identity):
-            member, events = current, self.history.leaving(current)
-            expect = {key: member.revision, **events.expect}
-            await self._store.commit(expect, [Delete(key), *events.writes])
-            current = self.cache.member(member.agent_key)
-        await self._store.revoke(member.lease)
+        seen_by_peers = [  # These go with the record, and the rest goes with the lease.
+            DeletePrefix(keys.prefix_of(kind, member.agent_key))
+            for kind in (keys.SPECS, keys.ANNOUNCEMENTS)
+        ]
+        try:
+            while current is not None and current.has_identity(member.identity):
+                member, events = current, self.history.leaving(current)
+                expect = {key: member.revision, **events.expect}
+                await self._store.commit(expect, [Delete(key), *seen_by_peers, *events.writes])
+                current = self.cache.member(member.agent_key)
+        finally:
+            # The agent may stop waiting, and a full etcd refuses the event but still ends a lease.
+            await self._store.revoke(member.lease)
 
     async def order(self, agent: AgentKey, order: Order) -> None:
         await self._store.sync()
