@@ -2,7 +2,6 @@
 
 import asyncio
 import errno
-import gc
 import ipaddress
 import logging
 import resource
@@ -16,6 +15,7 @@ from aiohttp.http import HttpProcessingError
 
 from ctrlplane._schema.addresses import with_zone
 from ctrlplane._schema.errors import ControlPlaneError
+from ctrlplane._server.garbage import collect_only_on_growth
 from ctrlplane._server.http.app import build_app
 from ctrlplane._server.services.services import Services
 from ctrlplane._server.settings import Settings
@@ -24,7 +24,6 @@ from ctrlplane._server.store import open_store
 _BACKLOG = 4096  # All agents reconnect at once after a restart.
 _IDLE_CONNECTION_SECONDS = 3600.0
 _DRAIN_SECONDS = 0.2
-_COLLECTION_SECONDS = 120.0
 
 _http_log = logging.getLogger("ctrlplane.http")
 
@@ -66,19 +65,9 @@ async def serve_until_signalled(settings: Settings, ready: Callable[[str], None]
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     async with serving(settings) as url:
-        # Heartbeats create no reference cycles, but their allocations trigger a collection every
-        # few seconds. With 5,000 agents each one pauses the server for a third of a second, so
-        # collect on a slow timer instead.
-        gc.freeze()
-        gc.disable()
+        collect_only_on_growth()
         ready(url)
-        _collect_periodically()
         await stop.wait()
-
-
-def _collect_periodically() -> None:
-    gc.collect()
-    asyncio.get_running_loop().call_later(_COLLECTION_SECONDS, _collect_periodically)
 
 
 def _listen(settings: Settings) -> socket.socket:
