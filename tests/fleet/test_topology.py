@@ -121,7 +121,7 @@ def test_status_gives_the_reason_for_each_link_that_is_down(fleet):
     assert reasons()["a-ghost"] == "there is no agent 'ghost'"
     status = client.topology_status()
     assert (status["converged"], status["wanted"], status["up"]) == (False, 4, 1)
-    assert "did you mean role=Decode" in status["rules"][1]["problem"]
+    assert "did you mean 'role=Decode'" in status["rules"][1]["problem"]
 
 
 def test_the_command_line_applies_shows_and_keeps_the_old_one_on_a_mistake(mesh, client, tmp_path):

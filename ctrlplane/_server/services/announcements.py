@@ -25,7 +25,7 @@ class Announcements:
     def __init__(self, cache: StateCache) -> None:
         self._by_agent: dict[AgentKey, dict[str, Entry]] = {}
         self._by_topic: dict[_Topic, dict[str, Entry]] = {}  # then by alias
-        self._by_scope: dict[str, dict[str, object]] = {}  # then by topic
+        self._by_scope: dict[str, dict[str, dict[str, Entry]]] = {}  # then by topic and alias
         self._answers: dict[_Topic, FoundAnnouncements] = {}  # Many readers ask the same.
         self._waiters: dict[_Topic, set[asyncio.Event]] = {}
         cache.handlers[keys.ANNOUNCEMENTS] = self._on_key
@@ -40,8 +40,8 @@ class Announcements:
 
     def of_scope(self, scope: str, prefix: str) -> Iterator[tuple[str, str, bytes]]:
         """Yield the rest of the topic, the alias and the value. Changes meanwhile are harmless."""
-        for (where, topic), entries in list(self._by_topic.items()):
-            if where == scope and topic.startswith(prefix):
+        for topic, entries in list(self._by_scope.get(scope, {}).items()):
+            if topic.startswith(prefix):
                 for alias, entry in list(entries.items()):
                     yield topic.removeprefix(prefix), alias, entry.value
 

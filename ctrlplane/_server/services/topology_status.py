@@ -1,9 +1,8 @@
 """Compares the wanted links with those that agents report, and explains each mismatch."""
 
-import difflib
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Literal, NamedTuple
 
 from ctrlplane._schema.models import LinkReport, Report
@@ -16,9 +15,8 @@ from ctrlplane._server.state.keys import AgentKey
 from ctrlplane._server.state.member import Member
 from ctrlplane._server.state.topology_index import Pair, RuleGroup
 
-_MOST_HINTS = 3  # Each takes a few milliseconds of the event loop.
+_MOST_HINTS = 3  # of each kind. Each takes a few milliseconds of the event loop.
 _UNREPORTED = LinkReport()
-_MOST_SUGGESTIONS = 8  # Each one compares a label with every label of every agent.
 
 
 async def compare_links(
@@ -67,14 +65,19 @@ async def all_links(cache: StateCache, scope: str, reported: Mapping[str, Report
 
 def summarize(cache: StateCache, scope: str, links: Links, most_links: int) -> TopologyStatus:
     members, groups = cache.members(scope), cache.topology_index(scope).groups
-    suggest_for = [it for it in groups if not (it.selected and it.others)][:_MOST_SUGGESTIONS]
+    suggest_for = [it for it in groups if not (it.selected and it.others)][:_MOST_HINTS]
+    present = {
+        f"{name}={value}": None
+        for member in (members.values() if suggest_for else ())
+        for name, value in member.record.labels.items()
+    }
     return TopologyStatus(
         converged=not links.mismatches,
         wanted=len(links.up) + len(links.mismatches) - links.unwanted,
         up=len(links.up),
         unwanted=links.unwanted,
         by_transport=dict(links.by_transport),
-        rules=[_rule_status(group, members, group in suggest_for) for group in groups],
+        rules=[_rule_status(it, members, present if it in suggest_for else ()) for it in groups],
         links=[*sample(links.mismatches, most_links), *sample(links.up, most_links)],
     )
 
@@ -129,11 +132,13 @@ def _reason(reported: Mapping[str, Report], one: str, other: str) -> str:
     return ". ".join(reasons) or (f"{silent[0]!r} has not reported yet" if silent else "connecting")
 
 
-def _rule_status(group: RuleGroup, members: Mapping[str, Member], suggest: bool) -> RuleStatus:
+def _rule_status(
+    group: RuleGroup, members: Mapping[str, Member], present: Collection[str]
+) -> RuleStatus:
     rule, problem = group.rule, None
     for side, labels in ((group.selected, rule.select), (group.others, rule.to or {})):
         if not side and problem is None:
-            problem = _explain_no_match(labels, members, suggest)
+            problem = _explain_no_match(labels, members, present)
     if problem is None and len(group.selected | group.others) < 2:
         problem = "it matches only one agent"
     selected_to = None if rule.to is None else len(group.others)
@@ -141,19 +146,15 @@ def _rule_status(group: RuleGroup, members: Mapping[str, Member], suggest: bool)
 
 
 def _explain_no_match(
-    labels: Mapping[str, str], members: Mapping[str, Member], suggest: bool
+    labels: Mapping[str, str], members: Mapping[str, Member], present: Collection[str]
 ) -> str:
+    """`present` has the labels from which to suggest one."""
     if not members or not labels:
         return "there are no agents"
     wanted = [f"{name}={value}" for name, value in labels.items()]
-    present = {
-        f"{name}={value}".casefold(): f"{name}={value}"
-        for member in (members.values() if suggest else ())
-        for name, value in member.record.labels.items()
-    }
-    for label in sorted(set(wanted) - set(present.values()))[:3]:
-        if close := difflib.get_close_matches(label.casefold(), present, 1, cutoff=0.8):
-            return f"no agent has the label {label}; did you mean {present[close[0]]}?"
+    missing = next((label for label in wanted if label not in present), None)
+    if missing is not None and (hint := did_you_mean(missing, present)):
+        return f"no agent has the label {missing}{hint}"
     return f"no agent has the labels {' '.join(wanted)}"
 
 
