@@ -8,6 +8,8 @@ import types
 from collections.abc import Callable
 from typing import NamedTuple
 
+from msgspec import structs
+
 from ctrlplane._schema.models import AgentRecord
 from meshrdma import _core
 from meshrdma._api.agent import PeerAgent
@@ -15,6 +17,7 @@ from meshrdma._control.member import Member
 from meshrdma._errors import MeshError
 from meshrdma._links.link import Link
 from meshrdma._links.reconciler import Reconciler
+from meshrdma._wireup.contacts import Contacts
 
 
 class LinkState(NamedTuple):
@@ -91,7 +94,42 @@ class Hooks:
         pool = self._runtime.presence.client._pool
         pool.move_on(pool.endpoint)
 
+    def close_watch_for_good(self) -> None:
+        """End the watch, and keep the next one from opening. The calling thread keeps a lock."""
+        presence = self._runtime.presence
+        assert isinstance(presence, Member)
+        presence._watcher._lock.acquire()
+        presence._watcher.close_watch()
+
+    def fail_once(self, thread: str, fail: Callable[[], object]) -> None:
+        """Call `fail` in place of the next step of the publisher, watcher or event loop."""
+        runtime = self._runtime
+        assert isinstance(runtime.presence, Member)
+        owner, name = {
+            "publisher": (runtime.presence.membership, "update"),
+            "watcher": (runtime.commands, "observe"),
+            "event loop": (runtime.event_loop.loop._epoll, "select"),
+        }[thread]
+
+        def step(*arguments: object) -> None:
+            delattr(owner, name)
+            fail()
+
+        setattr(owner, name, step)
+
+    def contact_at(self, address: str) -> str:
+        """Return the agent's contact as it would be with that address."""
+        card = self._runtime.contacts._card
+        card = structs.replace(card, contact=structs.replace(card.contact, address=address))
+        return Contacts(self._runtime.settings, card, is_exposed=False).own
+
     # These methods only look.
+
+    def port(self) -> int:
+        return self._runtime.presence.record.contact.port
+
+    def is_retained_by(self, peer: str) -> bool:
+        return bool(self._runtime.retentions.run_of(peer))
 
     def record(self) -> AgentRecord | None:
         """Return what the control plane tells members of this agent, including its secret."""

@@ -3,12 +3,11 @@
 import numpy as np
 import psutil
 import pytest
-from msgspec import structs
 
 import ctrlplane
 import meshrdma
 from meshrdma import AuthError, ConnectTimeout, MeshError
-from meshrdma._wireup.contacts import Contacts
+from meshrdma._testing import Hooks
 from tests.faults.network import TOKEN, Network
 from tests.operations.tunnel import open_tunnel
 from tests.support.waiting import DEADLINE
@@ -66,7 +65,7 @@ def accept_no_dial(host):
 
 def listens_on(host):
     def find(it):
-        port = it.agent._runtime.presence.record.contact.port
+        port = Hooks(it.agent).port()
         sockets = psutil.Process().net_connections()
         return {s.laddr.ip for s in sockets if s.status == "LISTEN" and s.laddr.port == port}
 
@@ -104,13 +103,8 @@ def test_without_a_token_only_a_member_elsewhere_takes_an_agent_beyond_loopback(
     assert listens_on(owner) == {"127.0.0.1", "::"}
     assert listens_on(member) == {"127.0.0.1"}
 
-    def contact_at(it, address):
-        runtime = it.agent._runtime
-        card = runtime.contacts._card
-        card = structs.replace(card, contact=structs.replace(card.contact, address=address))
-        return Contacts(runtime.settings, card, is_exposed=False).own
-
-    contact, stranger = owner.run(contact_at, owner.address), network.wired_host()
+    contact = owner.run(lambda it, address: Hooks(it.agent).contact_at(address), owner.address)
+    stranger = network.wired_host()
     stranger.start(None, "stranger", {"insecure": True})
     with pytest.raises(AuthError, match="accepts no link by its contact"):
         stranger.run(lambda it: it.agent.connect_to(contact).wait(DEADLINE))

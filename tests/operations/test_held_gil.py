@@ -19,6 +19,7 @@ import ctrlplane
 from ctrlplane._server.embedded import ServerThread
 from ctrlplane._server.settings import Settings
 from meshrdma import weights
+from meshrdma._testing import Hooks
 from tests.faults.control_plane import ControlPlane
 from tests.faults.network import TOKEN, Network
 from tests.support.mesh import Mesh
@@ -106,9 +107,7 @@ def await_watch(target, client):
 
 
 def close_watch(it):
-    presence = it.agent._runtime.presence
-    presence._watcher._lock.acquire()  # The next watch must not open before the GIL is held.
-    presence.set_commands({})
+    Hooks(it.agent).close_watch_for_good()  # The next must not open before the GIL is held.
 
 
 def test_a_handler_that_holds_the_gil_keeps_its_job_and_weights(gate):

@@ -17,6 +17,7 @@ import meshrdma
 from meshrdma import weights
 from meshrdma._base import file_limit
 from meshrdma._links import dialling
+from meshrdma._testing import Hooks
 from meshrdma._transports.shm import ShmTransport
 from tests.support.needs import require
 from tests.support.process import Process
@@ -133,10 +134,10 @@ def test_weights_fail_one_call_and_close_later(mesh, no_threads):
     publisher, target = mesh.agent(), mesh.target()
     weights.publish(publisher, "w", {"a": np.ones(5)}, version=1).wait()
     target.run(read_without_threads)
-    retentions = publisher._runtime.retentions
-    assert retentions.run_of(target.alias)
+    hooks = Hooks(publisher)
+    assert hooks.is_retained_by(target.alias)
     assert target.run(use_again) == 1
-    eventually(lambda: not retentions.run_of(target.alias), "the snapshot's end")
+    eventually(lambda: not hooks.is_retained_by(target.alias), "the snapshot's end")
 
 
 def test_a_link_that_is_up_lists_and_resolves_without_threads(mesh, no_threads):
@@ -260,18 +261,7 @@ def test_a_thread_that_runs_out_of_memory_goes_on(mesh, client, part):
     """No limit can aim at one thread's allocation, so one call asks for more than there is."""
 
     def starve_once(it):
-        runtime = it.agent._runtime
-        owner, name = {
-            "publisher": (runtime.presence.membership, "update"),
-            "watcher": (runtime.commands, "observe"),
-            "event loop": (runtime.event_loop.loop._selector, "select"),
-        }[part]
-
-        def allocate(*arguments):
-            delattr(owner, name)
-            bytes(2**62)
-
-        setattr(owner, name, allocate)
+        Hooks(it.agent).fail_once(part, lambda: bytes(2**62))
         it.agent.on_command("ping", lambda command: "pong")
         it.agent.announce("topic", 1)
 
