@@ -49,22 +49,19 @@ static void open_tcp(void)
 static void open_shm(struct mesh_liveness *liveness)
 {
     struct mesh_error error;
-    int sockets[2], fds_of[2][MESH_SHM_FDS], probe_error;
-    CHECK(!socketpair(AF_UNIX, SOCK_SEQPACKET, 0, sockets));
+    int sockets[2], probe_error;
+    CHECK(!socketpair(AF_UNIX, SOCK_STREAM, 0, sockets));
     for (int i = 0; i < 2; i++) {
         struct mesh_shm_link *link;
         CHECK(mesh_shm_link_new(sides[i].peer, &link, &error));
-        int fds[] = {dup(link->own_guard_fd), link->own_doorbells[0], link->own_doorbells[1],
-                     liveness->fd, arena < 0 ? liveness->fd : arena};
-        memcpy(fds_of[i], fds, sizeof fds);
+        CHECK(mesh_shm_link_send(link, sockets[i], "", 1, liveness->fd,
+                                 arena < 0 ? liveness->fd : arena, &error));
         sides[i].link = &link->link;
     }
-    for (int i = 0; i < 2; i++) {
-        CHECK(mesh_shm_link_join((struct mesh_shm_link *)sides[i].link, sockets[i], fds_of[!i],
-                                 getpid(), &probe_error, &error));
-        close(sockets[i]);
-        close(fds_of[!i][MESH_SHM_GUARD]);
-    }
+    for (int i = 0; i < 2; i++)
+        CHECK(mesh_shm_link_join((struct mesh_shm_link *)sides[i].link, sockets[i], &probe_error,
+                                 &error));
+    close(sockets[0]), close(sockets[1]);
 }
 
 static void start_links(struct mesh_region *source)

@@ -172,10 +172,10 @@ def test_bad_uploads_are_refused(stack, monkeypatch):
     one, other = secrets.token_hex(16), secrets.token_hex(16)
     assert keep("../fleet", 1, b"}") == finish("../fleet 1") == 400
     assert keep(one, 1, bytes(MAX_PART_BYTES + 1)) == 400
-    assert keep(one, 2, b"}") == 503
+    assert keep(one, 2, b"}") == 409
     assert keep(one, 1, b"}") == 200
     assert keep(one, 2, bytes(100)) == 400
-    assert finish(f"{one} 2") == 503
+    assert finish(f"{one} 2") == 409
 
     assert keep(other, 1, b"}") == finish(f"{other} 1") == 200
-    assert finish(f"{other} 1") == 503  # Its parts have been deleted.
+    assert finish(f"{other} 1") == 409  # Its parts have been deleted.

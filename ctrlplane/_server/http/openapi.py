@@ -18,7 +18,7 @@ _ERROR_MEANINGS = {
     "400": "rejected: malformed, over a limit, or with an unknown field or query parameter",
     "401": "unauthorized: the token is missing or wrong",
     "404": "not_found: no agent has that alias",
-    "409": "alias_taken, replaced or conflict",
+    "409": "alias_taken, replaced or conflict; or unavailable, if a part of the body is lost",
     "410": "lease_lost: the server does not know the caller",
     "413": "rejected: the body is too large",
     "503": "unavailable: try again, or try another replica",

@@ -18,6 +18,12 @@ _LABEL = re.compile(r"([0-9a-f]{32}) ([1-9][0-9]{0,5})")
 _TERM = 60.0  # for the next part to arrive
 
 
+class _Incomplete(Unreachable):
+    """The client tries again, but the status must not make a proxy take the server for failed."""
+
+    _status = 409
+
+
 async def keep(store: Store, part: Part) -> None:
     key = f"uploads/{part.upload}"
     lease, size = (await store.grant(_TERM), 0) if part.number == 1 else await _find(store, key)
@@ -58,4 +64,4 @@ def _check_size(size: int, limit: int) -> None:
 
 
 def _incomplete() -> Unreachable:
-    return Unreachable("a part of the request's body has been lost; send the request again")
+    return _Incomplete("a part of the request's body has been lost; send the request again")
