@@ -23,16 +23,17 @@ class Folder(NamedTuple):
 FOLDERS = {
     "base": Folder("lists, errors, system calls and processor workarounds", ""),
     "cuda": Folder("the CUDA driver, copies and events", "base"),
+    "tls": Folder("TLS on a socket, through OpenSSL", "base"),
     "memory": Folder("registered regions, ours and the peers'", "base"),
     "plan": Folder("the descriptors of one transfer", "base memory"),
     "progress": Folder("progress threads and the event queue", "base"),
-    "link": Folder("peers, links, lanes and transfers", "base cuda memory plan progress"),
+    "link": Folder("peers, links, lanes and transfers", "base cuda tls memory plan progress"),
     "engine": Folder(
-        "entry points, the monitor thread and the inbox", "base cuda memory plan progress link"
+        "entry points, the monitor thread and the inbox", "base cuda tls memory plan progress link"
     ),
     "bytestream": Folder("reads and writes over a byte pipe", "base cuda memory plan link"),
-    "transports/*": Folder("one transport each", "base cuda memory plan link bytestream"),
-    "python": Folder("the module meshrdma._core", "base cuda memory plan progress link engine"),
+    "transports/*": Folder("one transport each", "base cuda tls memory plan link bytestream"),
+    "python": Folder("the module meshrdma._core", "base cuda tls memory plan progress link engine"),
 }
 MAY_HAVE_CIRCLES = "link/"
 # A transport's files named module*.[ch] are its Python binding, and may include this header too.

@@ -1,15 +1,9 @@
-/* The only place where the data plane sends to or receives from a stream socket. Both the control
- * socket (link/control.c) and the lanes of the tcp transport (transports/tcp/tcp.c) go through
- * these two functions.
- *
- * The bytes are not encrypted. TLS would go here: each of the two callers would keep a session
- * beside its descriptor and pass that in. The control socket's session would need a lock, since
- * any thread sends while another receives. With kernel TLS, the receive would only have to
- * handle the records that are not data. In either case the control socket needs it as much as the
- * lanes do, since it carries the active messages and the packed rkeys of every transport. */
+/* The only place where the data plane sends to or receives from a stream socket. The control socket
+ * and the lanes of the tcp transport come here through tls/session.h. */
 #pragma once
 
 #include <errno.h>
+#include <string.h>
 #include <sys/socket.h>
 #include <sys/uio.h>
 
@@ -41,4 +35,11 @@ static inline ssize_t mesh_socket_receive(int fd, struct iovec *parts, unsigned 
     if (got >= 0)
         return got ? got : -ECONNRESET;
     return errno == EAGAIN ? 0 : -errno;
+}
+
+/* Describes the errno value of a send or a receive. Only TLS gives EBADMSG. */
+static inline const char *mesh_socket_reason(int code)
+{
+    return code == EBADMSG ? "a TLS record failed its check; something on the path alters bytes"
+                           : strerror(code);
 }

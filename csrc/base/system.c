@@ -9,6 +9,7 @@
 #include <string.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
+#include <sys/mman.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -42,6 +43,22 @@ void *mesh_grow(void *array, size_t *capacity, size_t item_bytes)
 {
     *capacity = 2 * *capacity + 16;
     return or_abort(reallocarray(array, *capacity, item_bytes));
+}
+
+void *mesh_buffers_map(size_t bytes, struct mesh_error *error)
+{
+    void *buffers = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (buffers == MAP_FAILED) {
+        mesh_fail_call(error, MESH_TRANSPORT_UNAVAILABLE, "mapping a link's buffers", errno);
+        return NULL;
+    }
+    madvise(buffers, bytes, MADV_NOHUGEPAGE); /* This is only a hint, and may be refused. */
+    return buffers;
+}
+
+void mesh_buffers_unmap(void *buffers, size_t bytes)
+{
+    munmap(buffers, bytes);
 }
 
 void mesh_futex_wait(_Atomic uint32_t *word, uint32_t expected, uint64_t deadline)

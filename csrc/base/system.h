@@ -45,6 +45,10 @@ void *mesh_alloc_copy(const void *source, size_t bytes);
 /* Reallocates the array with a larger capacity. The new items are not zeroed. */
 void *mesh_grow(void *array, size_t *capacity, size_t item_bytes);
 
+/* Returns zeroed memory of which only the pages that are touched become resident, or null. */
+void *mesh_buffers_map(size_t bytes, struct mesh_error *error);
+void mesh_buffers_unmap(void *buffers, size_t bytes);
+
 /* Sleeps while `*word == expected`. May return early, for instance on a signal. */
 void mesh_futex_wait(_Atomic uint32_t *word, uint32_t expected, uint64_t deadline);
 void mesh_futex_wake(_Atomic uint32_t *word);

@@ -4,8 +4,8 @@
 #include <limits.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
 
+#include "base/socket.h"
 #include "link/link.h"
 
 #define PAUSE_TIME (30 * MESH_MICROSECOND)
@@ -16,15 +16,11 @@ _Static_assert(MESH_CHANNEL_BATCH_BYTES + MESH_WIRE_MAX_BYTES <= MESH_STAGING_BY
 
 struct mesh_channel *mesh_channel_open(struct mesh_pipe *pipe, struct mesh_error *error)
 {
-    struct mesh_channel *channel =
-        mmap(NULL, sizeof *channel, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (channel == MAP_FAILED) {
+    struct mesh_channel *channel = mesh_buffers_map(sizeof *channel, error);
+    if (!channel) {
         pipe->ops->close(pipe);
-        mesh_fail_call(error, MESH_TRANSPORT_UNAVAILABLE, "mapping a lane's buffers", errno);
         return NULL;
     }
-    /* This is only a hint, and may be refused. */
-    madvise(channel, sizeof *channel, MADV_NOHUGEPAGE);
     channel->pipe = pipe;
     return channel;
 }
@@ -35,7 +31,7 @@ void mesh_channel_close(struct mesh_channel *channel)
     mesh_staging_release(&channel->outgoing);
     mesh_staging_release(&channel->incoming);
     free(channel->unsent);
-    munmap(channel, sizeof *channel);
+    mesh_buffers_unmap(channel, sizeof *channel);
 }
 
 bool mesh_channel_end_turn(struct mesh_channel *channel, struct mesh_lane *lane)
@@ -48,7 +44,7 @@ bool mesh_channel_end_turn(struct mesh_channel *channel, struct mesh_lane *lane)
     else if (code == ENODEV)
         mesh_link_fail(lane->link, "here, %s", channel->gpu_error.message);
     else if (code)
-        mesh_link_fail(lane->link, "a data lane failed: %s", strerror(code));
+        mesh_link_fail(lane->link, "a data lane failed: %s", mesh_socket_reason(code));
     return channel->moved;
 }
 

@@ -11,7 +11,7 @@ struct mesh_pipe;
 
 struct mesh_pipe_ops {
     /* These two never block. They return the bytes moved, which may be 0, or a negative errno
-     * value. */
+     * value. A send must begin with the bytes that the last one left unsent. */
     ssize_t (*send)(struct mesh_pipe *pipe, struct iovec *parts, unsigned count);
     ssize_t (*receive)(struct mesh_pipe *pipe, struct iovec *parts, unsigned count);
     void (*arm)(struct mesh_pipe *pipe);   /* optional; see mesh_lane_ops */

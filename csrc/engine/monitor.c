@@ -1,7 +1,6 @@
 #include "engine/monitor.h"
 
 #include <errno.h>
-#include <string.h>
 #include <sys/epoll.h>
 
 #include "engine/frames.h"
@@ -10,6 +9,7 @@
 #include "link/context.h"
 #include "link/link.h"
 #include "link/peer.h"
+#include "tls/session.h"
 
 enum { EVENT_BATCH = 64, FRAMES_PER_TURN = 256 };
 enum { MAX_LAST_FRAMES = MESH_AM_KINDS * MESH_AM_WINDOW / MESH_AM_OVERHEAD };
@@ -58,7 +58,7 @@ static void serve_socket(struct mesh_monitor *monitor, struct mesh_link *link)
     if (code == ECONNRESET || code == EPIPE)
         mesh_link_fail(link, MESH_CLOSED_BY_PEER);
     else if (code)
-        mesh_link_fail(link, "the control socket failed: %s", strerror(code));
+        mesh_link_fail(link, "the control socket failed: %s", mesh_socket_reason(code));
 }
 
 static bool has_stalled(struct mesh_lane *lane, uint64_t now, uint64_t timeout)
@@ -249,8 +249,8 @@ static bool add_link(struct mesh_monitor *monitor, struct mesh_link *link, struc
     return added;
 }
 
-bool mesh_monitor_start_link(struct mesh_link *link, int control_fd, uint64_t heartbeat_period,
-                             struct mesh_error *error)
+bool mesh_monitor_start_link(struct mesh_link *link, int control_fd, struct mesh_tls *tls,
+                             uint64_t heartbeat_period, struct mesh_error *error)
 {
     struct mesh_peer *peer = link->peer;
     mesh_fd_own(control_fd);
@@ -261,11 +261,13 @@ bool mesh_monitor_start_link(struct mesh_link *link, int control_fd, uint64_t he
         peer->newest_link = link;
         link->is_started = true;
         link->control.fd = control_fd;
+        link->control.tls = tls;
         link->heartbeat_period = heartbeat_period;
     }
     pthread_mutex_unlock(&peer->lock);
     if (!ok) {
         mesh_fd_close(&control_fd);
+        mesh_tls_free(tls);
         mesh_fail(error, MESH_PEER_UNAVAILABLE, "the link to peer '%s' was closed during set-up",
                   peer->alias);
     }

@@ -10,6 +10,8 @@
 struct mesh_context;
 struct mesh_link;
 
+struct mesh_tls;
+
 struct mesh_monitor {
     struct mesh_context *context;
     uint64_t timeout; /* how long a peer or a lane may be silent */
@@ -30,6 +32,7 @@ bool mesh_monitor_start(struct mesh_context *context, uint64_t timeout, struct m
 void mesh_monitor_stop(struct mesh_monitor *monitor);
 
 /* Starts a new link's lanes and heartbeats, and hands the link to the monitor thread. This takes
- * over `control_fd` even if it fails. The peer's earlier link must be closed. */
-bool mesh_monitor_start_link(struct mesh_link *link, int control_fd, uint64_t heartbeat_period,
-                             struct mesh_error *error);
+ * over `control_fd` and `tls`, which may be null, even if it fails. The peer's earlier link must be
+ * closed. */
+bool mesh_monitor_start_link(struct mesh_link *link, int control_fd, struct mesh_tls *tls,
+                             uint64_t heartbeat_period, struct mesh_error *error);

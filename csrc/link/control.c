@@ -9,7 +9,7 @@
 #include <sys/socket.h>
 
 #include "base/fork.h"
-#include "base/socket.h"
+#include "tls/session.h"
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "the wire formats are little-endian");
 
@@ -57,6 +57,8 @@ void mesh_control_close(struct mesh_control *control)
         mesh_poller_remove(control->poller, control->fd);
     control->poller = -1;
     mesh_fd_close(&control->fd);
+    mesh_tls_free(control->tls);
+    control->tls = NULL;
     discard(&control->outgoing);
     discard(&control->incoming);
     pthread_mutex_unlock(&control->lock);
@@ -142,8 +144,9 @@ static void flush(struct mesh_control *control, int flags)
     struct mesh_backlog *out = &control->outgoing;
     while (out->start < out->end && !control->send_error) {
         struct iovec unsent = {out->bytes + out->start, out->end - out->start};
-        ssize_t sent = has_rings(control) ? write_to_ring(control, unsent.iov_base, unsent.iov_len)
-                                          : mesh_socket_send(control->fd, &unsent, 1, flags);
+        ssize_t sent = has_rings(control)
+                           ? write_to_ring(control, unsent.iov_base, unsent.iov_len)
+                           : mesh_stream_send(control->tls, control->fd, &unsent, 1, flags);
         if (!sent) {
             if (!control->awaits_room && !has_rings(control))
                 update_poller(control, true);
@@ -173,7 +176,7 @@ static void arm(struct mesh_control *control)
         atomic_store(&ring->reader_is_awake, 0);
     /* Either the writer sees that it must wake us, or we see its bytes here. */
     if (!ring || atomic_load(&ring->written) != atomic_load(&ring->read))
-        update_poller(control, ring);
+        update_poller(control, ring || mesh_tls_has_unread(control->tls));
 }
 
 static void end_dialogue(struct mesh_control *control)
@@ -315,11 +318,11 @@ int mesh_control_read(struct mesh_control *control)
         return ENOMEM;
     struct iovec room = {in->bytes + in->end, in->capacity - in->end};
     ssize_t got = has_rings(control) ? read_from_ring(control, room.iov_base, room.iov_len)
-                                     : mesh_socket_receive(control->fd, &room, 1);
+                                     : mesh_stream_receive(control->tls, control->fd, &room, 1);
     if (got <= 0)
         return got ? (int)-got : EAGAIN;
     in->end += (size_t)got;
-    control->may_have_unread = (size_t)got == room.iov_len;
+    control->may_have_unread = (size_t)got == room.iov_len || mesh_tls_has_unread(control->tls);
     return 0;
 }
 

@@ -1,12 +1,14 @@
 /* The framing of a link's control socket: an 8-byte little-endian header (type, length), then a
  * body. No bulk data passes here, so a heartbeat never waits behind a transfer. The bytes go
- * through base/socket.h.
+ * through tls/session.h.
  *
  * Between two processes on one host the frames pass through a pair of rings instead. The socket
  * then only wakes the other end's monitor thread, and tells when that end has gone. */
 #pragma once
 
 #include "link/control_ring.h"
+
+struct mesh_tls;
 
 #define MESH_MAX_FRAME_BODY (16 * MESH_MIB)
 
@@ -36,10 +38,11 @@ struct mesh_backlog {
 };
 
 struct mesh_control {
-    /* This guards everything up to `receive_lock`, and closing `fd`. It is a leaf lock. */
+    /* This guards everything up to `receive_lock`, and closing `fd`. Only `tls` locks under it. */
     pthread_mutex_t lock;
     int fd;
-    int poller; /* the monitor thread's, or -1 */
+    struct mesh_tls *tls; /* null unless the socket is encrypted; it lives as long as `fd` */
+    int poller;           /* the monitor thread's, or -1 */
     void *tag;
     bool awaits_room; /* The poller also reports that the socket has become writable. */
     struct mesh_backlog outgoing;

@@ -10,6 +10,7 @@
 
 struct mesh_link;
 struct mesh_peer;
+struct mesh_tls;
 
 #define MESH_API_CAPSULE "meshrdma._core._api"
 
@@ -20,6 +21,8 @@ struct mesh_python_api {
     struct mesh_link *(*link_of)(PyObject *object);
     /* Takes over the reference. Dropping the object closes the link. */
     PyObject *(*wrap_link)(struct mesh_link *link);
+    /* Takes the session out of a TlsSession. None gives null. */
+    bool (*take_tls)(PyObject *object, struct mesh_tls **tls);
 };
 
 /* Runs a statement that may block, and that touches no Python object. */

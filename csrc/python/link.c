@@ -5,6 +5,7 @@
 #include "python/arguments.h"
 #include "python/errors.h"
 #include "python/lazy_gil.h"
+#include "python/tls.h"
 
 typedef struct {
     PyObject ob_base;
@@ -47,11 +48,14 @@ static PyObject *link_start(LinkObject *self, PyObject *arguments)
 {
     int control_fd;
     double heartbeat_period;
-    if (!PyArg_ParseTuple(arguments, "id", &control_fd, &heartbeat_period))
+    PyObject *session;
+    struct mesh_tls *tls;
+    if (!PyArg_ParseTuple(arguments, "(iO)d", &control_fd, &session, &heartbeat_period) ||
+        !take_tls(session, &tls))
         return NULL;
     struct mesh_error error;
     uint64_t period = MESH_MAX(to_nanoseconds(heartbeat_period), MESH_MILLISECOND);
-    if (!mesh_monitor_start_link(self->link, control_fd, period, &error))
+    if (!mesh_monitor_start_link(self->link, control_fd, tls, period, &error))
         return raise_error(&error);
     Py_RETURN_NONE;
 }

@@ -18,11 +18,12 @@
 #include "python/peer.h"
 #include "python/regions.h"
 #include "python/sockets.h"
+#include "python/tls.h"
 #include "python/transfer.h"
 #include "python/views.h"
 
 PyTypeObject *engine_type, *local_region_type, *remote_region_type, *peer_type, *link_type,
-    *transfer_type, *arena_buffer_type, *hold_type, *lease_type;
+    *transfer_type, *arena_buffer_type, *hold_type, *lease_type, *tls_type;
 static PyTypeObject *keeper_type;
 
 static PyObject *usable_cores(PyObject *module, PyObject *unused)
@@ -166,7 +167,7 @@ static bool add_constants(PyObject *module)
 
 static bool add_api(PyObject *module)
 {
-    static struct mesh_python_api api = {raise_error, peer_of, link_of, wrap_link};
+    static struct mesh_python_api api = {raise_error, peer_of, link_of, wrap_link, take_tls};
     PyObject *capsule = PyCapsule_New(&api, MESH_API_CAPSULE, NULL);
     bool added = !PyModule_AddObjectRef(module, "_api", capsule);
     Py_XDECREF(capsule);
@@ -181,6 +182,7 @@ PyMODINIT_FUNC PyInit__core(void)
     if (module && import_errors() && add_constants(module) && add_api(module) &&
         !PyModule_AddFunctions(module, cuda_functions) &&
         !PyModule_AddFunctions(module, hold_functions) &&
+        !PyModule_AddFunctions(module, tls_functions) &&
         !PyModule_AddFunctions(module, socket_functions) && add_notification_type(module) &&
         mesh_python_add_type(module, &engine_spec, &engine_type) &&
         mesh_python_add_type(module, &local_region_spec, &local_region_type) &&
@@ -190,6 +192,7 @@ PyMODINIT_FUNC PyInit__core(void)
         mesh_python_add_type(module, &keeper_spec, &keeper_type) &&
         mesh_python_add_type(module, &lease_spec, &lease_type) &&
         mesh_python_add_type(module, &peer_spec, &peer_type) &&
+        mesh_python_add_type(module, &tls_spec, &tls_type) &&
         mesh_python_add_type(module, &link_spec, &link_type) &&
         mesh_python_add_type(module, &transfer_spec, &transfer_type))
         return module;

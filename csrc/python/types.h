@@ -74,7 +74,7 @@ typedef struct {
 } TransferObject;
 
 extern PyTypeObject *engine_type, *local_region_type, *remote_region_type, *peer_type, *link_type,
-    *transfer_type, *arena_buffer_type, *hold_type, *lease_type;
+    *transfer_type, *arena_buffer_type, *hold_type, *lease_type, *tls_type;
 
 static inline bool is_future(TransferObject *self)
 {

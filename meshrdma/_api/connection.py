@@ -81,6 +81,20 @@ class Connection:
         return link.choice.transport if (link := self._link()) else None
 
     @property
+    def encryption(self) -> Literal["all", "control", "none"] | None:
+        """What the link encrypts: "all", "control" or "none".
+
+        "control" covers notifications, small messages and memory keys, but not the bytes that RDMA
+        moves. By default a link that stays on one host encrypts nothing.
+
+        Example:
+            >>> with meshrdma.start_peer_agent(ctrl.url, "safe", transports=["tcp"], encrypt=True):
+            ...     agent.connect_to("safe").wait().encryption
+            'all'
+        """
+        return link.encryption if (link := self._link()) else None
+
+    @property
     def passed_over(self) -> dict[str, str]:
         """For each transport that would have been better, the reason why it is not in use.
 

@@ -18,6 +18,7 @@ from meshrdma._api.agent import PeerAgent
 from meshrdma._base import network
 from meshrdma._base.settings import (
     Settings,
+    check_encrypt,
     check_names,
     polls_busily,
     progress_threads,
@@ -27,7 +28,6 @@ from meshrdma._control.direct import Direct
 from meshrdma._control.member import Member
 from meshrdma._runtime.runtime import Runtime
 from meshrdma._transports.selection import allowed_transports
-from meshrdma._wireup.contacts import token_key
 
 
 def start_peer_agent(
@@ -43,6 +43,7 @@ def start_peer_agent(
     advertise: str | None = None,
     token: str | None = None,
     insecure: bool = False,
+    encrypt: bool | None = None,
     replace: bool = False,
     timeout: float = 30.0,
     nanoctrl_url: str | None = None,
@@ -68,6 +69,9 @@ def start_peer_agent(
             listens.
         token: The control plane's token. The default is MESHRDMA_TOKEN.
         insecure: Whether links by `contact` may go beyond loopback without a token.
+        encrypt: Whether its links use TLS. The default is MESHRDMA_ENCRYPT, or else all links but
+            those over loopback do. False takes effect only if the peer says it too, and True covers
+            tcp over loopback as well.
         replace: Whether to take the alias from a live agent, instead of raising `AliasInUse`.
         timeout: The seconds after which a silent peer has failed. This call also waits that long
             for the control plane.
@@ -81,7 +85,7 @@ def start_peer_agent(
     if None not in (ctrl_url, nanoctrl_url) and ctrl_url != nanoctrl_url:
         raise ValueError("ctrl_url and nanoctrl_url are synonyms; pass one of them")
     settings = _settings(
-        device, scope, labels, transports, host, port, advertise, token, insecure, timeout
+        device, scope, labels, transports, host, port, advertise, token, insecure, encrypt, timeout
     )
     alias = "" if alias is None else check_name("alias", alias)
     client = Client(nanoctrl_url if ctrl_url is None else ctrl_url, scope, settings.token or "")
@@ -104,6 +108,7 @@ def start_direct_agent(
     advertise: str | None = None,
     token: str | None = None,
     insecure: bool = False,
+    encrypt: bool | None = None,
     timeout: float = 30.0,
 ) -> PeerAgent:
     """Start an agent that needs no control plane. Peers reach it by its `contact`.
@@ -127,12 +132,11 @@ def start_direct_agent(
         [0, 1, 2]
     """
     settings = _settings(
-        device, scope, labels, transports, host, port, advertise, token, insecure, timeout
+        device, scope, labels, transports, host, port, advertise, token, insecure, encrypt, timeout
     )
     alias = "" if alias is None else check_name("alias", alias)
     if settings.token is None:
         settings = _without_token(settings)
-    token_key(settings.token)  # This is slow only once, and `connect_to` must not be.
     return PeerAgent(Runtime(settings, Direct(), alias, False))
 
 
@@ -160,6 +164,7 @@ def _settings(
     advertise: str | None,
     token: str | None,
     insecure: bool,
+    encrypt: bool | None,
     timeout: float,
 ) -> Settings:
     if not isinstance(insecure, bool):  # The text "false" must not turn it on.
@@ -176,6 +181,7 @@ def _settings(
         advertise=None if advertise is None else check_name("advertise", advertise),
         token=check_token(os.environ.get("MESHRDMA_TOKEN") if token is None else token),
         insecure=insecure,
+        encrypt=check_encrypt(encrypt),
         timeout=check_seconds("timeout", timeout, allow_zero=False),
         progress_threads=progress_threads(),
         polls_busily=polls_busily(),

@@ -37,10 +37,10 @@ class SelectorLoop(asyncio.SelectorEventLoop):
         """Wake the loop but keep the GIL, so that what a thread posts in a row runs in one turn."""
         if (sock := self._csock) is not None:
             with contextlib.suppress(ValueError, ConnectionError):  # The loop is being closed.
-                _core.send_now(sock, b"\0")
+                _core.send_now(sock, None, b"\0")
 
     def _read_from_self(self) -> None:
-        _core.receive_now(self._ssock, _WAKEUPS_PER_READ)
+        _core.receive_now(self._ssock, None, _WAKEUPS_PER_READ)
 
 
 class _Selector(selectors.EpollSelector):

@@ -27,6 +27,7 @@ class Settings:
     advertise: str | None
     token: str | None = field(repr=False)
     insecure: bool  # Contacts may lead beyond loopback even though there is no token.
+    encrypt: bool | None  # None means wherever a link leaves the host.
     timeout: float
     progress_threads: int
     polls_busily: bool
@@ -81,6 +82,15 @@ def progress_threads() -> int:
 
 def polls_busily() -> bool:
     return bool(environment_integer("MESHRDMA_BUSY_POLL", 0, 1))
+
+
+def check_encrypt(encrypt: object) -> bool | None:
+    if encrypt is None:
+        chosen = environment_integer("MESHRDMA_ENCRYPT", 0, 1)
+        return None if chosen is None else bool(chosen)
+    if not isinstance(encrypt, bool):
+        raise TypeError(f"encrypt must be a bool or None, not {type(encrypt).__name__}")
+    return encrypt
 
 
 def unread_bytes() -> int:

@@ -68,9 +68,9 @@ async def start_link(context: Context, handshake: Handshake, mine: LinkRequest, 
     choice = await context.transports.negotiate(setup)
     shorter_timeout = min(mine.timeout, handshake.request.timeout)
     period = min(shorter_timeout / _HEARTBEATS_PER_TIMEOUT, _LONGEST_HEARTBEAT_PERIOD)
-    link = Link(context, peer, choice, mine.spec, handshake.request.dial_count, period)
+    link = Link(context, peer, choice, mine.spec, handshake, period)
     try:
-        # C gets the bare descriptor and owns it from here on. Python never touches it again.
+        # C owns the descriptor and its TLS session from here on.
         link.core.start(handshake.channel.detach(), period)
     except BaseException:
         link.close("it could not be started", "it could not start the link")

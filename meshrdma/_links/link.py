@@ -6,7 +6,7 @@ import itertools
 import logging
 import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 import msgspec
 
@@ -25,6 +25,7 @@ from meshrdma._links.peer import Peer
 from meshrdma._memory.registry import Registration
 from meshrdma._memory.test_pattern import PATTERN_KEY
 from meshrdma._transports.selection import Choice
+from meshrdma._wireup.auth import Handshake
 from meshrdma._wireup.channel import decode
 from meshrdma._wireup.protocol import (
     MAX_KEYS_PER_LOOKUP,
@@ -64,19 +65,22 @@ class Link:
         peer: Peer,
         choice: Choice,
         spec: ConnectionSpec,
-        peer_dial_count: int,
+        handshake: Handshake,
         heartbeat_period: float,
     ) -> None:
         self.core = choice.lanes.core
         self.peer = peer
         self.choice = choice
+        self.encryption: Literal["all", "control", "none"] = (
+            "all" if choice.lanes.is_encrypted else "control" if handshake.channel.tls else "none"
+        )
         self.is_draining = False  # While this is set, new transfers are parked for the next link.
         self.was_attached = False
         # This wakes `recovery.supervise`, when our NICs have changed or the link has closed.
         self.needs_review = asyncio.Event()
         self.spec = spec  # this end's spec when the link was set up
         # The peer's dials up to this number are older than this link.
-        self.peer_dial_count = peer_dial_count
+        self.peer_dial_count = handshake.request.dial_count
         self._context = context
         self._heartbeat_period = heartbeat_period
         self._serials = itertools.count()

@@ -12,6 +12,7 @@ from typing import TypeVar
 
 from ctrlplane import Client
 from ctrlplane._schema.models import AgentRecord, Contact, Host, Nic, WatchBatch
+from ctrlplane._schema.tokens import link_key
 from meshrdma import _core
 from meshrdma._base import network
 from meshrdma._base.event_loop import EventLoop
@@ -191,6 +192,7 @@ class Runtime:
 
     def _assemble(self, alias: str, replace: bool, undo: contextlib.ExitStack) -> None:
         settings = self.settings
+        key = link_key(settings.token, settings.scope)  # This is slow, so it precedes the lease.
         deadline = time.monotonic() + settings.timeout
         listening = listen(settings, lambda: self.presence.own_address(deadline), undo)
         listener, address, others, port, self._interface = listening
@@ -246,7 +248,14 @@ class Runtime:
         context = Context(
             settings=settings,
             identity=Identity(
-                settings.scope, self.alias, run, contact.secret, settings.token, self.contacts
+                settings.scope,
+                self.alias,
+                run,
+                contact.secret,
+                key,
+                self.contacts,
+                settings.encrypt,
+                contact.loopback,
             ),
             interface=self._interface,
             engine=self.engine,

@@ -1,3 +1,5 @@
-from meshrdma._core import Link, Peer
+from meshrdma._core import Link, Peer, TlsSession
 
-def open_link(peer: Peer, outbound_inbound: list[tuple[int, int]], /) -> Link: ...
+_Socket = tuple[int, TlsSession | None]
+
+def open_link(peer: Peer, outbound_inbound: list[tuple[_Socket, _Socket]], /) -> Link: ...

@@ -2,7 +2,7 @@
 
 Each lane is one socket. Lanes come in pairs, with one for each end's requests. The dialler opens
 all of them to the acceptor's one port, and authenticates each with a lane token from the handshake.
-They are not encrypted; csrc/transports/tcp/ does all the reading and writing after `establish`.
+On an encrypted link each socket then has a TLS session with a key of its own.
 """
 
 import asyncio
@@ -38,13 +38,19 @@ class TcpTransport(Transport):
         with contextlib.ExitStack() as sockets:
             pairs = _claim_pairs(setup, width, sockets)
             open_all = _dial_all if setup.handshake.is_dialler else _accept_all
-            fds = [channel.socket.fileno() for channel in await open_all(setup, pairs, sockets)]
-            even, odd = fds[0::2], fds[1::2]
+            channels = await open_all(setup, pairs, sockets)
+            if setup.handshake.encrypts:
+                await _start_tls(setup, channels)
+            opened = [(channel.socket.fileno(), channel.tls) for channel in channels]
+            even, odd = opened[0::2], opened[1::2]
             outbound, inbound = (even, odd) if setup.handshake.is_dialler else (odd, even)
             # C duplicates the descriptors, so ours close at the end of this block.
             link = _tcp.open_link(setup.peer, list(zip(outbound, inbound, strict=True)))
         rails, pairs = [(setup.mine.interface, setup.theirs.interface)], len(outbound)
-        return BuiltLink(link, rails, max(pairs - 1, 1), None if pairs > width else _FEWER_SOCKETS)
+        note = None if pairs > width else _FEWER_SOCKETS
+        return BuiltLink(
+            link, rails, max(pairs - 1, 1), note, is_encrypted=setup.handshake.encrypts
+        )
 
 
 def _claim_pairs(setup: Setup, width: int, claims: contextlib.ExitStack) -> int:
@@ -60,6 +66,14 @@ def _claim_pairs(setup: Setup, width: int, claims: contextlib.ExitStack) -> int:
 
 def _lane_tokens(setup: Setup, pairs: int) -> list[bytes]:
     return [setup.handshake.lane_token(f"socket {i}") for i in range(2 * pairs)]
+
+
+async def _start_tls(setup: Setup, channels: list[SetupSocket]) -> None:
+    handshake = setup.handshake
+    for i, channel in enumerate(channels):
+        channel.begin_tls(handshake.tls_key(f"socket {i}"), is_client=handshake.is_dialler)
+    for channel in channels:
+        await channel.finish_tls()
 
 
 async def _dial_all(setup: Setup, pairs: int, sockets: contextlib.ExitStack) -> list[SetupSocket]:

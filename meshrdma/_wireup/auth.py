@@ -1,8 +1,8 @@
-"""Authenticates a control socket by challenge and response, without sending any secret.
+"""Authenticates a control socket by challenge and response, and starts TLS on it if it needs that.
 
-The key combines the control plane's token with the secret of the acceptor's run, which the control
-plane gives only to the agents that it admits. So an outsider is refused even where there is no
-token. A dial by contact has another key, which `contacts` derives from the token and the contact.
+The key combines the scope's link key, which comes from the token, with a secret of the acceptor's
+run, which the control plane gives only to the agents that it admits. So an outsider is refused even
+where there is no token. A dial by contact has another key, which `contacts` derives.
 """
 
 import hmac
@@ -11,7 +11,8 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from meshrdma._errors import AuthError
+from meshrdma._errors import AuthError, TransportUnavailable
+from meshrdma._wireup import encryption
 from meshrdma._wireup.channel import SetupSocket
 from meshrdma._wireup.contacts import Card, Contacts, Record
 from meshrdma._wireup.protocol import (
@@ -35,8 +36,10 @@ class Identity:
     alias: str
     run: str
     secret: str = field(repr=False)
-    token: str | None = field(repr=False)
+    link_key: bytes = field(repr=False)
     contacts: Contacts = field(repr=False)
+    encrypt: bool | None
+    loopback: str  # the id of its loopback interface
 
 
 @dataclass(frozen=True)
@@ -49,11 +52,16 @@ class Handshake:
     run: str
     request: LinkRequest
     key: bytes = field(repr=False)
+    encrypts: bool  # whether the link's TCP sockets use TLS
     card: Card | None = None  # that of a peer that has dialled this agent by its contact
 
     def lane_token(self, purpose: str) -> bytes:
-        """Derive a secret of the two ends, which authenticates another socket of the link."""
+        """Derive the value by which the acceptor recognises another socket of the link."""
         return _sign(self.key, purpose)
+
+    def tls_key(self, purpose: str) -> bytes:
+        """Derive the key of that socket's TLS session. Unlike its lane token, it is never sent."""
+        return _sign(self.key, f"tls {purpose}")
 
 
 async def authenticate_as_dialler(
@@ -63,24 +71,33 @@ async def authenticate_as_dialler(
     if isinstance(record, Card):
         membership, contact = me.contacts.key_to_dial(record), me.contacts.own
     else:
-        membership, contact = _member_key(me.token, record.contact.secret), ""
+        membership, contact = _member_key(me.link_key, record.contact.secret), ""
     nonce = secrets.token_bytes(_NONCE_BYTES)
-    hello = Hello(me.scope, me.alias, me.run, record.run, nonce, by_contact=bool(contact))
+    loopback = me.loopback if channel.is_on_loopback() else None
+    hello = Hello(
+        me.scope, me.alias, me.run, record.run, nonce, bool(contact), me.encrypt, loopback
+    )
     await channel.send(hello)
     challenge = await channel.receive(Challenge | Failure)
     if isinstance(challenge, Failure):
         raise challenge.error()
-    key = _handshake_key(membership, hello, challenge.nonce)
+    key = _handshake_key(membership, hello, challenge.nonce, challenge.encrypts)
     if not hmac.compare_digest(challenge.proof, _sign(key, "acceptor")):
         raise AuthError(
-            f"peer {record.alias!r} has another token than this agent; "
-            "give both the same token= or MESHRDMA_TOKEN"
+            f"peer {record.alias!r} has another token than this agent, or the handshake was "
+            "altered on the way; give both the same token= or MESHRDMA_TOKEN"
         )
+    if challenge.encrypts:
+        await _start_tls(channel, key, is_dialler=True)
+    elif encryption.is_needed(me.encrypt, False, stays_on_host=loopback is not None):
+        raise AuthError(f"peer {record.alias!r} will not encrypt, and this agent requires that")
     await channel.send(Proof(_sign(key, "dialler"), request, contact))
     welcome = await channel.receive(Welcome | Failure)
     if isinstance(welcome, Failure):
         raise welcome.error()
-    return Handshake(channel, True, record.alias, record.run, welcome.request, key)
+    return Handshake(
+        channel, True, record.alias, record.run, welcome.request, key, challenge.encrypts
+    )
 
 
 async def authenticate_as_acceptor(channel: SetupSocket, me: Identity, hello: Hello) -> Handshake:
@@ -94,14 +111,35 @@ async def authenticate_as_acceptor(channel: SetupSocket, me: Identity, hello: He
     if hello.by_contact:
         membership = me.contacts.key_to_accept(channel)
     else:
-        membership = _member_key(me.token, me.secret)
-    key = _handshake_key(membership, hello, nonce)
-    await channel.send(Challenge(nonce, _sign(key, "acceptor")))
+        membership = _member_key(me.link_key, me.secret)
+    encrypts = _decide_to_encrypt(channel, me, hello)
+    key = _handshake_key(membership, hello, nonce, encrypts)
+    await channel.send(Challenge(nonce, _sign(key, "acceptor"), encrypts))
+    if encrypts:
+        await _start_tls(channel, key, is_dialler=False)
     proof = await channel.receive(Proof)
     if not hmac.compare_digest(proof.proof, _sign(key, "dialler")):
         raise AuthError("the proof of membership is wrong; check the token")
     card = _card_of_dialler(me, hello, proof) if hello.by_contact else None
-    return Handshake(channel, False, hello.alias, hello.run, proof.request, key, card)
+    return Handshake(channel, False, hello.alias, hello.run, proof.request, key, encrypts, card)
+
+
+def _decide_to_encrypt(channel: SetupSocket, me: Identity, hello: Hello) -> bool:
+    """A tunnel can put both ends on loopback, but then each is on a loopback of its own."""
+    stays_on_host = channel.is_on_loopback() and hello.loopback == me.loopback
+    encrypts = encryption.is_needed(me.encrypt, hello.encrypt, stays_on_host=stays_on_host)
+    if encrypts and not channel.is_same_host:
+        try:
+            encryption.load_library()
+        except TransportUnavailable as error:
+            raise TransportUnavailable(f"at {me.alias!r}, {error}") from None
+    return encrypts
+
+
+async def _start_tls(channel: SetupSocket, key: bytes, *, is_dialler: bool) -> None:
+    if not channel.is_same_host:  # A Unix socket is on no wire, and has descriptors to carry.
+        channel.begin_tls(_sign(key, "tls control"), is_client=is_dialler)
+        await channel.finish_tls()
 
 
 def _card_of_dialler(me: Identity, hello: Hello, proof: Proof) -> Card:
@@ -114,12 +152,12 @@ def _card_of_dialler(me: Identity, hello: Hello, proof: Proof) -> Card:
     return card
 
 
-def _member_key(token: str | None, secret: str) -> bytes:
-    return _sign((token or "").encode(), secret)
+def _member_key(link_key: bytes, secret: str) -> bytes:
+    return _sign(link_key, secret)
 
 
-def _handshake_key(membership: bytes, hello: Hello, nonce: bytes) -> bytes:
-    return _mac(membership, msgspec.msgpack.encode((hello, nonce)))
+def _handshake_key(membership: bytes, hello: Hello, nonce: bytes, encrypts: bool) -> bytes:
+    return _mac(membership, msgspec.msgpack.encode((hello, nonce, encrypts)))
 
 
 def _sign(key: bytes, text: str) -> bytes:

@@ -1,6 +1,7 @@
 """Sends and receives framed messages on a socket while a link is being set up.
 
-A channel never reads ahead, so the C data plane can take its socket over at any message boundary.
+Only its TLS session reads ahead, and that goes with the socket. So the C data plane can take a
+channel over at any message boundary.
 """
 
 import asyncio
@@ -18,6 +19,7 @@ from meshrdma import _core
 from meshrdma._base import fork_safety
 from meshrdma._base.network import is_loopback
 from meshrdma._errors import PeerUnavailable, TransportUnavailable
+from meshrdma._wireup import encryption
 from meshrdma._wireup.protocol import MAGIC, PROTOCOL_VERSION, PeerGone
 
 _HEADER = struct.Struct("<4sHI")  # magic, protocol version, length of the body
@@ -34,6 +36,7 @@ class SetupSocket:
     def __init__(self, sock: socket.socket, timeout: float) -> None:
         self.socket = fork_safety.shield(sock)
         self.timeout = timeout  # in seconds, for each send or receive
+        self.tls: _core.TlsSession | None = None
         self._loop = asyncio.get_running_loop()
         self._readable: asyncio.Future[bool] | None = None  # what a pending receive waits for
         self._is_watched = False
@@ -57,11 +60,24 @@ class SetupSocket:
     def is_on_loopback(self) -> bool:
         return self.is_same_host or is_loopback(self.socket.getsockname()[0])
 
+    def begin_tls(self, key: bytes, *, is_client: bool) -> None:
+        """Begin TLS with a key that both ends have. Call `finish_tls` before anything else.
+
+        Sockets that all begin before any finishes share the round trips of their handshakes.
+        """
+        encryption.load_library()
+        self.tls = _core.TlsSession(key, is_client)
+        _core.shake_hands_now(self.socket, self.tls)
+
+    async def finish_tls(self) -> None:
+        deadline = self._loop.time() + self.timeout
+        while not _core.shake_hands_now(self.socket, self.tls):
+            await self._until_readable(deadline)
+
     async def send(self, message: object) -> None:
         unsent = encode(message)
-        if unsent := unsent[_core.send_now(self.socket, unsent) :]:
-            async with asyncio.timeout(self.timeout):
-                await self._loop.sock_sendall(self.socket, unsent)
+        while unsent := unsent[_core.send_now(self.socket, self.tls, unsent) :]:
+            await self._until_writable()
 
     async def receive(self, expected: Any) -> Any:
         """Return the next message, which must have the type, or one of the types, `expected`."""
@@ -79,42 +95,47 @@ class SetupSocket:
         return decode(await self._read(length, deadline), expected)
 
     async def until_readable(self) -> None:
-        """Wait until a message has begun to arrive, or the peer has closed the socket."""
+        """Wait until a message begins to arrive on a socket without TLS, or the peer closes it."""
         deadline = self._loop.time() + self.timeout
         while not _core.is_readable(self.socket):
             await self._until_readable(deadline)
 
-    def detach(self) -> int:
-        """Give up the descriptor, which the caller then owns. No send or receive may be pending."""
+    def detach(self) -> tuple[int, _core.TlsSession | None]:
+        """Give the descriptor and the session to the caller. No send or receive may be pending."""
         self._stop_watching()
-        return self.socket.detach()
+        return self.socket.detach(), self.tls
 
     def close(self) -> None:
         """Close the socket. No send or receive may be pending."""
         self._stop_watching()
         self.socket.close()
+        if self.tls is not None:
+            self.tls.close()
 
     async def _connect(self, address: Any) -> None:
         sock = self.socket
         if (code := sock.connect_ex(address)) == errno.EINPROGRESS:
             # Within one host the connection is made by now, and there is nothing to wait for.
             if sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 1) != _ESTABLISHED:
-                is_writable = asyncio.Event()
-                self._loop.add_writer(sock.fileno(), is_writable.set)
-                try:
-                    async with asyncio.timeout(self.timeout):
-                        await is_writable.wait()
-                finally:
-                    self._loop.remove_writer(sock.fileno())
+                await self._until_writable()
             code = sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
         if code:
             raise OSError(code, os.strerror(code))
+
+    async def _until_writable(self) -> None:
+        is_writable = asyncio.Event()
+        self._loop.add_writer(self.socket.fileno(), is_writable.set)
+        try:
+            async with asyncio.timeout(self.timeout):
+                await is_writable.wait()
+        finally:
+            self._loop.remove_writer(self.socket.fileno())
 
     async def _read(self, length: int, deadline: float) -> bytes:
         data = b""
         while len(data) < length:
             try:
-                more = _core.receive_now(self.socket, length - len(data))
+                more = _core.receive_now(self.socket, self.tls, length - len(data))
             except ConnectionResetError:
                 raise ConnectionResetError("it closed the connection") from None
             if not more:

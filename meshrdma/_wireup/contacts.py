@@ -1,13 +1,11 @@
 """Writes and checks contacts, the strings by which agents reach each other without a control plane.
 
 A contact is a prefix, a card and a signature. The card is not encrypted, and the signature is made
-with a key that comes from the token. Anyone who has a contact can thus test guesses of the token,
-so that key is derived with scrypt, and nothing that a contact leads to uses the token itself.
+with the scope's link key, which `ctrlplane._schema.tokens` derives from the token.
 """
 
 import base64
-import functools
-import hashlib
+import contextlib
 import hmac
 import re
 from typing import Annotated
@@ -17,6 +15,7 @@ from msgspec import Meta, Struct
 
 from ctrlplane._schema.arguments import check_name
 from ctrlplane._schema.models import AgentRecord, Contact
+from ctrlplane._schema.tokens import link_key
 from meshrdma._base.network import is_loopback
 from meshrdma._base.settings import Settings
 from meshrdma._errors import AuthError
@@ -62,7 +61,8 @@ class Contacts:
     """
 
     def __init__(self, settings: Settings, card: Card, is_exposed: bool) -> None:
-        self._scope, self._token, self._card = settings.scope, settings.token, card
+        self._scope, self._card = settings.scope, card
+        self._key = link_key(settings.token, settings.scope)
         self._is_loopback_only = settings.token is None and not settings.insecure
         self._is_exposed = is_exposed
 
@@ -74,20 +74,18 @@ class Contacts:
             self._scope, card.alias, run, card.is_alias_made_up, place.address, place.port, secret
         )
         signed = PREFIX + _encode(msgspec.msgpack.encode(fields))
-        return f"{signed}.{_signature(self._token, signed)}"
+        return f"{signed}.{_signature(self._key, signed)}"
 
     def check(self, text: str) -> Card:
         """Return the card of a contact that this agent may dial."""
         if (parts := _FORM.fullmatch(text)) is None:
             raise _malformed("it is cut short, or holds characters that no contact has")
         signed, body, signature = parts.groups()
-        if not hmac.compare_digest(signature, _signature(self._token, signed)):
+        if not hmac.compare_digest(signature, _signature(self._key, signed)):
+            with contextlib.suppress(ValueError):  # An altered contact may not decode.
+                self._check_scope(_decode(body))  # Each scope has a key of its own.
             raise AuthError(self._why_not_signed(signed, signature))
-        fields = _decode(body)
-        if fields.scope != self._scope:
-            raise AuthError(
-                f"the contact is of scope {fields.scope!r}, and this agent of {self._scope!r}"
-            )
+        self._check_scope(fields := _decode(body))
         if self._is_loopback_only and not is_loopback(fields.address):
             raise AuthError(
                 f"the contact of {fields.alias!r} leads to {fields.address}, but an agent without "
@@ -100,7 +98,7 @@ class Contacts:
 
     def key_to_dial(self, card: Card) -> bytes:
         """Return the key that a dialler must prove it has. It takes the token and the contact."""
-        return hmac.digest(token_key(self._token), f"link {card.contact.secret}".encode(), "sha256")
+        return hmac.digest(self._key, f"link {card.contact.secret}".encode(), "sha256")
 
     def key_to_accept(self, channel: SetupSocket) -> bytes:
         # An agent that started on loopback may since have opened a port for other hosts' members.
@@ -111,30 +109,24 @@ class Contacts:
             )
         return self.key_to_dial(self._card)
 
+    def _check_scope(self, fields: _Fields) -> None:
+        if fields.scope != self._scope:
+            raise AuthError(
+                f"the contact is of scope {fields.scope!r}, and this agent of {self._scope!r}"
+            )
+
     def _why_not_signed(self, signed: str, signature: str) -> str:
-        if self._token is None:
+        if not self._key:
             cause = "was made with a token and this agent has none, or it has been altered"
-        elif signature == _signature(None, signed):
+        elif signature == _signature(b"", signed):
             cause = "was made without a token, and this agent has one"
         else:
             cause = "was made with another token than this agent's, or it has been altered"
         return f"the contact {cause}; give both agents the same token= or MESHRDMA_TOKEN"
 
 
-@functools.lru_cache(maxsize=16)
-def token_key(token: str | None) -> bytes:
-    """Derive a token's key, which takes 32 MiB and about a tenth of a second the first time.
-
-    The salt is fixed, since a salt in each contact would let anyone make an agent pay that again.
-    """
-    if token is None:
-        return b""
-    salt = b"meshrdma contact"
-    return hashlib.scrypt(token.encode(), salt=salt, n=2**15, r=8, p=1, maxmem=2**26, dklen=32)
-
-
-def _signature(token: str | None, signed: str) -> str:
-    return _encode(hmac.digest(token_key(token), signed.encode(), "sha256")[:_SIGNATURE_BYTES])
+def _signature(key: bytes, signed: str) -> str:
+    return _encode(hmac.digest(key, signed.encode(), "sha256")[:_SIGNATURE_BYTES])
 
 
 def _encode(data: bytes) -> str:

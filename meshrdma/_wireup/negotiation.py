@@ -31,6 +31,7 @@ class BuiltLink:
     note: str | None = None  # anything that makes the link slower than it could be
     is_degraded: bool = False  # A probe failed, and a later one might add a rail.
     is_same_host: bool = False  # It uses no network, so `qp_num` and NIC changes do not affect it.
+    is_encrypted: bool = False  # The lanes use TLS.
     uses_ib_port: bool = False  # It depends on the `ib_port` of the connection specs.
 
 

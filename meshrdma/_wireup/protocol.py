@@ -47,7 +47,8 @@ _FAILURES: dict[str, type[_errors.MeshError]] = {
 
 
 # The handshake is Hello, Challenge, Proof and Welcome, beginning at the dialler. The acceptor may
-# send a Failure in place of either of its messages.
+# send a Failure in place of either of its messages. The first two are in the clear, and the proofs
+# cover all their fields. On an encrypted link, TLS begins after the Challenge or a LaneHello.
 
 
 class Hello(Struct, tag=True):
@@ -57,6 +58,8 @@ class Hello(Struct, tag=True):
     wanted_run: str
     nonce: bytes
     by_contact: bool = False  # The dialler has the acceptor's contact, and not its record.
+    encrypt: bool | None = None  # the dialler's setting
+    loopback: str | None = None  # the id of the dialler's loopback interface, if it dials over that
 
 
 class LaneHello(Struct, tag=True):
@@ -68,6 +71,7 @@ class LaneHello(Struct, tag=True):
 class Challenge(Struct, tag=True):
     nonce: bytes
     proof: bytes
+    encrypts: bool  # whether the link's TCP sockets use TLS
 
 
 class LinkRequest(Struct):

@@ -64,7 +64,14 @@ class PlainClient(contextlib.ExitStack):
     def __init__(self, agent, scope):
         super().__init__()
         self.record = record_of(agent)
-        self.hello = Hello(scope, "plain-client", "0" * 32, self.record.run, bytes(16))
+        self.hello = Hello(
+            scope,
+            "plain-client",
+            "0" * 32,
+            self.record.run,
+            bytes(16),
+            loopback=self.record.contact.loopback,
+        )
         params = {"tcp": msgspec.Raw(msgspec.msgpack.encode(1))}
         self.request = LinkRequest(1, 30.0, "lo", ConnectionSpec(), params, {})
 
@@ -81,7 +88,9 @@ class PlainClient(contextlib.ExitStack):
 
     def sign(self, challenge, purpose, secret=None):
         secret = self.record.contact.secret if secret is None else secret
-        key = auth._handshake_key(auth._member_key(None, secret), self.hello, challenge.nonce)
+        key = auth._handshake_key(
+            auth._member_key(b"", secret), self.hello, challenge.nonce, challenge.encrypts
+        )
         return auth._sign(key, purpose)
 
     def open_lane(self):

@@ -10,6 +10,7 @@ import msgspec
 import pytest
 
 from meshrdma import AuthError, PeerUnavailable
+from meshrdma._base.network import loopback_id
 from meshrdma._testing import Hooks
 from meshrdma._wireup import auth, contacts
 from meshrdma._wireup.protocol import Challenge, Hello, LinkRequest, Proof
@@ -34,7 +35,7 @@ def altered(contact, *, sign=False, **changes):
     """Change fields of a contact. With `sign`, sign it again as an agent without a token would."""
     fields = msgspec.structs.replace(fields_of(contact), **changes)
     signed = contacts.PREFIX + contacts._encode(msgspec.msgpack.encode(fields))
-    return f"{signed}.{contacts._signature(None, signed) if sign else contact[-22:]}"
+    return f"{signed}.{contacts._signature(b'', signed) if sign else contact[-22:]}"
 
 
 def test_a_contact_is_short_needs_no_escaping_and_hides_the_token(mesh):
@@ -79,7 +80,7 @@ def test_a_stranger_is_refused_with_the_cause(mesh, ours, theirs, cause):
 def test_a_malformed_contact_is_a_value_error(mesh):
     agent, contact = mesh.agent(), mesh.agent().contact
     wrong = ["", "nonsense", "mesh~", contact[:-1], contact[1:], contact + "\n", contact * 100]
-    wrong += [contact[:-1] + "é", f"mesh~A.{contacts._signature(None, 'mesh~A')}", agent.contact]
+    wrong += [contact[:-1] + "é", f"mesh~A.{contacts._signature(b'', 'mesh~A')}", agent.contact]
     changes = [
         {"port": 0},
         {"alias": "\n"},
@@ -97,12 +98,22 @@ def test_a_malformed_contact_is_a_value_error(mesh):
 
 def test_a_contact_without_the_token_opens_no_link(mesh):
     fields = fields_of(mesh.agent(**GUARDED).contact)
-    hello = Hello(fields.scope, "guest", "0" * 32, fields.run.hex(), bytes(16), by_contact=True)
+    hello = Hello(
+        fields.scope,
+        "guest",
+        "0" * 32,
+        fields.run.hex(),
+        bytes(16),
+        by_contact=True,
+        loopback=loopback_id(),
+    )
     request = LinkRequest(1, 1.0, "lo", {}, {}, {})
     with socket.create_connection(("127.0.0.1", fields.port), DEADLINE) as sock:
         sock.sendall(frame(hello))
         nonce = receive(sock, Challenge).nonce
-        key = auth._handshake_key(auth._sign(b"", f"link {fields.secret.hex()}"), hello, nonce)
+        key = auth._handshake_key(
+            auth._sign(b"", f"link {fields.secret.hex()}"), hello, nonce, False
+        )
         sock.sendall(frame(Proof(auth._sign(key, "dialler"), request)))
         assert "proof of membership" in refusal(sock).message
 

@@ -100,7 +100,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     struct mesh_link *link = mesh_link_new(sizeof *link, &transport, peer);
     int sockets[2];
     CHECK(!socketpair(AF_UNIX, SOCK_STREAM, 0, sockets));
-    CHECK(mesh_monitor_start_link(link, sockets[0], 60 * MESH_SECOND, &(struct mesh_error){0}));
+    CHECK(
+        mesh_monitor_start_link(link, sockets[0], NULL, 60 * MESH_SECOND, &(struct mesh_error){0}));
     mesh_peer_attach(link);
     context->inbox->unread_limit = 8 * MESH_AM_OVERHEAD;
 

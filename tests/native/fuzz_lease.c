@@ -113,7 +113,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     struct mesh_link *link = mesh_link_new(sizeof *link, &transport, peer);
     int sockets[2];
     CHECK(!socketpair(AF_UNIX, SOCK_STREAM, 0, sockets));
-    CHECK(mesh_monitor_start_link(link, sockets[0], 60 * MESH_SECOND, &error));
+    CHECK(mesh_monitor_start_link(link, sockets[0], NULL, 60 * MESH_SECOND, &error));
     local = add_region(context, 8, 0, 0);
     remote = mesh_remote_adopt(peer, 1, "lent", 8, MESH_READ | MESH_WRITE);
     CHECK(mesh_remote_unpack_rkey(remote, link, "", 0, &error));

@@ -39,8 +39,10 @@ static void open_tcp(void)
         int there[2], back[2];
         CHECK(!socketpair(AF_UNIX, SOCK_STREAM, 0, there));
         CHECK(!socketpair(AF_UNIX, SOCK_STREAM, 0, back));
-        CHECK(mesh_tcp_add_sockets(sides[0].link, there[0], back[0], &error));
-        CHECK(mesh_tcp_add_sockets(sides[1].link, back[1], there[1], &error));
+        struct mesh_tcp_socket ends[] = {
+            {there[0], NULL}, {back[0], NULL}, {back[1], NULL}, {there[1], NULL}};
+        CHECK(mesh_tcp_add_sockets(sides[0].link, ends[0], ends[1], &error));
+        CHECK(mesh_tcp_add_sockets(sides[1].link, ends[2], ends[3], &error));
         for (int i = 0; i < 2; i++)
             close(there[i]), close(back[i]);
     }
@@ -70,7 +72,7 @@ static void start_links(struct mesh_region *source)
     int control[2];
     CHECK(!socketpair(AF_UNIX, SOCK_STREAM, 0, control));
     for (int i = 0; i < 2; i++)
-        CHECK(mesh_monitor_start_link(sides[i].link, control[i], MESH_MILLISECOND, &error));
+        CHECK(mesh_monitor_start_link(sides[i].link, control[i], NULL, MESH_MILLISECOND, &error));
     void *packed;
     size_t length;
     CHECK(mesh_link_pack_rkey(sides[1].link, source, &packed, &length, &error));

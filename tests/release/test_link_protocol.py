@@ -18,7 +18,7 @@ from meshrdma import _transports, _wireup
 from meshrdma._wireup.protocol import PROTOCOL_VERSION
 from tests.native.building import ROOT
 
-_KNOWN = (4, "dcc0df95651ef27f")
+_KNOWN = (4, "96270ce097e3b564")
 
 
 def message_schemas():

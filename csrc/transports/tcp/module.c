@@ -8,10 +8,15 @@ static const struct mesh_python_api *api;
 
 static bool add_sockets(struct mesh_link *link, PyObject *pair)
 {
-    int outbound, inbound;
+    struct mesh_tcp_socket outbound = {0}, inbound = {0};
+    PyObject *sessions[2];
     struct mesh_error error;
-    if (!PyArg_ParseTuple(pair, "ii", &outbound, &inbound))
+    if (!PyArg_ParseTuple(pair, "(iO)(iO)", &outbound.fd, &sessions[0], &inbound.fd,
+                          &sessions[1]) ||
+        !api->take_tls(sessions[0], &outbound.tls) || !api->take_tls(sessions[1], &inbound.tls)) {
+        mesh_tls_free(outbound.tls);
         return false;
+    }
     return mesh_tcp_add_sockets(link, outbound, inbound, &error) || api->raise(&error);
 }
 

@@ -9,7 +9,6 @@
 #include <sys/socket.h>
 
 #include "base/fork.h"
-#include "base/socket.h"
 #include "bytestream/client.h"
 #include "bytestream/server.h"
 #include "link/peer.h"
@@ -28,14 +27,24 @@ enum {
     NEAR_MICROSECONDS = 500,
 };
 
+struct socket_pipe {
+    struct mesh_pipe pipe;
+    struct mesh_tls *tls;
+};
+
+static struct mesh_tls *tls_of(struct mesh_pipe *pipe)
+{
+    return ((struct socket_pipe *)pipe)->tls;
+}
+
 static ssize_t send_parts(struct mesh_pipe *pipe, struct iovec *parts, unsigned count)
 {
-    return mesh_socket_send(pipe->fd, parts, count, 0);
+    return mesh_stream_send(tls_of(pipe), pipe->fd, parts, count, 0);
 }
 
 static ssize_t receive_parts(struct mesh_pipe *pipe, struct iovec *parts, unsigned count)
 {
-    return mesh_socket_receive(pipe->fd, parts, count);
+    return mesh_stream_receive(tls_of(pipe), pipe->fd, parts, count);
 }
 
 static void close_socket(struct mesh_pipe *pipe)
@@ -45,6 +54,7 @@ static void close_socket(struct mesh_pipe *pipe)
     struct linger at_once = {1, 0};
     setsockopt(pipe->fd, SOL_SOCKET, SO_LINGER, &at_once, sizeof at_once);
     mesh_fd_close(&pipe->fd);
+    mesh_tls_free(tls_of(pipe));
     free(pipe);
 }
 
@@ -62,30 +72,35 @@ static void avoid_pacing_nearby(int fd)
         setsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, "reno", 4);
 }
 
-static struct mesh_lane *open_lane(int socket, bool is_client, bool is_express,
+static struct mesh_lane *open_lane(struct mesh_tcp_socket socket, bool is_client, bool is_express,
                                    struct mesh_error *error)
 {
     static const struct mesh_pipe_ops ops = {send_parts, receive_parts, NULL, close_socket};
-    int fd = mesh_fd_own(fcntl(socket, F_DUPFD_CLOEXEC, 0));
+    int fd = mesh_fd_own(fcntl(socket.fd, F_DUPFD_CLOEXEC, 0));
     if (fd < 0) {
         mesh_fail_call(error, MESH_TRANSPORT_UNAVAILABLE, "dup", errno);
+        mesh_tls_free(socket.tls);
         return NULL;
     }
     avoid_pacing_nearby(fd);
-    struct mesh_pipe model = {
-        &ops, fd, true, PACK_BELOW, is_express ? EXPRESS_READ_AHEAD : READ_AHEAD, WORTH_RECEIVING};
+    struct socket_pipe model = {{&ops, fd, true, PACK_BELOW,
+                                 is_express ? EXPRESS_READ_AHEAD : READ_AHEAD,
+                                 socket.tls ? 0 : WORTH_RECEIVING},
+                                socket.tls};
     struct mesh_pipe *pipe = mesh_alloc_copy(&model, sizeof model);
     return is_client ? mesh_bytestream_client(pipe, SLICE_PIECES, error)
                      : mesh_bytestream_server(pipe, error);
 }
 
-bool mesh_tcp_add_sockets(struct mesh_link *link, int outbound, int inbound,
-                          struct mesh_error *error)
+bool mesh_tcp_add_sockets(struct mesh_link *link, struct mesh_tcp_socket outbound,
+                          struct mesh_tcp_socket inbound, struct mesh_error *error)
 {
     unsigned pair = link->lane_count / 2;
     struct mesh_lane *client = open_lane(outbound, true, !pair, error);
-    if (!client)
+    if (!client) {
+        mesh_tls_free(inbound.tls);
         return false;
+    }
     client->queues = 1u << (pair ? MESH_QUEUE_BULK : MESH_QUEUE_EXPRESS);
     client->by_caller = pair < 2;
     client->batches = !pair;
