@@ -12,6 +12,7 @@ import typer
 
 from ctrlplane._cli import tables
 from ctrlplane._client.client import Client
+from ctrlplane._client.scoped_token import scoped_token
 from ctrlplane._schema.errors import ControlPlaneError
 from ctrlplane._schema.events import DEFAULT_EVENTS, MOST_EVENTS, Event
 from ctrlplane._schema.protocol import (
@@ -39,7 +40,12 @@ Url = Annotated[
         show_default=f"$MESHRDMA_CTRL_URL, else http://127.0.0.1:{DEFAULT_PORT}",
     ),
 ]
-Scope = Annotated[str, typer.Option(help="Agents see only their own scope.")]
+Scope = Annotated[
+    str | None,
+    typer.Option(
+        help="Agents see only their own scope.", show_default=f"the token's, else {DEFAULT_SCOPE}"
+    ),
+]
 
 
 @app.command()
@@ -86,9 +92,22 @@ def serve(
         asyncio.run(serve_until_signalled(settings, announce))
 
 
+@app.command("token")
+def make_token(
+    scope: Annotated[str, typer.Option(help="The only scope that the new token is good for.")],
+    read_only: Annotated[
+        bool, typer.Option("--read-only", help="Its holder can look, but not join or change.")
+    ] = False,
+    token: Token = None,
+) -> None:
+    """Print a token for one scope. This needs the administrator's token, and no server."""
+    with _one_line_errors():
+        print(scoped_token(scope, read_only=read_only, token=token))
+
+
 @app.command()
 def agents(
-    url: Url = None, scope: Scope = DEFAULT_SCOPE, token: Token = None, as_json: Json = False
+    url: Url = None, scope: Scope = None, token: Token = None, as_json: Json = False
 ) -> None:
     """List the live agents of a scope."""
     with _client(url, scope, token) as client:
@@ -98,7 +117,7 @@ def agents(
     elif summaries:
         tables.agents(summaries)
     else:
-        print(f"no agents in scope {scope!r} at {client.url}")
+        print(f"no agents in scope {client.scope!r} at {client.url}")
 
 
 @app.command()
@@ -106,7 +125,7 @@ def events(
     alias: Annotated[str | None, typer.Argument(help="Only this agent and its links.")] = None,
     limit: Annotated[int, typer.Option(help="How many of the latest to list.")] = DEFAULT_EVENTS,
     url: Url = None,
-    scope: Scope = DEFAULT_SCOPE,
+    scope: Scope = None,
     token: Token = None,
     as_json: Json = False,
 ) -> None:
@@ -123,14 +142,14 @@ def events(
         tables.events(msgspec.convert(found, list[Event]))
     else:
         of_alias = "" if alias is None else f" of {alias!r}"
-        print(f"no events{of_alias} in scope {scope!r} at {client.url}{hint}")
+        print(f"no events{of_alias} in scope {client.scope!r} at {client.url}{hint}")
 
 
 @topology.command()
 def apply(
     file: Annotated[Path, typer.Argument(help="YAML or JSON, with a list `links`.")],
     url: Url = None,
-    scope: Scope = DEFAULT_SCOPE,
+    scope: Scope = None,
     token: Token = None,
     as_json: Json = False,
 ) -> None:
@@ -140,13 +159,13 @@ def apply(
         if as_json:
             print_json(client.get_topology())
         else:
-            print(f"applied to scope {scope!r}")
+            print(f"applied to scope {client.scope!r}")
             tables.rules(_status(client))
 
 
 @topology.command()
 def status(
-    url: Url = None, scope: Scope = DEFAULT_SCOPE, token: Token = None, as_json: Json = False
+    url: Url = None, scope: Scope = None, token: Token = None, as_json: Json = False
 ) -> None:
     """Compare the wanted links with the actual ones, and say why any are down."""
     with _client(url, scope, token) as client:
@@ -157,7 +176,7 @@ def status(
 def drain(
     alias: str,
     url: Url = None,
-    scope: Scope = DEFAULT_SCOPE,
+    scope: Scope = None,
     token: Token = None,
     as_json: Json = False,
 ) -> None:
@@ -171,7 +190,7 @@ def drain(
 def stop(
     alias: str,
     url: Url = None,
-    scope: Scope = DEFAULT_SCOPE,
+    scope: Scope = None,
     token: Token = None,
     as_json: Json = False,
 ) -> None:
@@ -197,6 +216,6 @@ def _confirm(alias: str, order: str, as_json: bool) -> None:
 
 
 @contextmanager
-def _client(url: str | None, scope: str, token: str | None) -> Iterator[Client]:
+def _client(url: str | None, scope: str | None, token: str | None) -> Iterator[Client]:
     with _one_line_errors(), Client(url, scope, token) as client:
         yield client

@@ -16,6 +16,7 @@ from ctrlplane._schema.arguments import (
     check_integer,
     check_labels,
     check_name,
+    check_scope,
     check_seconds,
     check_token,
 )
@@ -47,9 +48,10 @@ class Client:
     """A client that inspects and directs the agents of one scope, without being an agent itself.
 
     `url` defaults to MESHRDMA_CTRL_URL, or else http://127.0.0.1:3000, and may list replicas
-    between commas. `token` defaults to MESHRDMA_TOKEN. Nothing is sent until the first call. A call
-    raises `ControlPlaneError` if no server is reachable, or if the server refuses it. Any thread
-    may use the client, and leaving a `with` block closes it.
+    between commas. `token` defaults to MESHRDMA_TOKEN, and `scope` to that of a scoped token, or
+    else "default". Nothing is sent until the first call. A call raises `ControlPlaneError` if no
+    server is reachable, or if the server refuses it. Any thread may use the client, and leaving a
+    `with` block closes it.
 
     Example:
         >>> with ctrlplane.Client(ctrl.url) as operator:
@@ -62,10 +64,9 @@ class Client:
     ) -> None:
         if url is None:
             url = os.environ.get("MESHRDMA_CTRL_URL") or f"http://127.0.0.1:{DEFAULT_PORT}"
-        if token is None:
-            token = os.environ.get("MESHRDMA_TOKEN")
-        self._scope = DEFAULT_SCOPE if scope is None else check_name("scope", scope)
-        self._pool = Pool(endpoints_of(url, check_token(token)))
+        token = check_token(os.environ.get("MESHRDMA_TOKEN") if token is None else token)
+        self._scope = check_scope(scope, token) or DEFAULT_SCOPE
+        self._pool = Pool(endpoints_of(url, token))
         self._request_timeout = _REQUEST_TIMEOUT  # An agent lowers this to its own timeout.
 
     @property

@@ -16,6 +16,7 @@ from ctrlplane._schema.limits import (
     MAX_REGION_NAME_BYTES,
     MAX_TOKEN_BYTES,
 )
+from ctrlplane._schema.tokens import grant_of, wrong_scope
 
 FOREVER = 1e8  # This is three years in seconds. Timers and sockets overflow on infinity.
 
@@ -61,7 +62,18 @@ def check_token(token: object) -> str | None:
         raise ValueError("token must be printable text with no space or newline at either end")
     if len(token.encode()) > MAX_TOKEN_BYTES:
         raise ValueError(f"token is too long; the limit is {MAX_TOKEN_BYTES} bytes")
+    grant_of(token)  # It raises for a scoped token that is damaged.
     return token
+
+
+def check_scope(scope: object, token: str | None) -> str | None:
+    """Return the scope that is named, or else the token's. None means that neither has one."""
+    named = None if scope is None else check_name("scope", scope)
+    if (grant := grant_of(token)) is None:
+        return named
+    if named not in (None, grant.scope):
+        raise ValueError(wrong_scope(grant.scope, str(named)))
+    return grant.scope
 
 
 def check_seconds(

@@ -3,6 +3,7 @@
 ControlPlaneError
   Unreachable    no usable answer; trying again may help
   Unauthorized   the token is missing or wrong
+  Forbidden      the token is for another scope, or is read-only
   AliasTaken     a live run holds the alias
   LeaseLost      the server does not know this agent; join again
   Replaced       another run holds the alias now
@@ -39,6 +40,11 @@ class Unreachable(ControlPlaneError):
 class Unauthorized(ControlPlaneError):
     _code = "unauthorized"
     _status = 401
+
+
+class Forbidden(ControlPlaneError):
+    _code = "forbidden"
+    _status = 403
 
 
 class AliasTaken(ControlPlaneError):

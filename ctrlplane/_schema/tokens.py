@@ -9,6 +9,7 @@ import base64
 import functools
 import hashlib
 import hmac
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -23,7 +24,7 @@ _CHECKSUM_BYTES = 4  # It tells a token that was pasted badly from one of anothe
 
 @dataclass(frozen=True)
 class Grant:
-    """What a scoped token says. Only the server, through `is_genuine`, can tell that it is true."""
+    """What a scoped token says. Only the server, through `verifier`, can tell that it is true."""
 
     scope: str
     is_read_only: bool
@@ -32,7 +33,12 @@ class Grant:
 
 
 def make_scoped(admin_token: str, scope: str, *, read_only: bool = False) -> str:
-    secret = _scope_secret(admin_token, scope, read_only)
+    if grant := grant_of(admin_token):
+        raise ValueError(
+            f"the token is for scope {grant.scope!r}, and cannot make tokens; use the "
+            "administrator's, which the control plane started with"
+        )
+    secret = _scope_secret(_root_key(admin_token), scope, read_only)
     body = msgspec.msgpack.encode((scope, read_only, server_public_key(admin_token), secret))
     return SCOPED_PREFIX + base64.urlsafe_b64encode(body + _checksum(body)).rstrip(b"=").decode()
 
@@ -53,9 +59,22 @@ def grant_of(token: str | None) -> Grant | None:
         ) from None
 
 
-def is_genuine(grant: Grant, admin_token: str) -> bool:
-    expected = _scope_secret(admin_token, grant.scope, grant.is_read_only)
-    return hmac.compare_digest(grant.secret, expected)
+def verifier(admin_token: str) -> Callable[[Grant], bool]:
+    """Return a test of whether a grant is genuine. It keeps the root key, so it is always fast."""
+    root = _root_key(admin_token)
+
+    def is_genuine(grant: Grant) -> bool:
+        expected = _scope_secret(root, grant.scope, grant.is_read_only)
+        return hmac.compare_digest(grant.secret, expected)
+
+    return is_genuine
+
+
+def wrong_scope(granted: str, asked: str) -> str:
+    return (
+        f"the token is for scope {granted!r}, not {asked!r}; name no scope, or use a token for "
+        "that one"
+    )
 
 
 def link_key(token: str | None, scope: str) -> bytes:
@@ -63,7 +82,7 @@ def link_key(token: str | None, scope: str) -> bytes:
     if token is None:
         return b""
     grant = grant_of(token)
-    return _derive(grant.secret if grant else _scope_secret(token, scope, False), "link")
+    return _derive(grant.secret if grant else _scope_secret(_root_key(token), scope, False), "link")
 
 
 def server_private_key(admin_token: str) -> "EllipticCurvePrivateKey":
@@ -85,8 +104,8 @@ def server_public_key(token: str) -> bytes:
     return public.public_bytes(Encoding.X962, PublicFormat.CompressedPoint)
 
 
-def _scope_secret(admin_token: str, scope: str, is_read_only: bool) -> bytes:
-    return _derive(_root_key(admin_token), f"{'look' if is_read_only else 'join'} {scope}")
+def _scope_secret(root: bytes, scope: str, is_read_only: bool) -> bytes:
+    return _derive(root, f"{'look' if is_read_only else 'join'} {scope}")
 
 
 @functools.lru_cache(maxsize=16)

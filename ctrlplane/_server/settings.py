@@ -9,6 +9,7 @@ from ctrlplane._schema.addresses import canonical
 from ctrlplane._schema.arguments import check_integer, check_name, check_seconds, check_token
 from ctrlplane._schema.limits import MAX_LEASE_SECONDS, MIN_LEASE_SECONDS
 from ctrlplane._schema.protocol import DEFAULT_KEEP_SECONDS, DEFAULT_LEASE_SECONDS
+from ctrlplane._schema.tokens import grant_of
 from ctrlplane._server.store import MEMORY_URL
 
 
@@ -27,6 +28,11 @@ class Settings:
     def __post_init__(self) -> None:
         self.host = canonical(check_name("host", self.host))
         self.token = check_token(self.token)
+        if grant := grant_of(self.token):
+            raise ValueError(
+                f"the token is for scope {grant.scope!r}, and a control plane cannot start with "
+                "it; use the administrator's, from which it was made"
+            )
         self.port = check_integer("port", self.port, 0, 65535)
         if not MIN_LEASE_SECONDS <= self.lease <= MAX_LEASE_SECONDS:
             raise ValueError(

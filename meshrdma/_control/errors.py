@@ -12,7 +12,7 @@ from meshrdma._errors import AliasInUse, AuthError, ControlPlaneError
 def as_mesh_errors() -> Iterator[None]:
     try:
         yield
-    except control.Unauthorized as error:
+    except (control.Unauthorized, control.Forbidden) as error:
         raise AuthError(str(error)) from None
     except (control.AliasTaken, control.Replaced) as error:
         raise AliasInUse(str(error)) from None

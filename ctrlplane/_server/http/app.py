@@ -1,7 +1,5 @@
-"""Builds the aiohttp application, which checks the token and turns errors into JSON."""
+"""Builds the aiohttp application, which turns errors into JSON."""
 
-import hashlib
-import hmac
 import logging
 
 from aiohttp import web
@@ -10,13 +8,11 @@ from aiohttp.typedefs import Handler
 from ctrlplane._schema.errors import ControlPlaneError, Rejected, Unauthorized, Unreachable
 from ctrlplane._schema.limits import MAX_BODY_BYTES
 from ctrlplane._schema.protocol import API_HEADER, API_VERSION, Failure
+from ctrlplane._server.http.access import Authenticator
 from ctrlplane._server.http.routes import ROUTES
-from ctrlplane._server.http.routing import SERVICES, reply
+from ctrlplane._server.http.routing import AUTHENTICATOR, SERVICES, reply
 from ctrlplane._server.services.services import Services
 from ctrlplane._server.store.interface import StoreError
-
-_OPEN_PATHS = {route.path for route in ROUTES if route.is_open}
-_TOKEN_DIGEST = web.AppKey("token_digest", bytes)
 
 _log = logging.getLogger("ctrlplane")
 
@@ -24,9 +20,7 @@ _log = logging.getLogger("ctrlplane")
 def build_app(services: Services, token: str | None) -> web.Application:
     app = web.Application(middlewares=[_errors_as_json], client_max_size=MAX_BODY_BYTES)
     app[SERVICES] = services
-    if token is not None:
-        app[_TOKEN_DIGEST] = _digest(token)
-        app.middlewares.append(_require_token)
+    app[AUTHENTICATOR] = Authenticator(token)
     app.on_response_prepare.append(_add_api_header)
     app.add_routes(web.route(route.method, route.path, route.serve) for route in ROUTES)
     return app
@@ -53,17 +47,6 @@ async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamR
         return response
 
 
-@web.middleware
-async def _require_token(request: web.Request, handler: Handler) -> web.StreamResponse:
-    if request.path not in _OPEN_PATHS:
-        scheme, _, presented = request.headers.get("Authorization", "").partition(" ")
-        if scheme.lower() != "bearer":
-            raise Unauthorized("the control plane needs a token; pass one or set MESHRDMA_TOKEN")
-        if not hmac.compare_digest(_digest(presented), request.app[_TOKEN_DIGEST]):
-            raise Unauthorized("the control plane refused the token; use the one it started with")
-    return await handler(request)
-
-
 async def _add_api_header(request: web.Request, response: web.StreamResponse) -> None:
     response.headers[API_HEADER] = API_VERSION
 
@@ -73,8 +56,3 @@ def _error_response(error: ControlPlaneError, status: int | None = None) -> web.
     if isinstance(error, Unauthorized):
         response.headers["WWW-Authenticate"] = "Bearer"
     return response
-
-
-def _digest(token: str) -> bytes:
-    # Digests all have the same length, so comparing them does not reveal the token's length.
-    return hashlib.sha256(token.encode(errors="surrogateescape")).digest()

@@ -12,11 +12,13 @@ from ctrlplane._server.http.routing import JSON, QUERY_DEFAULTS, Route
 
 _DESCRIPTION = (
     "A field that a request body's schema does not list is refused with status 400, at any depth. "
-    "So is a query parameter that an operation does not list, unless it needs no token."
+    "So is a query parameter that an operation does not list, unless it needs no token. "
+    "With a scoped token, the scope defaults to the token's."
 )
 _ERROR_MEANINGS = {
     "400": "rejected: malformed, over a limit, or with an unknown field or query parameter",
     "401": "unauthorized: the token is missing or wrong",
+    "403": "forbidden: the token is for another scope, or is read-only",
     "404": "not_found: no agent has that alias",
     "409": "alias_taken, replaced or conflict; or unavailable, if a part of the body is lost",
     "410": "lease_lost: the server does not know the caller",
@@ -57,7 +59,7 @@ def _operation(route: Route, schema_of: dict[Any, dict[str, Any]]) -> dict[str, 
     responses = {"200": {"description": "done", "content": {route.media_type: {}}, **success}}
     operation: dict[str, Any] = {
         "operationId": route.function.__name__,
-        "description": inspect.getdoc(route.function),
+        "description": f"{inspect.getdoc(route.function)} {route.need.value}",
         "parameters": [_parameter(name) for name in route.parameters if name in QUERY_DEFAULTS],
         "responses": responses,
     }

@@ -4,6 +4,7 @@ from importlib import resources
 
 from aiohttp import web
 
+from ctrlplane._server.http.access import Need
 from ctrlplane._server.http.routing import Function, Routes
 
 _SCRIPTS = (
@@ -20,7 +21,7 @@ def add_to(routes: Routes) -> None:
     files = [("/", "index.html", "text/html"), ("/page.css", "page.css", "text/css")]
     files += [(f"/{name}.js", f"{name}.js", "text/javascript") for name in _SCRIPTS]
     for path, name, media_type in files:
-        routes.add("GET", path, media_type=media_type, is_open=True)(_server_of(name, media_type))
+        routes.add("GET", path, Need.NOTHING, media_type=media_type)(_server_of(name, media_type))
 
 
 def _server_of(name: str, media_type: str) -> Function:

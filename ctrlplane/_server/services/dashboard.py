@@ -6,7 +6,7 @@ filter sees every link and the whole of each status. The work is paced, so that 
 
 import asyncio
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Generic, TypeVar
 
 import msgspec
@@ -26,6 +26,7 @@ from ctrlplane._server.state.topology_index import natural_order
 
 T = TypeVar("T")
 R = TypeVar("R")
+ScopeFilter = Callable[[Iterable[str]], list[str]]  # It keeps the scopes that the reader may see.
 
 _DEFAULT_ROWS = 100
 _LINKS_DRAWN = 1500
@@ -37,12 +38,12 @@ class Dashboards:
         self._registry, self._reports = registry, reports
         self._building = asyncio.Lock()  # Many open pages then cost lookups no more than one.
 
-    async def build(self, request: page.DashboardRequest) -> page.Dashboard:
+    async def build(self, request: page.DashboardRequest, visible: ScopeFilter) -> page.Dashboard:
         cache, history = self._registry.cache, self._registry.history.table
         async with self._building:
             members, runs = dict(cache.members(request.scope)), dict(history.runs(request.scope))
             fleet = await Fleet(self._reports, request.filter).load(members, runs)
-            return await _Builder(self._registry, self._reports, request, fleet).dashboard()
+            return await _Builder(self._registry, self._reports, request, fleet).dashboard(visible)
 
 
 class _Rows(Generic[T]):
@@ -72,19 +73,22 @@ class _Builder:
         self._request, self._scope, self._fleet = request, request.scope, fleet
         self._places: dict[str, int] = {}  # of each alias, in natural order
 
-    async def dashboard(self) -> page.Dashboard:
+    async def dashboard(self, visible: ScopeFilter) -> page.Dashboard:
         cache, fleet, chosen = self._registry.cache, self._fleet, self._request.alias
         nodes, agents = await self._agents()
         links = await all_links(cache, self._scope, fleet.reported, fleet.absent)
         down, up, in_focus = await self._links(links)
         drawn = [link for group in in_focus for link in sample(group, _LINKS_DRAWN)]
         topology = summarize(cache, self._scope, links, 1)
-        active = cache.scopes()
+        active = visible(cache.scopes())
         lost = await self._lost()
         return page.Dashboard(
             scope=self._scope,
             now=time.time(),
-            scopes=[*active, *sorted({*self._registry.history.table.scopes()} - {*active})],
+            scopes=[
+                *active,
+                *sorted({*visible(self._registry.history.table.scopes())} - {*active}),
+            ],
             active_scopes=len(active),
             counts={
                 "live": len(fleet.members),

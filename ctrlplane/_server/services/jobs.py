@@ -58,7 +58,7 @@ class Jobs:
                     request.command, request.args, alias, {}, 0, agent=alias, run=member.record.run
                 )
                 jobs[alias] = Job(request.scope, id, stored, ABSENT)
-        self._check_limit(len(jobs), request.args)
+        self._check_limit(request.scope, len(jobs), request.args)
         aliases = list(jobs)
         views: list[JobView] = []
         for start in range(0, len(aliases), MAX_CONCURRENT_COMMITS):
@@ -99,7 +99,7 @@ class Jobs:
     async def _add(self, new: Job) -> JobView:
         while True:
             if self._cache.jobs.get(new.scope, new.id) is None:
-                self._check_limit(1, new.stored.args)
+                self._check_limit(new.scope, 1, new.stored.args)
                 if await self.records.add(new):
                     return _view(new)
             elif (job := await self.records.read(new, ["args", "result", "error"])) is not None:
@@ -111,9 +111,9 @@ class Jobs:
             )
         return _view(job)
 
-    def _check_limit(self, more: int, args: object) -> None:
+    def _check_limit(self, scope: str, more: int, args: object) -> None:
         table = self._cache.jobs
-        if table.open_count + more > MAX_OPEN_JOBS:
+        if table.open_count(scope) + more > MAX_OPEN_JOBS:
             raise Rejected(f"the limit is {MAX_OPEN_JOBS} unfinished commands; wait or cancel some")
         if (
             self._store.is_shared

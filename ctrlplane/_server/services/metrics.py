@@ -1,4 +1,4 @@
-"""Renders the metrics of all agents in Prometheus's format."""
+"""Renders the metrics of one scope's agents, or of all agents, in Prometheus's format."""
 
 import itertools
 from collections import Counter
@@ -17,8 +17,10 @@ _Samples = Mapping[tuple[str, ...], float]
 
 
 class Metrics(Collector):
-    def __init__(self, cache: StateCache, reports: Reports, history: HistoryTable) -> None:
-        self._cache, self._reports, self._history = cache, reports, history
+    def __init__(
+        self, cache: StateCache, reports: Reports, history: HistoryTable, scope: str | None
+    ) -> None:
+        self._cache, self._reports, self._history, self._scope = cache, reports, history, scope
 
     def render(self) -> bytes:
         return generate_latest(self)
@@ -27,9 +29,12 @@ class Metrics(Collector):
         yield from self._of_agents()
         yield from self._of_transfers()
 
+    def _covers(self, scope: str) -> bool:
+        return self._scope in (None, scope)
+
     def _of_agents(self) -> Iterator[Metric]:
         agents, regions, nbytes, up, down = (Counter[tuple[str, ...]]() for _ in range(5))
-        for scope in self._cache.scopes():
+        for scope in filter(self._covers, self._cache.scopes()):
             for member in self._cache.members(scope).values():
                 report = self._reports.of(member)
                 agents[scope, self._reports.state_of(member)] += 1
@@ -38,9 +43,13 @@ class Metrics(Collector):
                 transports = Counter(link.transport for link in report.links.values())
                 down[scope,] += transports.pop(None, 0)
                 up.update({(scope, str(name)): count for name, count in transports.items()})
-        jobs: _Samples = {tuple(key): count for key, count in self._cache.jobs.counts.items()}
+        jobs: _Samples = {
+            key: count for key, count in self._cache.jobs.counts.items() if self._covers(key[0])
+        }
         yield _gauge("agents", "Live agents.", ["scope", "state"], agents)
-        lost = Counter[tuple[str, ...]]((agent.scope,) for agent in self._history.lost)
+        lost = Counter[tuple[str, ...]](
+            (agent.scope,) for agent in self._history.lost if self._covers(agent.scope)
+        )
         yield _gauge("agents_lost", "Lost agents that have not come back.", ["scope"], lost)
         yield _gauge("regions", "Registered regions.", ["scope"], regions)
         yield _gauge("registered_bytes", "The size of all registered regions.", ["scope"], nbytes)
@@ -64,7 +73,7 @@ class Metrics(Collector):
         latency = HistogramMetricFamily(
             "meshrdma_transfer_seconds", "Time from submission to success.", labels=["transport"]
         )
-        for transport, total in sorted(self._reports.totals.items()):
+        for transport, total in sorted(self._reports.totals(self._scope).items()):
             transfers.add_metric([transport, "read"], total.reads)
             transfers.add_metric([transport, "write"], total.writes)
             nbytes.add_metric([transport, "read"], total.bytes_read)

@@ -28,6 +28,7 @@ from ctrlplane._server.store.interface import Entry, Put, Store
 _SHARE_SECONDS = 15.0
 _TRAFFIC_SHARES_PER_SECOND = 100
 _DEPARTED_REMEMBERED = 10_000
+_SCOPES_TOTALLED = 10_000
 _NO_REPORT = Report()
 
 
@@ -45,10 +46,11 @@ class _Latest:
 
 class Reports(Observer):
     def __init__(self, store: Store, cache: StateCache, history: History) -> None:
-        self.totals: dict[str, Counters] = {}  # by transport, including agents that have left
         self.served = Served(cache)
         self._store, self._cache, self._history = store, cache, history
         self._latest: dict[str, _Latest] = {}  # by identity
+        # The key is a scope, or None for all of them. The one that grew longest ago is first.
+        self._totals: OrderedDict[str | None, dict[str, Counters]] = OrderedDict()
         # These are the last counters of agents that have left. They keep an agent that loses its
         # lease and joins again from being counted twice.
         self._departed: OrderedDict[str, dict[str, Counters]] = OrderedDict()
@@ -60,6 +62,10 @@ class Reports(Observer):
         return (
             self._latest[member.identity].report if member.identity in self._latest else _NO_REPORT
         )
+
+    def totals(self, scope: str | None) -> dict[str, Counters]:
+        """Return the counters of a scope, or of all, by transport. Agents that have left count."""
+        return self._totals.get(scope, {})
 
     def overdue_age(self, member: Member) -> float | None:
         """Return the age of the member's report if two later ones should have come by now."""
@@ -138,12 +144,19 @@ class Reports(Observer):
         counted = self._departed.pop(member.identity, latest.report.counters)
         for transport, now in report.counters.items():
             if now != (before := counted.get(transport, Counters())):
-                growth = combine(now, before, -1)
-                self.totals[transport] = combine(self.totals.get(transport, Counters()), growth)
+                self._add_to_totals(member.agent_key.scope, transport, combine(now, before, -1))
         self.served.count(member, report.traffic.values())
         latest.report, latest.received_at = report, time.monotonic()
         latest.is_second_hand = is_second_hand
         return latest
+
+    def _add_to_totals(self, scope: str, transport: str, growth: Counters) -> None:
+        for key in (scope, None):
+            totals = self._totals.setdefault(key, {})
+            totals[transport] = combine(totals.get(transport, Counters()), growth)
+            self._totals.move_to_end(key)
+        if len(self._totals) > _SCOPES_TOTALLED:
+            self._totals.popitem(last=False)
 
 
 def _urgent_fields(report: Report) -> object:

@@ -23,16 +23,18 @@ class Tally:
 
 class Served(Observer):
     def __init__(self, cache: StateCache) -> None:
-        self._by_run: dict[str, Tally] = {}  # of each live agent
+        # The key is a live agent's scope and run id. An agent chooses its own run id, and those
+        # that it reports, so an id means something only within its scope.
+        self._by_run: dict[tuple[str, str], Tally] = {}
         cache.observers.append(self)
 
     def of(self, member: Member) -> Tally:
-        return self._by_run.get(member.record.run) or Tally()
+        return self._by_run.get((member.agent_key.scope, member.record.run)) or Tally()
 
     def count(self, initiator: Member, traffic: Iterable[Traffic]) -> None:
-        run = initiator.record.run
+        scope, run = initiator.agent_key.scope, initiator.record.run
         for now in traffic:
-            if (tally := self._by_run.get(now.run)) is None:
+            if (tally := self._by_run.get((scope, now.run))) is None:
                 continue
             read, written = tally.counted.pop(run, (0, 0))
             if now.bytes_read < read or now.bytes_written < written:
@@ -45,6 +47,6 @@ class Served(Observer):
 
     def agent_changed(self, agent: AgentKey, old: Member | None, new: Member | None) -> None:
         if old is not None and (new is None or new.record.run != old.record.run):
-            self._by_run.pop(old.record.run, None)
+            self._by_run.pop((agent.scope, old.record.run), None)
         if new is not None:
-            self._by_run.setdefault(new.record.run, Tally())
+            self._by_run.setdefault((agent.scope, new.record.run), Tally())

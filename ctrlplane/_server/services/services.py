@@ -30,7 +30,6 @@ class Services:
         self.cache, self.watchers = self.registry.cache, self.registry.watchers
         self.history = self.registry.history
         self.reports = Reports(store, self.cache, self.history)
-        self.metrics = Metrics(self.cache, self.reports, self.history.table)
         self.dashboards = Dashboards(self.registry, self.reports)
         self.jobs = Jobs(store, self.cache, self.reports)
         self.dispatcher = Dispatcher(store, self.cache, self.jobs, settings.keep_finished)
@@ -52,6 +51,9 @@ class Services:
         self._restored_jobs.stop()
         self._rollout.stop()
         self.registry.stop()
+
+    def metrics(self, scope: str | None) -> Metrics:
+        return Metrics(self.cache, self.reports, self.history.table, scope)
 
     async def apply_topology(self, scope: str, topology: Topology) -> None:
         await self.store.sync()

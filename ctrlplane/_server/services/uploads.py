@@ -3,8 +3,10 @@
 They are in the store, because a proxy may send each part to another replica. An upload's keys share
 a lease, so an upload that its client abandons goes away by itself.
 
-uploads/ID         the number of bytes so far
-uploads/ID/NUMBER  one part
+uploads/SCOPE/ID         the number of bytes so far
+uploads/SCOPE/ID/NUMBER  one part
+
+SCOPE is that of the token, and is empty for the administrator's.
 """
 
 import re
@@ -12,6 +14,7 @@ import re
 from ctrlplane._schema.errors import Rejected, Unreachable
 from ctrlplane._schema.limits import MAX_BODY_BYTES
 from ctrlplane._schema.uploads import UPLOAD_HEADER, Part
+from ctrlplane._server.state.keys import key_of
 from ctrlplane._server.store.interface import Put, Store
 
 _LABEL = re.compile(r"([0-9a-f]{32}) ([1-9][0-9]{0,5})")
@@ -24,8 +27,8 @@ class _Incomplete(Unreachable):
     _status = 409
 
 
-async def keep(store: Store, part: Part) -> None:
-    key = f"uploads/{part.upload}"
+async def keep(store: Store, scope: str | None, part: Part) -> None:
+    key = _key(scope, part.upload)
     lease, size = (await store.grant(_TERM), 0) if part.number == 1 else await _find(store, key)
     _check_size(size := size + len(part.content), MAX_BODY_BYTES)
     writes = [Put(key, b"%d" % size, lease), Put(f"{key}/{part.number}", part.content, lease)]
@@ -33,11 +36,11 @@ async def keep(store: Store, part: Part) -> None:
         raise _incomplete()
 
 
-async def assemble(store: Store, label: str, first: bytes, limit: int) -> bytes:
+async def assemble(store: Store, scope: str | None, label: str, first: bytes, limit: int) -> bytes:
     """Return the whole body, and delete its parts. `label` is the value of UPLOAD_HEADER."""
     if (found := _LABEL.fullmatch(label)) is None:
         raise Rejected(f"the header {UPLOAD_HEADER} must have 32 hex digits and a number from 1")
-    key, last = f"uploads/{found[1]}", int(found[2])
+    key, last = _key(scope, found[1]), int(found[2])
     lease, size = await _find(store, key)
     try:
         _check_size(size + len(first), limit)
@@ -49,6 +52,10 @@ async def assemble(store: Store, label: str, first: bytes, limit: int) -> bytes:
         return b"".join(parts)
     finally:
         await store.revoke(lease)
+
+
+def _key(scope: str | None, upload: str) -> str:
+    return key_of("uploads/", scope or "", upload)
 
 
 async def _find(store: Store, key: str) -> tuple[int, int]:

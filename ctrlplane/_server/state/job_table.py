@@ -75,9 +75,8 @@ class JobTable:
         self._dependent: dict[AgentKey, dict[str, Job]] = {}
         self._finished: dict[tuple[str, str], Job] = {}
 
-    @property
-    def open_count(self) -> int:
-        return sum(map(len, self._jobs.values())) - self.finished_count
+    def open_count(self, scope: str) -> int:
+        return self.counts[scope, "pending"] + self.counts[scope, "running"]
 
     @property
     def finished_count(self) -> int:

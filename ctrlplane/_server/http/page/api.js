@@ -6,6 +6,9 @@ const TIMEOUT_MS = 30_000;
 /** The server wants a token. The message is empty if none was given. */
 export class TokenNeeded extends Error {}
 
+/** The token is for another scope. */
+export class Forbidden extends Error {}
+
 const utf8 = (text) => new TextEncoder().encode(text);
 
 /** Throws TokenNeeded for a token that no server has, since a header could not carry it. */
@@ -41,6 +44,6 @@ export async function call(path, body, signal) {
   // A reverse proxy answers with a page of its own while the server is down.
   if (!response.headers.has("Ctrlplane-Api")) throw new Error(`HTTP status ${response.status}`);
   const answer = parse(await response.text());
-  if (!response.ok) throw new Error(answer.message);
+  if (!response.ok) throw new (response.status === 403 ? Forbidden : Error)(answer.message);
   return answer;
 }

@@ -1,6 +1,6 @@
 // Keeps the status page up to date, and handles what the reader does.
 
-import { TokenNeeded, call, setToken } from "./api.js";
+import { Forbidden, TokenNeeded, call, setToken } from "./api.js";
 import { detail } from "./detail.js";
 import { byId, element, update } from "./dom.js";
 import { age, count } from "./format.js";
@@ -84,7 +84,7 @@ function showAge() {
 async function fetchDashboard(signal) {
   const body = { filter: byId("filter").value.toWellFormed(), alias: view.chosen, links_by: view.linksBy, rows: view.rows };
   const of = (scope) => call("v1/dashboard", { ...body, scope }, signal);
-  const data = await of(view.scope ?? "default");
+  const data = await of(view.scope ?? undefined); // The server picks the token's scope, or "default".
   const choices = data.scopes.slice(0, data.active_scopes || Infinity);
   return view.scope === null && choices.length && !choices.includes(data.scope) ? of(choices[0]) : data;
 }
@@ -123,6 +123,7 @@ async function refresh() {
   } catch (error) {
     if (signal.aborted) return;
     if (error instanceof TokenNeeded) return askForToken(error.message);
+    if (error instanceof Forbidden && view.scope !== null) return showScope(null);
     failure = error.message;
   }
   // A large fleet takes the server longer, so it is asked less often.
@@ -139,6 +140,15 @@ function askForToken(refusal) {
   byId("login").hidden = false;
   byId("token").value = "";
   byId("token").focus();
+}
+
+/** With null, the page finds a scope by itself. */
+function showScope(scope) {
+  endRegionSearch();
+  Object.assign(view, { scope, data: null, rows: {} });
+  history.replaceState(null, "", scope === null ? location.pathname : `?${new URLSearchParams({ scope })}`);
+  choose(null);
+  refreshIn(0);
 }
 
 function choose(alias) {
@@ -187,13 +197,7 @@ byId("regions").addEventListener("submit", (event) => {
   view.regionSearch.run(view.data.scope, byId("region-query").value).then(show);
   show();
 });
-byId("scope").addEventListener("change", ({ target }) => {
-  endRegionSearch();
-  Object.assign(view, { scope: target.value, data: null, rows: {} });
-  history.replaceState(null, "", `?${new URLSearchParams({ scope: view.scope })}`);
-  choose(null);
-  refreshIn(0);
-});
+byId("scope").addEventListener("change", ({ target }) => showScope(target.value));
 byId("login").addEventListener("submit", (event) => {
   event.preventDefault();
   try {
