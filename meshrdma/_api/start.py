@@ -10,10 +10,12 @@ from ctrlplane._schema.arguments import (
     check_integer,
     check_labels,
     check_name,
+    check_scope,
     check_seconds,
     check_token,
 )
 from ctrlplane._schema.protocol import DEFAULT_SCOPE
+from ctrlplane._schema.tokens import grant_of
 from meshrdma._api.agent import PeerAgent
 from meshrdma._base import network
 from meshrdma._base.settings import (
@@ -26,6 +28,7 @@ from meshrdma._base.settings import (
 )
 from meshrdma._control.direct import Direct
 from meshrdma._control.member import Member
+from meshrdma._errors import AuthError
 from meshrdma._runtime.runtime import Runtime
 from meshrdma._transports.selection import allowed_transports
 
@@ -57,7 +60,8 @@ def start_peer_agent(
             MESHRDMA_CTRL_URL, or else http://127.0.0.1:3000.
         alias: The name by which peers know this agent. By default the control plane picks one.
         device: The RDMA device, or a list of them. By default the agent uses every usable one.
-        scope: A namespace. An agent sees only the agents of its own scope.
+        scope: A namespace. An agent sees only the agents of its own scope. The default is that of
+            a scoped token, or else "default".
         labels: Names and values by which `list_agents`, topologies and commands select agents.
         transports: The transports that it may use, best first. The default is MESHRDMA_TRANSPORTS,
             or else `["local", "rdma", "tcp"]`.
@@ -67,7 +71,7 @@ def start_peer_agent(
         port: The port on which it listens. By default it takes any free one.
         advertise: The "HOST" or "HOST:PORT" that peers should dial, if that is not where it
             listens.
-        token: The control plane's token. The default is MESHRDMA_TOKEN.
+        token: The control plane's token, or a scoped one. The default is MESHRDMA_TOKEN.
         insecure: Whether links by `contact` may go beyond loopback without a token.
         encrypt: Whether its links use TLS. The default is MESHRDMA_ENCRYPT, or else all links but
             those over loopback do. False takes effect only if the peer says it too, and True covers
@@ -171,15 +175,21 @@ def _settings(
         raise TypeError(f"insecure must be a bool, not {type(insecure).__name__}")
     if host is None:
         host = os.environ.get("MESHRDMA_HOST", "").strip() or None
+    token = check_token(os.environ.get("MESHRDMA_TOKEN") if token is None else token)
+    if (grant := grant_of(token)) and grant.is_read_only:
+        raise AuthError(
+            f"the token for scope {grant.scope!r} is read-only, so it cannot start an agent; use "
+            "one that `ctrlplane token` made without --read-only"
+        )
     return Settings(
-        scope=DEFAULT_SCOPE if scope is None else check_name("scope", scope),
+        scope=check_scope(scope, token) or DEFAULT_SCOPE,
         labels=check_labels(labels),
         devices=None if device is None else check_names("device", device),
         transports=allowed_transports(transports),
         host=None if host is None else canonical(check_name("host", host)),
         port=check_integer("port", port, 0, 65535),
         advertise=None if advertise is None else check_name("advertise", advertise),
-        token=check_token(os.environ.get("MESHRDMA_TOKEN") if token is None else token),
+        token=token,
         insecure=insecure,
         encrypt=check_encrypt(encrypt),
         timeout=check_seconds("timeout", timeout, allow_zero=False),

@@ -31,7 +31,10 @@ Url = Annotated[
         show_default="$MESHRDMA_CTRL_URL, else http://127.0.0.1:3000",
     ),
 ]
-Scope = Annotated[str | None, typer.Option(help="The scope that the peer is in.")]
+Scope = Annotated[
+    str | None,
+    typer.Option(help="The scope that the peer is in.", show_default="the token's, else default"),
+]
 
 
 @app.command()

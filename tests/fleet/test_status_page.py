@@ -114,6 +114,30 @@ def test_with_a_token_it_shows_nothing_until_it_is_given(page):
         expect(page.locator("#agents")).to_contain_text("hidden")
 
 
+@pytest.mark.parametrize(("read_only", "query"), [(False, ""), (True, "?scope=theirs")])
+def test_a_scoped_token_opens_its_scope_and_no_other(page, read_only, query):
+    with ctrlplane.embedded(token="admin") as ctrl, Mesh(ctrl.url) as mesh:
+        mesh.agent("mine", token="admin").register_tensor("my-data", np.zeros(3))
+        for scope in ("default", "theirs"):
+            mesh.agent("hidden", token="admin", scope=scope)
+        page.goto(f"{ctrl.url}/{query}")
+        page.fill("#token", ctrlplane.scoped_token(mesh.scope, read_only=read_only, token="admin"))
+        page.keyboard.press("Enter")
+        expect(page.locator("#agents")).to_contain_text("mine")
+        expect(page.locator("#scope option")).to_have_text([mesh.scope])
+        assert "theirs" not in page.url
+
+        statuses = set()
+        page.on("response", lambda response: statuses.add(response.status))
+        choose(page, "mine")
+        expect(page.locator("#detail")).to_contain_text("my-data")
+        page.get_by_role("button", name="Search every agent").click()
+        expect(page.locator("#found-regions")).to_contain_text("my-data")
+        assert statuses == {200}
+        assert "hidden" not in page.inner_text("body")
+        expect(page.locator("#error")).to_be_hidden()
+
+
 def test_among_500_agents_the_broken_one_stands_out_and_no_labels_collide(page):
     with ServerThread(Settings(lease=600)) as server, ctrlplane.Client(server.url) as client:
         simulated.full_mesh(client, 500, cut_off="decode-137")
