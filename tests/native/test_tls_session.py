@@ -97,4 +97,4 @@ def test_the_key_changes_long_before_it_is_worn_out(sockets):
         assert _core.send_now(*sender, b"x") == 1
         sizes.append(len(sockets[1].recv(4096, socket.MSG_PEEK)))
         assert drain(receiver) == b"x"
-    assert sum(size > min(sizes) for size in sizes) == 1  # A KeyUpdate precedes that one record.
+    assert sizes.count(sizes[0]) == len(sizes) - 1  # A KeyUpdate precedes one of the records.
