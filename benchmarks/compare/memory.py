@@ -1,7 +1,7 @@
 """Buffers, the random bytes that go in them, and the check that those arrived."""
 
-import functools
 import mmap
+from collections.abc import Iterator
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,9 +9,11 @@ from numpy.typing import NDArray
 from .cases import MIB, Case
 
 Bytes = NDArray[np.uint8]
+Words = NDArray[np.uint64]
 
 _HUGE_PAGE = 2 * MIB
-_PIECES_AT_ONCE = 4096
+_WORDS_AT_ONCE = 1 << 15
+_ODD_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
 
 def allocate(size: int, *, huge_pages: bool) -> Bytes:
@@ -24,7 +26,8 @@ def allocate(size: int, *, huge_pages: bool) -> Bytes:
 
 
 def fill(buffer: Bytes, case: Case) -> None:
-    buffer[: case.span] = _pattern(case.span)
+    for words, pattern in _with_pattern(buffer, case):
+        words[:] = pattern
 
 
 def clear(buffer: Bytes, case: Case) -> None:
@@ -33,22 +36,33 @@ def clear(buffer: Bytes, case: Case) -> None:
 
 def arrived(destination: Bytes, case: Case) -> bool:
     """Whether every piece is in its place, and the gaps between pieces are untouched."""
-    received, sent = (
-        side[: case.span].view(np.uint64).reshape(-1, case.size // 8)
-        for side in (destination, _pattern(case.span))
-    )
     if case.pieces == 1:
-        return np.array_equal(received, sent)
+        return all(np.array_equal(*both) for both in _with_pattern(destination, case))
+    width = case.size // 8
+    received = destination[: case.span].view(np.uint64).reshape(-1, width)
     local, remote = (offsets // case.size for offsets in case.offsets())
     to, origin = (local, remote) if case.direction == "read" else (remote, local)
-    for start in range(0, case.pieces, _PIECES_AT_ONCE):
-        some = slice(start, start + _PIECES_AT_ONCE)
-        if not np.array_equal(received[to[some]], sent[origin[some]]):
+    at_once = max(1, _WORDS_AT_ONCE // width)
+    for start in range(0, case.pieces, at_once):
+        some = slice(start, start + at_once)
+        sent = _pattern(origin[some, np.newaxis] * width + np.arange(width), case)
+        if not np.array_equal(received[to[some]], sent):
             return False
     return np.count_nonzero(received.any(axis=1)) == case.pieces
 
 
-@functools.lru_cache(maxsize=1)
-def _pattern(size: int) -> Bytes:
-    """The bytes are seeded, so that the receiving process knows what to expect."""
-    return np.random.PCG64(size).random_raw(size // 8).view(np.uint8)
+def _with_pattern(buffer: Bytes, case: Case) -> Iterator[tuple[Words, Words]]:
+    """Yield each part of the buffer, and what the source holds there."""
+    words = buffer[: case.span].view(np.uint64)
+    for start in range(0, len(words), _WORDS_AT_ONCE):
+        part = words[start : start + _WORDS_AT_ONCE]
+        yield part, _pattern(np.arange(start, start + len(part)), case)
+
+
+def _pattern(positions: NDArray[np.int64], case: Case) -> Words:
+    """Return the source's words at these positions. They all differ, and none is zero.
+
+    Each is a hash of its position, so that no process keeps a second copy of its gigabytes.
+    """
+    words = (positions + case.span).view(np.uint64) * _ODD_MULTIPLIER
+    return words ^ (words >> np.uint64(32))
