@@ -1,6 +1,7 @@
 """Batches over tcp between two network namespaces, which must stay pipelined despite delay."""
 
 import contextlib
+import os
 import socket
 from collections.abc import Iterator
 
@@ -26,6 +27,7 @@ def measure() -> Iterator[Figure]:
 @contextlib.contextmanager
 def _isolated() -> Iterator[contextlib.ExitStack]:
     namespaces.enter_new()
+    os.environ["MESHRDMA_ENCRYPT"] = "0"  # The baseline is an unencrypted stream.
     with contextlib.ExitStack() as stack:
         yield stack
 

@@ -122,6 +122,7 @@ def _join(host: Node, control_plane: ControlPlaneOptions, alias: str, index: int
     namespaces.ip("address", "add", f"192.0.2.{index + 2}/24", "dev", "nic")
     namespaces.ip("link", "set", "nic", "up")
     _limit("nic")
+    os.environ["MESHRDMA_ENCRYPT"] = "0"  # The baseline, gloo, does not encrypt.
     host.agent = _kept["stack"].enter_context(node(control_plane, alias, "tcp")).agent
 
 
