@@ -1,4 +1,4 @@
-"""The machine's floors: how long the bare system calls take, measured in C by floors.c.
+"""The machine's floors: how long the bare system calls take, measured by programs in C.
 
 Each function repeats one operation for about `seconds` and checks the bytes that arrived. With
 `pieces`, an operation moves that many shuffled, non-adjacent pieces of `size` bytes each.
@@ -6,6 +6,7 @@ Each function repeats one operation for about `seconds` and checks the bytes tha
 
 import os
 import shlex
+import shutil
 import subprocess
 import tempfile
 from pathlib import Path
@@ -33,6 +34,22 @@ def tcp_stream(size: int, *, seconds: float = _SECONDS) -> Timing:
     return _measure("tcp-stream", seconds, 1, size, huge_pages=True)
 
 
+def tls_stream(
+    size: int,
+    receiver_namespace: str,
+    sender_namespace: str,
+    sender_address: str,
+    *,
+    read_buffer: int = 0,
+    write_buffer: int = 0,
+    seconds: float = _SECONDS,
+) -> Timing:
+    """One buffer's worth of an unbroken TLS stream between network namespaces, given by path."""
+    program = built(_SOURCE.with_name("tls_stream.c"), "-lssl", "-lcrypto")
+    ends = receiver_namespace, sender_namespace, sender_address
+    return _run(program, seconds, size, read_buffer, write_buffer, *ends, seconds=seconds)
+
+
 def process_vm_readv(
     size: int, *, pieces: int = 1, huge_pages: bool = True, seconds: float = _SECONDS
 ) -> Timing:
@@ -51,23 +68,37 @@ def compiler() -> list[str]:
     return shlex.split(os.environ.get("CC", "cc"))
 
 
-def built(source: Path) -> Path:
-    """The program made from one C file, compiled again if that has changed."""
+def has_openssl_headers() -> bool:
+    if not shutil.which(compiler()[0]):
+        return False
+    probe = [*compiler(), "-E", "-include", "openssl/ssl.h", "-x", "c", os.devnull]
+    return subprocess.run(probe, capture_output=True, timeout=30, check=False).returncode == 0
+
+
+def built(source: Path, *libraries: str) -> Path:
+    """The program made from one C file, compiled again if that or a header beside it is newer."""
     program = _BUILD / source.stem
-    if not program.exists() or program.stat().st_mtime < source.stat().st_mtime:
+    changed = max(file.stat().st_mtime for file in (source, *source.parent.glob("*.h")))
+    if not program.exists() or program.stat().st_mtime < changed:
         _BUILD.mkdir(exist_ok=True)
         # Renamed into place, so that a benchmark running beside this one never sees half a file.
         with tempfile.TemporaryDirectory(dir=_BUILD) as scratch:
             fresh = Path(scratch) / program.name
             flags = ["-std=c11", "-O2", "-Wall", "-Wextra", "-pthread"]
-            subprocess.run([*compiler(), *flags, source, "-o", fresh], check=True, timeout=120)
+            command = [*compiler(), *flags, str(source), "-o", str(fresh), *libraries]
+            subprocess.run(command, check=True, timeout=120)
             fresh.replace(program)
     return program
 
 
 def _measure(kind: str, seconds: float, pieces: int, size: int, *, huge_pages: bool) -> Timing:
     pages = "huge" if huge_pages else "small"
-    command = [str(built(_SOURCE)), kind, str(seconds), str(pieces), str(size), pages]
-    done = subprocess.run(command, stdout=subprocess.PIPE, check=True, timeout=seconds + 90)
+    return _run(built(_SOURCE), kind, seconds, pieces, size, pages, seconds=seconds)
+
+
+def _run(*command: object, seconds: float) -> Timing:
+    done = subprocess.run(
+        [*map(str, command)], stdout=subprocess.PIPE, check=True, timeout=seconds + 90
+    )
     p50, p99 = done.stdout.split()
     return Timing(float(p50), float(p99))

@@ -71,7 +71,7 @@ def _for_compare() -> list[str]:
     from benchmarks.compare.environment import missing_packages
 
     for_peers = missing_packages({"dlslime", "perftest"}, peers=True, guest=True)
-    return sorted({*_not_installed("libibverbs-dev"), *for_peers})
+    return sorted({*_not_installed("libibverbs-dev", "libssl-dev"), *for_peers})
 
 
 def _for_vllm() -> list[str]:

@@ -7,7 +7,7 @@ import sys
 from tests import lab
 
 from . import about, cases, environment, in_guest, lineup, on_host, report
-from .paths import PEERS_PYTHON, PLOT, RESULTS, ROOT
+from .paths import PAGE, PEERS_PYTHON, PLOT, README, RESULTS, ROOT
 from .results import Results
 
 _PEER_FAMILIES = {"nixl", "mooncake", "dlslime", "gloo"}
@@ -24,7 +24,8 @@ def main() -> None:
         if lacking := environment.missing_packages(families, peers=peers, guest=bool(guest)):
             sys.exit(f"The comparison needs more packages: apt-get install {' '.join(lacking)}")
         if options.write:
-            report.page_around_report()  # This fails now, rather than after the run.
+            for page in (PAGE, README):
+                report.page_around_report(page)  # This fails now, rather than after the run.
         if peers or options.write:
             environment.install_peers()
         if guest:
@@ -45,7 +46,8 @@ def main() -> None:
     if options.write:
         draw = [str(PEERS_PYTHON), "-m", f"{__package__}.plot", str(RESULTS), str(PLOT)]
         subprocess.run(draw, cwd=ROOT, check=True, timeout=120)
-        report.write_page(text)
+        report.write_page(PAGE, text)
+        report.write_page(README, report.render_summary(results))
 
 
 def _parse_options() -> argparse.Namespace:
@@ -66,7 +68,9 @@ def _parse_options() -> argparse.Namespace:
     where = parser.add_mutually_exclusive_group()
     where.add_argument("--guest", action="store_true", help="run only the rdma part")
     where.add_argument("--no-guest", action="store_true", help="leave the rdma part out")
-    parser.add_argument("--write", action="store_true", help="update docs/performance.md and .svg")
+    parser.add_argument(
+        "--write", action="store_true", help="update docs/performance.md, its plot and the README"
+    )
     options = parser.parse_args()
 
     def select(wanted: str | None, known: tuple[str, ...]) -> list[str]:

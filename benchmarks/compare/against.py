@@ -88,6 +88,7 @@ def _compare(entry: lineup.Entry, starts: int) -> list[tuple[str, ...]]:
 
 
 def _using_build(entry: lineup.Entry, name: str) -> lineup.Entry:
+    """The entry's control plane runs from that build too, since releases need not interoperate."""
     packages = Path(np.__file__).parents[1]
     path = os.pathsep.join(map(str, [_HOME / name, ROOT, packages]))
     environment = {**entry.env, "PYTHONPATH": path, "PYTHONSAFEPATH": "1"}

@@ -91,17 +91,20 @@ PAGED = (PAGED_KV, KV_CONTIGUOUS)
 
 TINY_READ = Case("read-8B", "read", 8)
 MIB_READ = Case("read-1MiB", "read", MIB)
+MIB_WRITE = Case("write-1MiB", "write", MIB)
+LONG_READ = Case("read-64MiB", "read", 64 * MIB)
 STRIPED_READ = Case("striped-16MiB", "read", 16 * MIB)
 
 OVER_NETWORK = (
     TINY_READ,
     MIB_READ,
-    Case("write-1MiB", "write", MIB),
-    Case("read-64MiB", "read", 64 * MIB),
+    MIB_WRITE,
+    LONG_READ,
     Case("write-64MiB", "write", 64 * MIB),
     Case("blocks-16KiB", "read", 16 * KIB, pieces=4096),
     Case("blocks-256B", "read", 256, pieces=4096),
 )
+BETWEEN_NAMESPACES = tuple(case for case in OVER_NETWORK if case is not MIB_WRITE)
 ON_SAME_HOST = (
     *OVER_NETWORK,
     Case("read-64MiB-small-pages", "read", 64 * MIB, huge_pages=False),

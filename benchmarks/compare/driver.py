@@ -12,6 +12,7 @@ from meshrdma._cli.errors import CommandFailed
 
 from .cases import NOTIFY, Case
 from .contenders import Setup
+from .hosts import HERE, LOOPBACK, Host, Hosts
 from .lineup import Entry
 from .programs import Program, spawn
 from .worker import Worker
@@ -64,15 +65,15 @@ class Pair:
 
 
 @contextlib.contextmanager
-def connected_pair(entry: Entry, cases: Sequence[Case]) -> Iterator[Pair]:
+def connected_pair(entry: Entry, cases: Sequence[Case], hosts: Hosts = LOOPBACK) -> Iterator[Pair]:
     """Start and connect the entry's two processes, with memory for `cases` registered."""
     sizes: dict[str, int] = {}
     for case in cases:
         sizes[case.region] = max(case.span, sizes.get(case.region, 0))
     with (
-        entry.service() as address,
-        start_worker(entry, "target") as target,
-        start_worker(entry, "initiator") as initiator,
+        entry.service(entry.site(hosts.target)) as address,
+        start_worker(entry, "target", hosts.target) as target,
+        start_worker(entry, "initiator", hosts.initiator) as initiator,
     ):
         pair = Pair(initiator, target)
         for role, worker in (("target", target), ("initiator", initiator)):
@@ -88,16 +89,16 @@ def connected_pair(entry: Entry, cases: Sequence[Case]) -> Iterator[Pair]:
 
 
 def measure_mesh(entry: Entry) -> dict[str, float]:
-    with entry.service() as url, start_worker(entry, "agents") as worker:
+    with entry.service(entry.site()) as url, start_worker(entry, "agents") as worker:
         figures: dict[str, float] = worker.call(Worker.run_mesh, entry.family, url)
     return figures
 
 
 @contextlib.contextmanager
-def start_worker(entry: Entry, role: str) -> Iterator[WorkerProcess]:
+def start_worker(entry: Entry, role: str, host: Host = HERE) -> Iterator[WorkerProcess]:
     ours, theirs = multiprocessing.Pipe()
     name = f"{entry.contender}-{entry.setting}-{role}"
-    command = [entry.python, "-m", f"{__package__}.worker", str(theirs.fileno())]
+    command = host.command(entry.python, "-m", f"{__package__}.worker", str(theirs.fileno()))
     with ours, theirs, spawn(name, command, env=entry.env, pass_fds=[theirs.fileno()]) as program:
         theirs.close()  # Otherwise the worker's death would not close the pipe.
         try:

@@ -11,6 +11,7 @@ from typing import NoReturn
 from benchmarks import floors
 from tests import lab
 
+from .hosts import SET_UP
 from .paths import PEERS_PYTHON, PEERS_VENV
 
 TORCH = "torch==2.13.0"
@@ -31,7 +32,8 @@ _OUTER_NAMESPACE = "MESHRDMA_COMPARE_OUTER_NAMESPACE"
 
 def missing_packages(families: Collection[str], *, peers: bool, guest: bool) -> list[str]:
     """The Debian packages that this run needs and the machine lacks."""
-    programs = {"unshare": "util-linux", "setpriv": "util-linux", "ip": "iproute2"}
+    programs = dict.fromkeys(("unshare", "nsenter", "setpriv"), "util-linux")
+    programs |= {"ip": "iproute2", "mount": "mount"}
     if "floors" in families:
         programs[floors.compiler()[0]] = "gcc"
     if "dlslime" in families:
@@ -39,6 +41,8 @@ def missing_packages(families: Collection[str], *, peers: bool, guest: bool) -> 
     if "perftest" in families:
         programs["ib_read_lat"] = "perftest"
     lacking = {package for program, package in programs.items() if not shutil.which(program)}
+    if "floors" in families and not floors.has_openssl_headers():
+        lacking.add("libssl-dev")
     if peers:
         lacking |= {p for name, p in _PEER_LIBRARIES.items() if not ctypes.util.find_library(name)}
     if guest:
@@ -68,9 +72,12 @@ def is_isolated() -> bool:
 def restart_isolated() -> NoReturn:
     """Run this command again with lo as its only interface: Mooncake listens on every address."""
     unshare = ["unshare", "--net"] + (["--map-root-user"] if os.geteuid() != 0 else [])
-    # BBR's pacing slows bursts on loopback. meshrdma avoids it by itself, so spare the others too.
-    reno = "echo reno >/proc/sys/net/ipv4/tcp_congestion_control"
-    with_loopback = ["sh", "-c", f'ip link set lo up && {reno} && exec "$@"', "sh"]
+    if subprocess.run([*unshare, "sh", "-c", SET_UP], timeout=30, check=False).returncode != 0:
+        sys.exit(
+            "The comparison cannot make a network namespace. Run it as root (with CAP_SYS_ADMIN "
+            "and CAP_NET_ADMIN in a container), or allow unprivileged user namespaces."
+        )
+    with_loopback = ["sh", "-c", f'{SET_UP} && exec "$@"', "sh"]
     again = [sys.executable, "-m", "benchmarks.compare", *sys.argv[1:]]
     # No proxy can be reached from there, yet HTTP clients would send loopback requests to it.
     variables = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}

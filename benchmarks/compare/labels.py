@@ -7,8 +7,20 @@ from .cases import STAR_LEAVES, TRANSFERS
 
 TIMES = "\N{MULTIPLICATION SIGN}"
 
+VETH, LOOPBACK, SAME_HOST = (
+    "Between two network namespaces",
+    "Over TCP on loopback, unencrypted",
+    "On the same host",
+)
 GROUPS = {
-    "Over TCP": {
+    VETH: {
+        "meshrdma-veth-tls": "meshrdma, encrypted",
+        "meshrdma-veth-plain": "meshrdma, encrypt=False",
+        "nixl-veth": "NIXL, unencrypted",
+        "floors-veth-tls": "floor: TLS stream",
+        "floors-veth-buffered": "floor: buffered TLS stream",
+    },
+    LOOPBACK: {
         "meshrdma-tcp": "meshrdma, tcp",
         "meshrdma-busy": "meshrdma, tcp, busy polling",
         "nixl-tcp": "NIXL, TCP",
@@ -17,7 +29,7 @@ GROUPS = {
         "gloo": "gloo, packed by the caller",
         "floors-tcp": "floor: polled raw TCP",
     },
-    "On the same host": {
+    SAME_HOST: {
         "meshrdma-local": "meshrdma, local",
         "meshrdma-empty": "meshrdma, local, agent.empty",
         "nixl-local": "NIXL, same host",

@@ -1,5 +1,6 @@
 """Lists the contenders that run, and their settings."""
 
+import secrets
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
@@ -7,10 +8,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from . import services
+from . import hosts, services
 from .cases import (
     AFTER_COMPUTING,
     AROUND_TRANSFERS,
+    BETWEEN_NAMESPACES,
+    KIB,
     MIB_READ,
     NOTIFY,
     ON_SAME_HOST,
@@ -24,7 +27,7 @@ from .cases import (
 )
 from .paths import PEERS_PYTHON
 
-Service = Callable[[], AbstractContextManager[str]]
+Service = Callable[[services.Site], AbstractContextManager[str]]
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,9 @@ class Entry:
         return str(
             self.interpreter or (sys.executable if self.family == "meshrdma" else PEERS_PYTHON)
         )
+
+    def site(self, host: hosts.Host = hosts.HERE) -> services.Site:
+        return services.Site(f"{self.contender}-{self.setting}", self.python, self.env, host)
 
 
 def family(contender: str) -> str:
@@ -109,6 +115,25 @@ PAIRS = (
     ),
 )
 
+_TOKEN = {"MESHRDMA_TOKEN": secrets.token_hex(16)}
+_UCX_VETH = {"UCX_NET_DEVICES": hosts.DEVICE}
+# `encrypt` is the agents' argument, and `encryption` is what their connection must then report.
+VETH_PAIRS = (
+    replace(_meshrdma("veth-tls", "tcp", BETWEEN_NAMESPACES, encryption="all"), env=_TOKEN),
+    replace(
+        _meshrdma("veth-plain", "tcp", BETWEEN_NAMESPACES, encrypt=False, encryption="none"),
+        env=_TOKEN,
+    ),
+    Entry("nixl-veth", BETWEEN_NAMESPACES, env=_UCX_TCP | _UCX_VETH),
+    Entry("nixl-veth", BETWEEN_NAMESPACES, "tuned", env=_UCX_TCP_TUNED | _UCX_VETH),
+)
+# These are the arguments of `floors.tls_stream`, by contender and setting.
+TLS_FLOORS = {
+    ("floors-veth-buffered", "default"): {"read_buffer": 256 * KIB, "write_buffer": 256 * KIB},
+    ("floors-veth-tls", "default"): {},
+    ("floors-veth-tls", "read-ahead"): {"read_buffer": 256 * KIB},
+}
+
 MESHES = (
     Entry("meshrdma-mesh", (), service=services.ctrlplane),
     Entry("dlslime-mesh", (), service=services.dlslime_ctrl),
@@ -139,8 +164,10 @@ TCP_FLOOR = "floors-tcp"
 READV_FLOOR = "floors-readv"
 MEMCPY_FLOOR = "floors-memcpy"
 
+ON_VETH = (*dict.fromkeys([*(it.contender for it in VETH_PAIRS), *(it for it, _ in TLS_FLOORS)]),)
 ON_HOST = (
     *dict.fromkeys(entry.contender for entry in (*PAIRS, *MESHES, *CONNECTORS)),
     *(STAR, TCP_FLOOR, READV_FLOOR, MEMCPY_FLOOR),
+    *ON_VETH,
 )
 IN_GUEST = (ONE_CABLE.contender, TWO_CABLES.contender, PERFTEST)

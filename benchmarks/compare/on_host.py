@@ -1,4 +1,4 @@
-"""The rounds that run on the machine itself: tcp, same host, the floors, meshes and vLLM."""
+"""The rounds that run on the machine itself: all but those over rdma."""
 
 import json
 import os
@@ -8,8 +8,20 @@ from collections.abc import Collection
 
 from benchmarks import floors
 
-from . import driver, lineup, star
-from .cases import IDLE, MESH, ON_SAME_HOST, STAR, STAR_LEAVES, TINY_READ, VLLM, Case
+from . import driver, hosts, lineup, star
+from .cases import (
+    BETWEEN_NAMESPACES,
+    IDLE,
+    LONG_READ,
+    MESH,
+    MIB_READ,
+    ON_SAME_HOST,
+    STAR,
+    STAR_LEAVES,
+    TINY_READ,
+    VLLM,
+    Case,
+)
 from .paths import ROOT, WITH_VLLM
 from .results import Results, announce
 
@@ -29,6 +41,7 @@ def run(results: Results, contenders: Collection[str], cases: Collection[str], r
                 for case in ON_SAME_HOST:
                     if case.name in cases:
                         results.add(floor, _measure_floor(floor, case))
+        _run_between_namespaces(results, contenders, cases, number)
         for entry in lineup.MESHES:
             if entry.contender in contenders and MESH in cases:
                 announce(number, entry.contender)
@@ -41,6 +54,32 @@ def run(results: Results, contenders: Collection[str], cases: Collection[str], r
             if entry.contender in contenders and VLLM in cases:
                 announce(number, f"{entry.contender} ({entry.setting})")
                 results.add(entry.contender, _measure_connector(entry), entry.setting)
+
+
+def _run_between_namespaces(
+    results: Results, contenders: Collection[str], cases: Collection[str], number: int
+) -> None:
+    chosen = [case for case in BETWEEN_NAMESPACES if case.name in cases]
+    if not chosen or set(lineup.ON_VETH).isdisjoint(contenders):
+        return
+    streamed = [case for case in chosen if case in (MIB_READ, LONG_READ)]
+    with hosts.two_namespaces() as ends:
+        namespaces = ends.initiator.namespace, ends.target.namespace
+        # The floors run just before the encrypted link, since the host's speed drifts.
+        for (floor, setting), buffers in lineup.TLS_FLOORS.items():
+            if floor in contenders and streamed:
+                announce(number, f"{floor} ({setting})")
+                for case in streamed:
+                    timing = floors.tls_stream(
+                        case.size, *namespaces, ends.target.address, **buffers
+                    )
+                    results.add(floor, {case.name: timing.p50}, setting)
+        for entry in lineup.VETH_PAIRS:
+            if entry.contender in contenders:
+                announce(number, f"{entry.contender} ({entry.setting})")
+                with driver.connected_pair(entry, chosen, ends) as pair:
+                    for case in chosen:
+                        results.add(entry.contender, pair.measure(case), entry.setting)
 
 
 def _measure_connector(entry: lineup.Entry) -> dict[str, float]:

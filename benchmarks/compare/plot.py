@@ -10,17 +10,17 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from .labels import GROUPS, METRICS, in_unit, rounded
+from .labels import GROUPS, LOOPBACK, METRICS, SAME_HOST, VETH, in_unit, rounded
 from .results import Figures, Results
 
-_ROWS = ("Over TCP", "On the same host")
+_ROWS = (VETH, LOOPBACK, SAME_HOST)
 _COLUMNS = ("read-8B", "read-1MiB", "read-64MiB", "blocks-16KiB", "blocks-256B")
 _FAMILY_COLOURS = {"meshrdma": "#1f6fd0", "floors": "#d3d7dc"}
 _PEER_COLOUR = "#77808a"
 
 
 def draw(figures: Figures, picture: Path) -> None:
-    figure = Figure(figsize=(13, 5.4), layout="constrained")
+    figure = Figure(figsize=(13, 2.7 * len(_ROWS)), layout="constrained")
     for title, band in zip(_ROWS, figure.subfigures(len(_ROWS)), strict=True):
         group = GROUPS[title]
         band.suptitle(title, x=0.005, ha="left", fontweight="bold")

@@ -1,13 +1,26 @@
-"""Renders the results as Markdown, and writes them into the performance page."""
+"""Renders the results as Markdown, and writes them into the performance page and the README."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 from . import targets
 from .labels import CONTENDERS, GROUPS, METRICS, TIMES, in_unit, rounded
-from .paths import PAGE
 from .results import Figures, Results
 
 _BEGIN, _END = "<!-- compare:begin -->", "<!-- compare:end -->"
+
+_SUMMARY_METRICS = ("read-8B", "blocks-256B", "blocks-16KiB", "read-64MiB", "notify")
+_SUMMARY_ROWS = {  # the engine, its path, and whether it encrypts
+    "meshrdma-veth-tls": ("meshrdma", "tcp, two namespaces", "yes"),
+    "meshrdma-veth-plain": ("meshrdma, `encrypt=False`", "tcp, two namespaces", "no"),
+    "nixl-veth": ("NIXL", "tcp, two namespaces", "no"),
+    "meshrdma-tcp": ("meshrdma", "tcp, loopback", "no"),
+    "nixl-tcp": ("NIXL", "tcp, loopback", "no"),
+    "mooncake": ("Mooncake", "tcp, loopback", "no"),
+    "dlslime": ("DLSlime", "tcp, loopback", "no"),
+    "meshrdma-local": ("meshrdma", "same host", "no"),
+    "nixl-local": ("NIXL", "same host", "no"),
+}
 
 
 def render(results: Results) -> str:
@@ -18,28 +31,41 @@ def render(results: Results) -> str:
     return "\n\n".join([about, *(f"### {title}\n\n{t}" for title, t in tables.items() if t)])
 
 
-def page_around_report() -> tuple[str, str]:
+def render_summary(results: Results) -> str:
+    """The README's table."""
+    figures = results.figures()
+    header = ["Engine", "Path", "Encrypted", *(", ".join(METRICS[it]) for it in _SUMMARY_METRICS)]
+    rows = [
+        [*words, *cells]
+        for contender, words in _SUMMARY_ROWS.items()
+        if any(cells := [_cell(figures, contender, metric) for metric in _SUMMARY_METRICS])
+    ]
+    return _table(header, rows, text_columns=3)
+
+
+def page_around_report(page: Path) -> tuple[str, str]:
     """The page's own text before and after the report, markers included."""
-    before, begin, rest = PAGE.read_text().partition(_BEGIN)
+    before, begin, rest = page.read_text().partition(_BEGIN)
     _, end, after = rest.partition(_END)
     if not end:
-        raise ValueError(f"{PAGE} must hold {_BEGIN} and then {_END}")
+        raise ValueError(f"{page} must hold {_BEGIN} and then {_END}")
     return before + begin, end + after
 
 
-def write_page(report: str) -> None:
-    before, after = page_around_report()
-    PAGE.write_text(f"{before}\n{report}\n{after}")
+def write_page(page: Path, report: str) -> None:
+    before, after = page_around_report(page)
+    page.write_text(f"{before}\n{report}\n{after}")
+
+
+def _cell(figures: Figures, contender: str, metric: str) -> str:
+    value = figures.get((contender, metric))
+    return "" if value is None else rounded(in_unit(metric, value))
 
 
 def _figures_table(group: dict[str, str], figures: Figures) -> str:
-    def cell(contender: str, metric: str) -> str:
-        value = figures.get((contender, metric))
-        return "" if value is None else rounded(in_unit(metric, value))
-
     contenders = [name for name in group if any((name, metric) in figures for metric in METRICS)]
     rows = [
-        [f"{label}, {unit}", *(cell(name, metric) for name in contenders)]
+        [f"{label}, {unit}", *(_cell(figures, name, metric) for name in contenders)]
         for metric, (label, unit) in METRICS.items()
         if any((name, metric) in figures for name in contenders)
     ]

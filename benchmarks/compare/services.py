@@ -4,32 +4,45 @@ import contextlib
 import re
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 
+from .hosts import HERE, Host
 from .paths import PEERS_VENV
 from .programs import Program, free_port, spawn
 
 
+@dataclass(frozen=True)
+class Site:
+    """Where an entry's target runs, and with what. Its service must match it."""
+
+    name: str
+    python: str = sys.executable
+    env: Mapping[str, str] = field(default_factory=dict)
+    host: Host = HERE
+
+
 @contextlib.contextmanager
-def nothing() -> Iterator[str]:
+def nothing(site: Site) -> Iterator[str]:
     yield ""
 
 
 @contextlib.contextmanager
-def ctrlplane() -> Iterator[str]:
-    with ctrlplane_program() as (url, _):
+def ctrlplane(site: Site) -> Iterator[str]:
+    with ctrlplane_program(site) as (url, _):
         yield url
 
 
 @contextlib.contextmanager
-def ctrlplane_program() -> Iterator[tuple[str, Program]]:
-    with spawn("ctrlplane", [sys.executable, "-m", "ctrlplane", "serve", "--port", "0"]) as server:
-        url = re.compile(r"(http://[\d.]+:\d+)\D")
+def ctrlplane_program(site: Site) -> Iterator[tuple[str, Program]]:
+    serve = [site.python, "-m", "ctrlplane", "serve", "--host", site.host.address, "--port", "0"]
+    with spawn(f"{site.name}-ctrlplane", site.host.command(*serve), env=site.env) as server:
+        url = re.compile(r"(https?://[\d.]+:\d+)\D")
         yield server.wait_until(lambda: url.search(server.output()), "print its URL")[1], server
 
 
 @contextlib.contextmanager
-def dlslime_ctrl() -> Iterator[str]:
+def dlslime_ctrl(site: Site) -> Iterator[str]:
     redis_port = free_port()
     redis_options = ["--bind", "127.0.0.1", "--port", str(redis_port), "--save", ""]
     with spawn("redis", ["redis-server", *redis_options]) as redis:
@@ -46,6 +59,6 @@ def dlslime_ctrl() -> Iterator[str]:
 
 
 @contextlib.contextmanager
-def shared_file() -> Iterator[str]:
+def shared_file(site: Site) -> Iterator[str]:
     with tempfile.TemporaryDirectory() as folder:
         yield f"{folder}/store"

@@ -50,7 +50,8 @@ class Agents:
 def measure(leaves: int) -> dict[str, float]:
     sources = {f"leaf-{number}": os.urandom(_BYTES) for number in range(leaves)}
     aliases, count = list(sources), leaves // _LEAVES_PER_PROCESS
-    with services.ctrlplane_program() as (url, server), contextlib.ExitStack() as stack:
+    site = services.Site("star")
+    with services.ctrlplane_program(site) as (url, server), contextlib.ExitStack() as stack:
         children = [stack.enter_context(Child("agents", _agents, url)) for _ in range(1 + count)]
         hub, *others = children
         with ctrlplane.Client(url) as client:

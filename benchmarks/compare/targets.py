@@ -35,6 +35,11 @@ class Target:
 
 
 TARGETS = (
+    Target("meshrdma-veth-tls", "read-64MiB", ("floors-veth-tls",), 0.85),
+    *(
+        Target("meshrdma-veth-tls", metric, ("nixl-veth",), 1)
+        for metric in ("read-8B", "blocks-16KiB", "blocks-256B")
+    ),
     Target("meshrdma-tcp", "read-8B", ("floors-tcp",), 1.3, bounds_time=True),
     Target("meshrdma-tcp", "read-8B-p99", _TCP_PEERS, 0.5, bounds_time=True),
     Target("meshrdma-tcp", "read-1MiB", _TCP_PEERS, 1),

@@ -51,6 +51,7 @@ PATHS = {
         "cuda/suite/test_streams.py",
     ],
     "system": [
+        "benchmarks/test_namespaces.py",
         "control/test_etcd.py",
         "faults/test_direct_hosts.py",
         "faults/test_isolation.py",

@@ -1,4 +1,4 @@
-"""meshrdma, with default settings apart from the choice of transport."""
+"""meshrdma, with default settings apart from the transport and, in one entry, encryption."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -20,11 +20,15 @@ _NEW_REGION = "new"
 class MeshrdmaEndpoint(FullEndpoint):
     def __init__(self, setup: Setup) -> None:
         self._transport = setup.options["transport"]
+        self._encryption = setup.options.get("encryption")
+        # It is passed only if it is set, since `against` also runs commits that lack the argument.
+        encrypt = {"encrypt": setup.options["encrypt"]} if "encrypt" in setup.options else {}
         self._agent = meshrdma.start_peer_agent(
             setup.address,
             alias=setup.role,
             device=setup.options.get("devices", {}).get(setup.role),
             transports=[self._transport],
+            **encrypt,
         )
         if setup.options.get("agent_memory"):
             self.buffers = {
@@ -45,6 +49,8 @@ class MeshrdmaEndpoint(FullEndpoint):
         connection = self._agent.connect_to(self._peer).wait()
         if connection.transport != self._transport:
             raise AssertionError(f"asked for {self._transport} and got {connection.transport}")
+        if self._encryption is not None and connection.encryption != self._encryption:
+            raise AssertionError(f"encryption is {connection.encryption}, not {self._encryption}")
 
     def prepare(self, case: Case) -> Call:
         agent, peer, size = self._agent, self._peer, case.size
