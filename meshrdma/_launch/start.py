@@ -15,11 +15,12 @@ from urllib.parse import urlsplit
 import psutil
 
 import ctrlplane
-from ctrlplane._schema.arguments import check_labels, check_seconds
+from ctrlplane._schema.arguments import check_labels, check_seconds, check_token
+from ctrlplane._schema.tokens import grant_of
 from meshrdma._api.agent import PeerAgent
 from meshrdma._api.start import start_peer_agent
 from meshrdma._base import file_limit, network
-from meshrdma._errors import AliasInUse, ControlPlaneError
+from meshrdma._errors import AliasInUse, AuthError, ControlPlaneError
 from meshrdma._launch import rendezvous
 from meshrdma._launch.ranks import Launch, current_launch
 from meshrdma._runtime import at_exit
@@ -48,7 +49,8 @@ def start_rank_agent(
     The agent is named `rank-N`, and has the labels `rank`, `local_rank` and `world_size`. Unless
     `ctrl_url` or MESHRDMA_CTRL_URL names a control plane, rank 0 runs one until it exits, and every
     rank gets MESHRDMA_CTRL_URL and MESHRDMA_TOKEN in its environment. The ranks wait
-    `launch_timeout` seconds for each other. The other arguments are those of `start_peer_agent`.
+    `launch_timeout` seconds for each other. Give all ranks the same token, or give none and rank 0
+    makes one up. The other arguments are those of `start_peer_agent`.
 
     Example:
         >>> os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")  # as torchrun does
@@ -97,11 +99,14 @@ def _start_once_alias_is_free(deadline: float, options: dict[str, Any]) -> PeerA
 
 
 def _start_other_rank(launch: Launch, deadline: float, options: dict[str, Any]) -> PeerAgent:
-    invitation = rendezvous.await_invitation(launch, deadline)
+    given = _given_token(options)
+    invitation = rendezvous.await_invitation(launch, given, deadline)
+    token = invitation.token or given
+    assert token is not None
     with contextlib.ExitStack() as undo:
-        agent = _join(invitation.url, invitation.token, options, undo)
+        agent = _join(invitation.url, token, options, undo)
         rendezvous.confirm(launch, invitation)
-        _keep(invitation.url, invitation.token, undo)
+        _keep(invitation.url, token, undo)
     return agent
 
 
@@ -113,16 +118,25 @@ def _start_rank_zero(launch: Launch, deadline: float, options: dict[str, Any]) -
             f"rank 0 needs {_SOCKETS_PER_RANK} sockets for each of {launch.world_size} ranks, and "
             f"{file_limit.shortage()}, or run `ctrlplane serve` and set MESHRDMA_CTRL_URL"
         )
-    token = options.get("token") or os.environ.get("MESHRDMA_TOKEN") or secrets.token_hex(32)
+    given = _given_token(options)
+    # A scoped token is for another control plane, and no server can run with one.
+    token = secrets.token_hex(32) if given is None or grant_of(given) else given
     host = options.get("host") or _own_address(launch.own_host())
     with contextlib.ExitStack() as undo:
         server = undo.enter_context(ctrlplane.embedded(host, token=token))
         agent = _join(server.url, token, options, undo)
-        rendezvous.invite_all(launch, server.url, token, deadline)
+        rendezvous.invite_all(launch, given, server.url, token, deadline)
         _keep(server.url, token, undo)
     _scopes_served[server.url] = set()
     atexit.register(_wait_for_other_ranks, os.getpid(), server.url, token, options["timeout"])
     return agent
+
+
+def _given_token(options: dict[str, Any]) -> str | None:
+    token = check_token(options.get("token") or os.environ.get("MESHRDMA_TOKEN"))
+    if (grant := grant_of(token)) and grant.is_read_only:
+        raise AuthError("a read-only token cannot start a job; give the ranks another, or none")
+    return token
 
 
 def _join(url: str, token: str, options: dict[str, Any], undo: contextlib.ExitStack) -> PeerAgent:

@@ -17,6 +17,7 @@ import json, os, sys
 import numpy as np
 import ctrlplane, meshrdma
 
+os.environ.pop("LOCAL_WORLD_SIZE", None)  # It then uses torch's store, as on several nodes.
 with meshrdma.start_rank_agent(labels={"role": "worker"}) as agent:
     labels = agent.get_resource()["labels"]
     rank, size = int(labels["rank"]), int(labels["world_size"])

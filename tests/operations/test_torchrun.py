@@ -11,7 +11,7 @@ import pytest
 
 import meshrdma
 from tests.faults.network import Network
-from tests.support.process import Process
+from tests.support.ranks import rank_in, slurm, start
 from tests.support.waiting import DEADLINE
 
 # In each attempt the two ranks swap their numbers. The first attempt then loses rank 1.
@@ -58,23 +58,6 @@ def test_a_job_survives_a_crash_that_only_one_node_counts(tmp_path):
         assert network.bare_host().run(run_nodes, tmp_path, timeout=9 * DEADLINE) == [0, 0]
     attempts = sorted(map(json.loads, (tmp_path / "attempts").read_text().splitlines()))
     assert attempts == [[0, 0, 1], [0, 0, 1], [1, 0, 0], [1, 1, 0]]
-
-
-def slurm(rank, size, folder):
-    numbers = {"PROCID": rank, "NTASKS": size, "STEP_NUM_NODES": 1}
-    return {"MESHRDMA_SHARED_DIR": str(folder)} | {f"SLURM_{k}": str(v) for k, v in numbers.items()}
-
-
-def rank_in(mesh, variables):
-    process = Process()
-    mesh.callback(process.kill)
-    process.run(lambda it: os.environ.update(variables))
-    return process
-
-
-def start(it, launch_timeout=DEADLINE):
-    it.agent = meshrdma.start_rank_agent(launch_timeout=launch_timeout)
-    return it.agent.list_agents()
 
 
 def test_what_a_killed_attempt_has_left_in_the_store_misleads_nobody(mesh, tmp_path):
