@@ -1,6 +1,7 @@
 """Gradient workers as Ray actors. Ray places them; they claim batches as commands, and the model
 and its gradients travel over the mesh. Needs torch and ray."""
 
+import os
 import secrets
 
 import ray
@@ -27,9 +28,9 @@ def gradient(model, step, batch):
 
 @ray.remote(num_cpus=1)
 class Worker:
-    def __init__(self, url, token):
+    def __init__(self, url):
         self.model, self.version = build(), None
-        self.agent = meshrdma.start_peer_agent(url, token=token)
+        self.agent = meshrdma.start_peer_agent(url)
         self.agent.on_command("gradient", self.compute)
 
     def compute(self, command):
@@ -44,14 +45,17 @@ class Worker:
 
 
 def main():
+    # Ray sends arguments unencrypted, so the workers take the token from their environment. On a
+    # cluster, set it on every node before `ray start`.
+    token = os.environ.setdefault("MESHRDMA_TOKEN", secrets.token_hex(16))
     ray.init(num_cpus=WORKERS, include_dashboard=False, logging_level="ERROR")
-    model, token = build(), secrets.token_hex(16)
+    model = build()
     with (
         ctrlplane.embedded(token=token) as ctrl,  # On a cluster, also pass this node's address.
-        ctrlplane.Client(ctrl.url, token=token) as client,
-        meshrdma.start_peer_agent(ctrl.url, "driver", token=token) as agent,
+        ctrlplane.Client(ctrl.url) as client,
+        meshrdma.start_peer_agent(ctrl.url, "driver") as agent,
     ):
-        workers = [Worker.remote(ctrl.url, token) for _ in range(WORKERS)]
+        workers = [Worker.remote(ctrl.url) for _ in range(WORKERS)]
         ray.get([worker.alias.remote() for worker in workers], timeout=300)
         flat = nn.utils.parameters_to_vector(model.parameters()).detach()
         gradients = agent.empty("gradients", (BATCHES, len(flat)), torch.float32)
