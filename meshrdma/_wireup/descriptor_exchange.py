@@ -31,27 +31,50 @@ async def exchange_descriptors(
     """
     channel = setup.handshake.channel
     deadline = time.monotonic() + channel.timeout / 2  # The peer must still be waiting then.
-    is_sent, is_received, result = False, False, None
-    while True:
-        if is_sent or not (is_sent := send(channel.socket.fileno(), encode(_WITH))):
-            if not is_sent:
-                if time.monotonic() > deadline:
-                    raise OutOfResources(
-                        f"with this user's descriptors in flight, {file_limit.shortage()}"
-                    )
-                await asyncio.sleep(_RETRY_SECONDS)
-            await channel.send(_WITHOUT)
-        await channel.until_readable()
-        failure = None
-        if result is None:
-            try:
-                result = peek(channel.socket.fileno())
-            except MeshError as error:
-                failure = type(error)(str(error))
+    incoming = _Incoming(setup, peek)
+    while not send(channel.socket.fileno(), encode(_WITH)):
+        await _pause_before_retry(deadline)
+        await channel.send(_WITHOUT)
+        await incoming.receive()
+    while (result := await incoming.receive()) is None:
+        await channel.send(_WITHOUT)
+    return result
+
+
+async def _pause_before_retry(deadline: float) -> None:
+    if time.monotonic() > deadline:
+        raise OutOfResources(f"with this user's descriptors in flight, {file_limit.shortage()}")
+    await asyncio.sleep(_RETRY_SECONDS)
+
+
+class _Incoming:
+    """The peer's descriptors, and the message that says it has sent them.
+
+    Linux lets a peek see the descriptors of a later message, so they may come first.
+    """
+
+    def __init__(self, setup: Setup, peek: Callable[[int], int]) -> None:
+        self._setup, self._peek = setup, peek
+        self._peeked: int | None = None
+        self._is_announced = False
+
+    async def receive(self) -> int | None:
+        """Read one message of the peer's. Once both have come, return the result of `peek`."""
+        await self._setup.handshake.channel.until_readable()
+        failure = self._try_to_peek()
         # If the peer has failed, this raises its reason, which is the better one.
-        is_received |= decode(await setup.receive_step(), bool)
-        if is_received and failure is not None:
+        self._is_announced |= decode(await self._setup.receive_step(), bool)
+        if not self._is_announced:
+            return None
+        if failure is not None:
             raise failure
-        # Linux lets a peek see the descriptors of a later message, which must still be read.
-        if is_sent and is_received and result is not None:
-            return result
+        return self._peeked
+
+    def _try_to_peek(self) -> MeshError | None:
+        """Return the error, since it counts only if the message should have had descriptors."""
+        if self._peeked is None:
+            try:
+                self._peeked = self._peek(self._setup.handshake.channel.socket.fileno())
+            except MeshError as error:
+                return type(error)(str(error))
+        return None
