@@ -11,7 +11,7 @@ from tests.cli.support import TIMEOUT, error_of, flags_for, output_of, report_of
 
 def test_between_local_processes():
     report = report_of("bench", "--sizes", "3,1M")
-    assert report["transport"] == "local"
+    assert (report["transport"], report["encryption"]) == ("local", "none")
     assert [row["bytes"] for row in report["sizes"]] == [3, 1 << 20]
     for row in report["sizes"]:
         assert 0 < row["read_p50_seconds"] <= row["read_p99_seconds"]
@@ -25,6 +25,7 @@ def test_against_a_server(mesh):
         client = ("bench", "--peer", "far", *flags_for(mesh))
         text = output_of(*client, "--sizes", "4K", "--transport", "tcp")
         assert all(part in text for part in ("over tcp", "Not local", "4 KiB", "Verified"))
+        assert "nothing is encrypted" in text.splitlines()[0]
         assert "serves up to 4 KiB, not 8 KiB" in error_of(*client, "--sizes", "8K")
         server.terminate()
         assert server.wait(TIMEOUT) == 0

@@ -19,6 +19,7 @@ def test_every_check_that_is_not_ok_has_a_remedy(dead_url):
     assert {"rdma module", "locked memory", "process_vm_readv"} <= checks.keys()
     assert ("rdma devices" in checks) != has_rdma_devices()
     assert checks["local transport"]["status"] == "ok"
+    assert "can be encrypted, with OpenSSL" in checks["libssl"]["detail"]
     assert checks["control plane"]["status"] == "lacking"
     assert dead_url in checks["control plane"]["detail"]
     for check in checks.values():
@@ -30,8 +31,31 @@ def test_every_stage_of_the_path_to_a_peer_is_checked(mesh):
     text = output_of("doctor", "far", *flags_for(mesh))
     assert "512 KiB verified over tcp" in text
     assert "not local: at 'far', it is not among the allowed transports" in text
-    stages = [line.split()[:2] for line in text.splitlines()[-5:]]
-    assert stages == [[s, "ok"] for s in ("lookup", "link", "authentication", "transport", "read")]
+    stages = [line.split()[:2] for line in text.splitlines()[-6:]]
+    names = "lookup", "link", "authentication", "transport", "encryption", "read"
+    assert stages == [[name, "ok"] for name in names]
+    assert "nothing is encrypted, since the link is over loopback" in text
+
+
+def test_it_says_that_a_link_is_encrypted(mesh):
+    mesh.agent("far", transports=["tcp"], encrypt=True)
+    diagnosis = peer.PeerDiagnosis(ControlPlaneOptions(mesh.url, mesh.scope), "far")
+    assert host.Check("encryption", "ok", "everything is encrypted") in list(diagnosis.checks())
+    assert diagnosis.route.encryption == "all"
+
+
+def test_a_link_that_cannot_be_encrypted(mesh, monkeypatch, tmp_path):
+    mesh.agent("far", transports=["tcp"], encrypt=True)
+    monkeypatch.setenv("MESHRDMA_LIBSSL", str(tmp_path / "libssl.so"))
+    assert "encryption failed: " in error_of("doctor", "far", *flags_for(mesh))
+
+
+def test_a_host_that_cannot_encrypt(monkeypatch, tmp_path, dead_url):
+    monkeypatch.setenv("MESHRDMA_LIBSSL", str(tmp_path / "libssl.so"))
+    [check] = [it for it in report_of("doctor")["checks"] if it["name"] == "libssl"]
+    assert check["status"] == "lacking"
+    assert "cannot encrypt" in check["detail"]
+    assert check["remedy"].startswith("install OpenSSL 3")
 
 
 def test_a_peer_with_another_token(mesh):

@@ -11,6 +11,7 @@ from meshrdma._cli.bench import cases
 from meshrdma._cli.bench.cases import Initiator
 from meshrdma._cli.control_plane import ControlPlaneOptions
 from meshrdma._cli.errors import CommandFailed
+from meshrdma._cli.links import encryption_text
 from meshrdma._cli.units import duration_text, rate_text, size_text
 
 _SECONDS_PER_CASE = 0.3
@@ -30,6 +31,7 @@ class Row:
 class Report:
     peer: str
     transport: str | None
+    encryption: str | None
     passed_over: dict[str, str]
     note: str | None
     sizes: list[Row]
@@ -71,7 +73,8 @@ def serve(
 
 
 def show(report: Report) -> None:
-    print(printable(f"One blocking call at a time to {report.peer!r}, over {report.transport}."))
+    route = f"{report.peer!r}, over {report.transport}; {encryption_text(report.encryption)}"
+    print(printable(f"One blocking call at a time to {route}."))
     for name, reason in report.passed_over.items():
         print(printable(f"Not {name}: {reason}"))
     if report.note:
@@ -118,4 +121,6 @@ def _measure(initiator: Initiator, sizes: list[int]) -> Report:
         p50, p99 = percentile(reads, 50), percentile(reads, 99)
         rows.append(Row(size, p50, p99, size / p50, size / percentile(writes, 50)))
     link = initiator.connection
-    return Report(link.peer_alias, link.transport, link.passed_over, link.note, rows)
+    return Report(
+        link.peer_alias, link.transport, link.encryption, link.passed_over, link.note, rows
+    )

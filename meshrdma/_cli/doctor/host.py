@@ -15,6 +15,7 @@ from meshrdma._cli.errors import CommandFailed
 from meshrdma._cli.units import size_text
 from meshrdma._cuda import devices as cuda_devices
 from meshrdma._transports.rdma import devices as rdma_devices
+from meshrdma._wireup import encryption
 
 _YAMA = Path("/proc/sys/kernel/yama/ptrace_scope")
 _PEER_MEMORY = Path("/sys/module/nvidia_peermem")
@@ -47,6 +48,7 @@ def checks() -> Iterator[Check]:
     yield from _devices()
     yield _locked_memory()
     yield from _shm()
+    yield _encryption()
     yield from gpu_checks()
 
 
@@ -109,6 +111,14 @@ def _may_ignore_lock_limit() -> bool:
     uid_map = Path("/proc/self/uid_map")
     is_first = not uid_map.exists() or uid_map.read_text().split() == ["0", "0", "4294967295"]
     return is_first and bool(capabilities >> _CAP_IPC_LOCK & 1)
+
+
+def _encryption() -> Check:
+    try:
+        version = encryption.load_library()
+    except meshrdma.TransportUnavailable as error:
+        return _lacking("libssl", str(error))
+    return Check("libssl", "ok", f"links can be encrypted, with {version}")
 
 
 def gpu_checks() -> Iterator[Check]:

@@ -10,8 +10,10 @@ from ctrlplane._schema.spelling import did_you_mean
 from meshrdma._cli.control_plane import ControlPlaneOptions
 from meshrdma._cli.doctor.host import Check
 from meshrdma._cli.doctor.port import probe_port
+from meshrdma._cli.links import encryption_text
 from meshrdma._cli.units import size_text
 from meshrdma._memory.test_pattern import PATTERN_BYTES, PATTERN_KEY, pattern_of
+from meshrdma._wireup.encryption import CANNOT_ENCRYPT
 
 _TIMEOUT = 15.0
 _LOWER_THE_MTU = (
@@ -29,6 +31,7 @@ class Route:
     passed_over: dict[str, str]
     rails: list[tuple[str, str]]
     note: str | None
+    encryption: str | None
 
 
 class PeerDiagnosis:
@@ -80,19 +83,29 @@ class PeerDiagnosis:
             yield dial
             yield Check.from_message("authentication", "failed", str(error), None)
         except meshrdma.TransportUnavailable as error:
-            yield from (dial, proven)
-            yield Check(
-                "transport", "failed", str(error), f"check transports=, and {_CHECK_THE_PEER}"
-            )
+            yield dial
+            if CANNOT_ENCRYPT in str(error):  # This ends the handshake before the proofs.
+                yield Check.from_message("encryption", "failed", str(error), _CHECK_THE_PEER)
+            else:
+                remedy = f"check transports=, and {_CHECK_THE_PEER}"
+                yield from (proven, Check("transport", "failed", str(error), remedy))
         except meshrdma.MeshError as error:
             frozen = "see whether its process is stopped, or holds the GIL"
             yield Check("link", "failed", str(error), dial.remedy or frozen)
         else:
-            self.route = Route(self._alias, link.transport, link.passed_over, link.rails, link.note)
+            self.route = Route(
+                self._alias,
+                link.transport,
+                link.passed_over,
+                link.rails,
+                link.note,
+                link.encryption,
+            )
             yield from (dial, proven)
             details = [f"{link.transport} is used"]
             details += [f"not {name}: {reason}" for name, reason in link.passed_over.items()]
             yield Check("transport", "ok", "; ".join([*details, *filter(None, [link.note])]))
+            yield _encryption(link)
 
     def _nic_pairs(self, record: AgentRecord) -> Iterator[Check]:
         """Try every pair of NICs. Rails are often separate networks, so only one pair need work."""
@@ -135,6 +148,16 @@ class PeerDiagnosis:
             raise meshrdma.ChecksumMismatch(
                 "the bytes that arrived are not the peer's; do not use this path"
             )
+
+
+def _encryption(link: meshrdma.Connection) -> Check:
+    detail = encryption_text(link.encryption)
+    if link.encryption != "none":
+        return Check("encryption", "ok", detail)
+    if link.transport == "local":
+        return Check("encryption", "ok", f"{detail}, since the link stays on this host")
+    cause = "since the link is over loopback, or both ends have turned encryption off"
+    return Check("encryption", "ok", f"{detail}, {cause}")
 
 
 def _rdma_nics(nics: list[Nic]) -> list[str]:
