@@ -213,7 +213,14 @@ class ChecksumMismatch(MeshError):
 
 
 class OutOfResources(MeshError):
-    """A process lacks threads, descriptors or memory, which may pass. Callers catch `MeshError`."""
+    """A process lacks threads, descriptors or memory, which may pass.
+
+    Example:
+        >>> try:
+        ...     scratch = agent.empty("scratch", 1024, "uint8")
+        ... except meshrdma.OutOfResources:
+        ...     print("try again later")
+    """
 
 
 class VersionTimeout(VersionUnavailable, TimeoutError):

@@ -135,6 +135,20 @@ class PeerAgent:
         event_loop, deadline = self._live().event_loop, deadline_of(timeout)
         return coroutines.follow(self._engine, event_loop, future, on_cancel, deadline)
 
+    def retry_on_shortage(self, start: Callable[[], object]) -> None:
+        """Call `start` now, and again every 0.1 s for as long as it raises `OutOfResources`.
+
+        This is for work of your own that has no caller to fail, such as starting a thread. The
+        retries need no new thread, and end at shutdown. They run on the agent's event loop, so
+        `start` must not block. A finalizer may call this.
+
+        Example:
+            >>> agent.retry_on_shortage(lambda: print("started"))
+            started
+        """
+        check_callable("start", start)
+        self._runtime.event_loop.insist(start)
+
     def join(
         self,
         transfers: Iterable[Transfer],

@@ -39,13 +39,14 @@ class Worker:
         except OutOfResources as error:
             if _claim(future, unclaimed) is not None:
                 future.set_exception(error)
-            insist(self._agent, self._start)  # Other threads may have queued work meanwhile.
+            # Other threads may have queued work meanwhile.
+            self._agent.retry_on_shortage(self._start)
         return transfer
 
     def post(self, call: Callable[[], object]) -> None:
         """It never fails and takes no lock that could block, so a finalizer may call it."""
         self._queue.append(call)
-        insist(self._agent, self._start)
+        self._agent.retry_on_shortage(self._start)
 
     def _start(self) -> None:
         if self._queue and self._running.acquire(blocking=False):
@@ -66,11 +67,6 @@ class Worker:
             self._running.release()
             if not self._queue or not self._running.acquire(blocking=False):
                 return
-
-
-def insist(agent: PeerAgent, start: Callable[[], object]) -> None:
-    """Call `start`, now or as soon as it can start its thread."""
-    agent._runtime.event_loop.insist(start)
 
 
 def _complete(future: Future[object], unclaimed: list[Work], stop: threading.Event) -> None:

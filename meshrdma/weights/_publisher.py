@@ -18,7 +18,7 @@ from meshrdma._base.threads import keep_running, start_thread
 from meshrdma._core import Transfer
 from meshrdma._errors import ControlPlaneError, MeshError
 from meshrdma.weights import _bands, _manifest, _modules, _safetensors, _state, _tree
-from meshrdma.weights._background import Worker, insist
+from meshrdma.weights._background import Worker
 from meshrdma.weights._directory import Directory, Part, Publisher
 from meshrdma.weights._group import Group
 from meshrdma.weights._packing import Packer
@@ -240,8 +240,8 @@ class Publications:
             self._follow(group, deadline)
         if not group.is_settled and self._watched is not group:
             self._watched = group
-            insist(
-                self._agent, lambda: start_thread("mesh-ranks", keep_running, self._follow, group)
+            self._agent.retry_on_shortage(
+                lambda: start_thread("mesh-ranks", keep_running, self._follow, group)
             )
 
     def _follow(self, group: Group, deadline: float | None = None) -> None:

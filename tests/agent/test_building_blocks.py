@@ -123,3 +123,15 @@ def test_a_transfer_of_a_future_has_its_error_and_by_default_cannot_be_cancelled
     future.set_exception(KeyError("why"))
     with pytest.raises(KeyError, match="why"):
         transfer.wait(DEADLINE)
+
+
+def test_a_start_is_retried_until_the_shortage_has_passed(mesh):
+    shortages, started = [meshrdma.OutOfResources("no thread")] * 2, Future()
+
+    def start():
+        if shortages:
+            raise shortages.pop()
+        started.set_result(True)
+
+    mesh.agent().retry_on_shortage(start)
+    assert started.result(DEADLINE)
