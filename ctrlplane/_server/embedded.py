@@ -32,13 +32,16 @@ class ServerThread:
                     raise
                 started.set_exception(error)
 
+        def run() -> None:
+            # The server's TLS needs asyncio's own loop, whichever the program has made the default.
+            with asyncio.Runner(loop_factory=asyncio.SelectorEventLoop) as runner:
+                runner.run(serve())
+
         self._pid = os.getpid()
         self._stop: Future[None] = Future()
         started: Future[str] = Future()
         # The thread is a daemon, so that a program that never closes the server still exits.
-        self._thread = threading.Thread(
-            target=lambda: asyncio.run(serve()), name="ctrlplane", daemon=True
-        )
+        self._thread = threading.Thread(target=run, name="ctrlplane", daemon=True)
         self._thread.start()
         try:
             self.url = started.result()
@@ -69,7 +72,8 @@ def embedded(host: str = "127.0.0.1", port: int = 0, *, token: str | None = None
 
     It is serving at `.url` when this returns. Stop it with `.close()`, or use it in a `with` block.
     Port 0 picks a free port. A host other than loopback needs a token, or this raises `ValueError`.
-    An address that cannot be bound raises `ControlPlaneError`.
+    Its URL is then https://, and clients know the server by that token. An address that cannot be
+    bound raises `ControlPlaneError`.
 
     Example:
         >>> with ctrlplane.embedded() as own, meshrdma.start_peer_agent(own.url, "a") as alone:

@@ -17,9 +17,12 @@ from ctrlplane._schema.addresses import with_zone
 from ctrlplane._schema.errors import ControlPlaneError
 from ctrlplane._server.garbage import collect_only_on_growth
 from ctrlplane._server.http.app import build_app
+from ctrlplane._server.http.acceptor import Acceptor
+from ctrlplane._server.http.plain import refuse_from_other_hosts
 from ctrlplane._server.services.services import Services
 from ctrlplane._server.settings import Settings
 from ctrlplane._server.store import open_store
+from ctrlplane._server.tls import contexts_for
 
 _BACKLOG = 4096  # All agents reconnect at once after a restart.
 _IDLE_CONNECTION_SECONDS = 3600.0
@@ -31,7 +34,7 @@ _http_log = logging.getLogger("ctrlplane.http")
 @asynccontextmanager
 async def serving(settings: Settings) -> AsyncIterator[str]:
     """Run a server until the block ends, and yield its URL."""
-    tls = settings.tls_context()
+    tls = await asyncio.to_thread(contexts_for, settings)
     async with AsyncExitStack() as stack:
         # Bind first, so that a server that is started twice reports the busy port and not the
         # locked store.
@@ -40,8 +43,11 @@ async def serving(settings: Settings) -> AsyncIterator[str]:
         stack.push_async_callback(store.close)
         services = Services(store, settings)
         await services.start()
+        app = build_app(services, settings.token)
+        if tls is not None and not settings.plain_http:
+            refuse_from_other_hosts(app)
         runner = web.AppRunner(
-            build_app(services, settings.token),
+            app,
             handler_cancellation=True,  # This is how a watch learns that its agent has gone.
             shutdown_timeout=_DRAIN_SECONDS,
             keepalive_timeout=_IDLE_CONNECTION_SECONDS,
@@ -50,9 +56,13 @@ async def serving(settings: Settings) -> AsyncIterator[str]:
             logger=_http_log,
         )
         await runner.setup()
+        assert runner.server is not None
+        acceptor = Acceptor(listener, runner.server, tls)
+        stack.push_async_callback(acceptor.drop_connections)
         stack.push_async_callback(runner.cleanup)
         stack.callback(services.stop)
-        await web.SockSite(runner, listener, ssl_context=tls, backlog=_BACKLOG).start()
+        stack.callback(acceptor.stop)
+        acceptor.start()
         yield _url(listener, settings)
 
 
@@ -100,7 +110,8 @@ def _url(listener: socket.socket, settings: Settings) -> str:
     # A client cannot connect to a wildcard address. A host name is kept, since a certificate names
     # it.
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, settings.host)
-    scheme = "http" if settings.tls_cert is None else "https"
+    is_public = settings.token is not None and not ipaddress.ip_address(address).is_loopback
+    scheme = "https" if is_public or settings.tls_cert is not None else "http"
     return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
 
 

@@ -3,16 +3,15 @@
 csrc/engine/keeper.h is its thread, and `keeper_process.py` the process that the thread may start.
 """
 
+import json
 import logging
 import os
 import sys
 import time
 
-import msgspec
-
+import ctrlplane
 from ctrlplane._client.http.endpoint import Endpoint
 from ctrlplane._client.membership import Membership
-from ctrlplane._schema.addresses import with_zone, without_zone
 from ctrlplane._schema.protocol import Beat, Caller, WatchRequest
 from meshrdma._base.event_loop import EventLoop
 from meshrdma._core import Keeper
@@ -29,7 +28,8 @@ def start_keeper(membership: Membership, lease: float, event_loop: EventLoop) ->
     """The keeper must be closed after the event loop, which answers its probes, has stopped."""
     python, caller = _interpreter(), membership._caller()
     replicas = [_describe(endpoint, caller) for endpoint in membership._pool.endpoints]
-    line = msgspec.json.encode({"lease": lease, "replicas": replicas}) + b"\n"
+    package = os.path.dirname(os.path.abspath(ctrlplane.__file__))
+    line = json.dumps({"lease": lease, "replicas": replicas, "package": package}).encode() + b"\n"
     due_at = time.monotonic() + lease * OVERDUE
     keeper = Keeper(os.fsencode(python), os.fsencode(_SCRIPT), line, due_at)
 
@@ -52,15 +52,9 @@ def _describe(endpoint: Endpoint, caller: Caller) -> dict[str, object]:
         headers = {name: value.decode("latin-1") for name, value in made.headers.items()}
         return made.target, (made.body or b"").decode("latin-1"), headers
 
-    try:
-        host = with_zone(endpoint._host)
-    except OSError:  # The agent's own requests to that replica fail too, and say why.
-        host = endpoint._host
     return {
-        "host": host,
-        "name": without_zone(host),  # The certificate has no zone.
-        "port": endpoint._port,
-        "is_secure": endpoint._tls is not None,
+        "target": endpoint.target,
+        "authority": endpoint.authority(),
         "heartbeat": request("/v1/heartbeat", Beat(caller)),
         "watch": request("/v1/watch", WatchRequest(caller)),
     }

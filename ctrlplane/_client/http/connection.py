@@ -9,6 +9,7 @@ import ssl
 import time
 from typing import Any, NamedTuple
 
+from ctrlplane._client.http.dialler import Dialler
 from ctrlplane._client.http.sockets import Sockets, is_ready
 
 # This is below the limits of the server and of the usual proxies, so that none of them closes a
@@ -27,16 +28,16 @@ class Request(NamedTuple):
 class Connection:
     """Opens its socket on its first request. One thread at a time may use it."""
 
-    def __init__(self, sockets: Sockets, host: str, port: int, tls: ssl.SSLContext | None) -> None:
-        self._sockets, self._host, self._port, self._tls = sockets, host, port, tls
-        self._http = http.client.HTTPConnection(host, port)
+    def __init__(self, sockets: Sockets, dialler: Dialler) -> None:
+        self._sockets, self._dialler = sockets, dialler
+        self._http = http.client.HTTPConnection(dialler.target.host, dialler.target.port)
         self._socket: socket.socket | None = None
         self._used_at = 0.0
 
     def send(self, request: Request) -> http.client.HTTPResponse:
         """Return the response once its headers have come. Raises OSError or HTTPException."""
         if self._socket is None:
-            self._socket = self._sockets.connect(self._host, self._port, self._tls, request.timeout)
+            self._socket = self._dialler.dial(self._sockets, request.timeout)
         self.set_timeout(request.timeout)
         stream = self._http.sock = _Stream(self._socket)
         self._http.request(request.method, request.target, request.body, request.headers)

@@ -1,5 +1,7 @@
 """Builds the requests to one replica of the control plane, and interprets its responses."""
 
+import functools
+import os
 import re
 import secrets
 import ssl
@@ -11,9 +13,10 @@ from urllib.parse import quote, urlsplit
 import msgspec
 
 from ctrlplane._client.http.connection import Connection, Request
+from ctrlplane._client.http.dialler import Dialler, OtherToken, SpeaksNoTls, Target
 from ctrlplane._client.http.sockets import Sockets
 from ctrlplane._schema.addresses import canonical
-from ctrlplane._schema.errors import ControlPlaneError, Rejected, Unreachable
+from ctrlplane._schema.errors import ControlPlaneError, Rejected, Unauthorized, Unreachable
 from ctrlplane._schema.limits import MAX_BODY_BYTES, MAX_WAIT_SECONDS
 from ctrlplane._schema.protocol import API_HEADER, API_VERSION, Failure
 from ctrlplane._schema.uploads import MAX_PART_BYTES, MIN_PART_BYTES, UPLOAD_HEADER, Part
@@ -25,6 +28,8 @@ REPLICA_ERRORS = (OSError, HTTPException, Unreachable)
 
 _LONGEST_TIMEOUT = 86_400.0  # A socket overflows on an infinite timeout.
 _GATEWAY_STATUSES = (502, 503, 504)
+_PLAIN_SCHEME = "http+plain"
+_PLAIN_VARIABLE = "MESHRDMA_PLAIN_HTTP"
 
 
 class TooLargeForProxy(Rejected):
@@ -38,11 +43,12 @@ class Endpoint:
         self.url = (url if "://" in url else f"http://{url}").rstrip("/")
         try:
             parts = urlsplit(self.url)
-            if parts.scheme not in ("http", "https") or not parts.hostname or parts.fragment:
-                raise ValueError("it needs a host, and http or https as its scheme")
+            schemes = "http", "https", _PLAIN_SCHEME
+            if parts.scheme not in schemes or not parts.hostname or parts.fragment:
+                raise ValueError(f"it needs a host, and http, https or {_PLAIN_SCHEME} as its scheme")
             if " " in url or not (url.isascii() and url.isprintable()):
                 raise ValueError("it must be ASCII, without spaces")
-            self._host = canonical(parts.hostname.encode("idna").decode())
+            host = canonical(parts.hostname.encode("idna").decode())
             port = parts.port
         except ValueError as error:
             raise ValueError(
@@ -51,17 +57,31 @@ class Endpoint:
         secure = parts.scheme == "https"
         if port is None:
             port = 443 if secure else 80
-        self._port = port
         self._base_path = quote(parts.path, safe="/%")
-        self._tls = ssl.create_default_context() if secure else None  # This honours SSL_CERT_FILE.
         self.silent_watches = 0  # how many in a row have timed out before their first line
         self._part_bytes = MAX_BODY_BYTES  # the largest body that is sent whole
-        self._headers = {"Host": re.sub("%.*]", "]", parts.netloc).encode()}  # It has no zone.
+        host_header = re.sub("%.*]", "]", parts.netloc)  # It has no zone.
+        self._headers = {"Host": host_header.encode()}
         if token is not None:
             self._headers["Authorization"] = f"Bearer {token}".encode()
+        self._token = token
+        self.target = Target(
+            host,
+            port,
+            host_header,
+            self._base_path,
+            is_https=secure,
+            has_token=token is not None,
+            allows_plain=parts.scheme == _PLAIN_SCHEME or _environment_allows_plain(),
+        )
+        self._dialler = Dialler(self.target, functools.partial(_authority, token))
 
     def connection(self, sockets: Sockets) -> Connection:
-        return Connection(sockets, self._host, self._port, self._tls)
+        return Connection(sockets, self._dialler)
+
+    def authority(self) -> str | None:
+        """Return the dialler's authority, or None if it will never speak TLS."""
+        return _authority(self._token) if self.target.has_token or self.target.is_https else None
 
     def request(self, path: str, body: object, timeout: float) -> Request:
         """Build a POST of `body`, or a GET if that is None."""
@@ -137,6 +157,15 @@ class Endpoint:
         """Raise one of REPLICA_ERRORS as a ControlPlaneError with advice."""
         if isinstance(error, Unreachable):
             raise error
+        if isinstance(error, OtherToken):
+            raise Unauthorized(
+                f"the control plane at {self.url} has another token, or is an impostor, so the "
+                "token was not sent; use the one it started with"
+                if self.target.has_token
+                else f"the control plane at {self.url} needs a token; pass one or set MESHRDMA_TOKEN"
+            ) from None
+        if isinstance(error, SpeaksNoTls):
+            raise ControlPlaneError(self._advice_without_tls(error)) from None
         if isinstance(error, ssl.SSLCertVerificationError):
             raise ControlPlaneError(
                 f"the certificate of {self.url} is not trusted ({error.verify_message}); "
@@ -149,6 +178,31 @@ class Endpoint:
         raise Unreachable(
             f"no answer from the control plane at {self.url} ({error}); {advice}"
         ) from error
+
+    def _advice_without_tls(self, error: SpeaksNoTls) -> str:
+        if error.is_demanded:
+            return (
+                f"{self.url} is a proxy that speaks only plain HTTP, and the control plane behind "
+                "it refuses that from other hosts; if that network is trusted, start the control "
+                "plane with --plain-http"
+            )
+        return (
+            f"{self.url} speaks only plain HTTP, so the token was not sent; if the network is "
+            f"trusted, use {_PLAIN_SCHEME}://{self.url.partition('://')[2]} or set "
+            f"{_PLAIN_VARIABLE}=1. A control plane that has the token speaks TLS."
+        )
+
+
+def _authority(token: str | None) -> str:
+    from ctrlplane._schema import certificates  # It loads cryptography, which only TLS needs.
+
+    return certificates.authority_for_client(token)
+
+
+def _environment_allows_plain() -> bool:
+    if (value := os.environ.get(_PLAIN_VARIABLE, "")) not in ("", "0", "1"):
+        raise ValueError(f"{_PLAIN_VARIABLE} must be 0 or 1, not {value!r}")
+    return value == "1"
 
 
 def endpoints_of(urls: str, token: str | None) -> list[Endpoint]:

@@ -42,20 +42,15 @@ class Sockets:
         """Replace the lock, since a thread that held it does not exist in a forked child."""
         self._lock = threading.RLock()
 
-    def connect(
-        self, host: str, port: int, tls: ssl.SSLContext | None, timeout: float
-    ) -> socket.socket:
+    def connect(self, host: str, port: int, timeout: float) -> socket.socket:
         """Return a connected socket, which only `release` may close."""
         failures = []
         found = socket.getaddrinfo(with_zone(host), port, type=socket.SOCK_STREAM)
         for family, _, _, _, address in found:
             try:
-                sock = self._connect(family, address, timeout)
+                return self._connect(family, address, timeout)
             except OSError as failure:
                 failures.append(failure)
-            else:
-                name = without_zone(host)
-                return sock if tls is None else self._start_tls(sock, tls, name, timeout)
         raise failures[0]
 
     def release(self, sock: socket.socket) -> None:
@@ -82,18 +77,18 @@ class Sockets:
                 code = sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
             if code:
                 raise OSError(code, os.strerror(code))
+            sock.settimeout(timeout)
         except BaseException:
             self.release(sock)
             raise
         return sock
 
-    def _start_tls(
-        self, sock: socket.socket, tls: ssl.SSLContext, host: str, timeout: float
-    ) -> socket.socket:
+    def start_tls(self, sock: socket.socket, tls: ssl.SSLContext, host: str) -> socket.socket:
+        """Return the socket that replaces `sock`. A failed handshake releases both."""
+        name = without_zone(host)
         try:
-            sock.settimeout(timeout)
             with self._lock:
-                secure = tls.wrap_socket(sock, server_hostname=host, do_handshake_on_connect=False)
+                secure = tls.wrap_socket(sock, server_hostname=name, do_handshake_on_connect=False)
                 self._open[secure] = self._open.pop(sock)
                 sock = secure
             secure.do_handshake()
