@@ -13,6 +13,7 @@ import typer
 from ctrlplane._cli import tables
 from ctrlplane._client.client import Client
 from ctrlplane._client.scoped_token import scoped_token
+from ctrlplane._schema.arguments import check_token
 from ctrlplane._schema.errors import ControlPlaneError
 from ctrlplane._schema.events import DEFAULT_EVENTS, MOST_EVENTS, Event
 from ctrlplane._schema.protocol import (
@@ -66,7 +67,13 @@ def serve(
     insecure: Annotated[
         bool, typer.Option("--insecure", help="Listen beyond loopback without a token.")
     ] = False,
-    tls_cert: Annotated[Path | None, typer.Option(help="A PEM certificate, for https.")] = None,
+    plain_http: Annotated[
+        bool,
+        typer.Option("--plain-http", help="Take plain HTTP from other hosts, such as a proxy."),
+    ] = False,
+    tls_cert: Annotated[
+        Path | None, typer.Option(help="A PEM certificate, in place of the token's own.")
+    ] = None,
     tls_key: Annotated[Path | None, typer.Option(help="The certificate's PEM key.")] = None,
     keep_finished: Annotated[
         float, typer.Option(metavar="SECONDS", help="How long a finished command is remembered.")
@@ -87,7 +94,7 @@ def serve(
     with _one_line_errors(StoreError):
         store = default_store(port) if store is None else store
         settings = Settings(
-            host, port, store, token, lease, insecure, tls_cert, tls_key, keep_finished
+            host, port, store, token, lease, insecure, tls_cert, tls_key, keep_finished, plain_http
         )
         asyncio.run(serve_until_signalled(settings, announce))
 
@@ -103,6 +110,22 @@ def make_token(
     """Print a token for one scope. This needs the administrator's token, and no server."""
     with _one_line_errors():
         print(scoped_token(scope, read_only=read_only, token=token))
+
+
+@app.command()
+def certificate(
+    hosts: Annotated[
+        list[str], typer.Argument(help="Each name or address by which the server is reached.")
+    ],
+    token: Token = None,
+) -> None:
+    """Print the certificate for a browser, curl or Prometheus to trust. This needs no server."""
+    from ctrlplane._schema.certificates import authority_for_hosts
+
+    with _one_line_errors():
+        if (token := check_token(token)) is None:
+            raise ValueError("the certificate comes from the token; set MESHRDMA_TOKEN")
+        print(authority_for_hosts(token, hosts), end="")
 
 
 @app.command()

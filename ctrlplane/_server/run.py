@@ -16,8 +16,8 @@ from aiohttp.http import HttpProcessingError
 from ctrlplane._schema.addresses import with_zone
 from ctrlplane._schema.errors import ControlPlaneError
 from ctrlplane._server.garbage import collect_only_on_growth
-from ctrlplane._server.http.app import build_app
 from ctrlplane._server.http.acceptor import Acceptor
+from ctrlplane._server.http.app import build_app
 from ctrlplane._server.http.plain import refuse_from_other_hosts
 from ctrlplane._server.services.services import Services
 from ctrlplane._server.settings import Settings

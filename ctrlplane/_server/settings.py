@@ -1,7 +1,6 @@
 """The settings of a server, which are the flags of `ctrlplane serve`."""
 
 import os
-import ssl
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -24,6 +23,7 @@ class Settings:
     tls_cert: Path | None = None
     tls_key: Path | None = None
     keep_finished: float = DEFAULT_KEEP_SECONDS
+    plain_http: bool = False
 
     def __post_init__(self) -> None:
         self.host = canonical(check_name("host", self.host))
@@ -42,19 +42,6 @@ class Settings:
         check_seconds("--keep-finished", self.keep_finished, allow_zero=False)
         if (self.tls_cert is None) != (self.tls_key is None):
             raise ValueError("--tls-cert and --tls-key go together; pass both or neither")
-
-    def tls_context(self) -> ssl.SSLContext | None:
-        if self.tls_cert is None:
-            return None
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        try:
-            context.load_cert_chain(self.tls_cert, self.tls_key)
-        except OSError as error:
-            raise ValueError(
-                f"cannot load {self.tls_cert} and {self.tls_key} as a PEM certificate and its "
-                f"key: {error}"
-            ) from error
-        return context
 
 
 def default_store(port: int) -> str:

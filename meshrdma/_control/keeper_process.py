@@ -50,7 +50,9 @@ class _Replica:
         target, body, headers = self._settings[name]
         # A healthy watch has a line every half term. A lost heartbeat must leave time for another.
         timeout = max(self._lease / (1 if name == "watch" else 3), 1.0)
-        connection = http.client.HTTPConnection(self._dialler.target.host, self._dialler.target.port)
+        connection = http.client.HTTPConnection(
+            self._dialler.target.host, self._dialler.target.port
+        )
         sock = connection.sock = self._dialler.dial(self._sockets, timeout)
         try:
             connection.request("POST", target, body.encode("latin-1"), headers)

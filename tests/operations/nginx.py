@@ -24,13 +24,14 @@ def nginx(*urls, settings=""):
         held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         held.bind(("127.0.0.1", 0))
         address = held.getsockname()
+        first = urlsplit(urls[0])
         servers = "".join(f"server {urlsplit(url).netloc};" for url in urls)
         paths = "".join(f"{kind}_temp_path {folder}/{kind};" for kind in _TEMPORARY)
         Path(folder, "conf").write_text(
             f"daemon off; master_process off; pid {folder}/pid; events {{}}"
             f"http {{ access_log off; {paths} {settings} upstream replicas {{ {servers} }}"
             f"server {{ listen 127.0.0.1:{address[1]};"
-            f"location /mesh/ {{ proxy_pass http://replicas{urlsplit(urls[0]).path}/; }} }} }}"
+            f"location /mesh/ {{ proxy_pass {first.scheme}://replicas{first.path}/; }} }} }}"
         )
         with subprocess.Popen([binary, "-e", f"{folder}/log", "-c", f"{folder}/conf"]) as process:
             try:

@@ -45,7 +45,9 @@ class Endpoint:
             parts = urlsplit(self.url)
             schemes = "http", "https", _PLAIN_SCHEME
             if parts.scheme not in schemes or not parts.hostname or parts.fragment:
-                raise ValueError(f"it needs a host, and http, https or {_PLAIN_SCHEME} as its scheme")
+                raise ValueError(
+                    f"it needs a host, and http, https or {_PLAIN_SCHEME} as its scheme"
+                )
             if " " in url or not (url.isascii() and url.isprintable()):
                 raise ValueError("it must be ASCII, without spaces")
             host = canonical(parts.hostname.encode("idna").decode())
@@ -158,12 +160,13 @@ class Endpoint:
         if isinstance(error, Unreachable):
             raise error
         if isinstance(error, OtherToken):
-            raise Unauthorized(
-                f"the control plane at {self.url} has another token, or is an impostor, so the "
-                "token was not sent; use the one it started with"
+            trouble = (
+                "has another token, or is an impostor, so the token was not sent; use the one it "
+                "started with"
                 if self.target.has_token
-                else f"the control plane at {self.url} needs a token; pass one or set MESHRDMA_TOKEN"
-            ) from None
+                else "needs a token; pass one or set MESHRDMA_TOKEN"
+            )
+            raise Unauthorized(f"the control plane at {self.url} {trouble}") from None
         if isinstance(error, SpeaksNoTls):
             raise ControlPlaneError(self._advice_without_tls(error)) from None
         if isinstance(error, ssl.SSLCertVerificationError):
