@@ -72,7 +72,17 @@ def authority_for_hosts(token: str, hosts: Sequence[str]) -> str:
 
 
 def _authority(public: ec.EllipticCurvePublicKey) -> x509.CertificateBuilder:
-    only_signs_certificates = x509.KeyUsage(*[False] * 5, True, *[False] * 3)
+    only_signs_certificates = x509.KeyUsage(
+        key_cert_sign=True,
+        digital_signature=False,
+        content_commitment=False,
+        key_encipherment=False,
+        data_encipherment=False,
+        key_agreement=False,
+        crl_sign=False,
+        encipher_only=False,
+        decipher_only=False,
+    )
     return (
         _builder(_AUTHORITY, public, *_AUTHORITY_DATES)
         .add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
