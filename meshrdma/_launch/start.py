@@ -15,8 +15,8 @@ from urllib.parse import urlsplit
 import psutil
 
 import ctrlplane
-from ctrlplane._schema.arguments import check_labels, check_seconds, check_token
-from ctrlplane._schema.tokens import grant_of
+from ctrlplane._schema.arguments import check_labels, check_scope, check_seconds, check_token
+from ctrlplane._schema.tokens import grant_of, make_scoped
 from meshrdma._api.agent import PeerAgent
 from meshrdma._api.start import start_peer_agent
 from meshrdma._base import file_limit, network
@@ -119,11 +119,13 @@ def _start_rank_zero(launch: Launch, deadline: float, options: dict[str, Any]) -
             f"{file_limit.shortage()}, or run `ctrlplane serve` and set MESHRDMA_CTRL_URL"
         )
     given = _given_token(options)
-    # A scoped token is for another control plane, and no server can run with one.
-    token = secrets.token_hex(32) if given is None or grant_of(given) else given
+    # A scoped token is for another control plane, so the job gets a new one for the same scope.
+    grant = grant_of(given)
+    admin_token = secrets.token_hex(32) if given is None or grant else given
+    token = make_scoped(admin_token, grant.scope) if grant else admin_token
     host = options.get("host") or _own_address(launch.own_host())
     with contextlib.ExitStack() as undo:
-        server = undo.enter_context(ctrlplane.embedded(host, token=token))
+        server = undo.enter_context(ctrlplane.embedded(host, token=admin_token))
         agent = _join(server.url, token, options, undo)
         rendezvous.invite_all(launch, given, server.url, token, deadline)
         _keep(server.url, token, undo)
@@ -136,6 +138,7 @@ def _given_token(options: dict[str, Any]) -> str | None:
     token = check_token(options.get("token") or os.environ.get("MESHRDMA_TOKEN"))
     if (grant := grant_of(token)) and grant.is_read_only:
         raise AuthError("a read-only token cannot start a job; give the ranks another, or none")
+    check_scope(options.get("scope"), token)
     return token
 
 

@@ -1,5 +1,7 @@
 """Agents that have scoped tokens work within their scope, and reach no other."""
 
+import os
+
 import numpy as np
 import pytest
 from typer.testing import CliRunner
@@ -10,6 +12,7 @@ from meshrdma._api import start
 from meshrdma._cli.main import app
 from meshrdma._wireup import contacts
 from tests.support.mesh import Mesh
+from tests.support.process import Process
 from tests.support.waiting import DEADLINE
 
 ADMIN = "the-administrator"
@@ -80,3 +83,17 @@ def test_a_rank_and_the_doctor_take_the_scope_from_the_environment(url, monkeypa
     with meshrdma.start_rank_agent():
         result = CliRunner().invoke(app, ["doctor", "--token", READ_ONLY])
     assert f"agents in scope 'ours' at {url}: 1" in result.output
+
+
+def test_a_job_with_its_own_control_plane_keeps_the_tokens_scope():
+    def launch(it):
+        os.environ.pop("MESHRDMA_CTRL_URL", None)
+        os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", MESHRDMA_TOKEN=OURS)
+        with meshrdma.start_rank_agent(), ctrlplane.Client() as client:
+            return client.scope, client.list_agents()
+
+    process = Process()
+    try:
+        assert process.run(launch) == ("ours", ["rank-0"])
+    finally:
+        process.kill()
