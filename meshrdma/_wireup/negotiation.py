@@ -5,6 +5,7 @@ Both ends try the same transports in the same order, which `_transports/selectio
 
 import asyncio
 import contextlib
+import errno
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any, Self
@@ -97,7 +98,7 @@ class Setup:
             raise
         except (MeshError, OSError, MemoryError) as error:
             shortage = shortage_behind(error)
-            kind = _Postponed if shortage or isinstance(error, TimeoutError) else _Declined
+            kind = _Postponed if shortage or _may_pass(error) else _Declined
             reason = str(shortage or error) or "a step of the set-up timed out"
             # The Failure takes the place of our next exchange. If the channel is broken this
             # raises, which rightly ends the whole negotiation.
@@ -111,3 +112,9 @@ class Setup:
             lanes.core.close("its set-up failed", "")
             raise
         return lanes
+
+
+def _may_pass(error: Exception) -> bool:
+    """Whether a socket was slow, or was cut or altered on the way. TLS gives EBADMSG for that."""
+    was_altered = isinstance(error, OSError) and error.errno == errno.EBADMSG
+    return was_altered or isinstance(error, TimeoutError | ConnectionResetError | BrokenPipeError)

@@ -21,6 +21,7 @@ PATHS = {
         "conformance/test_growth.py",
         "conformance/test_progress.py",
         "conformance/test_reentry.py",
+        "encryption",
         "faults",
         "fleet",
         "operations",
@@ -65,7 +66,7 @@ PATHS = {
 }
 
 # Each marker also applies to the cases that have one of these words in their id.
-CASES = {"rdma": {"rdma"}, "slow": {"mapped", "ring"}, "system": {"etcd"}}
+CASES = {"rdma": {"rdma"}, "slow": {"encrypted", "mapped", "ring"}, "system": {"etcd"}}
 
 
 def of(item):
