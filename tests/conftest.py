@@ -11,6 +11,7 @@ from tests.tiers import markers, thinning
 
 _AGENT_SETTINGS = (
     "MESHRDMA_CTRL_URL",
+    "MESHRDMA_ENCRYPT",
     "MESHRDMA_HOST",
     "MESHRDMA_TOKEN",
     "MESHRDMA_TRANSPORTS",

@@ -8,7 +8,7 @@ from tests.support.mesh import has_rdma_devices
 from tests.support.needs import require
 
 # No other part of a test's id may hold these names, because markers and `-k` select by them.
-_ON_HOST = ["tcp", "local", "local-mapped", "local-ring", "rdma"]
+_ON_HOST = ["tcp", "tcp-encrypted", "local", "local-mapped", "local-ring", "rdma"]
 _Mesh = ModeMesh if driver.KIND is None else cuda_modes.CudaMesh
 _MODES = [
     mode

@@ -27,11 +27,18 @@ def examples(usual):
 
 
 class ModeMesh(Mesh):
-    """A mesh whose agents all use one transport and, for shm, one way of copying."""
+    """A mesh whose agents all use one transport and, for shm, one way of copying.
+
+    Their links stay on one host, so only a mode that says so encrypts them.
+    """
 
     def __init__(self, url, mode):
         super().__init__(url, mode.partition("-")[0])
         self.mode = mode
+        self.encrypts = mode.endswith("encrypted")
+
+    def _options(self, lab_device, options):
+        return super()._options(lab_device, {"encrypt": self.encrypts or None} | options)
 
     def agent(self, alias=None, **options):
         if self.mode != "local-ring":
@@ -60,6 +67,7 @@ class Pair:
     def connect(self, **spec):
         self.connection = self.agent.connect_to(self.peer, **spec).wait(DEADLINE)
         assert self.connection.transport == self.mesh.transport
+        assert self.connection.encryption == ("all" if self.mesh.encrypts else "none")
         if self.mesh.mode == "local-ring":
             assert "process_vm_readv does not work" in self.connection.note
 

@@ -18,6 +18,7 @@ class Mode(NamedTuple):
 
 _MODES = {
     "tcp-gpu": Mode("staged"),
+    "tcp-gpu-encrypted": Mode("staged"),
     "local-gpu_there": Mode("staged", is_on_device=(False, True)),
     "local-gpu_remappable": Mode("staged", ("is_remappable",)),
     "local-gpu": Mode("cuda-ipc"),

@@ -1,7 +1,7 @@
 /* Threads submit, join, notify, wait, poll and cancel on two engines while regions and leases are
- * revoked and links are torn down under them. It is meant for ThreadSanitizer.
+ * revoked and links are torn down under them. It is meant for the sanitizers.
  *
- *   stress tcp|shm|mapped ROUNDS */
+ *   stress tcp|tls|shm|mapped ROUNDS */
 #include <poll.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
@@ -29,6 +29,23 @@ static struct mesh_remote *remote;
 static atomic_uint successes, notified, collected;
 static atomic_bool is_over;
 static int arena = -1; /* if open, it holds the source, as for `agent.empty` */
+static bool encrypts;
+
+/* Makes the two ends of a socket. If `encrypts`, their TLS handshake is over. */
+static void open_sockets(struct mesh_tcp_socket ends[2])
+{
+    static const char key[MESH_TLS_KEY_BYTES] = "known to both ends";
+    struct mesh_error error;
+    int fds[2];
+    CHECK(!socketpair(AF_UNIX, SOCK_STREAM, 0, fds));
+    for (int i = 0; i < 2; i++) {
+        ends[i] = (struct mesh_tcp_socket){fds[i], encrypts ? mesh_tls_new(key, !i, &error) : NULL};
+        CHECK(ends[i].tls || !encrypts);
+    }
+    /* The client has finished at its second turn, and the server at its own. */
+    for (int turn = 0; encrypts && turn < 4; turn++)
+        CHECK(mesh_tls_handshake(ends[turn % 2].tls, fds[turn % 2]) == turn / 2);
+}
 
 static void open_tcp(void)
 {
@@ -36,15 +53,13 @@ static void open_tcp(void)
     for (int i = 0; i < 2; i++)
         sides[i].link = mesh_tcp_link_new(sides[i].peer);
     for (int pair = 0; pair < 3; pair++) {
-        int there[2], back[2];
-        CHECK(!socketpair(AF_UNIX, SOCK_STREAM, 0, there));
-        CHECK(!socketpair(AF_UNIX, SOCK_STREAM, 0, back));
-        struct mesh_tcp_socket ends[] = {
-            {there[0], NULL}, {back[0], NULL}, {back[1], NULL}, {there[1], NULL}};
-        CHECK(mesh_tcp_add_sockets(sides[0].link, ends[0], ends[1], &error));
-        CHECK(mesh_tcp_add_sockets(sides[1].link, ends[2], ends[3], &error));
+        struct mesh_tcp_socket there[2], back[2];
+        open_sockets(there);
+        open_sockets(back);
+        CHECK(mesh_tcp_add_sockets(sides[0].link, there[0], back[0], &error));
+        CHECK(mesh_tcp_add_sockets(sides[1].link, back[1], there[1], &error));
         for (int i = 0; i < 2; i++)
-            close(there[i]), close(back[i]);
+            close(there[i].fd), close(back[i].fd);
     }
 }
 
@@ -69,10 +84,11 @@ static void open_shm(struct mesh_liveness *liveness)
 static void start_links(struct mesh_region *source)
 {
     struct mesh_error error;
-    int control[2];
-    CHECK(!socketpair(AF_UNIX, SOCK_STREAM, 0, control));
+    struct mesh_tcp_socket control[2];
+    open_sockets(control);
     for (int i = 0; i < 2; i++)
-        CHECK(mesh_monitor_start_link(sides[i].link, control[i], NULL, MESH_MILLISECOND, &error));
+        CHECK(mesh_monitor_start_link(sides[i].link, control[i].fd, control[i].tls,
+                                      MESH_MILLISECOND, &error));
     void *packed;
     size_t length;
     CHECK(mesh_link_pack_rkey(sides[1].link, source, &packed, &length, &error));
@@ -304,7 +320,9 @@ int main(int count, char **arguments)
     CHECK(count == 3);
     struct mesh_error error;
     struct mesh_liveness *liveness = NULL;
-    if (strcmp(arguments[1], "tcp"))
+    if ((encrypts = !strcmp(arguments[1], "tls")))
+        CHECK(mesh_tls_load(NULL, &error));
+    else if (strcmp(arguments[1], "tcp"))
         CHECK((liveness = mesh_liveness_start(&error)));
     if (!strcmp(arguments[1], "mapped"))
         CHECK((arena = mesh_shared_create("arena", WORKERS * SHARE, &error)) >= 0);

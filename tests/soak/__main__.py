@@ -19,6 +19,9 @@ def main():
         default="local,tcp",
         help="best first; a few agents get only the last (default: %(default)s)",
     )
+    parser.add_argument(
+        "--encrypt", action="store_true", help="encrypt the tcp links, as those between hosts are"
+    )
     options = parser.parse_args()
     if options.agents <= LONG_LIVED:
         parser.error(f"--agents must be more than {LONG_LIVED}")
@@ -26,7 +29,7 @@ def main():
     # Unwinding on SIGTERM leaves no process behind.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     print(f"seed {options.seed}: {options.agents} agents for {options.seconds:g} s", flush=True)
-    with Soak(options.seed, options.agents, options.transports.split(",")) as soak:
+    with Soak(options.seed, options.agents, options.transports.split(","), options.encrypt) as soak:
         try:
             counts = soak.run(options.seconds, options.faults)
         except Exception as error:

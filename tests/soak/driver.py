@@ -9,6 +9,7 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 from tests.faults.control_plane import ControlPlane
 from tests.faults.usage import Usage
@@ -32,8 +33,11 @@ class Soak(contextlib.ExitStack):
     The seed fixes each victim's faults and each pair's batches, but not how they interleave.
     """
 
-    def __init__(self, seed, size, transports):
+    def __init__(self, seed, size, transports, encrypts):
         super().__init__()
+        self._encrypts = encrypts
+        if encrypts:  # The agents' processes inherit this.
+            self.enter_context(mock.patch.dict(os.environ, MESHRDMA_ENCRYPT="1"))
         self.faults = collections.Counter()
         self.links = collections.Counter()
         self.usage = collections.defaultdict(list)
@@ -137,7 +141,10 @@ class Soak(contextlib.ExitStack):
 
     def _sample_usage(self):
         for node in self._nodes:
-            self.links.update(filter(None, node.call("transports")))
+            for transport, encryption in node.call("links"):
+                if self._encrypts and transport == "tcp" and encryption != "all":
+                    raise Violation(f"a tcp link of {node.alias} is not encrypted")
+                self.links[transport if encryption == "none" else f"encrypted {transport}"] += 1
             if node.is_long_lived:
                 self.usage[node.alias].append(Usage.of(node.process.pid))
 

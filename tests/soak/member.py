@@ -166,9 +166,10 @@ class Member:
             (collections.Counter(dict(t.counts)) for t in self._threads), collections.Counter()
         )
 
-    def transports(self):
-        links = self._agent.get_connections()
-        return [links[peer][peer].transport for peer in links]
+    def links(self):
+        """Return the transport and the encryption of each link that is up."""
+        connections = [each[peer] for peer, each in self._agent.get_connections().items()]
+        return [link for it in connections if all(link := (it.transport, it.encryption))]
 
     def describe(self):
         with self._log.lock:

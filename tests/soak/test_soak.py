@@ -6,15 +6,26 @@ from pathlib import Path
 import pytest
 
 
-@pytest.mark.timeout(300)
-def test_every_guarantee_holds_through_half_a_minute_of_faults():
-    soak = subprocess.run(
-        [sys.executable, "-m", "tests.soak", "--seconds=30", "--seed=1"],
+def soak(*options):
+    done = subprocess.run(
+        [sys.executable, "-m", "tests.soak", "--seed=1", *options],
         cwd=Path(__file__).parents[2],
         capture_output=True,
         text=True,
     )
-    assert soak.returncode == 0, soak.stdout + soak.stderr
-    assert int(re.search(r"faults: (\d+)", soak.stdout)[1]) >= 30
-    assert re.search(r"links seen.*local", soak.stdout)
-    assert re.search(r"links seen.*tcp", soak.stdout)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.mark.timeout(300)
+def test_every_guarantee_holds_through_half_a_minute_of_faults():
+    report = soak("--seconds=30")
+    assert int(re.search(r"faults: (\d+)", report)[1]) >= 30
+    assert re.search(r"links seen.*local", report)
+    assert re.search(r"links seen.*tcp", report)
+
+
+@pytest.mark.timeout(300)
+def test_every_guarantee_holds_on_encrypted_links():
+    report = soak("--encrypt", "--transports=tcp", "--agents=4", "--seconds=0", "--faults=20")
+    assert re.search(r"links seen after a round: encrypted tcp \d+\n", report)
