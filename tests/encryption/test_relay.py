@@ -219,10 +219,10 @@ def test_a_whole_link_that_is_played_again_to_the_acceptor(path):
     streams = path.relay.recorded("control", "dialler") + path.relay.recorded("lane", "dialler")
     assert len(streams) > 2
     for stream in streams:
-        with socket.create_connection(address, DEADLINE) as again:
-            with contextlib.suppress(ConnectionError):  # The acceptor must hang up by itself.
-                again.sendall(b"".join(stream.units))
-                again.makefile("rb").read()
+        again = socket.create_connection(address, DEADLINE)
+        with again, contextlib.suppress(ConnectionError):
+            again.sendall(b"".join(stream.units))
+            again.makefile("rb").read()  # The acceptor must hang up by itself.
     assert not copy.destination.any()
     assert [it.payload for it in path.acceptor.poll_notifications()] == [b"once"]
     assert path.link() == link
