@@ -17,6 +17,8 @@ from meshrdma._control.member import Member
 from meshrdma._errors import MeshError
 from meshrdma._links.link import Link
 from meshrdma._links.reconciler import Reconciler
+from meshrdma._wireup.auth import Identity
+from meshrdma._wireup.cards import Signer
 from meshrdma._wireup.contacts import Contacts
 
 
@@ -118,10 +120,10 @@ class Hooks:
         setattr(owner, name, step)
 
     def contact_at(self, address: str) -> str:
-        """Return the agent's contact as it would be with that address."""
-        card = self._runtime.contacts._card
-        card = structs.replace(card, contact=structs.replace(card.contact, address=address))
-        return Contacts(self._runtime.settings, card, is_exposed=False).own
+        """Return a contact that names the agent's run at that address, with a key of its own."""
+        card = self._runtime.contacts.signer.card
+        signer = Signer(card.alias, card.run, structs.replace(card.contact, address=address))
+        return Contacts(self._runtime.settings, signer, is_exposed=False).own
 
     # These methods only look.
 
@@ -131,9 +133,12 @@ class Hooks:
     def is_retained_by(self, peer: str) -> bool:
         return bool(self._runtime.retentions.run_of(peer))
 
-    def record(self) -> AgentRecord | None:
-        """Return what the control plane tells members of this agent, including its secret."""
-        return self._runtime.presence.fetch_record(self._runtime.alias)
+    def record(self) -> AgentRecord:
+        """Return what this agent tells the control plane, including its secret."""
+        return self._runtime.presence.record
+
+    def identity(self) -> Identity:
+        return self._runtime.link_manager._context.identity
 
     def rejoins(self) -> int:
         assert isinstance(self._runtime.presence, Member)

@@ -13,12 +13,13 @@ import psutil
 
 import ctrlplane
 from ctrlplane._client.membership import Membership
+from ctrlplane._schema.models import DIAGNOSTIC_LABEL, Changes
 from meshrdma._cli.children import Child
 from meshrdma._cli.control_plane import ControlPlaneOptions
 
 from .figure import Figure
 from .node import TRANSPORTS, Fleet
-from .simulated import SimulatedAgents, simulated_agents
+from .simulated import SimulatedAgents, simulated_agents, simulated_record
 
 _AGENTS = 5000
 _HOLD_SECONDS = 35.0  # This is longer than three leases.
@@ -96,6 +97,7 @@ def _server() -> Iterator[tuple[str, psutil.Process]]:
 def _lookups(client: ctrlplane.Client) -> list[float]:
     """Time each lookup from when it was due, so that a stall counts against all that it delays."""
     member, times = Membership(client, timeout=10), []
+    member.join(simulated_record("onlooker", {DIAGNOSTIC_LABEL: "lookups"}), Changes())
     start, spacing = time.perf_counter(), 0.01
     for index in range(int(_HOLD_SECONDS / spacing)):
         due = start + index * spacing
@@ -103,6 +105,9 @@ def _lookups(client: ctrlplane.Client) -> list[float]:
         if member.lookup(f"agent-{index * 7 % _AGENTS}") is None:
             raise AssertionError("a live agent was not found")
         times.append(time.perf_counter() - due)
+        if index % 100 == 0:
+            member.heartbeat()
+    member.leave(10)
     return times
 
 

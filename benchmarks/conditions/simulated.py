@@ -15,6 +15,7 @@ from urllib.parse import urlsplit
 import msgspec
 
 from ctrlplane._schema import models
+from ctrlplane._schema.pair_keys import run_of
 from ctrlplane._schema.protocol import DEFAULT_SCOPE, Beat, Caller, JoinRequest, WatchRequest
 
 T = TypeVar("T")
@@ -133,8 +134,13 @@ def simulated_agents(url: str) -> Iterator[SimulatedAgents]:
     loop.call_soon_threadsafe(loop.stop)
 
 
-def _join_request(alias: str, labels: dict[str, str]) -> JoinRequest:
-    run, secret = secrets.token_hex(16), secrets.token_hex(32)
+def simulated_record(alias: str, labels: dict[str, str]) -> models.AgentRecord:
+    """Its secret serves as the owner secret too."""
+    secret = secrets.token_hex(32)
     host, contact = models.Host("127.0.0.1", alias), models.Contact("127.0.0.1", 0, secret)
-    record = models.AgentRecord(alias, run, labels, host, [_NIC] * 8, ["rdma"], contact)
-    return JoinRequest(Caller(DEFAULT_SCOPE, alias, run, secret), record)
+    return models.AgentRecord(alias, run_of(secret), labels, host, [_NIC] * 8, ["rdma"], contact)
+
+
+def _join_request(alias: str, labels: dict[str, str]) -> JoinRequest:
+    record = simulated_record(alias, labels)
+    return JoinRequest(Caller(DEFAULT_SCOPE, alias, record.run, record.contact.secret), record)

@@ -2,19 +2,24 @@
 
 import secrets
 import weakref
+from collections.abc import Collection
 from typing import TypeVar
+
+from msgspec import structs
 
 from ctrlplane._client.client import Client
 from ctrlplane._client.watch import Watch
 from ctrlplane._schema.arguments import check_name
 from ctrlplane._schema.errors import LeaseLost, Unreachable
 from ctrlplane._schema.models import AgentRecord, Changes, Joined, Report, Task, WatchBatch
+from ctrlplane._schema.pair_keys import run_of
 from ctrlplane._schema.protocol import (
     Beat,
     Caller,
     FinishRequest,
     FoundRecord,
     JoinRequest,
+    RecordRequest,
     UpdateRequest,
     WatchRequest,
 )
@@ -40,19 +45,20 @@ class Membership:
         self._timeout = timeout
         self.replicas = len(self._pool.endpoints)
         self._owner = secrets.token_hex(32)
+        self.run = run_of(self._owner)
         self._epoch = self._serial = 0
-        self._last_join: tuple[Joined, str] | None = None  # the response and the run id
+        self._last_join: Joined | None = None
         self._watches: set[weakref.ref[Watch]] = set()
 
     def join(self, record: AgentRecord, changes: Changes, *, replace: bool = False) -> Joined:
         """Claim `record.alias`, or a new name if that is empty, and publish exactly `changes`.
 
         The call may be repeated. It raises AliasTaken if another live run has the alias, unless
-        `replace` is true.
+        `replace` is true. The record is published with this membership's `run`.
         """
-        caller = self._caller_as(record.alias, record.run)
+        caller, record = self._caller_as(record.alias), structs.replace(record, run=self.run)
         joined = self._edit("/v1/join", JoinRequest(caller, record, changes, replace), Joined)
-        self._last_join, self._serial = (joined, record.run), joined.serial
+        self._last_join, self._serial = joined, joined.serial
         return joined
 
     def heartbeat(self, report: Report | None = None) -> None:
@@ -70,16 +76,23 @@ class Membership:
             self._pool.call("/v1/leave", Beat(self._caller(), report), object, timeout)
 
     def lookup(self, alias: str) -> AgentRecord | None:
-        path = self._client._path("/v1/record", alias=check_name("alias", alias))
-        return self._pool.call(path, None, FoundRecord, self._timeout_for(0)).record
+        """Return an agent's record, with the key that this run dials it with."""
+        request = RecordRequest(self._caller(), check_name("alias", alias))
+        return self._pool.call("/v1/record", request, FoundRecord, self._timeout_for(0)).record
 
     def finish(self, task: Task, result: object, error: str | None) -> None:
         """Report how a command ended. The call may be repeated."""
         request = FinishRequest(self._caller(), task.id, task.claim, result, error)
         self._pool.call("/v1/jobs/finish", request, object, self._timeout_for(0))
 
-    def watch(self, *, everyone: bool, commands: dict[str, int] | None = None) -> Watch:
-        """Follow the agent's directives, and the aliases that it should link to.
+    def watch(
+        self,
+        *,
+        everyone: bool,
+        commands: dict[str, int] | None = None,
+        follow: Collection[str] = (),
+    ) -> Watch:
+        """Follow the agent's directives, and the aliases that it should link to, and `follow`.
 
         With `everyone`, the watch covers every alias in the scope. `commands` maps each command
         that the agent accepts to its concurrency. When its last watch drops, an agent has one
@@ -88,8 +101,8 @@ class Membership:
 
         def begin() -> tuple[WatchRequest, float]:
             self._pool.check_open()
-            joined, _ = self._joined()
-            request = WatchRequest(self._caller(), everyone, commands or {})
+            joined = self._joined()
+            request = WatchRequest(self._caller(), everyone, commands or {}, list(follow))
             return request, max(joined.lease, _MIN_READ_TIMEOUT)
 
         watch = Watch(self._pool, begin, self._timeout_for(0))
@@ -124,17 +137,16 @@ class Membership:
         """
         if self.replicas == 1 or self._last_join is None:
             return self._timeout
-        brief = min(max(self._last_join[0].lease / 4, _MIN_READ_TIMEOUT), self._timeout)
+        brief = min(max(self._last_join.lease / 4, _MIN_READ_TIMEOUT), self._timeout)
         return brief + regions * _SECONDS_PER_REGION
 
-    def _joined(self) -> tuple[Joined, str]:
+    def _joined(self) -> Joined:
         if self._last_join is None:
             raise LeaseLost("this agent has not joined the control plane; join first")
         return self._last_join
 
     def _caller(self) -> Caller:
-        joined, run = self._joined()
-        return self._caller_as(joined.alias, run)
+        return self._caller_as(self._joined().alias)
 
-    def _caller_as(self, alias: str, run: str) -> Caller:
-        return Caller(self._client.scope, alias, run, self._owner, self._epoch, self._serial)
+    def _caller_as(self, alias: str) -> Caller:
+        return Caller(self._client.scope, alias, self.run, self._owner, self._epoch, self._serial)

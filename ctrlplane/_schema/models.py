@@ -60,7 +60,10 @@ class Host(Struct, frozen=True):
 
 
 class Contact(Struct, frozen=True):
-    """Where an agent accepts links, and the secret that a connecting peer must prove it knows."""
+    """Where an agent accepts links, and the secret that a connecting peer must prove it knows.
+
+    In a record that the server gives out, `secret` is the caller's pair key.
+    """
 
     address: str
     port: int
@@ -82,7 +85,7 @@ class AgentRecord(Struct, frozen=True):
     """What an agent publishes about itself when it joins."""
 
     alias: str
-    run: str  # the run id, which is random and differs for each start of an agent
+    run: str  # the run id, which differs for each start of an agent
     labels: dict[str, str]
     host: Host
     nics: list[Nic]

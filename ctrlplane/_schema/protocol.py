@@ -9,6 +9,7 @@ from ctrlplane._schema.limits import (
     MAX_COMMAND_NAMES,
     MAX_CONCURRENCY,
     MAX_ERROR_LENGTH,
+    MAX_SPECS,
     MAX_WAIT_SECONDS,
 )
 from ctrlplane._schema.models import (
@@ -79,6 +80,13 @@ class WatchRequest(Struct, frozen=True):
     everyone: bool = False
     # The agent accepts these commands while this watch lasts, and runs this many of each at once.
     commands: Annotated[dict[Word, Concurrency], Meta(max_length=MAX_COMMAND_NAMES)] = {}
+    # The watch covers these aliases too, though no connection is declared.
+    follow: Annotated[list[Word], Meta(max_length=MAX_SPECS)] = []
+
+
+class RecordRequest(Struct, frozen=True):
+    caller: Caller
+    alias: str
 
 
 class SearchRequest(Struct, frozen=True):

@@ -1,7 +1,7 @@
 """The presence of an agent that has no control plane."""
 
 import secrets
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 from msgspec import structs
 
@@ -20,6 +20,9 @@ class Direct:
     lease = 0.0
     trouble: str | None = None
 
+    def __init__(self) -> None:
+        self.run = secrets.token_hex(16)
+
     @property
     def client(self) -> Client:
         raise _needs_control_plane("listing agents, their regions or their announcements")
@@ -28,7 +31,7 @@ class Direct:
         return network.outward_address()
 
     def join(self, record: AgentRecord, *, replace: bool, deadline: float) -> str:
-        self.record = structs.replace(record, alias=record.alias or f"agent-{secrets.token_hex(8)}")
+        self.record = record
         return self.record.alias
 
     def publish_record(self, **fields: object) -> None:
@@ -64,6 +67,9 @@ class Direct:
         pass
 
     def follow_everyone(self) -> None:
+        pass
+
+    def follow(self, aliases: Collection[str]) -> None:
         pass
 
     def publish_regions(self, regions: Mapping[str, Region | None]) -> int:

@@ -3,7 +3,7 @@
 import logging
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from ctrlplane import Client
 from ctrlplane._schema import errors as control
@@ -20,6 +20,7 @@ from meshrdma._errors import ControlPlaneError, MeshError
 _log = logging.getLogger("meshrdma")
 
 _LEAVE_TIMEOUT = 1.0
+_REJOIN_TIMEOUT = 3.0
 _ROUTE_RETRY = 0.25
 
 
@@ -30,6 +31,7 @@ class Member(Publisher):
 
     def __init__(self, client: Client, timeout: float) -> None:
         super().__init__(client, timeout)
+        self.run = self.membership.run
         self._watcher = Watcher(self)
         self._threads: list[threading.Thread] = []
 
@@ -57,11 +59,22 @@ class Member(Publisher):
         self._threads.append(start_thread("mesh-watcher", run, self._watcher.run, on_views))
 
     def fetch_record(self, alias: str) -> AgentRecord | None:
+        rejoins = self.rejoins
         with as_mesh_errors():
-            return self.membership.lookup(alias)
+            try:
+                return self.membership.lookup(alias)
+            except control.LeaseLost:
+                # Only members get records. The watcher hears the same, and asks for a new join.
+                self._published.wait_for(
+                    lambda: self.rejoins > rejoins or self.is_stopped, _REJOIN_TIMEOUT
+                )
+                return self.membership.lookup(alias)
 
     def follow_everyone(self) -> None:
         self._watcher.follow_everyone()
+
+    def follow(self, aliases: Collection[str]) -> None:
+        self._watcher.follow(aliases)
 
     def set_commands(self, commands: dict[str, int]) -> None:
         self._watcher.set_commands(commands)

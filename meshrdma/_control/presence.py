@@ -3,7 +3,7 @@
 `member.Member` implements it with a control plane, and `direct.Direct` without one.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Protocol
 
 from ctrlplane import Client
@@ -19,6 +19,7 @@ class Presence(Protocol):
     """
 
     has_control_plane: bool
+    run: str  # the id of this run
     record: AgentRecord  # this agent's own, once it has joined
     lease: float  # the seconds for which an agent stays listed without a heartbeat
     trouble: str | None  # why the control plane is not up to date
@@ -30,7 +31,7 @@ class Presence(Protocol):
         """Return the address of this host that peers are most likely to reach."""
 
     def join(self, record: AgentRecord, *, replace: bool, deadline: float) -> str:
-        """Claim the record's alias, or any free one if that is empty. Returns the alias."""
+        """Claim the record's alias, and return it. A control plane makes one up if it is empty."""
 
     def start(
         self,
@@ -51,6 +52,9 @@ class Presence(Protocol):
 
     def follow_everyone(self) -> None:
         """Watch every agent in the scope, and not only those that this agent should link to."""
+
+    def follow(self, aliases: Collection[str]) -> None:
+        """Watch these too, in place of the last call's. The watch begins again with a snapshot."""
 
     def publish_regions(self, regions: Mapping[str, Region | None]) -> int: ...
 

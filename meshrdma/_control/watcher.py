@@ -2,10 +2,11 @@
 
 import logging
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from ctrlplane._client.membership import Watch, WatchBatch
 from ctrlplane._schema import errors as control
+from ctrlplane._schema.limits import MAX_SPECS
 from meshrdma._control.latest_runs import LatestRuns
 from meshrdma._control.publisher import Publisher, retry_delays
 
@@ -23,6 +24,7 @@ class Watcher:
         self._lock = threading.RLock()
         self._watch: Watch | None = None
         self._everyone = False
+        self._follow: Collection[str] = ()
         self._latest_runs = LatestRuns()
         self._commands: dict[str, int] = {}
 
@@ -32,6 +34,13 @@ class Watcher:
             if not self._everyone:
                 self.close_watch()
             self._everyone = True
+
+    def follow(self, aliases: Collection[str]) -> None:
+        """Watch these too, in place of the last call's. The watch begins again with a snapshot."""
+        with self._lock:
+            self._everyone |= len(aliases) > MAX_SPECS
+            self._follow = () if self._everyone else aliases
+            self.close_watch()
 
     def set_commands(self, commands: dict[str, int]) -> None:
         """Tell the control plane which commands this agent takes, and how many of each at once."""
@@ -55,7 +64,7 @@ class Watcher:
                 if publisher.is_stopped:
                     return
                 watch = self._watch = publisher.membership.watch(
-                    everyone=self._everyone, commands=self._commands
+                    everyone=self._everyone, commands=self._commands, follow=self._follow
                 )
                 rejoins = publisher.rejoins
             try:

@@ -11,13 +11,13 @@ from dataclasses import dataclass
 
 from ctrlplane._schema.models import ConnectionSpec
 from meshrdma._errors import MeshError
-from meshrdma._wireup.contacts import Card
+from meshrdma._wireup.cards import Card
 from meshrdma._wireup.protocol import PeerGone
 
 CONTACTS_REMEMBERED = 16_384
 
 # These are the forms of made-up and qualified aliases, which a chosen alias must not pass for.
-_RESERVED = re.compile(r"agent-[0-9a-f]{12,16}|.*@[0-9a-f]{16}")
+_RESERVED = re.compile(r"agent-[0-9a-f]{16}|.*@[0-9a-f]{16}")
 
 
 @dataclass(eq=False, slots=True)
@@ -59,13 +59,16 @@ class ContactBook:
 
     def __init__(self, in_use: Container[str], has_control_plane: bool) -> None:
         self._by_alias: dict[str, KnownContact] = {}  # oldest first
-        self._aliases: dict[str, str] = {}  # by run id
-        # This has the run that got each chosen alias. The program may hold the alias for ever, so
-        # nothing is removed, and once it is full, no more chosen aliases are given.
-        self._first_runs: dict[str, str] = {}
+        self._aliases: dict[str, str] = {}  # by the id of the card
+        # This has the id of the card that got each chosen alias. The program may hold the alias
+        # for ever, so nothing is removed, and once it is full, no more of them are given.
+        self._first_cards: dict[str, str] = {}
         self._in_use, self._has_control_plane = in_use, has_control_plane
         self.get, self.alias_of = self._by_alias.get, self._aliases.get
         self.aliases = self._by_alias.keys()
+
+    def aliases_of(self, run: str) -> set[str]:
+        return {alias for alias, known in self._by_alias.items() if known.card.run == run}
 
     def may_have_own_alias(self, card: Card) -> bool:
         """Return whether no other run has had the card's alias here, or is entitled to it."""
@@ -76,22 +79,22 @@ class ContactBook:
         # With a control plane, a chosen alias stands for whichever run holds it there.
         if self._has_control_plane or _RESERVED.fullmatch(card.alias):
             return False
-        if card.alias in self._first_runs:
-            return self._first_runs[card.alias] == card.run
-        return len(self._first_runs) < CONTACTS_REMEMBERED
+        if card.alias in self._first_cards:
+            return self._first_cards[card.alias] == card.id
+        return len(self._first_cards) < CONTACTS_REMEMBERED
 
     def add(self, alias: str, card: Card) -> KnownContact:
         if len(self._by_alias) >= CONTACTS_REMEMBERED and (
             oldest := next((it for it in self._by_alias if it not in self._in_use), None)
         ):
-            del self._aliases[self._by_alias.pop(oldest).card.run]
+            del self._aliases[self._by_alias.pop(oldest).card.id]
         if alias == card.alias and not card.is_alias_made_up:
-            self._first_runs[alias] = card.run
+            self._first_cards[alias] = card.id
         known = self._by_alias[alias] = KnownContact(card)
-        self._aliases[card.run] = alias
+        self._aliases[card.id] = alias
         return known
 
 
-def qualified_alias(alias: str, run: str) -> str:
+def qualified_alias(alias: str, id: str) -> str:
     """Return the alias for a run that cannot have its own. It fits the limit on names."""
-    return f"{alias[:56]}@{run[:16]}"
+    return f"{alias[:56]}@{id[:16]}"

@@ -2,7 +2,7 @@
 
 An agent without a token that reaches its control plane on loopback is usually on one machine with
 all its peers, so it starts on loopback. But the control plane may be at the far end of a tunnel.
-From other hosts the agent then accepts only members, who know the secret in its record.
+From other hosts the agent then accepts only members, who have a key from the control plane.
 """
 
 import logging

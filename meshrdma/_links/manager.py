@@ -9,7 +9,7 @@ from ctrlplane._schema.models import AgentRecord, ConnectionSpec, WatchBatch
 from meshrdma import _core
 from meshrdma._errors import MeshError, PeerUnavailable
 from meshrdma._futures.callbacks import Callbacks
-from meshrdma._links import absence, publication, wait_for_link
+from meshrdma._links import absence, publication, vetting, wait_for_link
 from meshrdma._links.context import Context
 from meshrdma._links.events import EventRouter
 from meshrdma._links.link import Found, Link
@@ -20,7 +20,7 @@ from meshrdma._links.reconciler import BURST_TIME, Reconciler
 from meshrdma._links.reconciler_table import ReconcilerTable
 from meshrdma._links.relink import Relinker
 from meshrdma._wireup.auth import Handshake
-from meshrdma._wireup.contacts import Card
+from meshrdma._wireup.cards import Card
 
 _LOOKUP_TRIES = 4
 
@@ -42,6 +42,7 @@ class LinkManager:
         self.reconcilers, self.reports = self._table.by_alias, self._table.reports
         self.failures = self._table.failures
         self.link_for_use, self.contacts = self._table.link_for_use, self._table.contacts
+        self._follower = vetting.Follower(context, self.reconcilers)
         self.relinker = Relinker(context, self._table)
         self.events = EventRouter(context, self._table, self._links, self.relinker)
         self.peer_events = PeerEvents(callbacks, self._linked_run, self._present_run)
@@ -57,11 +58,11 @@ class LinkManager:
             return
         if batch.snapshot:
             for alias in self.reconcilers.keys() - {view.alias for view in batch.views}:
-                self.reconcilers[alias].set_topology_spec(None)
-                self.reconcilers[alias].observe(self.reconcilers[alias].record, None)
+                self.reconcilers[alias].note_unwatched()
         for view in batch.views:
             if view.spec or view.from_topology or view.alias in self.reconcilers:
                 reconciler = self._table.get_or_create(view.alias)
+                reconciler.is_in_watch = True
                 reconciler.set_topology_spec(view.from_topology)
                 reconciler.observe(view.record, view.spec)
         self.peer_events.observe(batch)
@@ -105,7 +106,7 @@ class LinkManager:
 
     def declared_alias(self, card: Card, spec: ConnectionSpec) -> str | None:
         """Return the alias of a contact for which `declare_contact` has nothing to do."""
-        alias = self.contacts.alias_of(card.run)
+        alias = self.contacts.alias_of(card.id)
         if alias is None or (reconciler := self.reconcilers.get(alias)) is None:
             return None
         is_kept_up = reconciler.active_contact and not reconciler.has_lasting_error
@@ -236,18 +237,22 @@ class LinkManager:
 
     def reconciler_changed(self, reconciler: Reconciler) -> None:
         self.peer_events.check(reconciler.alias)
+        self._follower.check(reconciler)
         self._table.update_report(reconciler)
         if (link := reconciler.healthy_link) and link.peer.core.has_parked:
             self.relinker.for_parked(reconciler.alias)
         self._table.forget_if_unused(reconciler)
 
-    def _admit(self, handshake: Handshake) -> None:
+    async def _admit(self, handshake: Handshake) -> None:
         if handshake.request.asks_to_publish:
             self._context.event_loop.spawn(publication.answer(self._context, handshake))
             return
         with self._table.using(self._table.alias_of_dialler(handshake)) as reconciler:
             if handshake.card is not None:
                 reconciler.meet(handshake.card)
+            elif reconciler.alias == handshake.alias:  # Any other alias names the run itself.
+                await vetting.check_dialler(reconciler, handshake)
+                self._table.check_open()
             reconciler.admit(handshake)
 
     def _present_run(self, alias: str) -> str | None:

@@ -21,7 +21,8 @@ from meshrdma._links.peer import Peer
 from meshrdma._links.refusals import Refusals
 from meshrdma._wireup import auth
 from meshrdma._wireup.auth import Handshake
-from meshrdma._wireup.contacts import Card, Record
+from meshrdma._wireup.cards import Card
+from meshrdma._wireup.contacts import Record
 from meshrdma._wireup.protocol import LinkRequest, PeerGone
 
 _log = logging.getLogger("meshrdma")
@@ -77,12 +78,15 @@ class Reconciler:
         self.changed = asyncio.Event()  # The event is replaced each time that it is set.
         self.refreshing = asyncio.Lock()  # `wait_for_link.refresh` uses this and the two counts.
         self.refreshes_begun = self.refreshes_ended = 0
+        self.is_in_watch = False  # The watch has sent a view of the alias.
+        self.observations = 0  # how often the control plane has said who has the alias
         self.context = context
         self._observer, self._book, self._refusals = observer, book, refusals
         self._lifts_up_to = 0  # The latest connect_to overrides the refusals up to this count.
         self._started: Link | None = None  # the current link, even before it is attached
         self._started_at = 0.0
         self._attempt: asyncio.Task[None] | None = None
+        self._attempt_run = ""  # the run at the attempt's other end
         self._is_handshaking = False  # The attempt is a dial whose socket has connected.
         self._is_dialling = False
         self._is_outdated = False  # The attempt began before the latest caller came.
@@ -118,6 +122,11 @@ class Reconciler:
         if (record := self.record) is not None:
             return record.run
         return self.disconnected_run or (self.peer.run_id if self.peer else None)
+
+    @property
+    def is_watched(self) -> bool:
+        """Whether a declared connection or the topology makes the watch keep `record` current."""
+        return self.contact is None and self.has_any_spec
 
     @property
     def is_refused(self) -> bool:
@@ -159,10 +168,31 @@ class Reconciler:
 
     def observe(self, record: Record | None, their_spec: ConnectionSpec | None) -> None:
         """Take in what the control plane says. A link survives if the record merely expires."""
+        self.observations += 1
+        if self.contact is not None:
+            self._step()
+            return
+        if record is not None:
+            self._end_other_runs(record.run)
+        self._aim_at(record, their_spec)
+
+    def note_unwatched(self) -> None:
+        """Take in a snapshot that does not cover the alias, and so says nothing of its record."""
+        self.is_in_watch = False
+        self.set_topology_spec(None)
         if self.contact is None:
-            self._aim_at(record, their_spec)
+            self._aim_at(self.record, None)
         else:
             self._step()
+
+    def lists_other_run(self, run: str) -> bool:
+        return self.record is not None and self.record.run != run
+
+    def _end_other_runs(self, run: str) -> None:
+        if self._attempt_run != run:
+            self._abandon_attempt()
+        if self._started is not None and self._started.peer.run_id != run:
+            self._drop_link("another run has taken its alias", "it sees a newer run of you")
 
     def meet(self, card: Card) -> None:
         """Start or resume going by the contact. The table has chosen this alias for its run."""
@@ -170,6 +200,7 @@ class Reconciler:
             self.contact = self._book.add(self.alias, card)
             self._set_spec(self.spec)
         self.contact.is_active = True
+        self._end_other_runs(card.run)
         self._aim_at(card, self.their_spec)
         if self.spec is None and self.contact.spec is not None:
             self.declare(self.contact.spec, implied=True)
@@ -201,10 +232,6 @@ class Reconciler:
         if record is not None and (self.record is None or self.record.run != record.run):
             self._refusals.lift(record.run, self._lifts_up_to)
             self._forget_failures()
-            if self._is_dialling and self.record is not None:
-                self._abandon_attempt()
-            if self._started is not None and self._started.peer.run_id != record.run:
-                self._drop_link("another run has taken its alias", "it sees a newer run of you")
         if their_spec != self.their_spec:
             self._forget_failures()
         self.record, self.their_spec = record, their_spec
@@ -286,7 +313,8 @@ class Reconciler:
         self._abandon_attempt()
         # The old link's lanes must have stopped before the new link carries a byte.
         self._drop_link("it opened a new link", "it has a newer link with you")
-        self._begin(admission.accept(handshake, self._accept), cleanup=handshake.channel.close)
+        accepting = admission.accept(handshake, self._accept)
+        self._begin(handshake.run, accepting, cleanup=handshake.channel.close)
 
     def wake_waiters(self) -> None:
         """Wake whoever is waiting on `changed`."""
@@ -314,7 +342,8 @@ class Reconciler:
                 self._timer = self.context.event_loop.loop.call_later(delay, self._step)
             else:
                 self._is_dialling = True
-                self._begin(admission.dial(functools.partial(self._dial, self.record)))
+                dial = functools.partial(self._dial, self.record)
+                self._begin(self.record.run, admission.dial(dial))
         self.wake_waiters()
         self._observer.reconciler_changed(self)
 
@@ -365,7 +394,7 @@ class Reconciler:
         self._dial_at = time.monotonic() + delay
 
     def _begin(
-        self, work: Coroutine[Any, Any, None], cleanup: Callable[[], None] = lambda: None
+        self, run: str, work: Coroutine[Any, Any, None], cleanup: Callable[[], None] = lambda: None
     ) -> None:
         """Run `work` as the current attempt, and back off if it ends without a link."""
 
@@ -383,7 +412,7 @@ class Reconciler:
                         self._back_off()
                 self._step()
 
-        self._is_outdated = False
+        self._is_outdated, self._attempt_run = False, run
         self._attempt = self.context.event_loop.spawn(self._noting_failure(work))
         self._attempt.add_done_callback(conclude)
 
@@ -417,9 +446,10 @@ class Reconciler:
         self.link = self._started = None
 
     def _request(self) -> LinkRequest:
-        return dialling.make_request(
+        request = dialling.make_request(
             self.context, self.own_spec or ConnectionSpec(), dial_count=self._dial_count
         )
+        return structs.replace(request, is_in_watch=self.is_in_watch)
 
     async def _dial(self, record: Record) -> None:
         self._dial_count += 1

@@ -16,7 +16,7 @@ from meshrdma._links.link import Link
 from meshrdma._links.reconciler import Observer, Reconciler
 from meshrdma._links.refusals import Refusals
 from meshrdma._wireup.auth import Handshake
-from meshrdma._wireup.contacts import Card
+from meshrdma._wireup.cards import Card
 
 T = TypeVar("T")
 
@@ -45,9 +45,12 @@ class ReconcilerTable:
         self._users: collections.Counter[str] = collections.Counter()
         self._context, self._observer = context, observer
 
-    def get_or_create(self, alias: str) -> Reconciler:
+    def check_open(self) -> None:
         if self.closed_by is not None:
             raise type(self.closed_by)(str(self.closed_by))
+
+    def get_or_create(self, alias: str) -> Reconciler:
+        self.check_open()
         if alias not in self.by_alias:
             reconciler = self.by_alias[alias] = Reconciler(
                 self._context, alias, self._observer, self.contacts, self.refusals
@@ -62,14 +65,14 @@ class ReconcilerTable:
         A link by contact and a link through the control plane never share an alias. The two ends
         thus agree on which link a new one replaces, even where two runs have both.
         """
-        if (alias := self.contacts.alias_of(card.run)) is not None:
+        if (alias := self.contacts.alias_of(card.id)) is not None:
             return alias
         holder = self.by_alias.get(card.alias)
         is_taken = card.alias == self._context.identity.alias or (
             holder is not None and (holder.run is not None or holder.is_attempting)
         )
         if is_taken or not self.contacts.may_have_own_alias(card):
-            return qualified_alias(card.alias, card.run)
+            return qualified_alias(card.alias, card.id)
         return card.alias
 
     def alias_of_dialler(self, handshake: Handshake) -> str:
@@ -82,7 +85,7 @@ class ReconcilerTable:
 
     def aliases_of(self, run: str) -> set[str]:
         aliases = {alias for alias, reconciler in self.by_alias.items() if reconciler.run == run}
-        return aliases | {alias} if (alias := self.contacts.alias_of(run)) else aliases
+        return aliases | self.contacts.aliases_of(run)
 
     @contextlib.contextmanager
     def using(self, alias: str) -> Iterator[Reconciler]:

@@ -14,6 +14,8 @@ from meshrdma._wireup.protocol import PeerGone
 
 _log = logging.getLogger("meshrdma")
 
+_FETCH_TRIES = 3
+
 
 async def link_for_use(reconciler: Reconciler) -> Link:
     """Return a link for a transfer or a lookup, and declare the connection if nobody has.
@@ -107,16 +109,26 @@ async def refresh(reconciler: Reconciler) -> None:
 
 
 async def _fetch_record(reconciler: Reconciler) -> None:
-    context, before = reconciler.context, reconciler.record
-    try:
-        record = await context.event_loop.offload(
-            lambda: context.presence.fetch_record(reconciler.alias)
-        )
-    except MeshError as error:
-        _log.debug("going by the last known record of %r: %s", reconciler.alias, error)
-        return
-    if record is not None or reconciler.record is before:
-        reconciler.observe(record, reconciler.their_spec)
+    context = reconciler.context
+    for _ in range(_FETCH_TRIES):
+        before = reconciler.record
+        try:
+            record = await context.event_loop.offload(
+                lambda: context.presence.fetch_record(reconciler.alias)
+            )
+        except MeshError as error:
+            _log.debug("going by the last known record of %r: %s", reconciler.alias, error)
+            return
+        if record is None and reconciler.record is not before:
+            return
+        # If the watch has named another run meanwhile, either answer may be the later one.
+        if (
+            record is None
+            or reconciler.record is before
+            or not reconciler.lists_other_run(record.run)
+        ):
+            reconciler.observe(record, reconciler.their_spec)
+            return
 
 
 async def _await_link(

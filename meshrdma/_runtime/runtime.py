@@ -39,7 +39,8 @@ from meshrdma._runtime.listening import listen
 from meshrdma._transports.base import TransportContext
 from meshrdma._transports.selection import Transports
 from meshrdma._wireup.auth import Identity
-from meshrdma._wireup.contacts import SECRET_BYTES, Card, Contacts
+from meshrdma._wireup.cards import Signer
+from meshrdma._wireup.contacts import SECRET_BYTES, Contacts
 
 T = TypeVar("T")
 
@@ -231,20 +232,23 @@ class Runtime:
         )
 
         contact = Contact(address, port, secrets.token_hex(32), network.loopback_id(), others)
-        host, run = Host(address, socket.gethostname()), secrets.token_hex(16)
+        host, run = Host(address, socket.gethostname()), self.presence.run
         nics, usable = self.nics(), self.transports.usable()
         if "local" in usable:
             listener.listen_on_same_host(run)
+        # A contact is not confidential, so it has a secret of its own and not the record's.
+        place, signer = Contact(address, port, secrets.token_hex(SECRET_BYTES)), None
+        if not (alias or self.presence.has_control_plane):
+            signer = Signer("", run, place)
+            alias = signer.card.alias
         record = AgentRecord(
             alias, run, settings.labels, host, nics, usable, contact, capabilities()
         )
         self.transfer_stats, self.retentions = TransferStats(), Retentions()
         self.alias = self.presence.join(record, replace=replace, deadline=deadline)
         undo.callback(self.presence.leave)
-        # A contact is not confidential, so it has a secret of its own and not the record's.
-        place = Contact(address, port, secrets.token_hex(SECRET_BYTES))
-        card = Card(self.alias, run, not alias, place)
-        self.contacts = Contacts(settings, card, listening.is_exposed)
+        signer = signer or Signer(self.alias, run, place)
+        self.contacts = Contacts(settings, signer, listening.is_exposed)
         context = Context(
             settings=settings,
             identity=Identity(

@@ -1,8 +1,9 @@
 """Authenticates a control socket by challenge and response, and starts TLS on it if it needs that.
 
-The key combines the scope's link key, which comes from the token, with a secret of the acceptor's
-run, which the control plane gives only to the agents that it admits. So an outsider is refused even
-where there is no token. A dial by contact has another key, which `contacts` derives.
+The key combines the scope's link key, which comes from the token, with a pair key, which the
+control plane gives only to the run that the Hello names. So an outsider is refused even where there
+is no token, and neither end can be another member. A dial by contact has another key, which
+`contacts` derives. Whoever has the contact has that key, so both ends sign the handshake too.
 """
 
 import hmac
@@ -11,10 +12,12 @@ from dataclasses import dataclass, field
 
 import msgspec
 
+from ctrlplane._schema.pair_keys import dialler_name, pair_key
 from meshrdma._errors import AuthError, TransportUnavailable
 from meshrdma._wireup import encryption
+from meshrdma._wireup.cards import Card
 from meshrdma._wireup.channel import SetupSocket
-from meshrdma._wireup.contacts import Card, Contacts, Record
+from meshrdma._wireup.contacts import Contacts, Record
 from meshrdma._wireup.protocol import (
     Challenge,
     Failure,
@@ -30,7 +33,7 @@ _NONCE_BYTES = 16
 
 @dataclass(frozen=True)
 class Identity:
-    """This agent, as it presents itself in a handshake. `run` is its random run id."""
+    """This agent, as it presents itself in a handshake. `run` is its run id."""
 
     scope: str
     alias: str
@@ -87,11 +90,16 @@ async def authenticate_as_dialler(
             f"peer {record.alias!r} has another token than this agent, or the handshake was "
             "altered on the way; give both the same token= or MESHRDMA_TOKEN"
         )
+    signature = b""
+    if isinstance(record, Card):
+        if not record.has_signed(_sign(key, "acceptor's card"), challenge.signature):
+            raise AuthError(f"what answers for peer {record.alias!r} did not make that contact")
+        signature = me.contacts.signer.sign(_sign(key, f"dialler's card for {record.id}"))
     if challenge.encrypts:
         await _start_tls(channel, key, is_dialler=True)
     elif encryption.is_needed(me.encrypt, False, stays_on_host=loopback is not None):
         raise AuthError(f"peer {record.alias!r} will not encrypt, and this agent requires that")
-    await channel.send(Proof(_sign(key, "dialler"), request, contact))
+    await channel.send(Proof(_sign(key, "dialler"), request, contact, signature))
     welcome = await channel.receive(Welcome | Failure)
     if isinstance(welcome, Failure):
         raise welcome.error()
@@ -111,16 +119,18 @@ async def authenticate_as_acceptor(channel: SetupSocket, me: Identity, hello: He
     if hello.by_contact:
         membership = me.contacts.key_to_accept(channel)
     else:
-        membership = _member_key(me.link_key, me.secret)
+        dialler = dialler_name(hello.scope, hello.alias, hello.run)
+        membership = _member_key(me.link_key, pair_key(me.secret, dialler))
     encrypts = _decide_to_encrypt(channel, me, hello)
     key = _handshake_key(membership, hello, nonce, encrypts)
-    await channel.send(Challenge(nonce, _sign(key, "acceptor"), encrypts))
+    signature = me.contacts.signer.sign(_sign(key, "acceptor's card")) if hello.by_contact else b""
+    await channel.send(Challenge(nonce, _sign(key, "acceptor"), encrypts, signature))
     if encrypts:
         await _start_tls(channel, key, is_dialler=False)
     proof = await channel.receive(Proof)
     if not hmac.compare_digest(proof.proof, _sign(key, "dialler")):
         raise AuthError("the proof of membership is wrong; check the token")
-    card = _card_of_dialler(me, hello, proof) if hello.by_contact else None
+    card = _card_of_dialler(me, hello, proof, key) if hello.by_contact else None
     return Handshake(channel, False, hello.alias, hello.run, proof.request, key, encrypts, card)
 
 
@@ -142,12 +152,13 @@ async def _start_tls(channel: SetupSocket, key: bytes, *, is_dialler: bool) -> N
         await channel.finish_tls()
 
 
-def _card_of_dialler(me: Identity, hello: Hello, proof: Proof) -> Card:
+def _card_of_dialler(me: Identity, hello: Hello, proof: Proof, key: bytes) -> Card:
     try:
         card = me.contacts.check(proof.contact)
     except (ValueError, AuthError) as error:
         raise AuthError(f"it refuses the dialler's own contact: {error}") from None
-    if card.run != hello.run:
+    signed = _sign(key, f"dialler's card for {me.contacts.signer.card.id}")
+    if card.run != hello.run or not card.has_signed(signed, proof.signature):
         raise AuthError("the dialler gave the contact of another run as its own")
     return card
 

@@ -19,6 +19,7 @@ from ctrlplane._schema.tokens import link_key
 from meshrdma._base.network import is_loopback
 from meshrdma._base.settings import Settings
 from meshrdma._errors import AuthError
+from meshrdma._wireup.cards import KEY_BYTES, Card, Signer
 from meshrdma._wireup.channel import SetupSocket
 
 PREFIX = "mesh~"
@@ -29,26 +30,17 @@ SECRET_BYTES = 16
 _Random = Annotated[bytes, Meta(min_length=16, max_length=16)]
 
 
-class Card(Struct, frozen=True):
-    """What a contact says about one run of an agent. `contact` is as in the control plane."""
-
-    alias: str
-    run: str
-    is_alias_made_up: bool  # The alias is random, and the program did not choose it.
-    contact: Contact
-
-
 Record = AgentRecord | Card  # Either is enough to dial a run.
 
 
 class _Fields(Struct, array_like=True, forbid_unknown_fields=True):
     scope: str
-    alias: str
+    alias: str  # It is empty if it is made up.
     run: _Random
-    is_alias_made_up: bool
     address: str
     port: Annotated[int, Meta(ge=1, le=65535)]
     secret: _Random
+    public_key: Annotated[bytes, Meta(min_length=KEY_BYTES, max_length=KEY_BYTES)]
 
 
 _decoder = msgspec.msgpack.Decoder(_Fields)
@@ -60,18 +52,19 @@ class Contacts:
     `is_exposed` says that other hosts can reach the agent's port.
     """
 
-    def __init__(self, settings: Settings, card: Card, is_exposed: bool) -> None:
-        self._scope, self._card = settings.scope, card
+    def __init__(self, settings: Settings, signer: Signer, is_exposed: bool) -> None:
+        self._scope, self.signer = settings.scope, signer
         self._key = link_key(settings.token, settings.scope)
         self._is_loopback_only = settings.token is None and not settings.insecure
         self._is_exposed = is_exposed
 
     @property
     def own(self) -> str:
-        card, place = self._card, self._card.contact
+        card = self.signer.card
+        alias, place = "" if card.is_alias_made_up else card.alias, card.contact
         run, secret = bytes.fromhex(card.run), bytes.fromhex(place.secret)
         fields = _Fields(
-            self._scope, card.alias, run, card.is_alias_made_up, place.address, place.port, secret
+            self._scope, alias, run, place.address, place.port, secret, card.public_key
         )
         signed = PREFIX + _encode(msgspec.msgpack.encode(fields))
         return f"{signed}.{_signature(self._key, signed)}"
@@ -86,15 +79,16 @@ class Contacts:
                 self._check_scope(_decode(body))  # Each scope has a key of its own.
             raise AuthError(self._why_not_signed(signed, signature))
         self._check_scope(fields := _decode(body))
+        place = Contact(fields.address, fields.port, fields.secret.hex())
+        card = Card.of(fields.alias, fields.run.hex(), place, fields.public_key)
         if self._is_loopback_only and not is_loopback(fields.address):
             raise AuthError(
-                f"the contact of {fields.alias!r} leads to {fields.address}, but an agent without "
+                f"the contact of {card.alias!r} leads to {fields.address}, but an agent without "
                 "a token dials only loopback; set token= or MESHRDMA_TOKEN, or pass insecure=True"
             )
-        if (run := fields.run.hex()) == self._card.run:
+        if card.run == self.signer.card.run:
             raise ValueError("that is this agent's own contact; a peer is another agent")
-        place = Contact(fields.address, fields.port, fields.secret.hex())
-        return Card(fields.alias, run, fields.is_alias_made_up, place)
+        return card
 
     def key_to_dial(self, card: Card) -> bytes:
         """Return the key that a dialler must prove it has. It takes the token and the contact."""
@@ -107,7 +101,7 @@ class Contacts:
                 "it listens beyond loopback without a token, so it accepts no link by its contact; "
                 "give it a token, or insecure=True"
             )
-        return self.key_to_dial(self._card)
+        return self.key_to_dial(self.signer.card)
 
     def _check_scope(self, fields: _Fields) -> None:
         if fields.scope != self._scope:
@@ -137,7 +131,8 @@ def _decode(body: str) -> _Fields:
     """Check every field, because anyone can sign a contact for an agent that has no token."""
     try:
         fields = _decoder.decode(base64.urlsafe_b64decode(body + "=" * (-len(body) % 4)))
-        check_name("its alias", fields.alias)
+        if fields.alias:
+            check_name("its alias", fields.alias)
         check_name("its address", fields.address).encode("idna")
     except (ValueError, msgspec.DecodeError) as error:
         raise _malformed(str(error)) from None

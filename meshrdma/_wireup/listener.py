@@ -10,7 +10,7 @@ import errno
 import logging
 import os
 import socket
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 
 from meshrdma._base import file_limit, fork_safety, network
 from meshrdma._base.event_loop import EventLoop
@@ -63,7 +63,7 @@ class Listener:
         self._start_accepting(self._event_loop, sock)
 
     def serve(
-        self, event_loop: EventLoop, me: Identity, admit: Callable[[Handshake], None]
+        self, event_loop: EventLoop, me: Identity, admit: Callable[[Handshake], Awaitable[None]]
     ) -> None:
         """Start accepting, and call `admit` with each handshake that succeeds.
 
@@ -162,7 +162,7 @@ class Listener:
                     set_no_delay(channel.socket)
                 hello = await channel.receive(Hello | LaneHello)
                 if isinstance(hello, Hello):
-                    self._admit(await auth.authenticate_as_acceptor(channel, self._me, hello))
+                    await self._admit(await auth.authenticate_as_acceptor(channel, self._me, hello))
                 elif (arrival := self._expected.get(hello.lane_token)) and not arrival.done():
                     arrival.set_result(channel)
                 else:

@@ -72,6 +72,7 @@ class Challenge(Struct, tag=True):
     nonce: bytes
     proof: bytes
     encrypts: bool  # whether the link's TCP sockets use TLS
+    signature: bytes = b""  # An acceptor by contact proves that the contact is its own.
 
 
 class LinkRequest(Struct):
@@ -88,12 +89,15 @@ class LinkRequest(Struct):
     current_transport: str | None = None
     # The dialler wants no link, and only asks what `Publish` does. The Welcome is the answer.
     asks_to_publish: bool = False
+    # The sender's watch covers the receiver, so the receiver's watch is about to show the sender.
+    is_in_watch: bool = False
 
 
 class Proof(Struct, tag=True):
     proof: bytes
     request: LinkRequest
     contact: str = ""  # A dialler by contact gives its own, so that the acceptor can dial it too.
+    signature: bytes = b""  # It proves that `contact` is its own.
 
 
 class Welcome(Struct, tag=True):

@@ -7,6 +7,7 @@ import struct
 import msgspec
 
 from ctrlplane._schema.models import ConnectionSpec
+from ctrlplane._schema.pair_keys import dialler_name, pair_key
 from meshrdma._wireup import auth
 from meshrdma._wireup.protocol import (
     MAGIC,
@@ -61,17 +62,20 @@ def refusal(sock):
 
 
 class PlainClient(contextlib.ExitStack):
-    def __init__(self, agent, scope):
+    """It derives its key from the agent's secret, unless it is given one."""
+
+    def __init__(self, agent, scope, alias="plain-client", run="0" * 32, key=None):
         super().__init__()
         self.record = record_of(agent)
         self.hello = Hello(
             scope,
-            "plain-client",
-            "0" * 32,
+            alias,
+            run,
             self.record.run,
             bytes(16),
             loopback=self.record.contact.loopback,
         )
+        self.key = key or pair_key(self.record.contact.secret, dialler_name(scope, alias, run))
         params = {"tcp": msgspec.Raw(msgspec.msgpack.encode(1))}
         self.request = LinkRequest(1, 30.0, "lo", ConnectionSpec(), params, {})
 
@@ -87,7 +91,7 @@ class PlainClient(contextlib.ExitStack):
         return sock, receive(sock, Challenge)
 
     def sign(self, challenge, purpose, secret=None):
-        secret = self.record.contact.secret if secret is None else secret
+        secret = secret or self.key
         key = auth._handshake_key(
             auth._member_key(b"", secret), self.hello, challenge.nonce, challenge.encrypts
         )

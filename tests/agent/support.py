@@ -22,7 +22,7 @@ def closed_port():
 
 
 def record_of(agent):
-    """Return the control plane's record of `agent`, including its port and secret."""
+    """Return the record that `agent` gives the control plane, including its port and secret."""
     return Hooks(agent).record()
 
 

@@ -71,9 +71,10 @@ def test_the_alias_of_a_forgotten_contact_is_not_given_again(direct, monkeypatch
         assert agent.connect_to(direct.agent(each.alias).contact).peer_alias != old
 
 
-def test_a_made_up_alias_stays_plain_on_any_agent(direct, members):
-    for agent in (members.agent("a"), made_up(members), direct.agent("a")):
-        for other in (made_up(direct), made_up(members)):
+def test_a_made_up_alias_stays_plain_unless_both_agents_are_members(direct, members):
+    for mesh, alias in ((members, "a"), (members, None), (direct, "a")):
+        agent = mesh.agent(alias)
+        for other in map(made_up, [direct, members] if mesh is direct else [direct]):
             assert agent.connect_to(other.contact).peer_alias == other.alias
             agent.notify(other.alias, b"").wait(DEADLINE)
             other.notify(other.next_notification().wait(DEADLINE).peer, b"").wait(DEADLINE)

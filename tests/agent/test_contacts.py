@@ -50,7 +50,7 @@ def test_an_altered_contact_is_refused_before_anything_is_dialled(mesh):
     agent, contact = mesh.agent(**GUARDED), mesh.agent(**GUARDED).contact
     with socket.create_server(("127.0.0.1", 0)) as server:
         changes = {"port": server.getsockname()[1], "address": "127.0.0.2", "alias": "other"}
-        changes |= {"run": bytes(16), "is_alias_made_up": False, "secret": bytes(16)}
+        changes |= {"run": bytes(16), "public_key": bytes(32), "secret": bytes(16)}
         for field, value in changes.items():
             with pytest.raises(AuthError, match="altered"):
                 agent.connect_to(altered(contact, **{field: value}))
@@ -86,7 +86,7 @@ def test_a_malformed_contact_is_a_value_error(mesh):
         {"alias": "\n"},
         {"address": "a..b"},
         {"run": b"1"},
-        {"is_alias_made_up": 1},
+        {"public_key": b"1"},
     ]
     for text in wrong + [altered(contact, sign=True, **change) for change in changes]:
         with pytest.raises(ValueError, match=r"contact|peer"):

@@ -2,7 +2,6 @@
 
 import queue
 import re
-import secrets
 import select
 import subprocess
 import sys
@@ -23,6 +22,7 @@ from ctrlplane._schema.models import (
     Port,
     Region,
 )
+from ctrlplane._schema.pair_keys import run_of
 
 ROOT = Path(__file__).parents[2]
 COMMAND = [sys.executable, "-m", "ctrlplane"]
@@ -30,10 +30,15 @@ TIMEOUT = 15.0
 CONTACT_SECRET = "the-contact-secret"
 
 
+def owner_of(alias):
+    """The owner secret for `record(alias)`. A Membership has its own secret and run."""
+    return f"the owner secret of {alias}"
+
+
 def record(alias, **labels):
     return AgentRecord(
         alias=alias,
-        run=secrets.token_hex(8),
+        run=run_of(owner_of(alias)),
         labels=labels,
         host=Host("127.0.0.1", "testhost"),
         nics=[Nic("lo", "tcp", "AVAILABLE", [Port(1, "Loopback", "ACTIVE")])],

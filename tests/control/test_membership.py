@@ -2,9 +2,11 @@
 
 import os
 import time
+from unittest.mock import ANY
 
 import psutil
 import pytest
+from msgspec import structs
 
 from ctrlplane._client.membership import Membership
 from ctrlplane._schema.errors import AliasTaken, LeaseLost, Rejected, Replaced, Unreachable
@@ -29,7 +31,7 @@ def test_joining_again_replaces_what_was_published(client, member, follow):
     joined = member.join(mine, Changes(regions("old").regions, {"b": ConnectionSpec()}))
     assert (joined.alias, joined.lease) == ("a", 60)
     assert member.join(mine, regions("new")).alias == "a"
-    assert member.lookup("a") == mine
+    assert member.lookup("a") == structs.replace(mine, run=member.run, contact=ANY)
     assert member.lookup("b") is None
     assert names(client, "a") == ["new"]
     assert follow(member).snapshot == {}
@@ -79,9 +81,10 @@ def test_a_replaced_agent_can_touch_nothing(client, join):
 
 
 def test_knowing_the_run_is_not_owning_it(client, join, member):
-    join("a", regions("r"))
-    with pytest.raises(AliasTaken):
-        member.join(member.lookup("a"), Changes())
+    member.run = join("a", regions("r")).run
+    for alias in ("a", "b"):
+        with pytest.raises(Rejected, match="owner secret"):
+            member.join(record(alias), Changes(), replace=True)
     assert names(client, "a") == ["r"]
 
 

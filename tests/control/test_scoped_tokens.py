@@ -22,7 +22,7 @@ from ctrlplane._server.http.routing import Routes
 from ctrlplane._server.services import jobs
 from tests.support.waiting import eventually
 
-from .support import CONTACT_SECRET, TIMEOUT, record
+from .support import CONTACT_SECRET, TIMEOUT, owner_of, record
 
 ADMIN = "the-administrator"
 OURS = ctrlplane.scoped_token("ours", token=ADMIN)
@@ -59,7 +59,7 @@ def call(http, route, token, scope):
     """Send a well-formed request about a scope, or about none. Its caller has not joined."""
     mine = record("new")
     values = {
-        **{"caller": wire.Caller(scope, "new", mine.run, "o" * 16), "record": mine},
+        **{"caller": wire.Caller(scope, "new", mine.run, owner_of("new")), "record": mine},
         **{"alias": "a", "prefix": "t", "topic": "t", "id": "j", "command": "c", "claim": "c"},
         **{"changes": {}, "order": "drain", "topology": {"links": []}},
         **{"upload": secrets.token_hex(16), "number": 1, "content": b"{"},
@@ -75,7 +75,7 @@ def call(http, route, token, scope):
 
 def enter(http, scope, mine, changes=None):
     """Join an agent, and return a function that sends its report."""
-    caller = wire.Caller(scope, mine.alias, mine.run, secrets.token_hex(16))
+    caller = wire.Caller(scope, mine.alias, mine.run, owner_of(mine.alias))
     request = wire.JoinRequest(caller, mine, changes or Changes())
     post(http, "/v1/join", ADMIN, request).raise_for_status()
     return lambda **report: post(

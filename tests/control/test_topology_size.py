@@ -13,7 +13,7 @@ from ctrlplane._server.services.services import Services
 from ctrlplane._server.settings import Settings
 from ctrlplane._server.store import open_store
 
-from .support import TIMEOUT, record
+from .support import TIMEOUT, owner_of, record
 
 _MESH, _RING, _NONE = Topology([Rule("full-mesh")]), Topology([Rule("ring")]), Topology([])
 
@@ -27,7 +27,7 @@ class Fleet:
 
     async def join(self, alias, *, watch=True):
         agent = record(alias)
-        caller = Caller("s", alias, agent.run, "owner" * 4)
+        caller = Caller("s", alias, agent.run, owner_of(alias))
         await self.services.registry.join(JoinRequest(caller, agent))
         if watch:
             self.tasks.append(asyncio.create_task(self._watch(caller)))

@@ -8,7 +8,7 @@ from ctrlplane._schema.protocol import Caller, JoinRequest
 from ctrlplane._server.http.routes import ROUTES
 from ctrlplane._server.http.unknown_fields import FieldCheck
 
-from .support import post, record, regions
+from .support import owner_of, post, record, regions
 
 
 @pytest.fixture
@@ -66,7 +66,7 @@ def test_the_nearest_name_is_given_and_nothing_is_done(http, client):
 )
 def test_an_unknown_field_is_found_at_any_depth(server, path, name, message):
     it = record("a")
-    request = JoinRequest(Caller("default", "a", it.run, "o" * 16), it, regions("r"))
+    request = JoinRequest(Caller("default", "a", it.run, owner_of("a")), it, regions("r"))
     inner = body = msgspec.to_builtins(request)
     for step in path:
         inner = inner[step]

@@ -20,7 +20,7 @@ from ctrlplane._server.services.registry import Registry
 from ctrlplane._server.store import MEMORY_URL, open_store
 from tests.support.waiting import eventually
 
-from .support import TIMEOUT, Follower, record, regions, specs
+from .support import TIMEOUT, Follower, owner_of, record, regions, specs
 
 
 def test_the_snapshot_covers_declared_connections_in_both_directions(join, follow):
@@ -159,7 +159,7 @@ def test_an_unread_watch_coalesces_and_is_ended_when_too_far_behind(monkeypatch)
 
         async def join(alias, **labels):
             mine = record(alias, **labels)
-            caller = Caller("s", alias, mine.run, "owner" * 4)
+            caller = Caller("s", alias, mine.run, owner_of(alias))
             await registry.join(JoinRequest(caller, mine, replace=True))
             return caller
 

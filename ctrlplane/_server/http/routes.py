@@ -1,7 +1,7 @@
 """The HTTP routes. /openapi.json is generated from their types and docstrings.
 
 A read first syncs the store, so that it sees what another replica has acknowledged.
-A route that gives out contact secrets, announcements or the results of jobs needs WRITE even if it
+A route that gives out pair keys, announcements or the results of jobs needs WRITE even if it
 only reads, since those let a caller link or hold a program's own data.
 """
 
@@ -127,11 +127,17 @@ async def resource(services: Services, scope: str, alias: str) -> wire.FoundReso
 
 
 @ROUTES.add("GET", "/v1/record", Need.WRITE)
-async def record(services: Services, scope: str, alias: str) -> wire.FoundRecord:
-    """An agent's record, including the address and the secret needed to connect to it."""
+async def public_record(services: Services, scope: str, alias: str) -> wire.FoundRecord:
+    """An agent's record, including its address. The secret is empty."""
     await services.store.sync()
     member = services.cache.member(AgentKey(scope, alias))
-    return wire.FoundRecord(None if member is None else member.record)
+    return wire.FoundRecord(None if member is None else member.record_with(secret=""))
+
+
+@ROUTES.add("POST", "/v1/record", Need.WRITE)
+async def record(services: Services, body: wire.RecordRequest) -> wire.FoundRecord:
+    """An agent's record, with its address and the key with which the caller alone can dial it."""
+    return wire.FoundRecord(await services.registry.record_for(body.caller, body.alias))
 
 
 @ROUTES.add("POST", "/v1/join", Need.WRITE)
@@ -175,7 +181,7 @@ async def watch(
 ) -> web.StreamResponse:
     """A WatchLine on each line: a snapshot, then changes. `{}` is a keep-alive."""
     everyone = body.everyone
-    async with services.registry.watch(body.caller, everyone) as (watcher, term):
+    async with services.registry.watch(body.caller, everyone, body.follow) as (watcher, term):
         with services.dispatcher.dispatching_to(watcher.agent_key, watcher.identity, body.commands):
             return await streaming.stream(request, watcher, everyone=everyone, keep_alive=term / 2)
 

@@ -13,7 +13,7 @@ import msgspec
 
 from ctrlplane._schema.errors import AliasTaken, NotFound, Rejected, Unreachable
 from ctrlplane._schema.limits import MAX_ANNOUNCEMENTS, MAX_REGIONS, MAX_SPECS
-from ctrlplane._schema.models import Changes, Joined, Order, Region
+from ctrlplane._schema.models import AgentRecord, Changes, Joined, Order, Region
 from ctrlplane._schema.protocol import Caller, JoinRequest
 from ctrlplane._schema.spelling import did_you_mean
 from ctrlplane._server.services.announcements import Announcements
@@ -149,6 +149,13 @@ class Registry:
                 raise lease_lost(agent)
         return self._member(agent, identity)
 
+    async def record_for(self, caller: Caller, alias: str) -> AgentRecord | None:
+        """Return an alias's record with the caller's pair key, if the caller has its own alias."""
+        await self._store.sync()
+        dialler = (await self.identify(caller)).dialler_name
+        member = self.cache.member(AgentKey(caller.scope, alias))
+        return None if member is None else member.record_for(dialler)
+
     async def leave(self, member: Member) -> None:
         key, current = keys.record_key(member.agent_key), self.cache.member(member.agent_key)
         seen_by_peers = [  # These go with the record, and the rest goes with the lease.
@@ -183,7 +190,9 @@ class Registry:
         raise NotFound(f"there is no agent {agent}{hint or '; list them with `ctrlplane agents`'}")
 
     @asynccontextmanager
-    async def watch(self, caller: Caller, everyone: bool) -> AsyncIterator[tuple[Watcher, float]]:
+    async def watch(
+        self, caller: Caller, everyone: bool, follow: Collection[str] = ()
+    ) -> AsyncIterator[tuple[Watcher, float]]:
         """Yield a watcher and the term of the agent's lease.
 
         When the agent's last watch ends, its reconnect grace period begins.
@@ -192,7 +201,7 @@ class Registry:
         await self._store.sync()
         member = await self.heartbeat(caller)
         try:
-            with self.watchers.watch(member, everyone) as watcher:
+            with self.watchers.watch(member, everyone, follow) as watcher:
                 yield watcher, member.term
         finally:
             current = self.cache.member(member.agent_key)

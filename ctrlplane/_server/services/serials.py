@@ -31,10 +31,11 @@ class Serials:
         return caller.serial > self._stored.get(agent, 0)
 
     def next_for(self, agent: AgentKey, caller: Caller) -> int:
-        stored = self._stored.get(agent, 0)
+        stored, now = self._stored.get(agent, 0), time.time_ns() // 1000
         if caller.serial:
-            return max(caller.serial, stored) + 1
-        return max(time.time_ns() // 1000, stored + _HEAD_START)
+            # A serial from the future would make the alias's later runs look like earlier ones.
+            return max(min(caller.serial, now), stored) + 1
+        return max(now, stored + _HEAD_START)
 
     def _on_key(self, names: list[str], entry: Entry | None) -> None:
         agent = AgentKey(*names)

@@ -117,10 +117,11 @@ def _transport(reported: Mapping[str, Report], one: str, other: str) -> str | No
 
 def _missing_transport(cache: StateCache, scope: str, pair: Pair, transport: str) -> str | None:
     """Return the transport that the topology requires, if the link is using another."""
-    views = [cache.view(AgentKey(scope, one), other) for one, other in (pair, pair[::-1])]
-    if any(view.spec is not None and view.spec.names_a_path for view in views):
+    specs = [cache.spec_towards(AgentKey(scope, one), other) for one, other in (pair, pair[::-1])]
+    if any(spec is not None and spec.names_a_path for spec in specs):
         return None  # A path that `connect_to` names overrides the topology.
-    required = views[0].from_topology and views[0].from_topology.transport
+    wanted = cache.topology_index(scope).between(*pair)
+    required = wanted and wanted.transport
     return required if required and required != transport else None
 
 

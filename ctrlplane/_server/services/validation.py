@@ -16,6 +16,7 @@ from ctrlplane._schema.errors import Rejected
 from ctrlplane._schema.json_values import plain_json
 from ctrlplane._schema.limits import MAX_RECORD_BYTES, MAX_VALUE_BYTES
 from ctrlplane._schema.models import Changes
+from ctrlplane._schema.pair_keys import run_of
 from ctrlplane._schema.uploads import Part
 
 
@@ -45,12 +46,19 @@ def check_request(body: object) -> None:
         case wire.JoinRequest(caller, record, changes):
             if (caller.alias, caller.run) != (record.alias, record.run):
                 raise ValueError("the record's alias and run must be the caller's")
+            if caller.run != run_of(caller.owner):
+                raise ValueError(
+                    "the run id does not come from the owner secret; "
+                    "run the same release of meshrdma as the control plane"
+                )
             check_labels(record.labels)
             if (size := len(msgspec.json.encode(record))) > MAX_RECORD_BYTES:
                 raise ValueError(
                     f"the agent's record is {size} bytes long; the limit is {MAX_RECORD_BYTES}"
                 )
             _check_changes(changes)
+        case wire.RecordRequest():
+            check_name("alias", body.alias)
         case wire.UpdateRequest():
             _check_changes(body.changes)
         case wire.SubmitRequest() | wire.BroadcastRequest():

@@ -1,8 +1,8 @@
 """Wakes the watches and long polls that a change concerns, without visiting any of the others."""
 
 import asyncio
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 
 from ctrlplane._schema.errors import ControlPlaneError, Unreachable
@@ -22,9 +22,10 @@ class Watcher:
     It remembers which aliases changed and not how, so a slow reader costs only one name for each.
     """
 
-    def __init__(self, cache: StateCache, member: Member) -> None:
+    def __init__(self, cache: StateCache, member: Member, follow: Collection[str]) -> None:
         self.agent_key = member.agent_key
         self.identity = member.identity
+        self._dialler, self._follow = member.dialler_name, follow
         self._cache = cache
         self._changed: set[str] = set()
         self._has_new_directives = False
@@ -32,7 +33,7 @@ class Watcher:
         self._wakeup = asyncio.Event()
 
     def snapshot(self, everyone: bool) -> WatchBatch:
-        aliases = self._cache.related(self.agent_key)
+        aliases = self._cache.related(self.agent_key).union(self._follow)
         if everyone:
             aliases |= self._cache.members(self.agent_key.scope).keys() - {self.agent_key.alias}
         return self._batch(aliases, snapshot=True, with_directives=True)
@@ -67,7 +68,7 @@ class Watcher:
         self._wakeup.set()
 
     def _batch(self, aliases: set[str], *, snapshot: bool, with_directives: bool) -> WatchBatch:
-        views = [self._cache.view(self.agent_key, one) for one in sorted(aliases)]
+        views = [self._cache.view(self.agent_key, one, self._dialler) for one in sorted(aliases)]
         return WatchBatch(
             snapshot, views, self._cache.directives(self.agent_key) if with_directives else None
         )
@@ -89,19 +90,24 @@ class WatcherRegistry(Observer):
         self._cache = cache
         self._by_agent: dict[AgentKey, set[Watcher]] = {}
         self._by_scope: dict[str, set[Watcher]] = {}
+        self._by_followed: dict[AgentKey, set[Watcher]] = {}
         self._searches: dict[str, set[_Search]] = {}
         self._job_waiters: dict[tuple[str, str], set[asyncio.Event]] = {}
         self.stopping = False
         cache.observers.append(self)
 
     @contextmanager
-    def watch(self, member: Member, everyone: bool) -> Iterator[Watcher]:
+    def watch(self, member: Member, everyone: bool, follow: Collection[str]) -> Iterator[Watcher]:
         self._check_running()
-        watcher = Watcher(self._cache, member)
+        watcher = Watcher(self._cache, member, follow)
         with (
             added_to(self._by_agent, member.agent_key, watcher),
             added_to(self._by_scope if everyone else {}, member.agent_key.scope, watcher),
+            ExitStack() as following,
         ):
+            for alias in set(follow):
+                followed = AgentKey(member.agent_key.scope, alias)
+                following.enter_context(added_to(self._by_followed, followed, watcher))
             yield watcher
 
     def is_watching(self, member: Member) -> bool:
@@ -160,6 +166,8 @@ class WatcherRegistry(Observer):
         for watcher in self._by_scope.get(agent.scope, ()):
             if watcher.agent_key != agent:
                 watcher.mark(agent.alias)
+        for watcher in self._by_followed.get(agent, ()):
+            watcher.mark(agent.alias)
         for search in self._searches.get(agent.scope, ()):
             search.missing += old is not None and old.matches(search.select)
             search.missing -= new is not None and new.matches(search.select)

@@ -83,14 +83,19 @@ class StateCache:
         neighbours = self.topology_index(agent.scope).neighbours(agent.alias)
         return neighbours.union(self.declared_peers(agent), self._specs_towards.get(agent, ()))
 
-    def view(self, viewer: AgentKey, alias: str) -> PeerView:
+    def spec_towards(self, agent: AgentKey, alias: str) -> ConnectionSpec | None:
+        """Return the connection to the agent that `alias` has declared."""
+        return self._specs_towards.get(agent, {}).get(alias)
+
+    def view(self, viewer: AgentKey, alias: str, dialler: bytes) -> PeerView:
+        """`dialler` names the viewer's run, for which the record has a pair key."""
         member = self.members(viewer.scope).get(alias)
-        spec = self._specs_towards.get(viewer, {}).get(alias)
+        spec = self.spec_towards(viewer, alias)
         from_topology = self.topology_index(viewer.scope).between(viewer.alias, alias)
         if member is None:
             return PeerView(alias, None, spec, from_topology)
         serial = self.serials.get(member.agent_key, 0)
-        return PeerView(alias, member.record, spec, from_topology, serial)
+        return PeerView(alias, member.record_for(dialler), spec, from_topology, serial)
 
     def directives(self, agent: AgentKey) -> Directives:
         if (member := self.member(agent)) is None:

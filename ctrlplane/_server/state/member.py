@@ -6,9 +6,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 import msgspec
+from msgspec import structs
 
 from ctrlplane._schema.errors import LeaseLost, Replaced
 from ctrlplane._schema.models import DIAGNOSTIC_LABEL, AgentRecord, Order
+from ctrlplane._schema.pair_keys import dialler_name, pair_key
 from ctrlplane._schema.protocol import Caller
 from ctrlplane._server.state.keys import AgentKey
 
@@ -30,6 +32,18 @@ class Member:
     @property
     def is_diagnostic(self) -> bool:
         return DIAGNOSTIC_LABEL in self.record.labels
+
+    @property
+    def dialler_name(self) -> bytes:
+        return dialler_name(*self.agent_key, self.record.run)
+
+    def record_for(self, dialler: bytes) -> AgentRecord:
+        """Return the record as another member may see it, with a pair key for the secret."""
+        return self.record_with(pair_key(self.record.contact.secret, dialler))
+
+    def record_with(self, secret: str) -> AgentRecord:
+        contact = structs.replace(self.record.contact, secret=secret)
+        return structs.replace(self.record, contact=contact)
 
     def has_identity(self, identity: str) -> bool:
         return hmac.compare_digest(self.identity, identity)
