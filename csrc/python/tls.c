@@ -58,9 +58,25 @@ bool take_tls(PyObject *object, struct mesh_tls **tls)
     return true;
 }
 
+static PyObject *session_export_secret(PyObject *self, PyObject *unused)
+{
+    struct mesh_tls *tls;
+    struct mesh_error error;
+    unsigned char secret[MESH_TLS_KEY_BYTES];
+    if (!to_tls(self, &tls))
+        return NULL;
+    if (!mesh_tls_export(tls, secret, &error))
+        return raise_error(&error);
+    return PyBytes_FromStringAndSize((char *)secret, sizeof secret);
+}
+
 PyMethodDef tls_functions[] = {MESH_METHOD("load_tls", load_tls, METH_VARARGS), {0}};
 
-static PyMethodDef methods[] = {MESH_METHOD("close", mesh_python_owner_close, METH_NOARGS), {0}};
+static PyMethodDef methods[] = {
+    MESH_METHOD("close", mesh_python_owner_close, METH_NOARGS),
+    MESH_METHOD("export_secret", session_export_secret, METH_NOARGS),
+    {0},
+};
 
 static PyType_Slot slots[] = {
     {Py_tp_new, session_new},

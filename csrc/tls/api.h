@@ -48,6 +48,8 @@ struct ssl_method_st;
     X(void, SSL_CTX_set_psk_server_callback, struct ssl_ctx_st *,                                  \
       unsigned (*)(struct ssl_st *, const char *, unsigned char *, unsigned))                      \
     X(int, SSL_do_handshake, struct ssl_st *)                                                      \
+    X(int, SSL_export_keying_material, struct ssl_st *, unsigned char *, size_t, const char *,     \
+      size_t, const unsigned char *, size_t, int)                                                  \
     X(void, SSL_free, struct ssl_st *)                                                             \
     X(struct bio_st *, SSL_get_rbio, const struct ssl_st *)                                        \
     X(int, SSL_key_update, struct ssl_st *, int)                                                   \

@@ -209,6 +209,15 @@ int mesh_tls_handshake(struct mesh_tls *tls, int fd)
     }
 }
 
+bool mesh_tls_export(struct mesh_tls *tls, unsigned char secret[MESH_TLS_KEY_BYTES],
+                     struct mesh_error *error)
+{
+    static const char label[] = "EXPORTER-Channel-Binding";
+    return mesh_openssl.SSL_export_keying_material(tls->ssl, secret, MESH_TLS_KEY_BYTES, label,
+                                                   sizeof label - 1, NULL, 0, 0) == 1 ||
+           fail_setup(error, MESH_TRANSPORT_UNAVAILABLE, "export a session's secret");
+}
+
 static void add_record(struct mesh_tls *tls, const char *bytes, size_t length)
 {
     bool needs_key = ++tls->records_with_key == RECORDS_PER_KEY;

@@ -22,6 +22,10 @@ void mesh_tls_free(struct mesh_tls *tls); /* It may be null. */
 /* Returns 1 once the handshake is over, 0 if it needs the peer's next message, or a negative errno
  * value. Nothing else may use the session until then. */
 int mesh_tls_handshake(struct mesh_tls *tls, int fd);
+/* Gives a secret that only the two ends of this very session have (RFC 9266). Call it between the
+ * handshake and the first send. */
+bool mesh_tls_export(struct mesh_tls *tls, unsigned char secret[MESH_TLS_KEY_BYTES],
+                     struct mesh_error *error);
 
 ssize_t mesh_tls_send(struct mesh_tls *tls, int fd, struct iovec *parts, unsigned count, int flags);
 ssize_t mesh_tls_receive(struct mesh_tls *tls, int fd, struct iovec *parts, unsigned count);

@@ -25,6 +25,7 @@ from meshrdma._wireup.protocol import (
     LinkRequest,
     PeerGone,
     Proof,
+    Signature,
     Welcome,
 )
 
@@ -90,15 +91,16 @@ async def authenticate_as_dialler(
             f"peer {record.alias!r} has another token than this agent, or the handshake was "
             "altered on the way; give both the same token= or MESHRDMA_TOKEN"
         )
-    signature = b""
-    if isinstance(record, Card):
-        if not record.has_signed(_sign(key, "acceptor's card"), challenge.signature):
-            raise AuthError(f"what answers for peer {record.alias!r} did not make that contact")
-        signature = me.contacts.signer.sign(_sign(key, f"dialler's card for {record.id}"))
     if challenge.encrypts:
-        await _start_tls(channel, key, is_dialler=True)
+        key = await _start_tls(channel, key, is_dialler=True)
     elif encryption.is_needed(me.encrypt, False, stays_on_host=loopback is not None):
         raise AuthError(f"peer {record.alias!r} will not encrypt, and this agent requires that")
+    signature = b""
+    if isinstance(record, Card):
+        theirs = await channel.receive(Signature)
+        if not record.has_signed(_sign(key, "acceptor's card"), theirs.signature):
+            raise AuthError(f"what answers for peer {record.alias!r} did not make that contact")
+        signature = me.contacts.signer.sign(_sign(key, f"dialler's card for {record.id}"))
     await channel.send(Proof(_sign(key, "dialler"), request, contact, signature))
     welcome = await channel.receive(Welcome | Failure)
     if isinstance(welcome, Failure):
@@ -123,10 +125,11 @@ async def authenticate_as_acceptor(channel: SetupSocket, me: Identity, hello: He
         membership = _member_key(me.link_key, pair_key(me.secret, dialler))
     encrypts = _decide_to_encrypt(channel, me, hello)
     key = _handshake_key(membership, hello, nonce, encrypts)
-    signature = me.contacts.signer.sign(_sign(key, "acceptor's card")) if hello.by_contact else b""
-    await channel.send(Challenge(nonce, _sign(key, "acceptor"), encrypts, signature))
+    await channel.send(Challenge(nonce, _sign(key, "acceptor"), encrypts))
     if encrypts:
-        await _start_tls(channel, key, is_dialler=False)
+        key = await _start_tls(channel, key, is_dialler=False)
+    if hello.by_contact:
+        await channel.send(Signature(me.contacts.signer.sign(_sign(key, "acceptor's card"))))
     proof = await channel.receive(Proof)
     if not hmac.compare_digest(proof.proof, _sign(key, "dialler")):
         raise AuthError("the proof of membership is wrong; check the token")
@@ -146,10 +149,16 @@ def _decide_to_encrypt(channel: SetupSocket, me: Identity, hello: Hello) -> bool
     return encrypts
 
 
-async def _start_tls(channel: SetupSocket, key: bytes, *, is_dialler: bool) -> None:
-    if not channel.is_same_host:  # A Unix socket is on no wire, and has descriptors to carry.
-        channel.begin_tls(_sign(key, "tls control"), is_client=is_dialler)
-        await channel.finish_tls()
+async def _start_tls(channel: SetupSocket, key: bytes, *, is_dialler: bool) -> bytes:
+    """Return the link's key from here on, which is bound to this one TLS session.
+
+    A third holder of a contact can start a session with each end, but cannot give them one key.
+    """
+    if channel.is_same_host:  # A Unix socket is on no wire, and has descriptors to carry.
+        return key
+    session = channel.begin_tls(_sign(key, "tls control"), is_client=is_dialler)
+    await channel.finish_tls()
+    return _mac(key, session.export_secret())
 
 
 def _card_of_dialler(me: Identity, hello: Hello, proof: Proof, key: bytes) -> Card:

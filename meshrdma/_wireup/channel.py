@@ -60,7 +60,7 @@ class SetupSocket:
     def is_on_loopback(self) -> bool:
         return self.is_same_host or is_loopback(self.socket.getsockname()[0])
 
-    def begin_tls(self, key: bytes, *, is_client: bool) -> None:
+    def begin_tls(self, key: bytes, *, is_client: bool) -> _core.TlsSession:
         """Begin TLS with a key that both ends have. Call `finish_tls` before anything else.
 
         Sockets that all begin before any finishes share the round trips of their handshakes.
@@ -68,6 +68,7 @@ class SetupSocket:
         encryption.load_library()
         self.tls = _core.TlsSession(key, is_client)
         _core.shake_hands_now(self.socket, self.tls)
+        return self.tls
 
     async def finish_tls(self) -> None:
         deadline = self._loop.time() + self.timeout

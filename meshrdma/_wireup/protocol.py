@@ -72,7 +72,12 @@ class Challenge(Struct, tag=True):
     nonce: bytes
     proof: bytes
     encrypts: bool  # whether the link's TCP sockets use TLS
-    signature: bytes = b""  # An acceptor by contact proves that the contact is its own.
+
+
+class Signature(Struct, tag=True):
+    """Follows the Challenge and the start of TLS. An acceptor proves that a contact is its own."""
+
+    signature: bytes
 
 
 class LinkRequest(Struct):

@@ -13,7 +13,7 @@ from meshrdma import AuthError, PeerUnavailable
 from meshrdma._base.network import loopback_id
 from meshrdma._testing import Hooks
 from meshrdma._wireup import auth, contacts
-from meshrdma._wireup.protocol import Challenge, Hello, LinkRequest, Proof
+from meshrdma._wireup.protocol import Challenge, Hello, LinkRequest, Proof, Signature
 from tests.agent.plain_client import frame, receive, refusal
 from tests.support.mesh import Mesh
 from tests.support.waiting import DEADLINE
@@ -111,6 +111,7 @@ def test_a_contact_without_the_token_opens_no_link(mesh):
     with socket.create_connection(("127.0.0.1", fields.port), DEADLINE) as sock:
         sock.sendall(frame(hello))
         nonce = receive(sock, Challenge).nonce
+        receive(sock, Signature)
         key = auth._handshake_key(
             auth._sign(b"", f"link {fields.secret.hex()}"), hello, nonce, False
         )

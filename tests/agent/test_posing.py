@@ -20,7 +20,7 @@ from meshrdma._wireup import auth
 from meshrdma._wireup.cards import Card, Signer
 from meshrdma._wireup.channel import SetupSocket
 from meshrdma._wireup.contacts import Contacts
-from meshrdma._wireup.protocol import Hello, LinkRequest
+from meshrdma._wireup.protocol import Challenge, Hello, LinkRequest, Proof, Signature
 from tests.agent.plain_client import PlainClient
 from tests.agent.support import record_of
 from tests.agent.test_direct import holding, number_at
@@ -285,3 +285,30 @@ def test_a_contact_with_another_address_does_not_reach_its_agent(mesh):
     with pytest.raises(AuthError, match="did not make that contact"):
         agent.connect_to(moved).wait(DEADLINE)
     assert Hooks(victim).peers() == {}
+
+
+def test_the_holder_of_a_contact_cannot_stand_in_the_middle_of_its_links(mesh):
+    """It knows the pre-shared key, so it can make a TLS session with each end."""
+
+    async def intercept(listening, port, membership):
+        near = SetupSocket(listening.accept()[0], DEADLINE)
+        far = SetupSocket(socket.create_connection(("127.0.0.1", port), DEADLINE), DEADLINE)
+        with contextlib.closing(near), contextlib.closing(far):
+            await far.send(hello := await near.receive(Hello))
+            await near.send(challenge := await far.receive(Challenge))
+            key = auth._handshake_key(membership, hello, challenge.nonce, True)
+            for channel in (near, far):
+                channel.begin_tls(auth._sign(key, "tls control"), is_client=channel is far)
+                await channel.finish_tls()
+            await near.send(await far.receive(Signature))
+            await near.receive(Proof)
+
+    victim = mesh.agent(host="127.0.0.1", advertise="127.0.0.2", encrypt=True)
+    with socket.create_server(("127.0.0.2", Hooks(victim).port())) as listening:
+        listening.settimeout(DEADLINE)
+        membership = Hooks(victim).identity().contacts.key_to_dial(card_of(victim))
+        connection = mesh.agent().connect_to(victim.contact)
+        with pytest.raises(ConnectionResetError):
+            asyncio.run(intercept(listening, Hooks(victim).port(), membership))
+        with pytest.raises(AuthError, match="did not make that contact"):
+            connection.wait(DEADLINE)
