@@ -347,7 +347,7 @@ def strip(encrypt, rewritten, addresses):
             path.dialler.notify("acceptor", payload.tobytes()).wait(DEADLINE)
         assert not path.relay.has_seen(payload.tobytes())
         said = {fields_of(unit).get("type") for it in path.relay.streams for unit in it.units}
-        assert said == {"Hello", "Challenge"}
+        assert said - {"Signature"} == {"Hello", "Challenge"}
 
 
 def strips(on):

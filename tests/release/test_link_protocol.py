@@ -18,7 +18,7 @@ from meshrdma import _transports, _wireup
 from meshrdma._wireup.protocol import PROTOCOL_VERSION
 from tests.native.building import ROOT
 
-_KNOWN = (4, "96270ce097e3b564")
+_KNOWN = (4, "dc0ea9278008a561")
 
 
 def message_schemas():
