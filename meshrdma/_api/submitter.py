@@ -1,6 +1,5 @@
 """Submits byte-level reads and writes, and joins, and resolves the names of peers' regions."""
 
-import asyncio
 from collections.abc import Callable, Coroutine, Iterable
 from typing import Any, TypeVar
 
@@ -8,8 +7,6 @@ from ctrlplane._schema.arguments import check_name
 from meshrdma._api.assignments import as_arrays, by_handle, check_handles
 from meshrdma._base.settings import deadline_of
 from meshrdma._core import Peer, RemoteRegion, Transfer
-from meshrdma._errors import TransferTimeout
-from meshrdma._links import absence
 from meshrdma._messaging import active_messages
 from meshrdma._messaging.active_messages import ActiveMessage
 from meshrdma._messaging.recipient import Recipient
@@ -143,26 +140,10 @@ class Submitter:
         deadline: float | None,
         if_late: str,
     ) -> T:
-        manager = self._runtime.link_manager
-
-        async def limited() -> T:
-            reconciler = None
-
-            def explain() -> str:
-                nonlocal reconciler  # The table forgets it once the work has been cancelled.
-                reconciler = manager.reconcilers.get(alias, reconciler)
-                return absence.explain(reconciler)
-
-            try:
-                async with asyncio.timeout_at(deadline) as limit:
-                    with absence.calling_ahead(deadline, explain):
-                        return await work()
-            except TimeoutError:
-                if not limit.expired():
-                    raise
-                raise TransferTimeout(if_late + explain()) from None
-
-        return self._runtime.event_loop.call(work() if deadline is None else limited())
+        event_loop, manager = self._runtime.event_loop, self._runtime.link_manager
+        if deadline is None:
+            return event_loop.call(work())
+        return event_loop.call(manager.finish_by(deadline, alias, work, if_late))
 
     def known(self, alias: str, names: list[str]) -> tuple[dict[str, RemoteRegion], list[str]]:
         """Return the handles that are cached, and the names that the peer must be asked for."""

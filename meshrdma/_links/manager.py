@@ -3,11 +3,12 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Sequence
+from typing import TypeVar
 
 from ctrlplane._schema.limits import MAX_SPECS
 from ctrlplane._schema.models import AgentRecord, ConnectionSpec, WatchBatch
 from meshrdma import _core
-from meshrdma._errors import MeshError, PeerUnavailable
+from meshrdma._errors import MeshError, PeerUnavailable, TransferTimeout
 from meshrdma._futures.callbacks import Callbacks
 from meshrdma._links import absence, publication, vetting, wait_for_link
 from meshrdma._links.context import Context
@@ -21,6 +22,8 @@ from meshrdma._links.reconciler_table import ReconcilerTable
 from meshrdma._links.relink import Relinker
 from meshrdma._wireup.auth import Handshake
 from meshrdma._wireup.cards import Card
+
+T = TypeVar("T")
 
 _LOOKUP_TRIES = 4
 
@@ -121,6 +124,20 @@ class LinkManager:
 
     def explain_absence(self, alias: str) -> str:
         return absence.explain(self.reconcilers.get(alias))
+
+    async def finish_by(
+        self, deadline: float, alias: str, work: Callable[[], Awaitable[T]], if_late: str
+    ) -> T:
+        """Do work that needs a link, or raise TransferTimeout and say why there is none."""
+        with self._table.using(alias):  # Its reconciler knows why, even after the work's cancel.
+            try:
+                async with asyncio.timeout_at(deadline) as limit:
+                    with absence.calling_ahead(deadline, lambda: self.explain_absence(alias)):
+                        return await work()
+            except TimeoutError:
+                if not limit.expired():
+                    raise
+                raise TransferTimeout(if_late + self.explain_absence(alias)) from None
 
     async def look_up(self, alias: str, keys: Sequence[str | int]) -> tuple[Link, list[Found]]:
         """Ask a peer for regions by name or id. Also returns the link that answered."""
