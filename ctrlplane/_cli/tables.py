@@ -63,11 +63,17 @@ def topology(status: TopologyStatus) -> None:
     mismatches = sum(link.state != "up" for link in status.links)
     shown = status.links[: _MOST_LINKS if len(status.links) <= _MOST_LINKS else mismatches]
     rows = [
-        (*link.agents, link.state, link.transport or "", link.wanted_by or "", link.reason or "")
+        (
+            *link.agents,
+            link.state,
+            *(it or "" for it in (link.transport, link.encryption, link.wanted_by, link.reason)),
+        )
         for link in shown
     ]
     if rows:
-        print_table(("AGENT", "PEER", "STATE", "TRANSPORT", "WANTED BY", "REASON"), rows)
+        print_table(
+            ("AGENT", "PEER", "STATE", "TRANSPORT", "ENCRYPTION", "WANTED BY", "REASON"), rows
+        )
 
 
 def _labels(labels: Mapping[str, str]) -> str:

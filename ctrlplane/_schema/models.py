@@ -195,9 +195,13 @@ class Load(Struct, frozen=True):
     registered_bytes: Count = 0
 
 
+Encryption = Literal["all", "control", "none"]  # what a link encrypts
+
+
 class LinkReport(Struct, frozen=True, omit_defaults=True, gc=False):
     transport: Word | None = None  # None means that the link is down.
     reason: Annotated[str, Meta(max_length=MAX_REASON_LENGTH)] | None = None
+    encryption: Encryption | None = None  # None means that it is not reported.
 
 
 class Recent(Struct, frozen=True, gc=False):

@@ -6,6 +6,7 @@ from msgspec import Meta, Struct
 
 from ctrlplane._schema.arguments import check_labels
 from ctrlplane._schema.limits import MAX_QP_NUM, MAX_RULES
+from ctrlplane._schema.models import Encryption
 
 Kind = Literal["full-mesh", "ring", "star", "bipartite"]
 TransportName = Literal["local", "rdma", "tcp"]
@@ -50,6 +51,7 @@ class LinkStatus(Struct, frozen=True, gc=False):
     wanted_by: Literal["topology", "agent"] | None
     transport: str | None
     reason: str | None  # why it is down
+    encryption: Encryption | None = None  # None if it is down, or its agents do not say the same
 
 
 class TopologyStatus(Struct, frozen=True):

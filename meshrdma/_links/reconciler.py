@@ -151,7 +151,7 @@ class Reconciler:
     def report(self) -> LinkReport | None:
         """What to tell the control plane, or None if there is no link and nobody wants one."""
         if link := self.healthy_link:
-            return LinkReport(link.choice.transport)
+            return LinkReport(link.choice.transport, encryption=link.encryption)
         if not self.has_any_spec:
             return None
         reason = str(self.error or "") if self.is_wanted else f"it disconnected {self.alias!r}"

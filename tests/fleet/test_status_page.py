@@ -11,7 +11,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 import ctrlplane
-from ctrlplane._schema.models import Changes, Load, Region, Report
+from ctrlplane._schema.models import Changes, LinkReport, Load, Region, Report
 from ctrlplane._server.embedded import ServerThread
 from ctrlplane._server.settings import Settings
 from meshrdma import weights
@@ -93,6 +93,31 @@ def test_it_follows_a_fleet_and_shows_names_as_text(page):
         expect(page.locator("#detail")).to_be_hidden()
         ctrl.close()
         expect(page.locator("#error")).to_contain_text("out of date")
+
+
+def test_it_says_what_each_link_encrypts(page):
+    def link(one, other):
+        return rows(page, "#links").filter(has_text=one).filter(has_text=other).locator("td").nth(3)
+
+    with ctrlplane.embedded() as ctrl, Mesh(ctrl.url) as mesh:
+        hub = mesh.agent("hub")
+        mesh.agent("sealed", transports=["tcp"], encrypt=True)
+        mesh.agent("plain", transports=["tcp"])
+        mesh.agent("near")
+        for alias in ("sealed", "plain", "near"):
+            hub.connect_to(alias).wait(DEADLINE)
+        with ctrlplane.Client(ctrl.url, mesh.scope) as client:
+            for alias, other in itertools.permutations(["gpu-a", "gpu-b"]):
+                member = simulated.join(client, record(alias))
+                member.heartbeat(Report(1, links={other: LinkReport("rdma", None, "control")}))
+        page.goto(ctrl.url)
+        expect(page.locator("#links th").nth(3)).to_have_text("Encrypted")
+        expect(link("hub", "sealed")).to_have_text("all")
+        expect(link("hub", "plain").locator(".warn")).to_have_text("none")
+        expect(link("hub", "near")).to_have_text(re.compile("none.*one host"))
+        expect(link("gpu-a", "gpu-b")).to_have_text(re.compile("control.*not the data"))
+        choose(page, "sealed")
+        expect(page.locator("#detail .good", has_text="all")).to_be_visible()
 
 
 def test_with_a_token_it_shows_nothing_until_it_is_given(page):
@@ -202,7 +227,7 @@ def test_it_shows_the_weights_and_commands_of_real_agents(page, own_mesh):
 def test_in_a_gpu_cluster_the_slow_link_comes_first_and_names_stay_distinct(page, cluster):
     page.goto(cluster)
     expect(rows(page, "#links").first).to_contain_text(
-        re.compile(rf"{SLOW}rdma1\sMiB/s.*250\sms.*12\sTransferTimeout")
+        re.compile(rf"{SLOW}rdma.1\sMiB/s.*250\sms.*12\sTransferTimeout")
     )
     expect(rows(page, "#errors")).to_have_text(
         [f"{SLOW}{HUB}TransferTimeout12", f"{CUT_OFF}{HUB}PeerUnavailable3"]

@@ -79,6 +79,13 @@ def test_a_link_that_is_no_longer_wanted_finishes_its_transfers_first(mesh, clie
     assert np.array_equal(remote.read().wait(DEADLINE), expected)
 
 
+def test_the_status_says_what_each_link_encrypts(mesh, client):
+    mesh.agent("a"), mesh.agent("b"), mesh.agent("c", transports=["tcp"], encrypt=True)
+    client.apply_topology(FULL_MESH)
+    found = {"-".join(it["agents"]): it["encryption"] for it in converged(client, 3)["links"]}
+    assert found == {"a-b": "none", "a-c": "all", "b-c": "all"}
+
+
 def test_a_link_that_an_agent_declared_outlives_the_topology(mesh, client):
     agents = [mesh.agent(alias) for alias in "abc"]
     client.apply_topology(FULL_MESH)

@@ -106,7 +106,7 @@ def test_the_rates_of_an_old_report_are_not_shown_as_current():
 @pytest.mark.parametrize(("length", "keeps_all_links"), [(20, True), (256, False)])
 def test_the_largest_report_fits_through_a_reverse_proxy(length, keeps_all_links):
     aliases = [f"{index:0{length}}" for index in range(MAX_SPECS)]
-    links = dict.fromkeys(aliases, LinkReport("rdma", "x" * 512))
+    links = dict.fromkeys(aliases, LinkReport("rdma", "x" * 512, "control"))
     usage = dict.fromkeys(aliases, Traffic("r" * 32, 2**60, 2**60, {"TransferTimeout": 1}))
     report = fitted(Report(1, links=links, traffic=usage))
     assert len(msgspec.json.encode(report)) < 2**20 - 4096

@@ -154,7 +154,7 @@ class _Builder:
         for group in (links.mismatches, links.up):
             in_focus.append([])
             async for link in paced(group):
-                matches = fleet.matches(link.agents, link.transport, link.reason)
+                matches = fleet.matches(link.agents, link.transport, link.encryption, link.reason)
                 if matches if chosen is None else chosen in link.agents:
                     in_focus[-1].append(link)
                 if link.state == "down":

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Container, Iterator, Mapping
 from typing import Literal, NamedTuple
 
-from ctrlplane._schema.models import LinkReport, Report
+from ctrlplane._schema.models import Encryption, LinkReport, Report
 from ctrlplane._schema.spelling import did_you_mean
 from ctrlplane._schema.topology import LinkStatus, RuleStatus, TopologyStatus
 from ctrlplane._server.services.pacing import paced
@@ -47,10 +47,10 @@ async def all_links(
     members = cache.members(scope)
     hints: dict[str, str] = {}  # by absent alias
     async for pair, wanted_by in paced(_pairs(cache, scope, reported)):
-        transport = _transport(reported, *pair)
+        transport, encryption = _link_between(reported, *pair)
         if wanted_by is None:
             if transport is not None:
-                mismatches.append(LinkStatus(pair, "unwanted", None, transport, None))
+                mismatches.append(LinkStatus(pair, "unwanted", None, transport, None, encryption))
                 unwanted += 1
         elif transport is None:
             reason = _reason(reported, *pair)
@@ -63,9 +63,9 @@ async def all_links(
             mismatches.append(LinkStatus(pair, "down", wanted_by, None, reason))
         elif names_transports and (required := _missing_transport(cache, scope, pair, transport)):
             reason = f"it is still on {transport}, and the topology asks for {required}"
-            mismatches.append(LinkStatus(pair, "down", wanted_by, transport, reason))
+            mismatches.append(LinkStatus(pair, "down", wanted_by, transport, reason, encryption))
         else:
-            up.append(LinkStatus(pair, "up", wanted_by, transport, None))
+            up.append(LinkStatus(pair, "up", wanted_by, transport, None, encryption))
             by_transport[transport] += 1
     return Links(up, mismatches, by_transport, unwanted)
 
@@ -104,15 +104,20 @@ def _pairs(
                 yield pair, "topology" if other in planned else "agent" if other in wanted else None
 
 
-def _transport(reported: Mapping[str, Report], one: str, other: str) -> str | None:
-    """Return the transport of the link between two agents, or None if it is down.
+def _link_between(
+    reported: Mapping[str, Report], one: str, other: str
+) -> tuple[str | None, Encryption | None]:
+    """Return the transport and the encryption of two agents' link, which are None if it is down.
 
-    Both ends must report it, because one end alone may mean a link to the other's previous run.
+    Both ends must report each, because one end alone may mean a link to the other's previous run.
     """
     if one not in reported or other not in reported:
-        return None
-    here = reported[one].links.get(other, _UNREPORTED).transport
-    return here if here == reported[other].links.get(one, _UNREPORTED).transport else None
+        return None, None
+    here = reported[one].links.get(other, _UNREPORTED)
+    there = reported[other].links.get(one, _UNREPORTED)
+    if here.transport != there.transport:
+        return None, None
+    return here.transport, here.encryption if here.encryption == there.encryption else None
 
 
 def _missing_transport(cache: StateCache, scope: str, pair: Pair, transport: str) -> str | None:

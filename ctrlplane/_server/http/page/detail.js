@@ -47,7 +47,8 @@ export function detail({ detail: agent, now }, view) {
   const peer = (row) => row.link.agents[1 - own(row)];
   const columns = [["Peer", "name", (row) => aliasButton(peer(row))], ...trafficColumns(["Out", "In"], own)];
   const linkText = (row) =>
-    [peer(row), row.link.state, row.link.transport, row.link.reason, ...Object.keys(row.errors)].join(" ");
+    [peer(row), row.link.state, row.link.transport, row.link.encryption, row.link.reason, ...Object.keys(row.errors)]
+      .join(" ");
   const eventText = (row) => [row.kind, row.alias, row.peer, row.reason].join(" ");
   const parts = [
     element("div", { "data-key": "about", class: "wide" }, about(agent)),

@@ -108,6 +108,13 @@ export function agents({ agents: listing, now }) {
   return titledTable({ name: "agents", title: "Agents", key: (row) => row.alias, columns }, listing);
 }
 
+function encryptionNote({ encryption, transport }) {
+  if (encryption === "all") return styled("good", "all");
+  if (encryption === "control") return ["control", small("not the data")];
+  if (encryption === "none") return transport === "local" ? ["none", small("one host")] : styled("warn", "none");
+  return dash();
+}
+
 /** `from(row)` is the index of the agent whose outgoing bytes come first. */
 export function trafficColumns(headings, from) {
   const flow = (heading, side) => [
@@ -123,6 +130,7 @@ export function trafficColumns(headings, from) {
       link.state === "unwanted" && small("closing"),
       staleNote(overdue_age),
     ]],
+    ["Encrypted", null, ({ link }) => encryptionNote(link)],
     flow(headings[0], from),
     flow(headings[1], (row) => 1 - from(row)),
     ["Transfers", "number", (row) => orDash(row.transfer_rate, frequency)],
