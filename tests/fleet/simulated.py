@@ -83,7 +83,7 @@ def gpu_cluster(client):
             load=Load(0.25),
             counters={"rdma": Counters(900, 0, GIB, 0, errors)},
             links={HUB: links[alias]},
-            traffic={HUB: Traffic(records[0].run, GIB, 0, errors, recent)},
+            traffic={HUB: Traffic(members[HUB].run, GIB, 0, errors, recent)},
             failures=failures,
         )
         members[alias].heartbeat(report)
