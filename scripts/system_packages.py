@@ -14,11 +14,13 @@ from pathlib import Path
 
 _FOR_TESTS = (
     "chromium",
+    "curl",
     "etcd-server",
     "ibverbs-utils",
     "iproute2",
     "libc6-dev-arm64-cross",
     "libibverbs-dev",
+    "libnss3-tools",
     "nftables",
     "nginx-light",
     "python3-pyverbs",

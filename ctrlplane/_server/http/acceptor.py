@@ -12,9 +12,9 @@ from ctrlplane._server.tls import Contexts
 _TLS_HANDSHAKE = b"\x16"
 _FIRST_BYTE_SECONDS = 60.0
 _RETRY_SECONDS = 1.0
-# A handshake takes about a millisecond, so a fleet that reconnects at once takes turns with the
-# requests of those that are connected.
-_ACCEPTS_PER_TURN = 32
+# A handshake takes up to a few milliseconds, so a fleet that reconnects at once takes turns with
+# the requests of those that are connected.
+_HANDSHAKES_PER_TURN = 16
 
 _log = logging.getLogger("ctrlplane")
 
@@ -56,7 +56,7 @@ class Acceptor:
         await asyncio.sleep(0)  # The sockets close in the next turn.
 
     def _accept(self) -> None:
-        for _ in range(_ACCEPTS_PER_TURN):
+        for _ in range(socket.SOMAXCONN if self._tls is None else _HANDSHAKES_PER_TURN):
             try:
                 sock, _ = self._listener.accept()
             except (BlockingIOError, ConnectionAbortedError):

@@ -8,14 +8,14 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from ctrlplane._schema.addresses import canonical, without_zone
-from ctrlplane._schema.errors import Unauthorized
+from ctrlplane._schema.errors import Forbidden
 from ctrlplane._schema.plain_http import PROBE_PATH, TLS_REQUIRED_HEADER
 from ctrlplane._schema.protocol import Failure
 from ctrlplane._server.http.routing import reply
 
 _HARMLESS_PATHS = (PROBE_PATH, "/openapi.json")
 _REMEMBERED_PEERS = 1024
-_REFUSAL = Unauthorized(
+_REFUSAL = Forbidden(
     "from other hosts this control plane takes only https://; a meshrdma client needs its token, "
     "in MESHRDMA_TOKEN, and a proxy without TLS needs `ctrlplane serve --plain-http`"
 )
