@@ -7,6 +7,7 @@ import httpx
 import pytest
 
 import ctrlplane
+from ctrlplane._schema.errors import Unauthorized
 from ctrlplane._server.embedded import ServerThread
 from ctrlplane._server.settings import Settings
 from tests.faults.network import TOKEN, Network
@@ -65,7 +66,7 @@ def test_an_old_url_uses_tls(hosts, warnings, settings):
     for scheme in ("https://", "http://", "", "http+plain://"):
         assert list_agents(far, scheme + address) == []
     assert get(far, f"http://{address}/metrics")[0] == 403
-    with pytest.raises(ctrlplane.ControlPlaneError, match="MESHRDMA_TOKEN"):
+    with pytest.raises(Unauthorized, match="MESHRDMA_TOKEN"):
         list_agents(far, address, token=None)
     assert warnings() == []
 

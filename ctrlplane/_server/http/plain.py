@@ -8,14 +8,14 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from ctrlplane._schema.addresses import canonical, without_zone
-from ctrlplane._schema.errors import Forbidden
+from ctrlplane._schema.errors import Unauthorized
 from ctrlplane._schema.plain_http import PROBE_PATH, TLS_REQUIRED_HEADER
 from ctrlplane._schema.protocol import Failure
 from ctrlplane._server.http.routing import reply
 
 _HARMLESS_PATHS = (PROBE_PATH, "/openapi.json")
 _REMEMBERED_PEERS = 1024
-_REFUSAL = Forbidden(
+_REFUSAL = Unauthorized(
     "from other hosts this control plane takes only https://; a meshrdma client needs its token, "
     "in MESHRDMA_TOKEN, and a proxy without TLS needs `ctrlplane serve --plain-http`"
 )
@@ -37,7 +37,7 @@ def refuse_from_other_hosts(app: web.Application) -> None:
         elif request.path == "/":  # The page would ask for the token.
             response = reply(Failure.of(_REFUSAL), 307)
             response.headers["Location"] = f"https://{request.host}{request.rel_url}"
-        else:
+        else:  # Status 401 would invite the client to send its token.
             response = reply(Failure.of(_REFUSAL), 403)
         response.headers[TLS_REQUIRED_HEADER] = "required"
         return response
