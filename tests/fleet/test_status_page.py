@@ -242,7 +242,7 @@ def test_in_a_gpu_cluster_the_slow_link_comes_first_and_names_stay_distinct(page
         f"…decode-{index}…" for index in range(60)
     }
     page.get_by_role("button", name="Busiest first").click()
-    expect(rows(page, "#links").first).to_contain_text(re.compile(rf"{PODS[59]}rdma14.8\sGiB/s"))
+    expect(rows(page, "#links").first).to_contain_text(re.compile(rf"{PODS[59]}rdma.14.8\sGiB/s"))
     page.set_viewport_size({"width": 380, "height": 800})
     assert page.evaluate("document.documentElement.scrollWidth") <= 380
 
