@@ -33,6 +33,7 @@ def test_importing_loads_no_server():
         "ControlPlaneError",
         "Job",
         "embedded",
+        "scoped_token",
     ]
 
 
