@@ -15,7 +15,7 @@ enum { EVENT_BATCH = 64, FRAMES_PER_TURN = 256 };
 enum { MAX_LAST_FRAMES = MESH_AM_KINDS * MESH_AM_WINDOW / MESH_AM_OVERHEAD };
 
 /* How long a failed link waits for acks that may still be on their way. */
-#define LAST_ACKS_TIME (5 * MESH_MILLISECOND)
+#define LAST_ACKS_TIME (100 * MESH_MILLISECOND)
 
 static void dispatch(struct mesh_monitor *monitor, struct mesh_link *link,
                      const struct mesh_frame *frame)
