@@ -19,6 +19,7 @@ from meshrdma._links.link import Link
 from meshrdma._links.reconciler import Reconciler
 from meshrdma._wireup.auth import Identity
 from meshrdma._wireup.cards import Signer
+from meshrdma._wireup.channel import SetupSocket
 from meshrdma._wireup.contacts import Contacts
 
 
@@ -140,6 +141,18 @@ class Hooks:
     def identity(self) -> Identity:
         return self._runtime.link_manager._context.identity
 
+    def secrets(self) -> dict[str, str | bytes]:
+        """Return the secrets that this run has made up, by name."""
+        presence, signer = self._runtime.presence, self._runtime.contacts.signer
+        found: dict[str, str | bytes] = {
+            "record's secret": self.identity().secret,
+            "contact's secret": signer.card.contact.secret,
+            "contact's private key": signer._seed,
+        }
+        if isinstance(presence, Member):
+            found["owner secret"] = presence.membership._owner
+        return found
+
     def rejoins(self) -> int:
         assert isinstance(self._runtime.presence, Member)
         return self._runtime.presence.rejoins
@@ -178,6 +191,18 @@ class Hooks:
         if link is None:
             raise LookupError(f"there is no link to {peer!r}")
         return link
+
+
+def record_tls_keys() -> list[bytes]:
+    """Return a list that gets the key of each link's socket on which this process begins TLS."""
+    keys, begin = [], SetupSocket.begin_tls
+
+    def record(channel: SetupSocket, key: bytes, *, is_client: bool) -> _core.TlsSession:
+        keys.append(key)
+        return begin(channel, key, is_client=is_client)
+
+    SetupSocket.begin_tls = record  # type: ignore[method-assign, assignment]
+    return keys
 
 
 def _state_of(reconciler: Reconciler) -> PeerState:
