@@ -139,7 +139,8 @@ async def authenticate_as_acceptor(channel: SetupSocket, me: Identity, hello: He
 
 def _decide_to_encrypt(channel: SetupSocket, me: Identity, hello: Hello) -> bool:
     """A tunnel can put both ends on loopback, but then each is on a loopback of its own."""
-    stays_on_host = channel.is_on_loopback() and hello.loopback == me.loopback
+    shares_loopback = hello.loopback == me.loopback != ""  # An id that is unknown is empty.
+    stays_on_host = channel.is_same_host or (channel.is_on_loopback() and shares_loopback)
     encrypts = encryption.is_needed(me.encrypt, hello.encrypt, stays_on_host=stays_on_host)
     if encrypts and not channel.is_same_host:
         try:

@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 
+from meshrdma._base import network
+
 
 @pytest.mark.parametrize(
     ("dialler", "acceptor", "expected"),
@@ -45,3 +47,9 @@ def test_a_setting_that_is_no_bool_is_refused(mesh, monkeypatch):
     monkeypatch.setenv("MESHRDMA_ENCRYPT", "off")
     with pytest.raises(ValueError, match="MESHRDMA_ENCRYPT"):
         mesh.agent()
+
+
+def test_ends_that_cannot_tell_loopback_from_a_tunnel_encrypt(mesh, monkeypatch):
+    monkeypatch.setattr(network, "loopback_id", lambda: "")  # as where /proc is hidden
+    mesh.agent("owner", transports=["tcp"])
+    assert mesh.agent(transports=["tcp"]).connect_to("owner").wait().encryption == "all"
