@@ -313,10 +313,19 @@ class PeerAgent:
             found = client._announcements(topic, since, timeout)
         return Announcements(found.by_peer, found.tag)
 
-    def _topics(self, prefix: str) -> list[str]:
-        """Return the rest of each announced topic that has the prefix, up to a thousand."""
+    def topics(self, prefix: str) -> list[str]:
+        """Return the scope's announced topics that begin with `prefix`, in sorted order.
+
+        It searches up to 20,000 topics, and returns up to 1,000.
+
+        Example:
+            >>> other.announce("loaded/llama", True)
+            >>> agent.topics("loaded/")
+            ['loaded/llama']
+        """
+        prefix = check_name("prefix", prefix)
         with self._runtime.control_client() as client:
-            return client._topics(prefix)
+            return sorted(prefix + rest for rest in client._topics(prefix))
 
     # Fleet
 

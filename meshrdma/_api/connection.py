@@ -85,7 +85,7 @@ class Connection:
         """What the link encrypts: "all", "control" or "none".
 
         "control" covers notifications, small messages and memory keys, but not the bytes that RDMA
-        moves. By default a link that stays on one host encrypts nothing.
+        moves. By default a link over loopback or shared memory encrypts nothing.
 
         Example:
             >>> with meshrdma.start_peer_agent(ctrl.url, "safe", transports=["tcp"], encrypt=True):

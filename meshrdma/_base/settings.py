@@ -27,7 +27,7 @@ class Settings:
     advertise: str | None
     token: str | None = field(repr=False)
     insecure: bool  # Contacts may lead beyond loopback even though there is no token.
-    encrypt: bool | None  # None means wherever a link leaves the host.
+    encrypt: bool | None  # None means all links but those over loopback.
     timeout: float
     progress_threads: int
     polls_busily: bool

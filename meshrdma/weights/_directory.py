@@ -94,9 +94,10 @@ class Directory:
     def nearest_names(self) -> str:
         """Return a suggestion for an error, from the names that are published in the scope."""
         try:
-            return did_you_mean(self._name, set(self._agent._topics("weights/")))
+            topics = self._agent.topics("weights/")
         except ControlPlaneError as error:
             return f"; {error}"
+        return did_you_mean(self._name, {it.removeprefix("weights/") for it in topics})
 
     def offers(self) -> dict[str, Offer]:
         found = self._agent.announcements(f"weight-offers/{self._name}")

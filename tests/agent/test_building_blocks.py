@@ -31,6 +31,17 @@ def test_announcements_come_in_the_order_of_their_changes_and_end_with_their_age
         one.announce("topic", object())
 
 
+def test_topics_are_listed_by_their_beginning(mesh):
+    one, two = mesh.agent(), mesh.agent()
+    for agent, topic in ((one, "a %/y"), (two, "a %/y"), (two, "a %/x"), (two, "b/a %/z")):
+        agent.announce(topic, 1)
+    assert one.topics("a %/") == ["a %/x", "a %/y"]
+    two.shutdown()
+    assert one.topics("a %/") == ["a %/y"]
+    with pytest.raises(TypeError, match="prefix must be a str"):
+        one.topics(None)
+
+
 def test_announcements_come_back_with_a_control_plane_that_restarts_empty():
     with ControlPlane(10) as server, Mesh(server.url) as mesh:
         (agent := mesh.agent("a")).announce("before", 1)
