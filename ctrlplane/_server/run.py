@@ -7,6 +7,7 @@ import logging
 import resource
 import signal
 import socket
+import sys
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 
@@ -71,6 +72,7 @@ async def serve_until_signalled(settings: Settings, ready: Callable[[str], None]
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if hard != resource.RLIM_INFINITY:
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    sys.unraisablehook = _report_unless_bad_server_name
     stop = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
@@ -113,6 +115,13 @@ def _url(listener: socket.socket, settings: Settings) -> str:
     is_public = settings.token is not None and not ipaddress.ip_address(address).is_loopback
     scheme = "https" if is_public or settings.tls_cert is not None else "http"
     return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
+
+
+def _report_unless_bad_server_name(failure: "sys.UnraisableHookArgs") -> None:
+    """The ssl module reports each handshake whose server name is not ASCII, as anyone's may be."""
+    error = failure.exc_value
+    if not (isinstance(error, UnicodeDecodeError) and error.encoding == "ascii"):
+        sys.__unraisablehook__(failure)
 
 
 def _hide_request_text(record: logging.LogRecord) -> bool:

@@ -1,6 +1,7 @@
 """The server's TLS contexts, from `--tls-cert` or else from the token."""
 
 import contextlib
+import ctypes
 import functools
 import os
 import ssl
@@ -16,6 +17,7 @@ Contexts = Callable[[str], ssl.SSLContext]
 
 _CACHED_HOSTS = 256
 _RENEWAL_SECONDS = 30 * 86_400
+_MFD_CLOEXEC = 1
 
 
 def contexts_for(settings: Settings) -> Contexts | None:
@@ -70,7 +72,7 @@ class _TokenContexts:
         context.num_tickets = 0  # Clients keep their connections, and resume none.
         context.sni_callback = self._switch
         # The ssl module loads a key only from a path, and this file is on no disk.
-        with open(os.memfd_create("ctrlplane-key"), "wb", buffering=0) as file:
+        with open(_memfd_create(), "wb", buffering=0) as file:
             file.write(pem)
             context.load_cert_chain(f"/proc/self/fd/{file.fileno()}")
         return context
@@ -82,3 +84,11 @@ class _TokenContexts:
         with contextlib.suppress(ValueError):
             if name is not None:
                 connection.context = self(name)
+
+
+def _memfd_create() -> int:
+    """A Python that was built for an old libc, such as conda-forge's, lacks `os.memfd_create`."""
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"ctrlplane-key", _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(code := ctypes.get_errno(), os.strerror(code))
+    return descriptor

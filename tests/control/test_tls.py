@@ -1,6 +1,8 @@
 """How a client tells the true server from an impostor, by nothing but its token."""
 
 import datetime
+import os
+import signal
 import socket
 import ssl
 import subprocess
@@ -151,6 +153,23 @@ def test_the_server_takes_only_tls_1_3(start):
     with socket.create_connection(address) as sock, pytest.raises(ssl.SSLError) as refusal:
         context.wrap_socket(sock, server_hostname="127.0.0.1")
     assert not isinstance(refusal.value, ssl.SSLCertVerificationError)
+
+
+def test_a_python_that_was_built_for_an_old_libc_can_serve(start, connect, monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)  # conda-forge's has none.
+    assert connect(https(start(token=TOKEN)), token=TOKEN).list_agents() == []
+
+
+def test_a_name_that_is_not_ascii_writes_nothing_to_the_log(spawn, connect):
+    server, hello = spawn("--port", 0, "--token", TOKEN), ssl.MemoryBIO()
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    with pytest.raises(ssl.SSLWantReadError):
+        context.wrap_bio(ssl.MemoryBIO(), hello, server_hostname="cafe.test").do_handshake()
+    with socket.create_connection(("127.0.0.1", server.port), TIMEOUT) as sock:
+        sock.sendall(hello.read().replace(b"cafe.test", b"caf\xe9.test"))
+        sock.recv(1)
+    assert connect(https(server), token=TOKEN).list_agents() == []
+    assert server.stop(signal.SIGTERM) == ""
 
 
 def test_closing_leaves_no_socket_of_an_idle_or_silent_client(start, connect, stack):
