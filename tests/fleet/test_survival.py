@@ -85,7 +85,8 @@ def _topology(number):
 
 
 @pytest.mark.parametrize("fault", ["kill", "freeze"])
-def test_a_replica_and_an_etcd_member_fail_and_nothing_is_lost(fault):
+def test_a_replica_and_an_etcd_member_fail_and_nothing_is_lost(fault, monkeypatch):
+    monkeypatch.setenv("MESHRDMA_TOKEN", "the-replicas-token")
     with contextlib.ExitStack() as stack:
         etcd = stack.enter_context(Etcd(3))
         (leader,) = etcd.leader()
@@ -94,7 +95,7 @@ def test_a_replica_and_an_etcd_member_fail_and_nothing_is_lost(fault):
         members = etcd.clients[leader:] + etcd.clients[:leader]
         store = f"etcd://{','.join(members)}"
         first, second = (stack.enter_context(ControlPlane(10, store)) for _ in range(2))
-        load = stack.enter_context(Load(f"{first.url},{second.url}"))
+        load = stack.enter_context(Load(f"{first.url},{second.url}".replace("http:", "https:")))
         load.advance()
         getattr(first, fault)()
         load.advance()

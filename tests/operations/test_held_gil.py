@@ -161,15 +161,18 @@ def test_a_watch_that_the_agent_has_closed_costs_no_lease_but_a_kill_does(gate):
         assert has_ended(keeper)
 
 
-def test_the_lease_outlasts_a_restart_of_one_replica_and_a_freeze_of_the_other(gate, etcd):
+def test_the_lease_outlasts_a_restart_of_one_replica_and_a_freeze_of_the_other(
+    gate, etcd, monkeypatch
+):
+    monkeypatch.setenv("MESHRDMA_TOKEN", TOKEN)
     store = etcd.url()
     with (
         ControlPlane(LEASE, store) as first,
         ControlPlane(LEASE, store) as second,
-        Mesh(f"{first.url},{second.url}") as mesh,
+        Mesh(f"{first.url},{second.url}".replace("http:", "https:")) as mesh,
         ctrlplane.Client(second.url, mesh.scope) as client,
     ):
-        gate.hold(target := mesh.target("busy"))
+        gate.hold(target := mesh.target("busy", token=ctrlplane.scoped_token(mesh.scope)))
         keeper_of(target)
         second.kill()
         second.start()
