@@ -41,6 +41,9 @@ def copy_ranges(targets: bytes, sources: bytes, lengths: bytes, /) -> None: ...
 def can_map(length: int, /) -> bool:
     """Return whether the process may have that much more memory. This keeps the GIL."""
 
+def create_memfd(label: str, /) -> int:
+    """Return the descriptor of an anonymous file that cannot shrink."""
+
 def punch_hole(fd: int, offset: int, length: int, /) -> None: ...
 def send_now(sock: socket.socket, tls: TlsSession | None, data: bytes, /) -> int:
     """Send what fits, and return how many bytes that is. It keeps the GIL."""

@@ -74,6 +74,21 @@ static PyObject *can_map(PyObject *module, PyObject *arguments)
     return PyBool_FromLong(memory != MAP_FAILED && !munmap(memory, (size_t)length));
 }
 
+/* A Python that was built for an old libc, such as conda-forge's, lacks os.memfd_create. */
+static PyObject *create_memfd(PyObject *module, PyObject *arguments)
+{
+    const char *label;
+    if (!PyArg_ParseTuple(arguments, "s", &label))
+        return NULL;
+    int fd = memfd_create(label, MFD_CLOEXEC | MFD_ALLOW_SEALING);
+    if (fd >= 0 && !fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK))
+        return PyLong_FromLong(fd);
+    PyErr_SetFromErrno(PyExc_OSError);
+    if (fd >= 0)
+        close(fd);
+    return NULL;
+}
+
 static PyObject *punch_hole(PyObject *module, PyObject *arguments)
 {
     int fd;
@@ -130,6 +145,7 @@ static PyMethodDef functions[] = {
     MESH_METHOD("probe_memory", probe_memory, METH_VARARGS),
     MESH_METHOD("view_memory", view_memory, METH_VARARGS),
     MESH_METHOD("can_map", can_map, METH_VARARGS),
+    MESH_METHOD("create_memfd", create_memfd, METH_VARARGS),
     MESH_METHOD("punch_hole", punch_hole, METH_VARARGS),
     MESH_METHOD("extremes", find_extremes, METH_O),
     MESH_METHOD("buffer_address", buffer_address, METH_O),

@@ -108,9 +108,8 @@ class _File:
     """The anonymous file, which stays open for as long as the arena or a mapping refers to it."""
 
     def __init__(self) -> None:
-        self._fd = os.memfd_create("meshrdma-arena", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        self._fd = _core.create_memfd("meshrdma-arena")
         weakref.finalize(self, os.close, self._fd).atexit = False
-        fcntl.fcntl(self._fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
         fork_safety.shield(self)
 
     def fileno(self) -> int:

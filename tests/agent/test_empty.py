@@ -74,3 +74,13 @@ def test_what_cannot_be_allocated_is_refused(owner, arguments, error, message):
     with pytest.raises(error, match=message):
         owner.empty("data", **{"shape": 1, "dtype": np.uint8} | arguments)
     assert owner.list_mem_keys() == []
+
+
+def test_a_python_that_was_built_for_an_old_libc_has_shared_memory(mesh, monkeypatch):
+    """conda-forge's builds lack these names."""
+    for name in ("os.memfd_create", "os.MFD_CLOEXEC", "fcntl.F_ADD_SEALS", "fcntl.F_SEAL_SHRINK"):
+        monkeypatch.delattr(name, raising=False)
+    mesh.agent("owner").empty("x", 4, np.uint8)[:] = 7
+    reader = mesh.agent()
+    assert reader.remote("owner", "x").read().wait().tolist() == [7] * 4
+    assert reader.connect_to("owner").transport == "local"
