@@ -2,8 +2,10 @@
 
 import asyncio
 import os
+import re
 import signal
 import threading
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -170,8 +172,10 @@ def test_an_unused_copy_is_given_back(mesh, remote_trainer):
         _channel.IDLE_SECONDS = 0.2
         it.model = state_of(1, *LARGE)
         before = psutil.Process().memory_info().rss
+        Path("/proc/self/clear_refs").write_text("5")  # This resets the peak.
         weights.pull(it.agent, "model", into=it.model)
-        assert psutil.Process().memory_info().rss > before + 2**25
+        peak = re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())
+        assert int(peak[1]) * 1024 > before + 2**25  # The copy may have gone already.
         eventually(lambda: psutil.Process().memory_info().rss < before + 2**24)
 
     mesh.target().run(pull)
