@@ -15,12 +15,13 @@ CMAKE_TREE := build/editable
 PIP_INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 CMAKE_OPTIONS := -Ccmake.define.MESHRDMA_WERROR=$(MESHRDMA_WERROR) \
                  -Ccmake.define.MESHRDMA_REQUIRE_RDMA=$(MESHRDMA_REQUIRE_RDMA)
+TEST_LAYER = python -m pytest tests/integrations $(ARGS) || [ $$? = 5 ]
 EACH_C_FILE := git ls-files -z '*.c' '*.h' | xargs -0 --no-run-if-empty
 
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 .PHONY: help demo test-fast test test-integrations vllm-example gpu soak fuzz lint format docs bench conditions compare against clean
-.PHONY: install tools vllm test-packages compare-packages always
+.PHONY: install tools vllm integrations verl test-packages compare-packages always
 .DELETE_ON_ERROR:
 # Prerequisites are in order: system packages decide what the build finds.
 .NOTPARALLEL:
@@ -38,8 +39,11 @@ test-fast: tools install ## Run the quick tests, which need no root, guest or do
 test: test-packages tools install vllm ## Run every tier of the tests; as root, install what they need
 	$(BIN)/python -m tests.tiers $(ARGS)
 
-test-integrations: vllm ## Run every test against real vLLM servers, on the CPU
-	scripts/with-vllm python -m pytest tests/integrations $(ARGS)
+# pytest's status 5 means that ARGS selects no test of that layer.
+test-integrations: integrations verl vllm ## Test against real Ray, torchft, DLSlime, verl and vLLM, on the CPU
+	scripts/in-layer integrations $(TEST_LAYER)
+	scripts/in-layer verl $(TEST_LAYER)
+	scripts/with-vllm $(TEST_LAYER)
 
 vllm-example: vllm ## Run real vLLM servers on meshrdma, on the CPU
 	$(BIN)/hf download --quiet $(EXAMPLE_MODEL) --include '*.json' --include '*.txt' --include '*.safetensors'
@@ -49,6 +53,10 @@ vllm: tools install ## Build the environment in which scripts/with-vllm runs com
 	@$(PYTHON) -m scripts.system_packages vllm
 	@if [ "$$(uname -m)" = x86_64 ]; then $(MAKE) --silent $(VLLM_VENV)/stamp; \
 	else echo "vLLM's kernels are built only for x86_64." >&2; fi
+
+integrations: tools install .venv-integrations/stamp ## Build the environment with torchft, DLSlime and NIXL
+
+verl: tools install .venv-verl/stamp ## Build the environment with verl
 
 gpu: tools install ## On a real GPU, run the CUDA tests and then the CUDA benchmark
 	MESHRDMA_TEST_CUDA=real $(BIN)/python -m pytest tests/cuda tests/conformance $(ARGS)
@@ -89,7 +97,7 @@ against: install ## Measure the working tree beside the commit in ARGS
 	$(BIN)/python -m benchmarks.compare.against $(ARGS)
 
 clean: ## Remove the environments, builds and caches
-	rm -rf $(VENV) $(VLLM_VENV) build dist .benchmarks .hypothesis .mypy_cache .pytest_cache .ruff_cache
+	rm -rf $(VENV) $(VLLM_VENV) .venv-integrations .venv-verl build dist .benchmarks .hypothesis .mypy_cache .pytest_cache .ruff_cache
 	find . -name __pycache__ -type d -prune -exec rm -rf {} +
 
 # Set-up
@@ -136,6 +144,10 @@ $(STAMPS)/cmake-tree: $(STAMPS)/settings
 $(STAMPS)/project: $(STAMPS)/builders $(STAMPS)/cmake-tree $(STAMPS)/sources
 	$(PIP_INSTALL) --no-build-isolation -Cbuild-dir=$(CMAKE_TREE) $(CMAKE_OPTIONS) --editable .
 	@touch $@
+
+.venv-integrations/stamp .venv-verl/stamp: .venv-%/stamp: scripts/install-integrations $(STAMPS)/venv
+	@$(PYTHON) -m scripts.system_packages layer
+	scripts/install-integrations $*
 
 $(VLLM_VENV)/stamp: scripts/install-vllm $(STAMPS)/venv
 	@echo "Building vLLM for the CPU in $(VLLM_VENV)"

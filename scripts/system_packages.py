@@ -29,7 +29,13 @@ _FOR_TESTS = (
 
 
 def main() -> None:
-    finders = {"python": _for_python, "test": _for_test, "compare": _for_compare, "vllm": _for_vllm}
+    finders = {
+        "python": _for_python,
+        "test": _for_test,
+        "compare": _for_compare,
+        "layer": _for_layer,
+        "vllm": _for_vllm,
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("purpose", choices=finders)
     purpose = parser.parse_args().purpose
@@ -76,8 +82,12 @@ def _for_compare() -> list[str]:
     return sorted({*_not_installed("libibverbs-dev", "libssl-dev"), *for_peers})
 
 
+def _for_layer() -> list[str]:
+    return _not_installed("iproute2", "libibverbs1", "libnuma1", "util-linux")
+
+
 def _for_vllm() -> list[str]:
-    return _not_installed("g++", "iproute2", "libnuma1", "util-linux")
+    return _not_installed("g++") + _for_layer()
 
 
 def _for_sanitizers() -> list[str]:

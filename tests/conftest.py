@@ -1,5 +1,6 @@
-import importlib.util
 import os
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -19,8 +20,17 @@ _AGENT_SETTINGS = (
     "RANK",
 )
 
-# These tests run only under scripts/with-vllm.
-collect_ignore = [] if importlib.util.find_spec("vllm") else ["integrations"]
+# Each folder of tests/integrations is collected only in its layer, under scripts/in-layer.
+_LAYERS = {
+    "dlslime": ".venv-integrations",
+    "ray": ".venv-integrations",
+    "torchft": ".venv-integrations",
+    "verl": ".venv-verl",
+    "vllm": ".venv-vllm",
+}
+collect_ignore = [
+    f"integrations/{folder}" for folder, layer in _LAYERS.items() if Path(sys.prefix).name != layer
+]
 
 
 def pytest_configure():

@@ -62,7 +62,7 @@ TIERS = {
     "vllm": Tier(
         "a hand-off and a weight update between real vLLM servers, on the CPU",
         settings.with_vllm,
-        "tests/integrations",
+        "tests/integrations/vllm",
         "vllm_ci",
     ),
     "rdma": Tier(
