@@ -1,6 +1,8 @@
 """One-sided tensor transfers between processes, over RDMA, shared memory or TCP."""
 
+from importlib import import_module as _import_module
 from importlib.util import find_spec as _find_spec
+from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 if _find_spec("meshrdma._core") is None:
     raise ImportError(
@@ -85,3 +87,15 @@ __all__ = [
     "wait",
     "weights",
 ]
+
+if not _TYPE_CHECKING:  # A type checker would otherwise accept any name.
+
+    def __getattr__(name: str) -> object:
+        """Answer for the other names that a DLSlime program imports beside its agent."""
+        if (
+            name == "available_nic"
+            or name.startswith("RDMA")
+            or name.endswith(("Endpoint", "Pool"))
+        ):
+            return getattr(_import_module("meshrdma.integrations.dlslime"), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

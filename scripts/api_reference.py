@@ -9,6 +9,7 @@ from typing import Any
 
 import ctrlplane
 import meshrdma
+from meshrdma._api import FromDlslime
 
 PAGE = Path(__file__).parents[1] / "docs" / "api.md"
 
@@ -74,7 +75,8 @@ def _position(name: str, value: object) -> int:
 def attributes_of(kind: type) -> dict[str, Any]:
     """Return what a class defines, and what it inherits from its private bases."""
     bases = [it for it in kind.__bases__ if _is_private(it)]
-    return {name: value for each in (*bases, kind) for name, value in vars(each).items()}
+    found = {name: value for each in (*bases, kind) for name, value in vars(each).items()}
+    return {name: value for name, value in found.items() if not isinstance(value, FromDlslime)}
 
 
 def _is_private(kind: type) -> bool:

@@ -83,7 +83,7 @@ def _for_compare() -> list[str]:
 
 
 def _for_layer() -> list[str]:
-    return _not_installed("iproute2", "libibverbs1", "libnuma1", "util-linux")
+    return _not_installed("iproute2", "libibverbs1", "libnuma1", "redis-server", "util-linux")
 
 
 def _for_vllm() -> list[str]:

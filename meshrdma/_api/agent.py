@@ -20,6 +20,7 @@ from ctrlplane._schema.arguments import (
 from ctrlplane._schema.json_values import plain_json
 from ctrlplane._schema.limits import MAX_CONCURRENCY, MAX_QP_NUM, MAX_VALUE_BYTES
 from ctrlplane._schema.models import Access, AgentSummary, ConnectionSpec, Resource
+from meshrdma._api import FromDlslime, dlslime, engine_first, or_dlslime
 from meshrdma._api.announcements import Announcements
 from meshrdma._api.assignments import Assignment
 from meshrdma._api.connection import Connection, connect
@@ -39,14 +40,15 @@ from meshrdma._messaging import active_messages
 from meshrdma._runtime.runtime import Runtime
 from meshrdma._tensors.layout import layout_of
 from meshrdma._tensors.remote import RemoteTensor, RemoteTensors, remote_view
-from meshrdma._transports.selection import check_transports
+from meshrdma._transports.selection import KNOWN, check_transports
 
 
 class PeerAgent:
     """One member of a mesh. It registers tensors, and reads and writes those of its peers.
 
-    `start_peer_agent` or `start_direct_agent` makes one. Any thread may call any method. Leaving a
-    `with` block shuts the agent down. A `peer` argument is another agent's alias.
+    `start_peer_agent` or `start_direct_agent` makes one, and calling the class is the same as
+    calling `start_peer_agent`. Any thread may call any method. Leaving a `with` block shuts the
+    agent down. A `peer` argument is another agent's alias.
 
     A call that returns a `Transfer` does not wait for it. If the call takes `timeout`, the transfer
     is cancelled after that many seconds and fails with `TransferTimeout`. If it takes `stream`, the
@@ -59,7 +61,16 @@ class PeerAgent:
         [4, 5, 6, 7]
     """
 
-    def __init__(self, runtime: Runtime) -> None:
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        self._attach(dlslime().start_native(*arguments, **options)._runtime)
+
+    @classmethod
+    def _of(cls, runtime: Runtime) -> Self:
+        agent = cls.__new__(cls)
+        agent._attach(runtime)
+        return agent
+
+    def _attach(self, runtime: Runtime) -> None:
         self._runtime = runtime
         self._engine = runtime.engine
         self._submitter = Submitter(runtime)
@@ -74,6 +85,17 @@ class PeerAgent:
             'decode'
         """
         return self._runtime.alias
+
+    @property
+    def ctrl_url(self) -> str | None:
+        """The URL of this agent's control plane, or None if it has none.
+
+        Example:
+            >>> agent.ctrl_url == ctrl.url
+            True
+        """
+        presence = self._runtime.presence
+        return presence.client.url if presence.has_control_plane else None
 
     @property
     def contact(self) -> str:
@@ -220,6 +242,7 @@ class PeerAgent:
         with self._runtime.control_client() as client:
             return client.list_agents(select, at_least=at_least, timeout=timeout)
 
+    @or_dlslime
     def list_mem_keys(self, peer: str | None = None) -> list[str]:
         """Return the sorted names of a peer's regions, or of this agent's own.
 
@@ -233,6 +256,7 @@ class PeerAgent:
             return sorted(self._live().registry.names())
         return resource["memory_keys"] if (resource := self.get_resource(peer)) else []
 
+    @or_dlslime
     def get_resource(self, peer: str | None = None) -> dict[str, Any] | None:
         """Describe a peer, or this agent, as plain JSON. Return None for an unknown peer.
 
@@ -378,6 +402,7 @@ class PeerAgent:
 
     # Connections
 
+    @or_dlslime
     def connect_to(
         self,
         peer_alias: str,
@@ -410,6 +435,8 @@ class PeerAgent:
             'tcp'
         """
         runtime = self._live()
+        if transport is not None and transport not in KNOWN:
+            transport = dlslime().transport_of(transport)
         if transport is not None:
             (transport,) = check_transports("transport", [transport])
             if reason := runtime.transports.why_not(transport):
@@ -423,6 +450,7 @@ class PeerAgent:
         )
         return connect(runtime, peer_alias, spec, self._other)
 
+    @or_dlslime
     def query_connection(self, peer: str) -> Connection | None:
         """Return the connection to `peer` if either side has declared one, and otherwise None.
 
@@ -434,9 +462,7 @@ class PeerAgent:
         return None if connection.state == "disconnected" else connection
 
     def get_connections(self) -> dict[str, dict[str, Connection]]:
-        """Return every connection, as `{peer: {peer: connection}}`.
-
-        The nesting is DLSlime's, where a peer can have several. Here each peer has one.
+        """Return every connection, as `{peer: {peer: connection}}`. Each peer has one.
 
         Example:
             >>> _ = agent.connect_to("prefill").wait()
@@ -535,11 +561,12 @@ class PeerAgent:
         runtime.registry.register({name: span}, "rw")
         return tensor
 
+    @or_dlslime
     def register_memory_region(self, name: str, ptr: int, offset: int, length: int) -> LocalRegion:
         """Register the bytes `[ptr, ptr + length)`, which you must keep alive until you unregister.
 
-        `offset` is there for DLSlime's programs and never moves the region, because a tensor's
-        `data_ptr()` already includes its storage offset.
+        `offset` never moves the region, because a tensor's `data_ptr()` already includes its
+        storage offset. One that is not zero gives a warning.
 
         Example:
             >>> array = np.zeros(8)
@@ -548,13 +575,14 @@ class PeerAgent:
         """
         registry = self._live().registry
         check_name("region name", name)
-        span = span_of_pointer(ptr, offset, length, stacklevel=3)
+        span = span_of_pointer(ptr, offset, length, stacklevel=4)
         return registry.register({name: span}, "rw" if span.writable else "r")[name]
 
+    @or_dlslime
     def unregister_memory_region(self, name: str) -> bool:
         """End a registration of any kind. Once this returns, no peer touches the memory.
 
-        It returns True, as in DLSlime. If it raises `PeerUnavailable`, the memory is still in use.
+        It returns True. If it raises `PeerUnavailable`, the memory is still in use.
 
         Example:
             >>> other.unregister_memory_region("kv")
@@ -636,6 +664,7 @@ class PeerAgent:
     def get_handle(self, name: str, peer: None = None) -> LocalRegion: ...
     @overload
     def get_handle(self, name: str, peer: str) -> RemoteRegion: ...
+    @or_dlslime
     def get_handle(self, name: str, peer: str | None = None) -> LocalRegion | RemoteRegion:
         """Return a handle on this agent's region, or on a peer's, for `read` and `write`.
 
@@ -744,6 +773,7 @@ class PeerAgent:
         """
         return self._live().engine.poll_notifications()
 
+    @or_dlslime
     def write_with_imm(
         self,
         peer: str,
@@ -767,6 +797,7 @@ class PeerAgent:
         am = active_messages.immediate(imm_data)
         return self._submitter.tuples(WRITE, peer, assignments, am, stream, timeout, lease)
 
+    @or_dlslime
     def imm_recv(self, peer: str, stream: Any = None, *, timeout: float | None = None) -> Transfer:
         """Return a transfer whose result is the number of that peer's next `write_with_imm`.
 
@@ -780,6 +811,7 @@ class PeerAgent:
         check_stream(stream)  # No local memory is involved, so there is nothing to wait for.
         return self._live().messenger.receive_immediate(self._other(peer), deadline_of(timeout))
 
+    @or_dlslime
     def send(
         self, peer: str, data: Any, stream: Any = None, *, timeout: float | None = None
     ) -> Transfer:
@@ -795,6 +827,7 @@ class PeerAgent:
         """
         return self._live().messenger.send(self._other(peer), data, stream, deadline_of(timeout))
 
+    @or_dlslime
     def recv(
         self, peer: str, data: Any, stream: Any = None, *, timeout: float | None = None
     ) -> Transfer:
@@ -812,9 +845,9 @@ class PeerAgent:
         """
         return self._live().messenger.receive(self._other(peer), data, stream, deadline_of(timeout))
 
-    # Byte ranges. These are hot paths, so they try the engine before any check in Python. `read`
-    # and `write` have no keyword-only argument, since CPython calls such functions more slowly.
+    # Byte ranges. These are hot paths, so they try the engine before any check in Python.
 
+    @engine_first(READ)
     def read(
         self,
         peer: str,
@@ -830,7 +863,7 @@ class PeerAgent:
         - `(name, local_offset, remote_offset, length)`, where both sides use the same name;
         - `(local_name, remote_name, local_offset, remote_offset, length)`;
         - `(local_handle, remote_handle, remote_offset, local_offset, length)`, in which the remote
-          offset comes first, as in DLSlime.
+          offset comes first.
 
         Example:
             >>> _ = agent.register_tensor("out", out := np.zeros(2, np.int32))
@@ -838,12 +871,9 @@ class PeerAgent:
             >>> out.tolist()
             [4, 5]
         """
-        if stream is None and timeout is None and lease is None:
-            transfer = self._engine.submit(READ, peer, assignments)
-            if transfer is not None:
-                return transfer
         return self._submitter.tuples(READ, peer, assignments, None, stream, timeout, lease)
 
+    @engine_first(WRITE)
     def write(
         self,
         peer: str,
@@ -860,10 +890,6 @@ class PeerAgent:
             >>> cache[0].tolist()
             [9, 9, 2, 3]
         """
-        if stream is None and timeout is None and lease is None:
-            transfer = self._engine.submit(WRITE, peer, assignments)
-            if transfer is not None:
-                return transfer
         return self._submitter.tuples(WRITE, peer, assignments, None, stream, timeout, lease)
 
     def read_many(
@@ -923,6 +949,10 @@ class PeerAgent:
         """
         columns = local_offsets, remote_offsets, lengths
         return self._submitter.arrays(WRITE, local, remote, columns, notify, stream, timeout, lease)
+
+    get_mr_info = FromDlslime()
+    allocate_memory_region = FromDlslime()
+    register_dmabuf_memory_region = FromDlslime()
 
     def _live(self) -> Runtime:
         self._runtime.check()

@@ -31,6 +31,9 @@ def by_handle(
     """Rewrite every assignment in the form that has two handles."""
     if isinstance(assignments, str) or not isinstance(assignments, Iterable):
         raise TypeError(f"assignments must be a list of tuples, each {_FORMS}")
+    match assignments:
+        case (str(), *_):  # A single assignment by name needs no list around it.
+            assignments = [assignments]
     rows: list[Any] = []
     remote: str | RemoteRegion
     for index, assignment in enumerate(assignments):

@@ -7,6 +7,7 @@ from typing import Literal, Self
 from ctrlplane._schema.arguments import check_seconds
 from ctrlplane._schema.models import ConnectionSpec
 from ctrlplane._schema.spelling import did_you_mean
+from meshrdma._api import FromDlslime
 from meshrdma._links.link import Link
 from meshrdma._runtime.runtime import Runtime
 from meshrdma._wireup import contacts
@@ -79,6 +80,32 @@ class Connection:
             'local'
         """
         return link.choice.transport if (link := self._link()) else None
+
+    @property
+    def requested(self) -> dict[str, str | None]:
+        """What the connection was declared with: `transport`, `local_device` and `peer_device`.
+
+        Each is what either side named, or None. `by` is "self" if this agent has declared the
+        connection, "peer" if only the peer has, and otherwise None.
+
+        Example:
+            >>> agent.connect_to("prefill", transport="tcp").requested
+            {'by': 'self', 'transport': 'tcp', 'local_device': None, 'peer_device': None}
+        """
+
+        def specs() -> tuple[ConnectionSpec | None, ConnectionSpec | None]:
+            reconciler = self._runtime.link_manager.reconcilers.get(self._alias)
+            return (reconciler.spec, reconciler.their_spec) if reconciler else (None, None)
+
+        ours, theirs = self._runtime.read_locked(specs)
+        by = "self" if ours else "peer" if theirs else None
+        ours, theirs = ours or ConnectionSpec(), theirs or ConnectionSpec()
+        return {
+            "by": by,
+            "transport": ours.transport or theirs.transport,
+            "local_device": ours.local_device or theirs.peer_device,
+            "peer_device": ours.peer_device or theirs.local_device,
+        }
 
     @property
     def encryption(self) -> Literal["all", "control", "none"] | None:
@@ -172,6 +199,12 @@ class Connection:
                 self._runtime.link_manager.await_link(self._alias, self._run is not None, seconds)
             )
         return self
+
+    conn_id = FromDlslime(is_property=True)
+    selection_reason = FromDlslime(is_property=True)
+    peer_endpoint_info = FromDlslime(is_property=True)
+    endpoint = FromDlslime(is_property=True)
+    sync_memory_regions = FromDlslime()
 
     def __repr__(self) -> str:
         link = self._link()

@@ -79,7 +79,7 @@ def start_peer_agent(
         replace: Whether to take the alias from a live agent, instead of raising `AliasInUse`.
         timeout: The seconds after which a silent peer has failed. This call also waits that long
             for the control plane.
-        nanoctrl_url: DLSlime's name for `ctrl_url`.
+        nanoctrl_url: Another name for `ctrl_url`.
 
     Example:
         >>> with meshrdma.start_peer_agent(ctrl.url, "worker-0") as worker:
@@ -94,7 +94,9 @@ def start_peer_agent(
     alias = "" if alias is None else check_name("alias", alias)
     client = Client(nanoctrl_url if ctrl_url is None else ctrl_url, scope, settings.token or "")
     try:
-        return PeerAgent(Runtime(settings, Member(client, settings.timeout), alias, bool(replace)))
+        return PeerAgent._of(
+            Runtime(settings, Member(client, settings.timeout), alias, bool(replace))
+        )
     except BaseException:
         client.close()
         raise
@@ -141,7 +143,7 @@ def start_direct_agent(
     alias = "" if alias is None else check_name("alias", alias)
     if settings.token is None:
         settings = _without_token(settings)
-    return PeerAgent(Runtime(settings, Direct(), alias, False))
+    return PeerAgent._of(Runtime(settings, Direct(), alias, False))
 
 
 def _without_token(settings: Settings) -> Settings:

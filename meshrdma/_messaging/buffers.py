@@ -13,7 +13,7 @@ from meshrdma._memory.describe import describe
 from meshrdma._memory.span import span_of_pointer
 from meshrdma._memory.strided import Strided, dense
 
-_STACK_LEVEL = 6  # the frames between the warning about a pointer's offset and the user's call
+_STACK_LEVEL = 7  # the frames between the warning about a pointer's offset and the user's call
 
 
 class Buffer:

@@ -36,7 +36,7 @@ def test_connect_to_declares_nothing_from_bad_arguments(reader, arguments, error
     [
         None,
         "data",
-        ("data", 0, 0, 8),
+        ("data", 0, 8),
         [("data", 0, 8)],
         [("data", 0, 0, 8.0)],
         [("data", 0, 0, True)],

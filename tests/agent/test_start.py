@@ -22,6 +22,12 @@ def test_an_unreachable_control_plane_is_named_once_the_timeout_is_over():
     assert time.monotonic() - began >= 0.3
 
 
+def test_calling_the_class_starts_an_agent(ctrl_url):
+    with meshrdma.PeerAgent(ctrl_url, alias="a", scope="by-class", timeout=7) as agent:
+        assert (agent.list_agents(), agent.timeout) == (["a"], 7)
+        assert agent.list_mem_keys(peer_alias="a") == []
+
+
 def test_start_up_waits_for_a_late_control_plane():
     with ThreadPoolExecutor(1) as thread:
         with socket.create_server(("127.0.0.1", 0)) as not_ready:

@@ -188,6 +188,7 @@ def test_control_plane():
 
 def test_dlslime():
     with Page("dlslime") as page:
+        assert page.run_next()["PeerAgent"].__module__.startswith("meshrdma.integrations.dlslime")
         assert page.run_next()["start_peer_agent"] is meshrdma.start_peer_agent
 
 

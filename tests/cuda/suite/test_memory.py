@@ -89,3 +89,12 @@ def test_doctor_describes_each_device(transport):
         assert (statuses["cuda:0 GPUDirect"] == "ok") == (driver.KIND == "stand-in")
         assert statuses["cuda:2 GPUDirect"] == "lacking"
         assert ("cuda:0 batches" in statuses) == (driver.KIND == "old-stand-in")
+
+
+def test_dlslimes_allocation_is_registered_until_it_is_closed(ends):
+    with ends.agent.allocate_memory_region("fabric", 64, local_device="0") as region:
+        ends.agent.register_memory_region("again", region.ptr, 0, region.length)
+        regions = ends.agent.get_resource()["regions"]
+        assert regions["fabric"]["memory"] == regions["again"]["memory"] == "cuda:0"
+        ends.agent.unregister_memory_region("again")
+    assert "fabric" not in ends.agent.list_mem_keys()
