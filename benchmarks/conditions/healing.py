@@ -94,7 +94,7 @@ def _check_and_drop(replica: SimpleNamespace) -> str:
 
 
 def _digest(state: dict[str, Any]) -> str:
-    digest = xxhash.xxh3_128(repr(state["optimizer"]["param_groups"]))
+    digest = xxhash.xxh3_128(repr(state["optimizer"]["param_groups"]).encode())
     for tensors in (state["model"], *state["optimizer"]["state"].values()):
         for tensor in tensors.values():
             digest.update(tensor.numpy())

@@ -1,13 +1,17 @@
 """New host memory for a checkpoint, with few page faults."""
 
 import mmap
+import os
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy
 import torch
 
 _SMALL = 16 * mmap.PAGESIZE  # Below this, rounding up to whole pages would waste too much.
+_STEP = 32 * 2**20
+_MOST_THREADS = 8
 
 
 def allocate(sizes: list[int]) -> list[torch.Tensor]:
@@ -21,6 +25,7 @@ def allocate(sizes: list[int]) -> list[torch.Tensor]:
     mapping = mmap.mmap(-1, max(sum(spans), 1), mmap.MAP_PRIVATE)
     if Path("/sys/kernel/mm/transparent_hugepage").exists():
         mapping.madvise(mmap.MADV_HUGEPAGE)
+    _fault_in(mapping)
     tensors, start = [], 0
     for size, span in zip(sizes, spans, strict=True):
         if span:
@@ -32,3 +37,11 @@ def allocate(sizes: list[int]) -> list[torch.Tensor]:
             tensors.append(torch.empty(size, dtype=torch.uint8, device="cpu"))
         start += span
     return tensors
+
+
+def _fault_in(mapping: mmap.mmap) -> None:
+    """If the transfer did this, its threads would meet on one huge page, and each clear it."""
+    whole = numpy.frombuffer(mapping, numpy.uint8)
+    steps = [whole[it : it + _STEP : mmap.PAGESIZE] for it in range(0, len(whole), _STEP)]
+    with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MOST_THREADS)) as pool:
+        list(pool.map(lambda first_bytes: numpy.copyto(first_bytes, 0), steps))

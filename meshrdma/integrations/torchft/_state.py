@@ -18,7 +18,7 @@ from meshrdma.integrations.torchft import _dtensors
 
 Node = Any
 
-_MAPPINGS = {it.__name__: it for it in (dict, OrderedDict, Counter)}
+_MAPPINGS: dict[str, Any] = {it.__name__: it for it in (dict, OrderedDict, Counter)}
 _COLLECTIONS = {it.__name__: it for it in (list, tuple, set, frozenset, torch.Size)}
 _DTYPES = {str(it): it for it in vars(torch).values() if isinstance(it, torch.dtype)}
 # These say how to turn a value into one that MessagePack holds, and back.
@@ -36,21 +36,21 @@ _RESTORERS = {kind.__name__: restore for kind, (_, restore) in _CONVERSIONS.item
 
 def take_apart(state: object) -> tuple[Node, list[torch.Tensor]]:
     """Return the tree and the buffers. Dense tensors in host memory are not copied."""
-    buffers: list[torch.Tensor] = []
-    indices: dict[object, int] = {}  # Tied tensors have one buffer.
+    visitor = _Visitor()
+    return visitor.visit(state, "state"), visitor.buffers
 
-    def visit_tensor(tensor: torch.Tensor) -> Node:
-        # With its axes in the order of their strides, a dense tensor is contiguous.
-        axes = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
-        ordered = tensor.detach().permute(axes)
-        layout = (tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg())
-        index = indices.setdefault((tensor.device, tensor.data_ptr(), layout), len(buffers))
-        if index == len(buffers):
-            dense = ordered.cpu().resolve_conj().resolve_neg().contiguous()
-            buffers.append(dense.as_strided([dense.numel()], [1]).view(torch.uint8))
-        return ["tensor", index, str(tensor.dtype), list(ordered.shape), axes]
 
-    def visit(value: Any, path: str) -> Node:
+def put_together(tree: Node, buffers: list[torch.Tensor]) -> object:
+    """Return the state. Its tensors use the buffers' memory."""
+    return _Builder(buffers).build(tree)
+
+
+class _Visitor:
+    def __init__(self) -> None:
+        self.buffers: list[torch.Tensor] = []
+        self.indices: dict[object, int] = {}  # Tied tensors have one buffer.
+
+    def visit(self, value: Any, path: str) -> Node:
         kind = type(value)
         if value is None or kind in (bool, float, str, bytes):
             return value
@@ -59,15 +59,22 @@ def take_apart(state: object) -> tuple[Node, list[torch.Tensor]]:
         if kind in _CONVERSIONS:
             return [kind.__name__, _CONVERSIONS[kind][0](value)]
         if kind in _COLLECTIONS.values():
-            return [kind.__name__, [visit(it, f"{path}[{n}]") for n, it in enumerate(value)]]
+            return [kind.__name__, [self.visit(it, f"{path}[{n}]") for n, it in enumerate(value)]]
         if kind in _MAPPINGS.values():
-            items = [[visit(key, path), visit(it, f"{path}[{key!r}]")] for key, it in value.items()]
+            items = [
+                [self.visit(key, path), self.visit(it, f"{path}[{key!r}]")]
+                for key, it in value.items()
+            ]
             # A module's state_dict keeps the versions of its layers in this attribute.
-            return [kind.__name__, items, visit(getattr(value, "_metadata", None), path)]
+            return [kind.__name__, items, self.visit(getattr(value, "_metadata", None), path)]
         if kind is DTensor:
-            return ["dtensor", visit(value._local_tensor, path), _dtensors.describe(value, path)]
+            return [
+                "dtensor",
+                self.visit(value._local_tensor, path),
+                _dtensors.describe(value, path),
+            ]
         if kind in (torch.Tensor, torch.nn.Parameter) and _has_plain_bytes(value):
-            return visit_tensor(value)
+            return self.visit_tensor(value)
         if (kind is numpy.ndarray or isinstance(value, numpy.generic)) and (
             value.dtype.kind not in "OVT"
         ):
@@ -80,43 +87,47 @@ def take_apart(state: object) -> tuple[Node, list[torch.Tensor]]:
             "and back in its load_state_dict"
         )
 
-    try:
-        return visit(state, "state"), buffers
-    finally:
-        del visit  # It refers to itself, so it would keep the buffers until the next collection.
+    def visit_tensor(self, tensor: torch.Tensor) -> Node:
+        # With its axes in the order of their strides, a dense tensor is contiguous.
+        axes = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
+        ordered = tensor.detach().permute(axes)
+        layout = (tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg())
+        index = self.indices.setdefault(
+            (tensor.device, tensor.data_ptr(), layout), len(self.buffers)
+        )
+        if index == len(self.buffers):
+            dense = ordered.cpu().resolve_conj().resolve_neg().contiguous()
+            self.buffers.append(dense.as_strided([dense.numel()], [1]).view(torch.uint8))
+        return ["tensor", index, str(tensor.dtype), list(ordered.shape), axes]
 
 
-def put_together(tree: Node, buffers: list[torch.Tensor]) -> object:
-    """Return the state. Its tensors use the buffers' memory."""
-    meshes = _dtensors.Meshes()
+class _Builder:
+    def __init__(self, buffers: list[torch.Tensor]) -> None:
+        self.buffers = buffers
+        self.meshes = _dtensors.Meshes()
 
-    def build(node: Node) -> Any:
+    def build(self, node: Node) -> Any:
         match node:
             case None | bool() | int() | float() | str() | bytes():
                 return node
             case ["tensor", index, dtype, shape, axes]:
-                ordered = buffers[index].view(_DTYPES[dtype]).view(shape)
+                ordered = self.buffers[index].view(_DTYPES[dtype]).view(shape)
                 return ordered.permute(sorted(range(len(axes)), key=axes.__getitem__)).detach()
             case ["dtensor", local, description]:
-                return _dtensors.build(build(local), description, meshes)
+                return _dtensors.build(self.build(local), description, self.meshes)
             case ["ndarray" | "scalar" as tag, dtype, shape, data]:
                 array = numpy.frombuffer(data, dtype).reshape(shape).copy()
                 return array if tag == "ndarray" else array[()]
             case [str(tag), items, metadata] if tag in _MAPPINGS:
-                mapping = _MAPPINGS[tag]({build(key): build(it) for key, it in items})
+                mapping = _MAPPINGS[tag]({self.build(key): self.build(it) for key, it in items})
                 if metadata is not None:
-                    mapping._metadata = build(metadata)
+                    mapping._metadata = self.build(metadata)
                 return mapping
             case [str(tag), items] if tag in _COLLECTIONS:
-                return _COLLECTIONS[tag]([build(it) for it in items])
+                return _COLLECTIONS[tag]([self.build(it) for it in items])
             case [str(tag), content] if tag in _RESTORERS:
                 return _RESTORERS[tag](content)
         raise ValueError("the checkpoint is malformed; run one release of meshrdma on all replicas")
-
-    try:
-        return build(tree)
-    finally:
-        del build  # It refers to itself, so it would keep the buffers until the next collection.
 
 
 def _has_plain_bytes(tensor: torch.Tensor) -> bool:
