@@ -14,6 +14,7 @@ from . import (
     cuda,
     delay,
     fleet,
+    healing,
     huge,
     idle,
     killed,
@@ -46,18 +47,20 @@ _CONDITIONS = {
     "limited-links": spreading.measure_limited,
     "crowd": fleet.measure_crowd,
     "convergence": fleet.measure_convergence,
-    "cuda": cuda.measure,  # only when named
 }
+# These need a GPU or another environment, so they run only when named.
+_ON_REQUEST = {"cuda": cuda.measure, "torchft": healing.measure}
 
 
 def main() -> None:
+    known = _CONDITIONS | _ON_REQUEST
     parser = argparse.ArgumentParser(prog="python -m benchmarks.conditions", description=__doc__)
-    parser.add_argument("--only", metavar="NAME,...", help=f"of: {', '.join(_CONDITIONS)}")
+    parser.add_argument("--only", metavar="NAME,...", help=f"of: {', '.join(known)}")
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
     options = parser.parse_args()
-    names = options.only.split(",") if options.only else [n for n in _CONDITIONS if n != "cuda"]
-    if unknown := [name for name in names if name not in _CONDITIONS]:
-        parser.error(f"{unknown[0]!r} is none of: {', '.join(_CONDITIONS)}")
+    names = options.only.split(",") if options.only else list(_CONDITIONS)
+    if unknown := [name for name in names if name not in known]:
+        parser.error(f"{unknown[0]!r} is none of: {', '.join(known)}")
 
     children.preload(node.__name__)
     figures: list[tuple[str, Figure]] = []
@@ -65,7 +68,7 @@ def main() -> None:
     for name in names:
         print(f"Measuring {name}", file=sys.stderr)
         try:
-            figures.extend((name, figure) for figure in _CONDITIONS[name]())
+            figures.extend((name, figure) for figure in known[name]())
         except (CommandFailed, MemoryError) as error:  # the other conditions are still worth having
             notes = getattr(error, "__notes__", [])
             failures += [f"{name} failed: {error}", *notes]

@@ -72,7 +72,9 @@ class MeshTransport(CheckpointTransport[T]):
             tree, buffers = _state.take_apart(state_dict)
             lease = self._agent.lend(_LEASE_SECONDS)
             unique = f"{self._prefix}.{secrets.token_hex(8)}"
-            regions: dict[str, object] = {f"{unique}.{index}": it for index, it in enumerate(buffers)}
+            regions: dict[str, object] = {
+                f"{unique}.{index}": it for index, it in enumerate(buffers)
+            }
             manifest = msgspec.msgpack.encode(_Manifest(lease.id, list(regions), tree))
             regions[_manifest_name(self._prefix, step)] = manifest
             try:
