@@ -33,7 +33,8 @@ def client(mesh):
 
 
 def test_every_page_with_samples_has_a_test():
-    for page in {path.stem for path in PAGES} - {"api"}:  # test_api_reference.py runs that one.
+    # test_api_reference.py and tests/integrations/ray/test_page.py run those two.
+    for page in {path.stem for path in PAGES} - {"api", "ray"}:
         assert not samples(page) or f"test_{page.lower().replace('-', '_')}" in globals(), page
 
 
