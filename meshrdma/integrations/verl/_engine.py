@@ -57,6 +57,10 @@ class MeshCheckpointEngine(CheckpointEngine):
         timeout: The seconds for which it waits on a neighbour that is alive.
     """
 
+    _listener: PeerAgent | None
+    _upstream: Upstream | None
+    _downstream: Downstream | None
+
     def __init__(
         self,
         bucket_size: int,
@@ -130,9 +134,7 @@ class MeshCheckpointEngine(CheckpointEngine):
 
     def finalize(self) -> None:
         self._is_ready = False
-        self._listener: PeerAgent | None = None
-        self._upstream: Upstream | None = None
-        self._downstream: Downstream | None = None
+        self._listener = self._upstream = self._downstream = None
         self._ring = torch.empty(0)
         self._agents.close()
 
@@ -226,8 +228,9 @@ class MeshCheckpointEngine(CheckpointEngine):
 
     def _start_agent(self, token: str | None) -> PeerAgent:
         # Ray's address for this node is the one that the other nodes are known to reach.
-        uses_ray = ray.is_initialized() and not os.environ.get("MESHRDMA_HOST")
-        host = ray.util.get_node_ip_address().strip("[]") if uses_ray else None
+        host = None
+        if ray.is_initialized() and not os.environ.get("MESHRDMA_HOST"):
+            host = ray.util.get_node_ip_address().strip("[]")  # type: ignore[no-untyped-call]
         silence = min(self._timeout, _SILENCE_SECONDS)
         agent = start_direct_agent(host=host, token=token, timeout=silence)
         self._agents.callback(agent.shutdown, flush=False)  # Every message has been awaited.
