@@ -33,17 +33,25 @@ def measure() -> Iterator[Figure]:
     times: dict[str, list[float]] = {name: [] for name in (_HTTP, *_AGENTS)}
     with Child("source", _replica) as source, Child("receiver", _replica) as receiver:
         digest = source.call(_train)
-        for step in range(_ROUNDS):
+        for step in range(0, 2 * _ROUNDS, 2):
             for name, samples in times.items():
-                start = time.perf_counter()
-                receiver.call(_receive, name, source.call(_send, name, step), step)
-                source.call(_disallow, name)
-                samples.append(time.perf_counter() - start)
+                # A hypervisor may take back memory that is free for two seconds. Without the first
+                # healing, whoever follows a slow contender would pay for getting it again.
+                _heal(source, receiver, name, step)
+                receiver.call(_drop)
+                samples.append(_heal(source, receiver, name, step + 1))
                 if receiver.call(_check_and_drop) != digest:
                     raise AssertionError(f"the wrong state arrived over {name}")
     for name in _AGENTS:
         median, baseline = statistics.median(times[name]), statistics.median(times[_HTTP])
         yield Figure(f"{name}, gpt2 with AdamW", median, "s", _HTTP, baseline)
+
+
+def _heal(source: Child, receiver: Child, name: str, step: int) -> float:
+    start = time.perf_counter()
+    receiver.call(_receive, name, source.call(_send, name, step), step)
+    source.call(_disallow, name)
+    return time.perf_counter() - start
 
 
 @contextlib.contextmanager
@@ -87,6 +95,10 @@ def _receive(replica: SimpleNamespace, name: str, metadata: str, step: int) -> N
 
 def _disallow(replica: SimpleNamespace, name: str) -> None:
     replica.transports[name].disallow_checkpoint()
+
+
+def _drop(replica: SimpleNamespace) -> None:
+    del replica.state
 
 
 def _check_and_drop(replica: SimpleNamespace) -> str:

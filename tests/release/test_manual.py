@@ -33,8 +33,8 @@ def client(mesh):
 
 
 def test_every_page_with_samples_has_a_test():
-    # test_api_reference.py and tests/integrations/ray/test_page.py run those two.
-    for page in {path.stem for path in PAGES} - {"api", "ray"}:
+    # test_api_reference.py and each integration's test_page.py run those.
+    for page in {path.stem for path in PAGES} - {"api", "ray", "torchft"}:
         assert not samples(page) or f"test_{page.lower().replace('-', '_')}" in globals(), page
 
 
