@@ -3,6 +3,7 @@
 
 #include <fcntl.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include "base/cpu_quirks.h"
 #include "base/mappings.h"
@@ -74,6 +75,17 @@ static PyObject *can_map(PyObject *module, PyObject *arguments)
     return PyBool_FromLong(memory != MAP_FAILED && !munmap(memory, (size_t)length));
 }
 
+static PyObject *prefer_huge_pages(PyObject *module, PyObject *arguments)
+{
+    unsigned long long address, length;
+    if (!PyArg_ParseTuple(arguments, "KK", &address, &length))
+        return NULL;
+    uintptr_t skipped = address % (uintptr_t)sysconf(_SC_PAGESIZE);
+    /* This is only a hint, and may be refused. */
+    madvise((void *)(uintptr_t)(address - skipped), length + skipped, MADV_HUGEPAGE);
+    Py_RETURN_NONE;
+}
+
 static PyObject *punch_hole(PyObject *module, PyObject *arguments)
 {
     int fd;
@@ -130,6 +142,7 @@ static PyMethodDef functions[] = {
     MESH_METHOD("probe_memory", probe_memory, METH_VARARGS),
     MESH_METHOD("view_memory", view_memory, METH_VARARGS),
     MESH_METHOD("can_map", can_map, METH_VARARGS),
+    MESH_METHOD("prefer_huge_pages", prefer_huge_pages, METH_VARARGS),
     MESH_METHOD("punch_hole", punch_hole, METH_VARARGS),
     MESH_METHOD("extremes", find_extremes, METH_O),
     MESH_METHOD("buffer_address", buffer_address, METH_O),

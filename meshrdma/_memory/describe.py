@@ -15,6 +15,8 @@ from meshrdma._memory.holds import check_array_type, hold_array
 from meshrdma._memory.libraries import is_from
 from meshrdma._memory.strided import Strided, dense_strides
 
+_LARGE_BYTES = 32 * 2**20  # glibc keeps smaller blocks for reuse, so they seldom fault.
+
 # This has the function for each torch or numpy type that has passed its checks.
 _describers: dict[type, Callable[[Any], Strided]] = {Strided: lambda it: it}
 
@@ -36,7 +38,11 @@ def allocate(shape: tuple[int, ...], dtype: Any, *, prefers_gpu: bool = False) -
     if is_from("torch", "dtype", dtype):
         torch = sys.modules["torch"]
         device = "cuda" if prefers_gpu and torch.cuda.is_available() else "cpu"
-        return torch.empty(shape, dtype=dtype, device=device)
+        tensor = torch.empty(shape, dtype=dtype, device=device)
+        # Faulting in small pages takes about as long as a copy. numpy asks for huge ones by itself.
+        if device == "cpu" and tensor.nbytes >= _LARGE_BYTES:
+            _core.prefer_huge_pages(tensor.data_ptr(), tensor.nbytes)
+        return tensor
     import numpy
 
     return numpy.empty(shape, dtype)

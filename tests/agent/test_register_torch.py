@@ -2,9 +2,12 @@
 
 import gc
 import os
+import re
+from pathlib import Path
 
 import pytest
 
+import meshrdma
 from meshrdma import RegistrationError, StaleRegion
 from tests.agent.support import fetch, store
 from tests.support.mesh import random_bytes
@@ -170,3 +173,17 @@ def test_torch_tensors_serve_as_offset_arrays(torch, owner, reader):
         lengths=torch.tensor(1),
     ).wait()
     assert landing == b"dcba"
+
+
+def test_a_large_new_tensor_asks_for_huge_pages(torch):
+    with meshrdma.start_direct_agent() as owner, meshrdma.start_direct_agent() as reader:
+        owner.register_tensor("large", sent := torch.arange(2**22))
+        peer = reader.connect_to(owner.contact).peer_alias
+        received = reader.remote(peer, "large").read().wait()
+    assert torch.equal(received, sent)
+    mappings = re.findall(
+        r"^(\w+)-(\w+) .*?^VmFlags:(.*?)$", Path("/proc/self/smaps").read_text(), re.M | re.S
+    )
+    address = received.data_ptr()
+    (flags,) = [it for low, high, it in mappings if int(low, 16) <= address < int(high, 16)]
+    assert ("hg" in flags.split()) == Path("/sys/kernel/mm/transparent_hugepage").exists()
