@@ -44,6 +44,7 @@ def can_map(length: int, /) -> bool:
 def create_memfd(label: str, /) -> int:
     """Return the descriptor of an anonymous file that cannot shrink."""
 
+def prefer_huge_pages(address: int, length: int, /) -> None: ...
 def punch_hole(fd: int, offset: int, length: int, /) -> None: ...
 def send_now(sock: socket.socket, tls: TlsSession | None, data: bytes, /) -> int:
     """Send what fits, and return how many bytes that is. It keeps the GIL."""

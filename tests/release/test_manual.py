@@ -33,7 +33,8 @@ def client(mesh):
 
 
 def test_every_page_with_samples_has_a_test():
-    for page in {path.stem for path in PAGES} - {"api"}:  # test_api_reference.py runs that one.
+    # test_api_reference.py and each integration's test_page.py run those.
+    for page in {path.stem for path in PAGES} - {"api", "ray", "torchft"}:
         assert not samples(page) or f"test_{page.lower().replace('-', '_')}" in globals(), page
 
 
@@ -188,6 +189,7 @@ def test_control_plane():
 
 def test_dlslime():
     with Page("dlslime") as page:
+        assert page.run_next()["PeerAgent"].__module__.startswith("meshrdma.integrations.dlslime")
         assert page.run_next()["start_peer_agent"] is meshrdma.start_peer_agent
 
 
