@@ -9,7 +9,7 @@ from typing import Any
 
 import ctrlplane
 import meshrdma
-from meshrdma._api import FromDlslime
+from meshrdma._api.dlslime_forms import FromDlslime
 
 PAGE = Path(__file__).parents[1] / "docs" / "api.md"
 

@@ -20,10 +20,10 @@ from ctrlplane._schema.arguments import (
 from ctrlplane._schema.json_values import plain_json
 from ctrlplane._schema.limits import MAX_CONCURRENCY, MAX_QP_NUM, MAX_VALUE_BYTES
 from ctrlplane._schema.models import Access, AgentSummary, ConnectionSpec, Resource
-from meshrdma._api import FromDlslime, dlslime, engine_first, or_dlslime
 from meshrdma._api.announcements import Announcements
 from meshrdma._api.assignments import Assignment
 from meshrdma._api.connection import Connection, connect
+from meshrdma._api.dlslime_forms import FromDlslime, dlslime, engine_first, or_dlslime
 from meshrdma._api.lease import Lease
 from meshrdma._api.retention import Retention
 from meshrdma._api.submitter import Submitter

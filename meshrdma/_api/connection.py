@@ -7,7 +7,7 @@ from typing import Literal, Self
 from ctrlplane._schema.arguments import check_seconds
 from ctrlplane._schema.models import ConnectionSpec
 from ctrlplane._schema.spelling import did_you_mean
-from meshrdma._api import FromDlslime
+from meshrdma._api.dlslime_forms import FromDlslime
 from meshrdma._links.link import Link
 from meshrdma._runtime.runtime import Runtime
 from meshrdma._wireup import contacts
