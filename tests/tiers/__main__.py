@@ -35,7 +35,11 @@ TIERS = {
         f"not ({_NOT_FAST})",
     ),
     "host": Tier(
-        "the other tests that need no special setting", settings.on_host, "tests", _NOT_FAST
+        "the other tests that need no special setting",
+        settings.on_host,
+        "tests",
+        _NOT_FAST,
+        thinned="tests/conformance",
     ),
     "cuda": Tier(
         "the CUDA and conformance suites on the stand-in driver",
@@ -44,6 +48,7 @@ TIERS = {
         "cuda or conformance",
         thinned="tests/conformance",
         cuda="stand-in",
+        too_slow="encrypted",
     ),
     "cuda-old": Tier(
         "the CUDA paths on a stand-in that lacks every optional call",
@@ -58,6 +63,7 @@ TIERS = {
         "tests/conformance",
         "conformance",
         thinned="tests/conformance",
+        too_slow="encrypted",  # The host tier runs encrypted links under this sanitizer, from C.
     ),
     "vllm": Tier(
         "a hand-off and a weight update between real vLLM servers, on the CPU",

@@ -42,10 +42,14 @@ PATHS = {
     ],
     "slow_in_cuda_guest": [
         "conformance/test_concurrency.py",
+        "conformance/test_delivery.py",
         "conformance/test_departures.py",
+        "conformance/test_dialogues.py",
+        "conformance/test_direct.py",
         "conformance/test_leases.py",
         "conformance/test_messaging.py",
         "conformance/test_progress.py",
+        "conformance/test_reentry.py",
         "conformance/test_remote_tensors.py",
         "conformance/test_transfer.py",
         "cuda/suite/test_stand_in.py",
@@ -66,7 +70,12 @@ PATHS = {
 }
 
 # Each marker also applies to the cases that have one of these words in their id.
-CASES = {"rdma": {"rdma"}, "slow": {"encrypted", "mapped", "ring"}, "system": {"etcd"}}
+CASES = {
+    "encrypted": {"encrypted"},
+    "rdma": {"rdma"},
+    "slow": {"encrypted", "mapped", "ring"},
+    "system": {"etcd"},
+}
 
 
 def of(item):
