@@ -20,6 +20,7 @@ typedef unsigned cu_enum; /* also the result of every call, where 0 is success *
     X(CU_POINTER_ATTRIBUTE_SYNC_MEMOPS, 6)                                                         \
     X(CU_POINTER_ATTRIBUTE_IS_MANAGED, 8)                                                          \
     X(CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, 9)                                                      \
+    X(CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE, 10)                                         \
     X(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS, 117)                               \
     X(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING, 118)                                    \
     X(CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED, 124)                                                  \
@@ -75,6 +76,7 @@ struct cu_copy_attributes {
     X(cuCtxPushCurrent_v2, cu_context)                                                             \
     X(cuCtxPopCurrent_v2, cu_context *)                                                            \
     X(cuThreadExchangeStreamCaptureMode, cu_enum *)                                                \
+    X(cuCtxEnablePeerAccess, cu_context, unsigned)                                                 \
     X(cuCtxGetFlags, unsigned *)                                                                   \
     X(cuPointerGetAttributes, unsigned, cu_enum *, void **, cu_pointer)                            \
     X(cuPointerSetAttribute, const void *, cu_enum, cu_pointer)                                    \
@@ -83,6 +85,7 @@ struct cu_copy_attributes {
     X(cuMemHostAlloc, void **, size_t, unsigned)                                                   \
     X(cuMemGetAddressRange_v2, cu_pointer *, size_t *, cu_pointer)                                 \
     X(cuMemcpyAsync, cu_pointer, cu_pointer, size_t, cu_stream)                                    \
+    X(cuMemcpyPeerAsync, cu_pointer, cu_context, cu_pointer, cu_context, size_t, cu_stream)        \
     X(cuMemcpy2DAsync_v2, const struct cu_copy_2d *, cu_stream)                                    \
     X(cuIpcGetMemHandle, struct cu_ipc_handle *, cu_pointer)                                       \
     X(cuIpcOpenMemHandle_v2, cu_pointer *, struct cu_ipc_handle, unsigned)                         \

@@ -17,6 +17,7 @@ assert KIND in (None, "stand-in", "old-stand-in", "real"), f"MESHRDMA_TEST_CUDA 
 IS_REAL = KIND == "real"
 
 DEVICE_BIT = 1 << 52
+CAPTURE_MODES = "global", "thread_local", "relaxed"
 _NON_BLOCKING = 1
 _DEVICE_CALLS = "cuMemAlloc_v2", "cuMemFree_v2"
 _PAGE_LOCKED_CALLS = "cuMemAllocHost_v2", "cuMemFreeHost"
@@ -26,10 +27,14 @@ _SETTINGS = (
     "has_dma_buf",
     "has_peer_memory",
     "is_managed",
-    "is_capturing",
+    "cannot_pin",
+    "stalls_ipc_closes",
     "has_crashed",
 )
-_COUNTERS = "pinned_bytes allocations imports events copy_calls flushes sync_memops_calls"
+_COUNTERS = (
+    "pinned_bytes allocations imports events copy_calls flushes sync_memops_calls "
+    "copies_through_host stalled_ipc_closes"
+)
 
 
 @functools.cache
@@ -110,6 +115,15 @@ class Stream:
 
     def finish(self):
         call(self._device, "cuStreamSynchronize", self._handle)
+
+    @contextlib.contextmanager
+    def capturing(self, mode="global"):
+        """Capture a graph during the block, and fail if anything has invalidated the capture."""
+        call(self._device, "cuStreamBeginCapture_v2", self._handle, CAPTURE_MODES.index(mode))
+        try:
+            yield self
+        finally:
+            call(self._device, "cuStreamEndCapture", self._handle, byref(c_void_p()))
 
     @contextlib.contextmanager
     def held(self):

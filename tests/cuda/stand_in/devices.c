@@ -18,21 +18,6 @@ CUcontext current_context(void)
     return depth ? stack[depth - 1] : NULL;
 }
 
-static _Thread_local CUstreamCaptureMode capture_mode;
-
-bool is_safe(void)
-{
-    return !stand_in_settings.is_capturing || capture_mode != CU_STREAM_CAPTURE_MODE_GLOBAL;
-}
-
-CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode)
-{
-    CUstreamCaptureMode before = capture_mode;
-    capture_mode = *mode;
-    *mode = before;
-    return CUDA_SUCCESS;
-}
-
 CUresult cuInit(unsigned flags)
 {
     REQUIRE(!flags, INVALID_VALUE);
@@ -56,7 +41,7 @@ CUresult cuDeviceGetCount(int *count)
 }
 
 /* A handle is not its ordinal, so that confusing the two fails. */
-static bool is_device(CUdevice device)
+bool is_device(CUdevice device)
 {
     return device >= DEVICES && device < 2 * DEVICES;
 }

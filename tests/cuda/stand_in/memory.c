@@ -21,6 +21,7 @@ struct allocation {
     pid_t owner; /* the exporting process, or 0 if it is not imported */
     CUdeviceptr owners_base;
     unsigned opens;
+    int importer; /* the device whose context has opened it */
     struct allocation *next_import;
 };
 
@@ -54,6 +55,12 @@ static struct allocation find(CUdeviceptr address)
     return copy;
 }
 
+int device_of(CUdeviceptr address)
+{
+    struct allocation found = find(address);
+    return found.length ? found.device : -1;
+}
+
 static struct allocation *add_locked(size_t length, int protection)
 {
     void *memory = mmap(NULL, length, protection, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -71,6 +78,7 @@ static struct allocation *add_locked(size_t length, int protection)
 static CUresult drop(CUdeviceptr base, bool is_import, _Atomic uint64_t *count)
 {
     REQUIRE(current_context(), INVALID_CONTEXT);
+    REQUIRE(is_safe(NULL, NULL), STREAM_CAPTURE_UNSUPPORTED);
     pthread_rwlock_wrlock(&lock);
     struct allocation *found = find_locked(base);
     bool is_valid = found && found->base == base && !!found->owner == is_import;
@@ -119,6 +127,7 @@ CUresult cuMemAlloc(CUdeviceptr *address, size_t length)
 {
     REQUIRE(current_context(), INVALID_CONTEXT);
     REQUIRE(length, INVALID_VALUE);
+    REQUIRE(is_safe(NULL, NULL), STREAM_CAPTURE_UNSUPPORTED);
     pthread_rwlock_wrlock(&lock);
     struct allocation *made = length < CAPACITY ? add_locked(length, PROT_READ | PROT_WRITE) : NULL;
     pthread_rwlock_unlock(&lock);
@@ -137,7 +146,8 @@ CUresult cuMemHostAlloc(void **memory, size_t length, unsigned flags)
 {
     REQUIRE(current_context(), INVALID_CONTEXT);
     REQUIRE(flags == CU_MEMHOSTALLOC_PORTABLE, INVALID_VALUE);
-    REQUIRE(*memory = malloc(length), OUT_OF_MEMORY);
+    REQUIRE(is_safe(NULL, NULL), STREAM_CAPTURE_UNSUPPORTED);
+    REQUIRE(!stand_in_settings.cannot_pin && (*memory = malloc(length)), OUT_OF_MEMORY);
     stand_in_counters.pinned_bytes += length;
     return CUDA_SUCCESS;
 }
@@ -164,6 +174,8 @@ CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute *attributes,
             *(int *)values[i] = found.length ? found.device : CU_DEVICE_INVALID;
         else if (attributes[i] == CU_POINTER_ATTRIBUTE_IS_MANAGED)
             *(unsigned *)values[i] = found.length && stand_in_settings.is_managed;
+        else if (attributes[i] == CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE)
+            *(unsigned *)values[i] = found.length && !stand_in_settings.is_remappable;
         else
             return CUDA_ERROR_INVALID_VALUE;
     return CUDA_SUCCESS;
@@ -196,14 +208,19 @@ CUresult cuIpcOpenMemHandle(CUdeviceptr *address, CUipcMemHandle handle, unsigne
     memcpy(&theirs, &handle, sizeof theirs);
     REQUIRE(current_context() && theirs.owner != getpid(), INVALID_CONTEXT);
     REQUIRE(flags == CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS, INVALID_VALUE);
+    REQUIRE(is_safe(NULL, NULL), STREAM_CAPTURE_UNSUPPORTED);
+    REQUIRE(enable_peer(theirs.device), PEER_ACCESS_UNSUPPORTED);
     pthread_rwlock_wrlock(&lock);
     struct allocation *import = imports;
-    while (import && (import->owner != theirs.owner || import->owners_base != theirs.base ||
-                      import->length != theirs.length))
+    while (import &&
+           (import->owner != theirs.owner || import->owners_base != theirs.base ||
+            import->length != theirs.length || import->importer != current_context()->device))
         import = import->next_import;
     if (import) {
         import->opens++;
     } else if ((import = add_locked(theirs.length, PROT_NONE))) {
+        import->importer = current_context()->device;
+        import->device = theirs.device;
         import->owner = theirs.owner;
         import->owners_base = theirs.base;
         import->next_import = imports;
@@ -217,6 +234,10 @@ CUresult cuIpcOpenMemHandle(CUdeviceptr *address, CUipcMemHandle handle, unsigne
 
 CUresult cuIpcCloseMemHandle(CUdeviceptr address)
 {
+    stand_in_counters.stalled_ipc_closes++;
+    while (stand_in_settings.stalls_ipc_closes)
+        usleep(100);
+    stand_in_counters.stalled_ipc_closes--;
     return drop(address, true, &stand_in_counters.imports);
 }
 

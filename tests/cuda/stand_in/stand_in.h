@@ -17,19 +17,24 @@
 
 /* Towards a NIC's writes, device 0 needs a flush, 1 orders them itself, and 2 can do neither. */
 enum { FLUSHING_DEVICE, ORDERING_DEVICE, DEVICES = 3 };
+/* Devices 0 and 1 can have peer access to each other, and 2 has no peer. */
+enum { ISOLATED_DEVICE = 2 };
 
 /* driver.py mirrors the next two structures. */
 extern struct settings {
     _Atomic uint64_t is_remappable; /* as with expandable segments: no IPC, no attributes */
     _Atomic uint64_t has_dma_buf, has_peer_memory; /* what the kernel supports */
     _Atomic uint64_t is_managed;
-    _Atomic uint64_t is_capturing; /* A graph is being captured in global mode. */
-    _Atomic uint64_t has_crashed;  /* as after a kernel's fault: all queued work fails */
+    _Atomic uint64_t cannot_pin;        /* cuMemHostAlloc finds no memory. */
+    _Atomic uint64_t stalls_ipc_closes; /* cuIpcCloseMemHandle waits until this is cleared. */
+    _Atomic uint64_t has_crashed;       /* as after a kernel's fault: all queued work fails */
 } stand_in_settings;
 
 extern struct counters {
     _Atomic uint64_t pinned_bytes, allocations, imports, events;
     _Atomic uint64_t copy_calls, flushes, sync_memops_calls;
+    _Atomic uint64_t copies_through_host; /* between two GPUs, without peer access */
+    _Atomic uint64_t stalled_ipc_closes;
 } stand_in_counters;
 
 struct CUctx_st {
@@ -39,9 +44,20 @@ struct CUctx_st {
 
 /* Returns this thread's context, or null. */
 CUcontext current_context(void);
-/* Whether this thread may wait or allocate, which others may not during a capture. */
-bool is_safe(void);
+bool is_device(CUdevice device);
 
+/* Whether this thread may now wait or allocate. If not, the graph capture is invalidated. Waiting
+ * for the capturing `stream`, or for its whole `context`, does that in every mode. Both may be
+ * null. */
+bool is_safe(CUstream stream, CUcontext context);
+
+/* Gives the current context access to a device's memory, or returns false if it cannot have it. */
+bool enable_peer(int device);
+/* Counts a copy that goes through the host, and returns false for one that the driver refuses. */
+bool route_copy(CUdeviceptr target, CUdeviceptr source, bool is_peer_copy);
+
+/* Returns the device that holds the address, or -1 for the host. */
+int device_of(CUdeviceptr address);
 /* Whether the range is host memory, or lies within one allocation. */
 bool is_reachable(CUdeviceptr address, size_t length);
 CUresult copy_now(CUdeviceptr target, CUdeviceptr source, size_t length);

@@ -19,6 +19,7 @@ struct CUstream_st {
     CUcontext context;
     struct work *first, *last;
     uint64_t queued, done;
+    CUstream older; /* the stream that was created before it */
 };
 
 struct CUevent_st {
@@ -29,6 +30,8 @@ struct CUevent_st {
 
 static struct CUstream_st default_streams[DEVICES] = {
     [0 ... DEVICES - 1] = {.lock = PTHREAD_MUTEX_INITIALIZER}};
+
+static _Atomic(CUstream) newest_stream;
 
 /* Returns null unless the stream belongs to the current context. */
 static CUstream resolve(CUstream stream)
@@ -53,7 +56,7 @@ static struct work *enqueue(CUstream stream, struct work wanted)
 
 static CUresult run_until(CUstream stream, uint64_t due)
 {
-    REQUIRE(is_safe(), STREAM_CAPTURE_UNSUPPORTED);
+    REQUIRE(is_safe(stream, NULL), STREAM_CAPTURE_UNSUPPORTED);
     pthread_mutex_lock(&stream->lock);
     struct work *work;
     while (stream->done < due && (work = stream->first) &&
@@ -71,12 +74,19 @@ static CUresult run_until(CUstream stream, uint64_t due)
     return query_events ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
 }
 
-static CUresult queue_copy(CUstream stream, CUdeviceptr target, CUdeviceptr source, size_t length)
+static CUresult queue_any_copy(CUstream stream, CUdeviceptr target, CUdeviceptr source,
+                               size_t length, bool is_peer_copy)
 {
     REQUIRE(stream = resolve(stream), INVALID_CONTEXT);
     REQUIRE(is_reachable(target, length) && is_reachable(source, length), INVALID_VALUE);
+    REQUIRE(route_copy(target, source, is_peer_copy), INVALID_VALUE);
     enqueue(stream, (struct work){.target = target, .source = source, .length = length});
     return CUDA_SUCCESS;
+}
+
+static CUresult queue_copy(CUstream stream, CUdeviceptr target, CUdeviceptr source, size_t length)
+{
+    return queue_any_copy(stream, target, source, length, false);
 }
 
 CUresult cuStreamCreate(CUstream *stream, unsigned flags)
@@ -86,6 +96,8 @@ CUresult cuStreamCreate(CUstream *stream, unsigned flags)
     *stream = malloc(sizeof **stream);
     **stream =
         (struct CUstream_st){.lock = PTHREAD_MUTEX_INITIALIZER, .context = current_context()};
+    while (!atomic_compare_exchange_weak(&newest_stream, &(*stream)->older, *stream))
+        continue;
     return CUDA_SUCCESS;
 }
 
@@ -110,6 +122,17 @@ CUresult cuStreamSynchronize(CUstream stream)
     return state;
 }
 
+CUresult cuCtxSynchronize(void)
+{
+    REQUIRE(current_context(), INVALID_CONTEXT);
+    REQUIRE(is_safe(NULL, current_context()), STREAM_CAPTURE_UNSUPPORTED);
+    CUresult result = cuStreamSynchronize(NULL);
+    for (CUstream stream = newest_stream; !result && stream; stream = stream->older)
+        if (stream->context == current_context())
+            result = cuStreamSynchronize(stream);
+    return result;
+}
+
 static void *call(void *argument)
 {
     struct work *work = argument;
@@ -132,6 +155,15 @@ CUresult cuMemcpyAsync(CUdeviceptr target, CUdeviceptr source, size_t length, CU
 {
     stand_in_counters.copy_calls++;
     return queue_copy(stream, target, source, length);
+}
+
+CUresult cuMemcpyPeerAsync(CUdeviceptr target, CUcontext to, CUdeviceptr source, CUcontext from,
+                           size_t length, CUstream stream)
+{
+    stand_in_counters.copy_calls++;
+    REQUIRE(to && from, INVALID_CONTEXT);
+    REQUIRE(device_of(target) == to->device && device_of(source) == from->device, INVALID_VALUE);
+    return queue_any_copy(stream, target, source, length, true);
 }
 
 CUresult cuMemcpy2DAsync(const CUDA_MEMCPY2D *copy, CUstream stream)

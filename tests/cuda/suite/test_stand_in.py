@@ -162,13 +162,3 @@ def test_a_kernel_that_crashes_fails_the_transfer_behind_it(ends):
         with pytest.raises(RegistrationError, match="ILLEGAL_ADDRESS"):
             transfer.wait(DEADLINE)
     assert np.array_equal(ends.contents(), numbers(8, 1))
-
-
-@only_local
-def test_a_graph_capture_is_not_disturbed(mesh):
-    ends, contents = Ends(mesh), numbers(1000, 1)
-    remote = ends.register_there(contents)
-    ends.target.run(lambda it: driver.configure(is_capturing=True))
-    assert np.array_equal(remote.read().wait(DEADLINE), contents)
-    with pytest.raises(AssertionError, match="cuStreamSynchronize failed with 900"):
-        ends.contents()

@@ -1,0 +1,53 @@
+"""An agent leaves a graph capture intact, on a driver that is shown to notice a breach."""
+
+import contextlib
+import ctypes
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from tests.cuda import driver
+from tests.cuda.suite.support import numbers
+from tests.support.waiting import DEADLINE
+
+
+@pytest.mark.parametrize(
+    ("capture_mode", "thread_mode", "call", "survives"),
+    [
+        ("global", "global", "cuStreamSynchronize", False),
+        ("global", "thread_local", "cuStreamSynchronize", True),
+        ("global", "relaxed", "cuStreamSynchronize", True),
+        ("thread_local", "global", "cuStreamSynchronize", True),
+        ("relaxed", "global", "cuStreamSynchronize", True),
+        *((mode, "relaxed", "cuCtxSynchronize", False) for mode in driver.CAPTURE_MODES),
+    ],
+)
+def test_which_waits_of_another_thread_break_a_capture(capture_mode, thread_mode, call, survives):
+    other = ctypes.c_void_p(driver.Stream().cuda_stream)
+
+    def wait():
+        mode = ctypes.c_int(driver.CAPTURE_MODES.index(thread_mode))
+        driver.call(0, "cuThreadExchangeStreamCaptureMode", ctypes.byref(mode))
+        driver.call(0, call, other)
+
+    outcome = contextlib.nullcontext() if survives else pytest.raises(AssertionError, match="901")
+    with outcome, driver.Stream().capturing(capture_mode), ThreadPoolExecutor() as pool:
+        error = pool.submit(wait).exception(DEADLINE)
+    assert (error is None) == survives
+
+
+def test_serving_and_ending_a_mapping_leave_a_capture_intact(ends):
+    contents = numbers(1000, 1)
+    remote, out = ends.register_there(contents), driver.Array(contents * 0)
+    remote.read(out).wait(DEADLINE)
+
+    def begin(it):
+        it.capture = contextlib.ExitStack()
+        it.capture.enter_context(driver.Stream().capturing())
+
+    ends.target.run(begin)
+    assert np.array_equal(remote.read().wait(DEADLINE), contents)
+    ends.target.run(lambda it: it.capture.close())
+    with driver.Stream().capturing():
+        ends.target.run(lambda it: it.agent.unregister_memory_region("there"))
