@@ -5,7 +5,7 @@
 
 import socket
 import weakref
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from typing import Any, NamedTuple, final
 
 from ctrlplane._schema.models import Region
@@ -149,6 +149,33 @@ class Transfer:
     @property
     def _is_receive(self) -> bool: ...
 
+_Assignment = (
+    tuple[str, int, int, int]
+    | tuple[str, str, int, int, int]
+    | tuple[LocalRegion, RemoteRegion, int, int, int]
+)
+
+class AgentBase:
+    """A subclass sets `_engine`, and has `_read` and `_write` for what the engine cannot take."""
+
+    _engine: Engine
+    def read(
+        self,
+        peer: str,
+        assignments: Sequence[_Assignment],
+        stream: Any = None,
+        timeout: float | None = None,
+        lease: str | None = None,
+    ) -> Transfer: ...
+    def write(
+        self,
+        peer: str,
+        assignments: Sequence[_Assignment],
+        stream: Any = None,
+        timeout: float | None = None,
+        lease: str | None = None,
+    ) -> Transfer: ...
+
 @final
 class Hold:
     def release(self) -> None: ...
@@ -245,10 +272,10 @@ class Engine:
         op: int,
         peer: object,
         assignments: object,
-        am: _ActiveMessage | None = None,
-        stream: object = None,
-        deadline: float | None = None,
-        lease: object = None,
+        am: _ActiveMessage | None,
+        stream: object,
+        deadline: float | None,
+        lease: object,
         /,
     ) -> Transfer | None: ...
     def submit_arrays(

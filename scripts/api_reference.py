@@ -75,7 +75,8 @@ def _position(name: str, value: object) -> int:
 def attributes_of(kind: type) -> dict[str, Any]:
     """Return what a class defines, and what it inherits from its private bases."""
     bases = [it for it in kind.__bases__ if _is_private(it)]
-    found = {name: value for each in (*bases, kind) for name, value in vars(each).items()}
+    own = dict(vars(kind))
+    found = {name: it for base in bases for name, it in vars(base).items() if name not in own} | own
     return {name: value for name, value in found.items() if not isinstance(value, FromDlslime)}
 
 

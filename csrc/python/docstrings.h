@@ -1,6 +1,31 @@
 /* The docstrings of the public types that are written in C. docs/api.md is generated from them. */
 #pragma once
 
+#define DOC_AGENT_READ                                                                             \
+    "read($self, /, peer, assignments, stream=None, timeout=None, lease=None)\n--\n\n"             \
+    "Copy byte ranges of a peer's regions into this agent's regions.\n\n"                          \
+    "The whole batch is checked before any byte moves. Each assignment is one of these "           \
+    "tuples:\n\n"                                                                                  \
+    "- `(name, local_offset, remote_offset, length)`, where both sides use the same name;\n"       \
+    "- `(local_name, remote_name, local_offset, remote_offset, length)`;\n"                        \
+    "- `(local_handle, remote_handle, remote_offset, local_offset, length)`, in which the "        \
+    "remote\n"                                                                                     \
+    "  offset comes first.\n\n"                                                                    \
+    "Example:\n"                                                                                   \
+    "    >>> _ = agent.register_tensor(\"out\", out := np.zeros(2, np.int32))\n"                   \
+    "    >>> agent.read(\"prefill\", [(\"out\", \"kv\", 0, 16, 8)]).wait()\n"                      \
+    "    >>> out.tolist()\n"                                                                       \
+    "    [4, 5]"
+
+#define DOC_AGENT_WRITE                                                                            \
+    "write($self, /, peer, assignments, stream=None, timeout=None, lease=None)\n--\n\n"            \
+    "Copy byte ranges of this agent's regions into a peer's. Assignments are as for `read`.\n\n"   \
+    "Example:\n"                                                                                   \
+    "    >>> _ = agent.register_tensor(\"nines\", np.full(2, 9, np.int32))\n"                      \
+    "    >>> agent.write(\"prefill\", [(\"nines\", \"kv\", 0, 0, 8)]).wait()\n"                    \
+    "    >>> cache[0].tolist()\n"                                                                  \
+    "    [9, 9, 2, 3]"
+
 #define DOC_TRANSFER                                                                               \
     "An operation that is under way, such as a read, a write or a receive.\n\n"                    \
     "It makes progress whether or not anyone waits for it, and its local buffer belongs to it\n"   \

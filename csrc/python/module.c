@@ -7,6 +7,7 @@
 
 #include "base/cpu_quirks.h"
 #include "base/mappings.h"
+#include "python/agent_base.h"
 #include "python/arena_buffer.h"
 #include "python/cuda.h"
 #include "python/engine.h"
@@ -25,7 +26,7 @@
 
 PyTypeObject *engine_type, *local_region_type, *remote_region_type, *peer_type, *link_type,
     *transfer_type, *arena_buffer_type, *hold_type, *lease_type, *tls_type;
-static PyTypeObject *keeper_type;
+static PyTypeObject *agent_base_type, *keeper_type;
 
 static PyObject *usable_cores(PyObject *module, PyObject *unused)
 {
@@ -214,6 +215,7 @@ PyMODINIT_FUNC PyInit__core(void)
         !PyModule_AddFunctions(module, tls_functions) &&
         !PyModule_AddFunctions(module, socket_functions) && add_notification_type(module) &&
         mesh_python_add_type(module, &engine_spec, &engine_type) &&
+        mesh_python_add_type(module, &agent_base_spec, &agent_base_type) &&
         mesh_python_add_type(module, &local_region_spec, &local_region_type) &&
         mesh_python_add_type(module, &remote_region_spec, &remote_region_type) &&
         mesh_python_add_type(module, &arena_buffer_spec, &arena_buffer_type) &&

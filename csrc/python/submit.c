@@ -87,19 +87,15 @@ static enum outcome add_assignment(struct submission *work, PyObject *alias, PyO
                : REFUSED;
 }
 
-/* Arguments: op, alias, assignments[, options...]. */
-PyObject *engine_submit(EngineObject *self, PyObject *const *arguments, Py_ssize_t count)
+PyObject *submit_assignments(EngineObject *engine, enum mesh_op op, PyObject *alias,
+                             PyObject *assignments, PyObject *const *options)
 {
-    if (count != 3 && count != 3 + OPTION_COUNT)
-        return wrong_count();
-    PyObject *alias = arguments[1], *assignments = arguments[2];
     bool is_list = PyList_CheckExact(assignments);
     if (!PyUnicode_CheckExact(alias) || (!is_list && !PyTuple_CheckExact(assignments)))
         Py_RETURN_NONE;
     Py_ssize_t size = Py_SIZE(assignments);
     struct submission work;
-    if (!begin_submission(&work, self, op_from(arguments[0]), (size_t)size, (size_t)size,
-                          count > 3 ? arguments + 3 : NULL))
+    if (!begin_submission(&work, engine, op, (size_t)size, (size_t)size, options))
         return NULL;
     work.recipient = alias;
     enum outcome outcome = PLANNED;
@@ -107,6 +103,15 @@ PyObject *engine_submit(EngineObject *self, PyObject *const *arguments, Py_ssize
         outcome = add_assignment(
             &work, alias, (is_list ? PyList_GetItem : PyTuple_GetItem)(assignments, i), (size_t)i);
     return finish_submission(&work, outcome);
+}
+
+/* Arguments: op, alias, assignments, options... */
+PyObject *engine_submit(EngineObject *self, PyObject *const *arguments, Py_ssize_t count)
+{
+    if (count != 3 + OPTION_COUNT)
+        return wrong_count();
+    return submit_assignments(self, op_from(arguments[0]), arguments[1], arguments[2],
+                              arguments + 3);
 }
 
 /* Arguments: op, local, remote, local_offsets, remote_offsets, lengths, options... */

@@ -6,5 +6,8 @@
 
 #include "python/types.h"
 
+/* `options` may be null. */
+PyObject *submit_assignments(EngineObject *engine, enum mesh_op op, PyObject *alias,
+                             PyObject *assignments, PyObject *const *options);
 PyObject *engine_submit(EngineObject *self, PyObject *const *arguments, Py_ssize_t count);
 PyObject *engine_submit_arrays(EngineObject *self, PyObject *const *arguments, Py_ssize_t count);

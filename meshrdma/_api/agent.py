@@ -23,12 +23,12 @@ from ctrlplane._schema.models import Access, AgentSummary, ConnectionSpec, Resou
 from meshrdma._api.announcements import Announcements
 from meshrdma._api.assignments import Assignment
 from meshrdma._api.connection import Connection, connect
-from meshrdma._api.dlslime_forms import FromDlslime, dlslime, engine_first, or_dlslime
+from meshrdma._api.dlslime_forms import FromDlslime, dlslime, general_form, or_dlslime
 from meshrdma._api.lease import Lease
 from meshrdma._api.retention import Retention
 from meshrdma._api.submitter import Submitter
 from meshrdma._base.settings import deadline_of
-from meshrdma._core import READ, WRITE, LocalRegion, Notification, RemoteRegion, Transfer
+from meshrdma._core import READ, WRITE, AgentBase, LocalRegion, Notification, RemoteRegion, Transfer
 from meshrdma._cuda import devices
 from meshrdma._cuda.streams import check_stream
 from meshrdma._errors import TransportUnavailable
@@ -43,7 +43,7 @@ from meshrdma._tensors.remote import RemoteTensor, RemoteTensors, remote_view
 from meshrdma._transports.selection import KNOWN, check_transports
 
 
-class PeerAgent:
+class PeerAgent(AgentBase):
     """One member of a mesh. It registers tensors, and reads and writes those of its peers.
 
     `start_peer_agent` or `start_direct_agent` makes one, and calling the class is the same as
@@ -854,52 +854,11 @@ class PeerAgent:
         """
         return self._live().messenger.receive(self._other(peer), data, stream, deadline_of(timeout))
 
-    # Byte ranges. These are hot paths, so they try the engine before any check in Python.
+    # Byte ranges. These two are in C, and call the next two with what the engine cannot take.
 
-    @engine_first(READ)
-    def read(
-        self,
-        peer: str,
-        assignments: Sequence[Assignment],
-        stream: Any = None,
-        timeout: float | None = None,
-        lease: str | None = None,
-    ) -> Transfer:
-        """Copy byte ranges of a peer's regions into this agent's regions.
-
-        The whole batch is checked before any byte moves. Each assignment is one of these tuples:
-
-        - `(name, local_offset, remote_offset, length)`, where both sides use the same name;
-        - `(local_name, remote_name, local_offset, remote_offset, length)`;
-        - `(local_handle, remote_handle, remote_offset, local_offset, length)`, in which the remote
-          offset comes first.
-
-        Example:
-            >>> _ = agent.register_tensor("out", out := np.zeros(2, np.int32))
-            >>> agent.read("prefill", [("out", "kv", 0, 16, 8)]).wait()
-            >>> out.tolist()
-            [4, 5]
-        """
-        return self._submitter.tuples(READ, peer, assignments, None, stream, timeout, lease)
-
-    @engine_first(WRITE)
-    def write(
-        self,
-        peer: str,
-        assignments: Sequence[Assignment],
-        stream: Any = None,
-        timeout: float | None = None,
-        lease: str | None = None,
-    ) -> Transfer:
-        """Copy byte ranges of this agent's regions into a peer's. Assignments are as for `read`.
-
-        Example:
-            >>> _ = agent.register_tensor("nines", np.full(2, 9, np.int32))
-            >>> agent.write("prefill", [("nines", "kv", 0, 0, 8)]).wait()
-            >>> cache[0].tolist()
-            [9, 9, 2, 3]
-        """
-        return self._submitter.tuples(WRITE, peer, assignments, None, stream, timeout, lease)
+    read, write = AgentBase.read, AgentBase.write
+    _read = general_form("read", READ)
+    _write = general_form("write", WRITE)
 
     def read_many(
         self,

@@ -33,44 +33,36 @@ def or_dlslime(method: Method) -> Method:
     return cast(Method, call)
 
 
-def engine_first(op: int) -> Callable[[Method], Method]:
-    """Offer a plain `read` or `write` to the engine before any check in Python.
+def general_form(name: str, op: int) -> Callable[..., Any]:
+    """Return a `read` or `write` that takes every argument, DLSlime's keywords included.
 
-    This does the job of `or_dlslime` too. It lists every parameter, and none as keyword-only,
-    because CPython calls any other kind of function more slowly.
+    It lists them all, because `or_dlslime` would slow the calls that have a stream or a timeout.
     """
 
-    def decorate(method: Method) -> Method:
-        @functools.wraps(method)
-        def call(
-            self: Any,
-            peer: Any = _ABSENT,
-            assignments: Any = _ABSENT,
-            stream: Any = None,
-            timeout: Any = None,
-            lease: Any = None,
-            peer_alias: Any = None,
-            assign: Any = None,
-            local_nic: Any = None,
-            remote_nic: Any = None,
-        ) -> Any:
-            if peer_alias is None and assign is None and local_nic is None and remote_nic is None:
-                if stream is None and timeout is None and lease is None:
-                    transfer = self._engine.submit(op, peer, assignments)
-                    if transfer is not None:
-                        return transfer
-            else:
-                peer = _either("peer", peer, "peer_alias", peer_alias)
-                assignments = _either("assignments", assignments, "assign", assign)
-                if peer is not _ABSENT:
-                    dlslime().check_nics(self, peer, local_nic, remote_nic)
-            if peer is _ABSENT or assignments is _ABSENT:
-                raise TypeError(f"{method.__name__}() needs both 'peer' and 'assignments'")
-            return method(self, peer, assignments, stream, timeout, lease)
+    def call(
+        self: Any,
+        peer: Any = _ABSENT,
+        assignments: Any = _ABSENT,
+        stream: Any = None,
+        timeout: Any = None,
+        lease: Any = None,
+        *,
+        peer_alias: Any = None,
+        assign: Any = None,
+        local_nic: Any = None,
+        remote_nic: Any = None,
+    ) -> Any:
+        if peer_alias is not None or assign is not None:
+            peer = _either("peer", peer, "peer_alias", peer_alias)
+            assignments = _either("assignments", assignments, "assign", assign)
+        if peer is _ABSENT or assignments is _ABSENT:
+            raise TypeError(f"{name}() needs both 'peer' and 'assignments'")
+        if local_nic is not None or remote_nic is not None:
+            dlslime().check_nics(self, peer, local_nic, remote_nic)
+        return self._submitter.tuples(op, peer, assignments, None, stream, timeout, lease)
 
-        return cast(Method, call)
-
-    return decorate
+    call.__qualname__ = f"PeerAgent.{name}"  # Python's errors about arguments quote this.
+    return call
 
 
 def _either(name: str, value: Any, synonym: str, other: Any) -> Any:

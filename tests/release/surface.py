@@ -48,7 +48,7 @@ def _member(name, value):
     yield name
     if inspect.isclass(value):
         yield from _class(name, value)
-    elif inspect.isfunction(value):
+    elif inspect.isfunction(value) or getattr(value, "__text_signature__", None):
         yield from _function(name, value)
 
 

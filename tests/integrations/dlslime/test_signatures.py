@@ -56,6 +56,8 @@ def test_meshrdmas_own_agent_takes_every_argument(name):
         assert parameters(getattr(_calls, name))[1:] == wanted
         assert hasattr(method, "__wrapped__") or not callable(method), "it never tries _calls"
     else:
+        if name in ("read", "write"):  # These are in C, and pass their keywords on.
+            method = getattr(meshrdma.PeerAgent, f"_{name}")
         taken = inspect.signature(method, follow_wrapped=False).parameters
         assert {it[0] for it in wanted} <= taken.keys()
 
