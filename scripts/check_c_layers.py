@@ -24,7 +24,7 @@ FOLDERS = {
     "base": Folder("lists, errors, system calls and processor workarounds", ""),
     "cuda": Folder("the CUDA driver, copies and events", "base"),
     "tls": Folder("TLS on a socket, through OpenSSL", "base"),
-    "memory": Folder("registered regions, ours and the peers'", "base"),
+    "memory": Folder("registered regions, ours and the peers'", "base cuda"),
     "plan": Folder("the descriptors of one transfer", "base memory"),
     "progress": Folder("progress threads and the event queue", "base"),
     "link": Folder("peers, links, lanes and transfers", "base cuda tls memory plan progress"),

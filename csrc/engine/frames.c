@@ -8,6 +8,7 @@
 #include "link/lease_use.h"
 #include "link/outbox.h"
 #include "link/peer.h"
+#include "link/remap_check.h"
 #include "link/remotes.h"
 
 enum { MAX_GOODBYE = 400, MAX_UNREAD_MESSAGES = 256 * MESH_MIB };
@@ -31,6 +32,7 @@ static bool take(struct mesh_link *link, const struct mesh_frame *frame)
     uint64_t region;
     struct mesh_credit credit;
     struct mesh_lease_answer answer;
+    struct mesh_remap_answer remap;
     switch (frame->type) {
     case MESH_FRAME_GOODBYE:
         atomic_store(&link->heard_goodbye, true);
@@ -51,6 +53,13 @@ static bool take(struct mesh_link *link, const struct mesh_frame *frame)
     case MESH_FRAME_LEASE_ANSWER:
         return mesh_frame_copy_body(frame, &answer, sizeof answer) &&
                mesh_lease_use_note_answer(link, answer);
+    case MESH_FRAME_REMAP_QUESTION:
+        return mesh_remap_check_answer(link, frame);
+    case MESH_FRAME_REMAP_ANSWER:
+        if (!mesh_frame_copy_body(frame, &remap, sizeof remap))
+            return false;
+        mesh_remap_check_note_answer(link, remap);
+        return true;
     case MESH_FRAME_REVOKE:
     case MESH_FRAME_RELEASED:
         if (!mesh_frame_copy_body(frame, &region, sizeof region))

@@ -24,6 +24,8 @@ enum mesh_frame_type {
     MESH_FRAME_LEASE_QUESTION, /* struct mesh_lease_question */
     MESH_FRAME_LEASE_ANSWER,   /* struct mesh_lease_answer */
     MESH_FRAME_LOSS_REPORT,    /* struct mesh_loss_report */
+    MESH_FRAME_REMAP_QUESTION, /* See remap_check.h. */
+    MESH_FRAME_REMAP_ANSWER,   /* struct mesh_remap_answer */
 };
 
 struct mesh_frame {

@@ -8,6 +8,7 @@
 #include "link/link.h"
 #include "link/outbox.h"
 #include "link/peer.h"
+#include "link/remap_check.h"
 #include "link/remotes.h"
 
 /* Past a deadline a healthy target gets this long to answer, so that the outcome is certain. */
@@ -28,6 +29,7 @@ struct mesh_transfer *mesh_transfer_new(struct mesh_transfer *reused)
     transfer->started_at = 0;
     transfer->submitted_at = mesh_now();
     transfer->lease = NULL;
+    transfer->remap_check = 0;
     transfer->join = NULL;
     transfer->parts = NULL;
     transfer->error = NULL;
@@ -84,12 +86,16 @@ void mesh_transfer_try_finish(struct mesh_transfer *transfer)
     if (transfer->users || mesh_list_is_linked(&transfer->node))
         return;
     struct mesh_plan *plan = &transfer->plan;
+    if (plan->involves_gpu && plan->piece_count && !transfer->error)
+        mesh_remap_check_ask(transfer);
     for (size_t i = 0; i < plan->pair_count; i++) {
         mesh_region_release(plan->pairs[i].local);
         mesh_remote_release(plan->pairs[i].remote);
     }
     mesh_plan_free(plan);
     atomic_store_explicit(&transfer->queue, MESH_NO_QUEUE, memory_order_relaxed);
+    if (transfer->remap_check && mesh_remap_check_must_wait(transfer))
+        return;
     if (transfer->lease && mesh_lease_use_must_wait(transfer))
         return;
     if (!transfer->am || !mesh_outbox_must_wait(transfer))

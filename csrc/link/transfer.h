@@ -48,8 +48,9 @@ struct mesh_transfer {
     struct mesh_list node;
     atomic_int queue; /* A waiting thread also reads it without the lock. */
     struct mesh_lease_use
-        *lease;       /* owned; null unless it still needs the owner's word on a lease */
-    const char *path; /* the value of Transfer.path; null until it is queued */
+        *lease;           /* owned; null unless it still needs the owner's word on a lease */
+    uint64_t remap_check; /* the serial number of its open question (remap_check.h), or 0 */
+    const char *path;     /* the value of Transfer.path; null until it is queued */
     /* The events that must complete before it moves a byte. mesh_transfer_start takes them over. */
     struct mesh_cuda_event *cuda_events;
     unsigned users;     /* slices in flight, and a thread that is preparing its memory */

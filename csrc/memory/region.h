@@ -8,6 +8,7 @@
 #pragma once
 
 #include "base/map.h"
+#include "cuda/backing.h"
 #include "memory/elements.h"
 
 enum mesh_op { MESH_READ = 1, MESH_WRITE = 2 }; /* also the bits of an access mask */
@@ -24,10 +25,11 @@ struct mesh_region {
     uint64_t id; /* never reused by this agent */
     char *base;
     uint64_t length;
-    unsigned access; /* what peers may do */
-    bool writable;   /* whether our own reads may land here */
-    bool is_private; /* The agent may end it at any time, so no lookup by address may use it. */
-    unsigned gpu;    /* As in cuda/driver.h. If it is not 0, the CPU must never touch `base`. */
+    unsigned access;  /* what peers may do */
+    bool writable;    /* whether our own reads may land here */
+    bool is_private;  /* The agent may end it at any time, so no lookup by address may use it. */
+    unsigned gpu;     /* As in cuda/driver.h. If it is not 0, the CPU must never touch `base`. */
+    uint64_t backing; /* mesh_gpu_backing when it was registered; 0 if it cannot be remapped */
     int64_t arena_offset; /* its offset in the file that same-host peers can map, or -1 */
     char *name;
     struct mesh_elements *elements; /* null unless it has gaps */
@@ -81,6 +83,11 @@ static inline struct mesh_memh *mesh_region_memh(struct mesh_region *region, con
 static inline bool mesh_region_is_temporary(const struct mesh_region *region)
 {
     return !region->table;
+}
+
+static inline bool mesh_region_is_remapped(const struct mesh_region *region)
+{
+    return region->backing && region->backing != mesh_gpu_backing(region->base, region->length);
 }
 
 static inline bool mesh_range_fits(uint64_t offset, uint64_t length, uint64_t limit)

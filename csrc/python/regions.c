@@ -94,6 +94,8 @@ PyObject *engine_retire(EngineObject *self, PyObject *arguments)
 int region_has_moved(LocalRegionObject *handle)
 {
     static PyObject *data_ptr;
+    if (mesh_region_is_remapped(handle->region))
+        return true;
     if (!handle->tensor)
         return false;
     if (!data_ptr && !(data_ptr = PyUnicode_InternFromString("data_ptr")))
@@ -115,6 +117,11 @@ static PyObject *local_has_moved(LocalRegionObject *self, void *unused)
 {
     int has_moved = region_has_moved(self);
     return has_moved < 0 ? NULL : PyBool_FromLong(has_moved);
+}
+
+static PyObject *local_can_move(LocalRegionObject *self, void *unused)
+{
+    return PyBool_FromLong(region_can_move(self));
 }
 
 static void local_dealloc(LocalRegionObject *self)
@@ -163,6 +170,7 @@ static PyGetSetDef local_fields[] = {
     MESH_GETTER("nbytes", local_nbytes, DOC_LOCAL_REGION_NBYTES),
     MESH_GETTER("_id", local_id),
     MESH_GETTER("_is_withdrawn", local_is_withdrawn),
+    MESH_GETTER("_can_move", local_can_move),
     MESH_GETTER("_has_moved", local_has_moved),
     {0},
 };

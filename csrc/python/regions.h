@@ -11,6 +11,11 @@ PyObject *engine_retire(EngineObject *self, PyObject *arguments);
 /* Whether the region's tensor has been given other memory, or -1 with an exception set. This may
  * run Python code. */
 int region_has_moved(LocalRegionObject *handle);
+
+static inline bool region_can_move(const LocalRegionObject *handle)
+{
+    return handle->tensor || handle->region->backing;
+}
 /* Reads the gaps from a region's description. Returns false, with an exception set, if the
  * description is malformed. */
 bool elements_from(PyObject *description, uint64_t length, struct mesh_elements **elements);

@@ -1,6 +1,7 @@
 #include "python/submit.h"
 
 #include "python/arguments.h"
+#include "python/regions.h"
 #include "python/submit_common.h"
 
 static enum outcome note_handles(struct submission *work, PyObject *local, PyObject *remote)
@@ -15,7 +16,7 @@ static enum outcome note_handles(struct submission *work, PyObject *local, PyObj
         work->handles = all;
     }
     work->handles[work->handle_count++] = (struct handles){local, remote};
-    work->has_tensors |= ((LocalRegionObject *)local)->tensor != NULL;
+    work->has_tensors |= region_can_move((LocalRegionObject *)local);
     return PLANNED;
 }
 

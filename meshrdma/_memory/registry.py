@@ -252,7 +252,8 @@ class Registry:
         self._event_loop.spawn(self.end(moved))
         _log.warning(
             "%d registrations have ended, %r among them, since their tensors were given other "
-            "memory, as by `param.data = ...` or `module.to()`; register them again",
+            "memory, as by `param.data = ...`, `module.to()` or vLLM's sleep mode; register them "
+            "again",
             *(len(moved), moved[0].description.name),
         )
 
@@ -279,8 +280,8 @@ class Registry:
         self._moved.discard(handle.name)
         if changes_listing:
             self.listing.note(handle.name)
-        if span.tensor is not None:
-            self.tracker.add(handle, span.tensor)
+        if span.tensor is not None or (span.gpu and handle._can_move):
+            self.tracker.add(handle)
 
     # A signal handler can raise at any point of `register` or `unregister`. The next two methods
     # therefore go by the tables, and not by how far the call had come.
@@ -372,7 +373,7 @@ class Registry:
         """Retire a region and release its memory, unless it is still in use after `timeout`."""
         if not self._engine.retire(entry.handle, timeout):
             return False
-        if entry.span.tensor is not None:
+        if entry.span.tensor is not None or entry.span.gpu:
             self.tracker.discard(entry.handle)
         entry.span.release()
         # This is an operator and not a call, so no signal handler runs between the two lines.

@@ -1,4 +1,7 @@
-"""Notices when a registered torch tensor is given other memory, as by `param.data = ...`.
+"""Notices when a registered tensor is given other memory.
+
+A torch tensor gets another address from `param.data = ...`. GPU memory can also be remapped under
+its address, as by vLLM's sleep mode, and a NIC keeps the old memory until the registration ends.
 
 Such a change cannot be intercepted. The engine checks a region each time that this agent uses it,
 and a link checks it when a peer looks it up. But a peer that already has a handle reads without
@@ -7,9 +10,7 @@ Those two checks are spaced so that each costs a fixed share of the time.
 """
 
 import time
-import weakref
 from collections.abc import Callable
-from typing import Any
 
 from meshrdma._base.event_loop import EventLoop
 from meshrdma._core import LocalRegion
@@ -23,25 +24,25 @@ _AM_BURST = 0.01
 
 
 class Tracker:
-    """Checks the registered torch tensors, and calls `on_moved` with the names of those that moved.
+    """Checks the tensors that can move, and calls `on_moved` with the names of those that moved.
 
     Any thread may use it. `on_moved` runs on the event loop's thread.
     """
 
     def __init__(self, event_loop: EventLoop, on_moved: Callable[[list[str]], None]) -> None:
         self._event_loop, self._on_moved = event_loop, on_moved
-        self._tensors: dict[LocalRegion, weakref.ref[Any]] = {}
+        self._tensors: set[LocalRegion] = set()
         self._is_ticking = False
         self._budget_restored_at = self._cost = 0.0
 
-    def add(self, handle: LocalRegion, tensor: weakref.ref[Any]) -> None:
-        self._tensors[handle] = tensor
+    def add(self, handle: LocalRegion) -> None:
+        self._tensors.add(handle)
         self._budget_restored_at = self._cost = 0.0
         if not self._is_ticking:
             self._event_loop.post(self._start_ticking)
 
     def discard(self, handle: LocalRegion) -> None:
-        self._tensors.pop(handle, None)
+        self._tensors.discard(handle)
 
     def check(self) -> None:
         """Check every tensor now, unless the checks have used up their share of the time.
@@ -68,8 +69,8 @@ class Tracker:
 
     def _tick(self) -> None:
         try:
-            for handle, tensor in self._tensors.copy().items():
-                if tensor() is None or handle._is_withdrawn:
+            for handle in self._tensors.copy():
+                if not handle._can_move or handle._is_withdrawn:
                     self.discard(handle)
             self.check()
         finally:  # A check that runs out of memory must not be the last.

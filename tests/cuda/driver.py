@@ -30,10 +30,11 @@ _SETTINGS = (
     "cannot_pin",
     "stalls_ipc_closes",
     "has_crashed",
+    "refused_nics",
 )
 _COUNTERS = (
     "pinned_bytes allocations imports events copy_calls flushes sync_memops_calls "
-    "copies_through_host stalled_ipc_closes"
+    "copies_through_host stalled_ipc_closes exports attachments"
 )
 
 
@@ -154,6 +155,15 @@ class Array:
             "typestr": self.dtype.str,
             "data": (self.address, False),
         }
+        upload(self, contents)
+
+    def unmap(self):
+        """Free the memory and keep its addresses. Only the stand-in can do this."""
+        call(0, "stand_in_unmap", c_uint64(self.address))
+
+    def remap(self, contents):
+        """Put other memory at the same addresses. Only the stand-in can do this."""
+        call(0, "stand_in_map", c_uint64(self.address))
         upload(self, contents)
 
 

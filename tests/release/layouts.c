@@ -7,6 +7,7 @@
 #include "link/control.h"
 #include "link/heartbeat.h"
 #include "link/lease_protocol.h"
+#include "link/remap_check.h"
 #include "transports/shm/shm.h"
 
 #define SIZE(name) printf("struct %s: %zu bytes\n", #name, sizeof(struct name))
@@ -30,7 +31,7 @@ int main(void)
         FIELD(mesh_shm_guard, duplex);
     FIELD(mesh_shm_guard, control), FIELD(mesh_control_ring, read),
         FIELD(mesh_control_ring, reader_is_awake), FIELD(mesh_control_ring, bytes);
-    SIZE(mesh_loss_report);
+    SIZE(mesh_loss_report), SIZE(mesh_remap_answer), NUMBER(MESH_FRAME_REMAP_ANSWER);
     SIZE(mesh_duplex), FIELD(mesh_duplex, from);
     SIZE(mesh_ring), FIELD(mesh_ring, consumed), FIELD(mesh_ring, bytes);
     SIZE(mesh_shm_gpu_packed_rkey), FIELD(mesh_shm_gpu_packed_rkey, offset),

@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 #include <errno.h>
 #include <infiniband/verbs.h>
+#include <string.h>
 #include <unistd.h>
 
 #include "stand_in.h"
@@ -38,5 +39,11 @@ struct ibv_mr *ibv_reg_dmabuf_mr(struct ibv_pd *pd, uint64_t offset, size_t leng
         errno = EINVAL;
         return NULL;
     }
+    const char *nic = pd->context->device->name;
+    if (stand_in_settings.refused_nics >> (nic[strlen(nic) - 1] - '0') & 1) {
+        errno = EOPNOTSUPP;
+        return NULL;
+    }
+    stand_in_counters.attachments++;
     return really_register(pd, (range[0] & ~DEVICE_BIT) + offset, length, iova, (unsigned)access);
 }

@@ -21,6 +21,7 @@ struct allocation {
     pid_t owner; /* the exporting process, or 0 if it is not imported */
     CUdeviceptr owners_base;
     unsigned opens;
+    unsigned id;  /* new for each mapping, and 0 while the addresses have no memory */
     int importer; /* the device whose context has opened it */
     struct allocation *next_import;
 };
@@ -28,6 +29,7 @@ struct allocation {
 static pthread_rwlock_t lock = PTHREAD_RWLOCK_INITIALIZER;
 static void *tree;
 static struct allocation *imports;
+static unsigned last_id;
 
 static char *host_of(CUdeviceptr address)
 {
@@ -50,7 +52,8 @@ static struct allocation *find_locked(CUdeviceptr address)
 static struct allocation find(CUdeviceptr address)
 {
     pthread_rwlock_rdlock(&lock);
-    struct allocation *found = find_locked(address), copy = found ? *found : (struct allocation){0};
+    struct allocation *found = find_locked(address);
+    struct allocation copy = found && found->id ? *found : (struct allocation){0};
     pthread_rwlock_unlock(&lock);
     return copy;
 }
@@ -70,6 +73,7 @@ static struct allocation *add_locked(size_t length, int protection)
     *made = (struct allocation){.base = (uintptr_t)memory | DEVICE_BIT,
                                 .length = length,
                                 .device = current_context()->device,
+                                .id = ++last_id,
                                 .opens = 1};
     tsearch(made, &tree, compare);
     return made;
@@ -142,6 +146,32 @@ CUresult cuMemFree(CUdeviceptr address)
     return drop(address, false, &stand_in_counters.allocations);
 }
 
+/* These two stand for cuMemUnmap and cuMemMap, as vLLM's sleep and wake call them. The addresses
+ * stay and get new pages, while a NIC keeps the pages that it has pinned. */
+static CUresult replace_pages(CUdeviceptr base, int protection)
+{
+    REQUIRE(stand_in_settings.is_remappable, INVALID_VALUE);
+    pthread_rwlock_wrlock(&lock);
+    struct allocation *found = find_locked(base);
+    bool is_replaced = found && found->base == base &&
+                       mmap(host_of(base), found->length, protection,
+                            MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0) != MAP_FAILED;
+    if (is_replaced)
+        found->id = protection == PROT_NONE ? 0 : ++last_id;
+    pthread_rwlock_unlock(&lock);
+    return is_replaced ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+}
+
+CUresult stand_in_unmap(CUdeviceptr base)
+{
+    return replace_pages(base, PROT_NONE);
+}
+
+CUresult stand_in_map(CUdeviceptr base)
+{
+    return replace_pages(base, PROT_READ | PROT_WRITE);
+}
+
 CUresult cuMemHostAlloc(void **memory, size_t length, unsigned flags)
 {
     REQUIRE(current_context(), INVALID_CONTEXT);
@@ -176,6 +206,12 @@ CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute *attributes,
             *(unsigned *)values[i] = found.length && stand_in_settings.is_managed;
         else if (attributes[i] == CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE)
             *(unsigned *)values[i] = found.length && !stand_in_settings.is_remappable;
+        else if (attributes[i] == CU_POINTER_ATTRIBUTE_BUFFER_ID)
+            *(unsigned long long *)values[i] = found.id;
+#ifndef OLD_DRIVER
+        else if (attributes[i] == CU_POINTER_ATTRIBUTE_MEMORY_BLOCK_ID)
+            *(unsigned long long *)values[i] = found.id;
+#endif
         else
             return CUDA_ERROR_INVALID_VALUE;
     return CUDA_SUCCESS;
@@ -253,6 +289,7 @@ CUresult cuMemGetHandleForAddressRange(void *handle, CUdeviceptr address, size_t
     REQUIRE(length && address % page == 0 && length % page == 0, INVALID_VALUE);
     REQUIRE(is_reachable(address, length - page + 1), INVALID_VALUE);
     int fd = *(int *)handle = memfd_create("dma-buf", MFD_CLOEXEC);
+    stand_in_counters.exports++;
     uint64_t range[] = {address, length};
     REQUIRE(write(fd, range, sizeof range) == sizeof range, OPERATING_SYSTEM);
     return CUDA_SUCCESS;

@@ -28,6 +28,7 @@ extern struct settings {
     _Atomic uint64_t cannot_pin;        /* cuMemHostAlloc finds no memory. */
     _Atomic uint64_t stalls_ipc_closes; /* cuIpcCloseMemHandle waits until this is cleared. */
     _Atomic uint64_t has_crashed;       /* as after a kernel's fault: all queued work fails */
+    _Atomic uint64_t refused_nics; /* Bit n keeps dma-bufs from the NIC whose name ends in n. */
 } stand_in_settings;
 
 extern struct counters {
@@ -35,6 +36,7 @@ extern struct counters {
     _Atomic uint64_t copy_calls, flushes, sync_memops_calls;
     _Atomic uint64_t copies_through_host; /* between two GPUs, without peer access */
     _Atomic uint64_t stalled_ipc_closes;
+    _Atomic uint64_t exports, attachments; /* dma-bufs, and their registrations with a NIC */
 } stand_in_counters;
 
 struct CUctx_st {
