@@ -48,13 +48,19 @@ class Upstream:
     def __init__(self, agent: PeerAgent, contact: str, name: str, timeout: float) -> None:
         self._agent, self._name, self._timeout = agent, name, timeout
         self._message = np.empty(MAX_HEADER_BYTES, np.uint8)
+        self._arrival: Transfer | None = None
         with _naming(name):
             self._alias = agent.connect_to(contact).wait(agent.timeout).peer_alias
             agent.notify(self._alias, b"", timeout=timeout).wait()  # This tells it our alias.
 
+    def has_header(self) -> bool:
+        """Return whether `next_header` would end without waiting."""
+        return self._expect_header().done()
+
     async def next_header(self) -> Header:
         with _naming(self._name):
-            size = await self._agent.recv(self._alias, self._message, timeout=self._timeout)
+            size = await self._expect_header()
+        self._arrival = None
         return msgspec.msgpack.decode(self._message[:size].data, type=Header)
 
     async def start_read(self, index: int, out: torch.Tensor) -> Transfer:
@@ -70,6 +76,11 @@ class Upstream:
     async def release(self) -> None:
         with _naming(self._name):
             await self._agent.send(self._alias, b"", timeout=self._timeout)
+
+    def _expect_header(self) -> Transfer:
+        if self._arrival is None:
+            self._arrival = self._agent.recv(self._alias, self._message, timeout=self._timeout)
+        return self._arrival
 
 
 @contextlib.contextmanager

@@ -161,17 +161,19 @@ class MeshCheckpointEngine(CheckpointEngine):
         upstream, downstream, unpacker = self._upstream, self._downstream, Unpacker()
         assert upstream is not None
         with self._ending_on_failure():
-            header, read = await self._fetch(0, upstream)
+            ahead = None
             for number in itertools.count():
+                arrived, read = ahead or await self._fetch(number, upstream)
                 await upstream.finish_read(read)
-                arrived = header
                 if downstream is not None:
                     await downstream.offer(arrived)
                     if arrived.is_last:  # So the trainer's success speaks for the whole chain.
                         await downstream.wait_until_free(SLOTS)
                 await upstream.release()
-                if not arrived.is_last:  # The next slot arrives while the caller takes this one.
-                    header, read = await self._fetch(number + 1, upstream)
+                # The next slot may arrive while the caller takes this one. Waiting for it would
+                # deadlock, since the upstream's caller may be waiting for ours in a collective.
+                can_read_ahead = not arrived.is_last and upstream.has_header()
+                ahead = await self._fetch(number + 1, upstream) if can_read_ahead else None
                 finished = unpacker.add(arrived, self._ring[number % SLOTS])[::-1]
                 self._synchronize()
                 while finished:

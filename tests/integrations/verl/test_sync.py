@@ -10,11 +10,12 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
+import torch.distributed as dist
 from verl.checkpoint_engine import CheckpointEngine, CheckpointEngineRegistry
 
 from meshrdma import AuthError
 from tests.faults.network import Network
-from tests.integrations.verl.support import KIB, MIB, add_engine, digests, model, receive
+from tests.integrations.verl.support import KIB, MIB, add_engine, digest, digests, model, receive
 from tests.support.waiting import eventually
 
 TRANSPORTS = pytest.mark.parametrize("transport", ["local", "tcp"])
@@ -60,6 +61,25 @@ def test_the_trainer_may_reuse_a_tensor_and_the_consumer_may_keep_one(job):
     job.sync(partial(model, 0))
     for rollout in job.rollouts:
         assert rollout.run(lambda it: digests(it.kept)) == digests(reused())
+
+
+def test_workers_may_wait_for_each_other_between_weights(job, tmp_path):
+    """The tensor-parallel ranks of an SGLang replica gather each batch with a collective."""
+
+    def join_group(it, rank):
+        dist.init_process_group("gloo", f"file://{tmp_path}/store", rank=rank, world_size=3)
+
+    def digest_together(*weight):
+        dist.barrier()
+        return digest(*weight)
+
+    job.start(1, 3, timeout=10)
+    for rank, rollout in enumerate(job.rollouts):
+        rollout.begin(join_group, rank)
+    for rollout in job.rollouts:
+        rollout.finish()
+    received = job.sync(partial(model, 0), receive=partial(receive, take=digest_together))
+    assert received == [digests(model(0))] * 3
 
 
 def _status(field):
