@@ -25,6 +25,7 @@ class Fetch(FetchRequest):
     ) -> None:
         super().__init__(obj_id, [])
         self._metadata, self._targets = metadata, targets
+        self._outs: list[torch.Tensor] = []  # With targets, these are where the groups land.
         try:
             peer = agent.connect_to(metadata.contact).peer_alias
         except meshrdma.AuthError as error:
@@ -34,17 +35,20 @@ class Fetch(FetchRequest):
             ) from error
         self._lock = threading.Lock()
         self._is_cancelled = False
-        self._lookup = self._step = agent.remote_async(peer, metadata.names(obj_id))
+        self.lookup = self._step = agent.remote_async(peer, metadata.names(obj_id))
 
     def start_reading(self, timeout: float | None) -> None:
         """Start the read, if it has not started and the lookup ends within `timeout`."""
-        if self._step is not self._lookup or not _ends(self._lookup, timeout):
+        if self._step is not self.lookup or not _ends(self.lookup, timeout):
             return
-        remote, slots = self._lookup.wait(), self._metadata.slots
+        remote, slots = self.lookup.wait(), self._metadata.slots
         if slots:
             views = [_in_slot(it, slots[at]) if at in slots else it for at, it in enumerate(remote)]
             remote = meshrdma.RemoteTensors.of(views)
-        outs = None if self._targets is None else self._destinations(remote, self._targets)
+        outs = None
+        if self._targets is not None:
+            self._outs = self._destinations(remote, self._targets)
+            remote, outs = _once_each(remote, self._outs)
         with self._lock:
             if self._is_cancelled:
                 raise meshrdma.TransferCancelled("Ray has aborted the transfer")
@@ -56,13 +60,14 @@ class Fetch(FetchRequest):
         try:
             self.start_reading(timeout)
             left = None if timeout is None else max(began + timeout - time.monotonic(), 0)
-            if self._step is self._lookup or not _ends(self._step, left):
+            if self._step is self.lookup or not _ends(self._step, left):
                 raise TimeoutError(f"Ray object {self.obj_id} did not arrive within {timeout} s")
         except BaseException:
             self.cancel()
             _ends(self._step, None)
             raise
-        return self._unpack(self._step.wait())
+        regions = self._step.wait()
+        return self._unpack(self._outs or regions)
 
     def cancel(self) -> None:
         with self._lock:
@@ -103,6 +108,17 @@ class Fetch(FetchRequest):
 def _in_slot(slots: meshrdma.RemoteTensor, slot: Slot) -> meshrdma.RemoteTensor:
     nbytes = math.prod(slot.shape) * slot.dtype.itemsize
     return slots[slot.row, :nbytes].view(slot.dtype).view(slot.shape)
+
+
+def _once_each(
+    remote: meshrdma.RemoteTensors, outs: list[torch.Tensor]
+) -> tuple[meshrdma.RemoteTensors, list[torch.Tensor]]:
+    """Keep only the last source of tied destinations, which is what `load_state_dict` leaves."""
+    last = {(it.device, it.data_ptr(), it.nbytes): at for at, it in enumerate(outs)}.values()
+    if len(last) == len(outs):
+        return remote, outs
+    sources = list(remote)
+    return meshrdma.RemoteTensors.of(sources[at] for at in last), [outs[at] for at in last]
 
 
 def _ends(transfer: meshrdma.Transfer, timeout: float | None) -> bool:

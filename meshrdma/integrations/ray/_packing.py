@@ -26,7 +26,8 @@ def group(tensors: Sequence[torch.Tensor]) -> list[list[int]]:
 def pack(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
     """Return the tensor that travels for one group."""
     if len(tensors) > 1:
-        with torch.no_grad():
+        # The CPU's autocast makes `cat` refuse float16 and float8.
+        with torch.no_grad(), torch.autocast("cpu", enabled=False):
             return torch.cat([it.flatten() for it in tensors])
     # The registration outlasts `tensor.data = ...` only if it has a tensor object of its own.
     tensor = tensors[0].detach()

@@ -15,6 +15,7 @@ from ray.experimental.rdt.tensor_transport_manager import (
     TensorTransportMetadata,
 )
 
+from meshrdma import Transfer
 from meshrdma.integrations.ray._agent import ProcessAgent
 from meshrdma.integrations.ray._fetch import Fetch
 from meshrdma.integrations.ray._metadata import Metadata
@@ -31,6 +32,7 @@ class MeshTransport(TensorTransportManager):
     def __init__(self) -> None:
         self._agent = ProcessAgent()
         self._receiving: dict[str, Fetch] = {}
+        self._late_lookup: Transfer | None = None
 
     def tensor_transport_backend(self) -> str:
         return NAME
@@ -88,7 +90,12 @@ class MeshTransport(TensorTransportManager):
     ) -> FetchRequest:
         if (fetch := self._look_up(obj_id, tensor_transport_metadata, target_buffers)) is None:
             return FetchRequest(obj_id, [])
-        fetch.start_reading(_PATIENCE_SECONDS)  # The reads of one `ray.get` then overlap.
+        # Starting here makes the reads of one `ray.get` overlap. Only one lookup at a time is
+        # waited for in vain, or else a call with many objects would outlast its timeout.
+        is_held_up = self._late_lookup is not None and not self._late_lookup.done()
+        fetch.start_reading(0 if is_held_up else _PATIENCE_SECONDS)
+        if not (is_held_up or fetch.lookup.done()):
+            self._late_lookup = fetch.lookup
         return fetch
 
     def wait_fetch_complete(self, fetch_request: FetchRequest, timeout: float = -1) -> list[Any]:

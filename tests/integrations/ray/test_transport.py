@@ -131,6 +131,27 @@ def test_an_actor_gets_what_another_has_put_into_its_parameters(sender, receiver
     run(receiver, load, refs)
 
 
+@pytest.mark.parametrize("width", [2, 300])
+def test_a_model_with_tied_weights_can_be_the_target(sender, width):
+    def weights(seed):
+        torch.manual_seed(seed)
+        model = torch.nn.Sequential(torch.nn.Embedding(99, width), torch.nn.Linear(width, 99))
+        model[1].weight = model[0].weight
+        return list(model.state_dict().values())
+
+    # A sender that casts or gathers its weights unties them.
+    ref = sender.send.remote(lambda it: [each.clone() for each in weights(1)])
+    set_target_for_ref(ref, targets := weights(2))
+    assert list(map(id, ray.get(ref))) == list(map(id, targets))
+    torch.testing.assert_close(targets, weights(1), rtol=0, atol=0)
+
+
+def test_small_tensors_are_put_under_autocast(receiver):
+    with torch.autocast("cpu"):
+        ref = ray.put(OBJECTS["dtypes"](), _tensor_transport="meshrdma")
+    run(receiver, check, "dtypes", ref)
+
+
 def test_a_target_device_is_accepted(sender):
     ref = sender.send.remote(lambda it: OBJECTS["nested"]())
     set_target_device_for_ref(ref, "cpu")
@@ -279,6 +300,17 @@ def test_get_keeps_to_its_timeout(sender, name):
             ray.get(ref, timeout=0.5)
         assert time.monotonic() - began < actors.agent().timeout / 2
     check(None, name, ray.get(ref))
+
+
+def test_get_keeps_to_its_timeout_with_many_objects(sender):
+    refs = [sender.send.remote(lambda it: numbers(10_000)) for _ in range(100)]
+    ray.wait(refs, num_returns=len(refs), timeout=SECONDS)
+    with frozen(sender):
+        began = time.monotonic()
+        with pytest.raises(ray.exceptions.GetTimeoutError):
+            ray.get(refs, timeout=0.3)
+        assert time.monotonic() - began < 5  # A wait of 0.1 s for each object would take 10 s.
+    torch.testing.assert_close(ray.get(refs), [numbers(10_000)] * len(refs))
 
 
 def test_an_actor_that_registers_for_itself_works_after_a_restart():
