@@ -197,10 +197,8 @@ class PeerAgent:
         local_nic: str | None = None,
         remote_nic: str | None = None,
     ) -> Future:
-        _calls.check_nics(self.native, peer_alias, local_nic, remote_nic)
-        return Future(
-            self.native.write_with_imm(peer_alias, self._handles.resolve(assign), imm_data, stream)
-        )
+        arguments = self.native, peer_alias, self._handles.resolve(assign), imm_data, stream
+        return Future(_calls.write_with_imm(*arguments, local_nic=local_nic, remote_nic=remote_nic))
 
     def send(
         self,
@@ -211,8 +209,8 @@ class PeerAgent:
         local_nic: str | None = None,
         remote_nic: str | None = None,
     ) -> Future:
-        _calls.check_nics(self.native, peer_alias, local_nic, remote_nic)
-        return Future(self.native.send(peer_alias, self._chunk(peer_alias, chunk), stream))
+        arguments = self.native, peer_alias, self._chunk(peer_alias, chunk), stream
+        return Future(_calls.send(*arguments, local_nic=local_nic, remote_nic=remote_nic))
 
     def recv(
         self,
@@ -223,8 +221,8 @@ class PeerAgent:
         local_nic: str | None = None,
         remote_nic: str | None = None,
     ) -> Future:
-        _calls.check_nics(self.native, peer_alias, local_nic, remote_nic)
-        return Future(self.native.recv(peer_alias, self._chunk(peer_alias, chunk), stream))
+        arguments = self.native, peer_alias, self._chunk(peer_alias, chunk), stream
+        return Future(_calls.recv(*arguments, local_nic=local_nic, remote_nic=remote_nic))
 
     def imm_recv(
         self,
@@ -234,17 +232,16 @@ class PeerAgent:
         local_nic: str | None = None,
         remote_nic: str | None = None,
     ) -> Future:
-        _calls.check_nics(self.native, peer_alias, local_nic, remote_nic)
-        return Future(self.native.imm_recv(peer_alias, stream))
+        arguments = self.native, peer_alias, stream
+        return Future(_calls.imm_recv(*arguments, local_nic=local_nic, remote_nic=remote_nic))
 
     def _chunk(self, peer_alias: str, chunk: Any) -> Any:
         """DLSlime adds a chunk's offset to its pointer over tcp, and not over RDMA."""
         match chunk:
-            case (ptr, offset, length):
-                connection = self.native.query_connection(peer_alias) if offset > 0 else None
+            case tuple((ptr, offset, length)) | list((ptr, offset, length)) if offset > 0:
+                connection = self.native.query_connection(peer_alias)
                 if connection and connection.requested["transport"] == "tcp":
                     return ptr + offset, 0, length
-                return ptr, offset, length
         return chunk
 
 

@@ -1,5 +1,6 @@
 """What DLSlime does only with an RDMA device, and what meshrdma refuses."""
 
+import array
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -47,6 +48,13 @@ def test_an_immediate_follows_its_write(ends):
     arrival = ends.b.imm_recv(peer_alias="a", remote_nic=conn.local_nic)
     arrival.wait()
     assert (arrival.imm_data(), ends.theirs[5:].tolist()) == (7, [5, 0, 0])
+
+
+def test_a_buffer_of_three_items_is_not_taken_for_a_pointer(ends):
+    into = array.array("B", bytes(3))
+    ends.a.send("b", memoryview(b"abc")).wait()
+    ends.b.recv("a", into).wait()
+    assert into.tobytes() == b"abc"
 
 
 def test_mr_info_follows_the_registration(ends):
