@@ -57,21 +57,41 @@ static size_t note_result(struct mesh_channel *channel, ssize_t result)
     return result < 0 ? 0 : (size_t)result;
 }
 
-static void add_part(struct mesh_channel *channel, char *bytes, size_t length)
+static void add_part(struct mesh_channel *channel, unsigned gpu, char *bytes, size_t length)
 {
     struct iovec *end = channel->parts + channel->part_count;
     channel->bytes_added += length;
-    if (channel->part_count && (char *)end[-1].iov_base + end[-1].iov_len == bytes)
-        end[-1].iov_len += length;
-    else
+    if (channel->has_device_parts) {
+        channel->part_gpus[channel->part_count] = (uint8_t)gpu;
         channel->parts[channel->part_count++] = (struct iovec){bytes, length};
+    } else if (channel->part_count && (char *)end[-1].iov_base + end[-1].iov_len == bytes) {
+        end[-1].iov_len += length;
+    } else {
+        channel->parts[channel->part_count++] = (struct iovec){bytes, length};
+    }
+}
+
+static void add_device_piece(struct mesh_channel *channel, unsigned gpu, char *bytes, size_t length)
+{
+    char *place = mesh_staging_fetch(&channel->outgoing, gpu, bytes, length);
+    if (place) {
+        add_part(channel, 0, place, length);
+        channel->is_fetching = true;
+        return;
+    }
+    if (!channel->has_device_parts) {
+        channel->has_device_parts = true;
+        channel->window_start = channel->window_end = 0;
+        memset(channel->part_gpus, 0, channel->part_count);
+    }
+    add_part(channel, gpu, bytes, length);
 }
 
 static char *add_packed(struct mesh_channel *channel, size_t length)
 {
     char *place = channel->send_buffer + channel->packed;
     channel->packed += length;
-    add_part(channel, place, length);
+    add_part(channel, 0, place, length);
     return place;
 }
 
@@ -86,13 +106,12 @@ char *mesh_channel_add_head(struct mesh_channel *channel, size_t length, uint64_
 void mesh_channel_add_piece(struct mesh_channel *channel, unsigned gpu, char *bytes, size_t length)
 {
     if (gpu) {
-        add_part(channel, mesh_staging_fetch(&channel->outgoing, gpu, bytes, length), length);
-        channel->is_fetching = true;
+        add_device_piece(channel, gpu, bytes, length);
     } else if (length < channel->pipe->pack_below &&
                length <= MESH_CHANNEL_BUFFER - channel->packed) {
         memcpy(add_packed(channel, length), bytes, length);
     } else {
-        add_part(channel, bytes, length);
+        add_part(channel, 0, bytes, length);
     }
 }
 
@@ -110,13 +129,49 @@ static void finish_fetching(struct mesh_channel *channel)
         channel->is_fetching = !wait_for_copies(channel, &channel->outgoing);
 }
 
+/* Copies the next `length` unsent bytes to host memory. */
+static void gather(struct mesh_channel *channel, char *into, size_t length)
+{
+    for (unsigned i = channel->first_part; length; i++) {
+        size_t part = MESH_MIN(length, channel->parts[i].iov_len);
+        if (channel->has_device_parts && channel->part_gpus[i])
+            mesh_copier_add(channel->outgoing.copier, 0, into, channel->part_gpus[i],
+                            channel->parts[i].iov_base, part);
+        else
+            memcpy(into, channel->parts[i].iov_base, part);
+        into += part;
+        length -= part;
+    }
+    if (channel->has_device_parts)
+        wait_for_copies(channel, &channel->outgoing);
+}
+
+static size_t send_through_window(struct mesh_channel *channel)
+{
+    /* A pipe may report bytes that it took before the window came into use, so the start can pass
+     * the end. */
+    if (channel->window_start >= channel->window_end) {
+        channel->window_start = 0;
+        channel->window_end =
+            MESH_MIN(channel->bytes_added - channel->bytes_sent, sizeof channel->window);
+        gather(channel, channel->window, channel->window_end);
+        if (channel->error)
+            return 0;
+    }
+    struct iovec rest = {channel->window + channel->window_start,
+                         channel->window_end - channel->window_start};
+    size_t sent = note_result(channel, channel->pipe->ops->send(channel->pipe, &rest, 1));
+    channel->window_start += sent;
+    return sent;
+}
+
 void mesh_channel_copy_unsent(struct mesh_channel *channel)
 {
     finish_fetching(channel);
     size_t length = channel->bytes_added - channel->bytes_sent;
-    char *copy = mesh_alloc_zeroed(length), *end = copy;
-    for (unsigned i = channel->first_part; i < channel->part_count; i++)
-        end = mempcpy(end, channel->parts[i].iov_base, channel->parts[i].iov_len);
+    char *copy = mesh_alloc_zeroed(length);
+    gather(channel, copy, length);
+    channel->has_device_parts = false;
     free(channel->unsent);
     channel->parts[0] = (struct iovec){channel->unsent = copy, length};
     channel->first_part = 0;
@@ -131,11 +186,14 @@ void mesh_channel_flush(struct mesh_channel *channel)
     struct mesh_pipe *pipe = channel->pipe;
     struct iovec *parts = channel->parts + channel->first_part;
     unsigned count = MESH_MIN(channel->part_count - channel->first_part, IOV_MAX);
-    size_t sent = note_result(channel, pipe->ops->send(pipe, parts, count));
+    size_t sent = channel->has_device_parts
+                      ? send_through_window(channel)
+                      : note_result(channel, pipe->ops->send(pipe, parts, count));
     channel->bytes_sent += sent;
     if (mesh_channel_is_flushed(channel)) {
         channel->batch_start = channel->bytes_added;
         channel->packed = channel->first_part = channel->part_count = 0;
+        channel->has_device_parts = false;
         if (channel->unsent)
             free(channel->unsent);
         channel->unsent = NULL;
@@ -193,6 +251,25 @@ const char *mesh_channel_peek(struct mesh_channel *channel, size_t length)
                : NULL;
 }
 
+void mesh_channel_expect_with_gpu(struct mesh_channel *channel, unsigned gpu, char *target,
+                                  size_t length)
+{
+    if (!channel->has_device_targets) {
+        char *place = mesh_staging_expect(&channel->incoming, gpu, target, length,
+                                          channel->frame_bytes + length);
+        if (place) {
+            mesh_channel_expect_on_host(channel, place, length);
+            return;
+        }
+        channel->has_device_targets = true;
+        memset(channel->target_gpus, 0, channel->target_count);
+    }
+    channel->target_gpus[channel->target_count] = (uint8_t)gpu;
+    channel->targets[channel->target_count++] = (struct iovec){target, length};
+    channel->bytes_expected += length;
+    channel->frame_bytes += length;
+}
+
 static void unpack_receive_buffer(struct mesh_channel *channel)
 {
     size_t length = MESH_MIN(channel->in_end - channel->in_start, channel->bytes_expected);
@@ -202,14 +279,22 @@ static void unpack_receive_buffer(struct mesh_channel *channel)
     channel->bytes_expected -= length;
     while (length) {
         size_t part = MESH_MIN(length, target->iov_len);
-        if (target->iov_base)
+        unsigned gpu =
+            channel->has_device_targets ? channel->target_gpus[target - channel->targets] : 0;
+        if (gpu) {
+            mesh_copier_add(channel->incoming.copier, gpu, target->iov_base, 0, from, part);
+            target->iov_base = (char *)target->iov_base + part;
+        } else if (target->iov_base) {
             target->iov_base = (char *)memcpy(target->iov_base, from, part) + part;
+        }
         from += part;
         length -= part;
         target->iov_len -= part;
         target += !target->iov_len;
     }
     channel->first_target = (unsigned)(target - channel->targets);
+    if (channel->has_device_targets) /* The next receive overwrites the buffer. */
+        wait_for_copies(channel, &channel->incoming);
 }
 
 /* Receives straight into the targets, and whatever follows them into the empty receive buffer. */
@@ -229,6 +314,7 @@ static void receive_in_place(struct mesh_channel *channel)
 void mesh_channel_discard_rest(struct mesh_channel *channel)
 {
     mesh_staging_release(&channel->incoming);
+    channel->has_device_targets = false;
     channel->targets[0] = (struct iovec){NULL, channel->bytes_expected};
     channel->first_target = 0;
     channel->target_count = 1;
@@ -239,7 +325,7 @@ bool mesh_channel_scatter(struct mesh_channel *channel)
     unpack_receive_buffer(channel);
     if (channel->bytes_expected && channel->may_receive) {
         size_t count = channel->target_count - channel->first_target;
-        if (channel->targets[channel->first_target].iov_base &&
+        if (channel->targets[channel->first_target].iov_base && !channel->has_device_targets &&
             channel->bytes_expected >= count * channel->pipe->pack_below) {
             receive_in_place(channel);
         } else {
@@ -253,6 +339,7 @@ bool mesh_channel_scatter(struct mesh_channel *channel)
             !wait_for_copies(channel, &channel->incoming))
             return false;
         mesh_staging_release(&channel->incoming);
+        channel->has_device_targets = false;
     }
     if (channel->bytes_expected)
         return false;

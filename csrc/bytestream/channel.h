@@ -13,6 +13,8 @@ enum {
     /* Frames are sent together until there are this many bytes or parts. */
     MESH_CHANNEL_BATCH_BYTES = 64 * MESH_KIB,
     MESH_CHANNEL_BATCH_PARTS = 256,
+    MESH_CHANNEL_MAX_PARTS = MESH_CHANNEL_BATCH_PARTS + MESH_WIRE_MAX_PIECES + 2,
+    MESH_CHANNEL_WINDOW = 128 * MESH_KIB,
 };
 
 struct mesh_channel {
@@ -32,12 +34,20 @@ struct mesh_channel {
     uint64_t bytes_expected, frame_bytes;
     unsigned first_target, target_count;
 
-    struct iovec parts[MESH_CHANNEL_BATCH_PARTS + MESH_WIRE_MAX_PIECES + 2];
+    /* Without a staging buffer, parts and targets may be device memory. Such targets are filled
+     * from the receive buffer, and such parts are sent by way of `window`. */
+    bool has_device_parts, has_device_targets;
+    size_t window_start, window_end; /* the next bytes to send, if `has_device_parts` */
+
+    struct iovec parts[MESH_CHANNEL_MAX_PARTS];
     struct iovec targets[MESH_WIRE_MAX_PIECES + 1];
     struct mesh_staging outgoing, incoming;
     bool is_fetching;            /* The copies of `outgoing` have not been waited for yet. */
     struct mesh_error gpu_error; /* the cause, if `error` is ENODEV */
     char send_buffer[MESH_CHANNEL_BUFFER], receive_buffer[MESH_CHANNEL_BUFFER];
+    /* These are valid only with `has_device_parts`, and with `has_device_targets`. */
+    uint8_t part_gpus[MESH_CHANNEL_MAX_PARTS], target_gpus[MESH_WIRE_MAX_PIECES + 1];
+    char window[MESH_CHANNEL_WINDOW];
 };
 
 /* Takes over the pipe in any case. The channel is large, but only the pages that traffic touches
@@ -89,13 +99,13 @@ static inline void mesh_channel_consume(struct mesh_channel *channel, size_t len
     channel->in_start += length;
 }
 
-/* Says where the next bytes of one frame belong. A null target discards them. */
-static inline void mesh_channel_expect(struct mesh_channel *channel, unsigned gpu, char *target,
-                                       size_t length)
+/* The part of mesh_channel_expect that is for a frame with device memory in it. */
+void mesh_channel_expect_with_gpu(struct mesh_channel *channel, unsigned gpu, char *target,
+                                  size_t length);
+
+static inline void mesh_channel_expect_on_host(struct mesh_channel *channel, char *target,
+                                               size_t length)
 {
-    if (gpu)
-        target = mesh_staging_expect(&channel->incoming, gpu, target, length,
-                                     channel->frame_bytes + length);
     struct iovec *end = channel->targets + channel->target_count;
     if (channel->target_count && target &&
         (uintptr_t)end[-1].iov_base + end[-1].iov_len == (uintptr_t)target)
@@ -104,6 +114,16 @@ static inline void mesh_channel_expect(struct mesh_channel *channel, unsigned gp
         channel->targets[channel->target_count++] = (struct iovec){target, length};
     channel->bytes_expected += length;
     channel->frame_bytes += length;
+}
+
+/* Says where the next bytes of one frame belong. A null target discards them. */
+static inline void mesh_channel_expect(struct mesh_channel *channel, unsigned gpu, char *target,
+                                       size_t length)
+{
+    if (gpu || channel->has_device_targets)
+        mesh_channel_expect_with_gpu(channel, gpu, target, length);
+    else
+        mesh_channel_expect_on_host(channel, target, length);
 }
 
 /* Discards the rest of the frame. Afterwards its targets are not touched again. */

@@ -5,9 +5,13 @@ enum { LEAST_START = 256 * MESH_KIB };
 
 static char *reserve(struct mesh_staging *staging, unsigned gpu, size_t length)
 {
-    if (!staging->copier)
+    if (!staging->copier) {
         staging->copier = mesh_copier_acquire();
-    char *place = mesh_copier_staging_buffer(staging->copier, gpu) + staging->used;
+        staging->buffer = mesh_copier_staging_buffer(staging->copier, gpu);
+    }
+    if (!staging->buffer)
+        return NULL;
+    char *place = staging->buffer + staging->used;
     staging->used += length;
     return place;
 }
@@ -16,7 +20,8 @@ char *mesh_staging_fetch(struct mesh_staging *staging, unsigned gpu, const char 
                          size_t length)
 {
     char *place = reserve(staging, gpu, length);
-    mesh_copier_add(staging->copier, gpu, place, source, length, false);
+    if (place)
+        mesh_copier_add(staging->copier, 0, place, gpu, source, length);
     return place;
 }
 
@@ -24,8 +29,9 @@ char *mesh_staging_expect(struct mesh_staging *staging, unsigned gpu, char *targ
                           size_t due)
 {
     char *place = reserve(staging, gpu, length);
-    staging->uploads[staging->count++] =
-        (struct mesh_upload){target, place, (uint32_t)length, gpu, (uint32_t)due};
+    if (place)
+        staging->uploads[staging->count++] =
+            (struct mesh_upload){target, place, (uint32_t)length, gpu, (uint32_t)due};
     return place;
 }
 
@@ -37,7 +43,7 @@ void mesh_staging_advance(struct mesh_staging *staging, size_t arrived)
         return;
     for (; next < end && next->due - next->length < arrived; next++) {
         uint32_t ready = next->length - (uint32_t)(next->due - MESH_MIN(arrived, next->due));
-        mesh_copier_add(staging->copier, next->gpu, next->target, next->source, ready, false);
+        mesh_copier_add(staging->copier, next->gpu, next->target, 0, next->source, ready);
         next->target += ready;
         next->source += ready;
         if ((next->length -= ready))

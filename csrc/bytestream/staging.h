@@ -1,5 +1,8 @@
 /* Stages a channel's GPU data through host memory, since neither a pipe nor the CPU may touch
- * device memory. */
+ * device memory.
+ *
+ * The process has a fixed number of staging buffers. A channel that gets none does not wait: it
+ * copies a little at a time through its own buffers, with `copier`. */
 #pragma once
 
 #include <sys/uio.h>
@@ -10,6 +13,7 @@
 /* The state of one direction. Zeroed memory is an idle one, which holds no buffer. */
 struct mesh_staging {
     struct mesh_copier *copier;
+    char *buffer; /* the copier's, or null */
     size_t used;
     unsigned started, count; /* counts of `uploads`, which are the copies to the GPU */
     struct mesh_upload {
@@ -19,7 +23,8 @@ struct mesh_staging {
     } uploads[MESH_WIRE_MAX_PIECES];
 };
 
-/* Adds a copy from the GPU, and returns where its bytes will be after mesh_copier_finish. */
+/* Adds a copy from the GPU, and returns where its bytes will be after mesh_copier_finish. This
+ * and the next return null, and add nothing, if there is no buffer. */
 char *mesh_staging_fetch(struct mesh_staging *staging, unsigned gpu, const char *source,
                          size_t length);
 

@@ -1,7 +1,8 @@
 #include "cuda/copier.h"
 
 #include <limits.h>
-#include <stdlib.h>
+
+#include "cuda/peer_access.h"
 
 enum {
     MOST_PINNED = 64, /* Staging buffers. A lane holds one only in the middle of a frame. */
@@ -12,20 +13,19 @@ enum {
 struct mesh_copier {
     struct mesh_copier *next; /* the next in its pool */
     char *staging_buffer;
-    bool is_pinned, has_failed;
+    bool has_failed;
     struct mesh_error error;
     cu_stream streams[MESH_MAX_GPUS];
     uint32_t busy_gpus;
 
     /* The copies that have not been started yet. */
-    unsigned gpu;
-    bool on_device;
+    unsigned target_gpu, source_gpu;
     size_t count, lengths[BATCH];
     cu_pointer targets[BATCH], sources[BATCH];
 };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-/* pools[true] holds the copiers with a pinned staging buffer, and pools[false] the others. */
+/* pools[true] holds the copiers with a staging buffer, and pools[false] the others. */
 static struct mesh_copier *pools[2];
 /* Pinned buffers are never freed, because that would wait for the whole device. */
 static atomic_uint pinned_count;
@@ -43,18 +43,15 @@ struct mesh_copier *mesh_copier_acquire(void)
 bool mesh_copier_release(struct mesh_copier *copier, struct mesh_error *error)
 {
     bool ok = mesh_copier_finish(copier, error);
-    if (!copier->is_pinned) {
-        free(copier->staging_buffer);
-        copier->staging_buffer = NULL;
-    }
+    struct mesh_copier **pool = &pools[copier->staging_buffer != NULL];
     pthread_mutex_lock(&lock);
-    copier->next = pools[copier->is_pinned];
-    pools[copier->is_pinned] = copier;
+    copier->next = *pool;
+    *pool = copier;
     pthread_mutex_unlock(&lock);
     return ok;
 }
 
-/* The reason for a failure does not matter, since pageable memory also works, only more slowly. */
+/* The reason for a failure does not matter, since a lane also works without, only more slowly. */
 static bool allocate_pinned(struct mesh_copier *copier, unsigned gpu)
 {
     void *memory;
@@ -69,25 +66,20 @@ static bool allocate_pinned(struct mesh_copier *copier, unsigned gpu)
 
 char *mesh_copier_staging_buffer(struct mesh_copier *copier, unsigned gpu)
 {
-    if (copier->staging_buffer)
-        return copier->staging_buffer;
-    /* Waiting for a pinned buffer would let frozen peers, which keep theirs, stall all others. */
-    copier->is_pinned =
-        atomic_fetch_add(&pinned_count, 1) < MOST_PINNED && allocate_pinned(copier, gpu);
-    if (!copier->is_pinned) {
+    if (!copier->staging_buffer &&
+        (atomic_fetch_add(&pinned_count, 1) >= MOST_PINNED || !allocate_pinned(copier, gpu)))
         atomic_fetch_sub(&pinned_count, 1);
-        copier->staging_buffer = mesh_alloc_zeroed(MESH_STAGING_BYTES);
-    }
     return copier->staging_buffer;
 }
 
-void mesh_copier_add(struct mesh_copier *copier, unsigned gpu, char *target, const char *source,
-                     size_t length, bool on_device)
+void mesh_copier_add(struct mesh_copier *copier, unsigned target_gpu, char *target,
+                     unsigned source_gpu, const char *source, size_t length)
 {
-    if (copier->count == BATCH || gpu != copier->gpu || on_device != copier->on_device)
+    if (copier->count == BATCH || target_gpu != copier->target_gpu ||
+        source_gpu != copier->source_gpu)
         mesh_copier_start(copier);
-    copier->gpu = gpu;
-    copier->on_device = on_device;
+    copier->target_gpu = target_gpu;
+    copier->source_gpu = source_gpu;
     copier->targets[copier->count] = (uintptr_t)target;
     copier->sources[copier->count] = (uintptr_t)source;
     copier->lengths[copier->count++] = length;
@@ -99,7 +91,7 @@ static size_t rectangle_height(const struct mesh_copier *copier, size_t first)
 {
     const cu_pointer *targets = copier->targets + first, *sources = copier->sources + first;
     const size_t *lengths = copier->lengths + first, most = copier->count - first;
-    if (copier->on_device || most < LEAST_HEIGHT)
+    if ((copier->target_gpu && copier->source_gpu) || most < LEAST_HEIGHT)
         return 1;
     cu_pointer target_pitch = targets[1] - targets[0], source_pitch = sources[1] - sources[0];
     if (MESH_MIN(target_pitch, source_pitch) < *lengths ||
@@ -144,12 +136,41 @@ static bool copy_scattered(struct mesh_copier *copier, size_t count, cu_stream s
     return ok;
 }
 
-static bool issue(struct mesh_copier *copier)
+static void move_piece(struct mesh_copier *copier, size_t to, size_t from)
 {
-    cu_stream *stream = &copier->streams[copier->gpu];
+    copier->targets[to] = copier->targets[from];
+    copier->sources[to] = copier->sources[from];
+    copier->lengths[to] = copier->lengths[from];
+}
+
+/* The pieces of ordinary memory share a call, and each of the others needs a peer copy. */
+static bool copy_across_gpus(struct mesh_copier *copier, cu_stream stream)
+{
+    cu_context to = mesh_gpu_context(copier->target_gpu, &copier->error);
+    cu_context from = mesh_gpu_context(copier->source_gpu, &copier->error);
+    if (!to || !from)
+        return false;
+    mesh_gpu_enable_peer_access(copier->target_gpu, copier->source_gpu);
+    struct mesh_gpu_allocation target = {0}, source = {0};
+    size_t ordinary = 0;
+    for (size_t at = 0; at < copier->count; at++)
+        if (mesh_gpu_is_ordinary(copier->targets[at], &target) &&
+            mesh_gpu_is_ordinary(copier->sources[at], &source))
+            move_piece(copier, ordinary++, at);
+        else if (!MESH_CUDA(&copier->error, cuMemcpyPeerAsync, copier->targets[at], to,
+                            copier->sources[at], from, copier->lengths[at], stream))
+            return false;
+    return copy_scattered(copier, ordinary, stream);
+}
+
+static bool issue(struct mesh_copier *copier, unsigned gpu)
+{
+    cu_stream *stream = &copier->streams[gpu];
     if (!*stream && !MESH_CUDA(&copier->error, cuStreamCreate, stream, MESH_CU_STREAM_NON_BLOCKING))
         return false;
-    copier->busy_gpus |= 1u << copier->gpu;
+    copier->busy_gpus |= 1u << gpu;
+    if (copier->source_gpu && copier->source_gpu != gpu)
+        return copy_across_gpus(copier, *stream);
     size_t scattered = 0; /* The pieces of no rectangle are gathered at the front. */
     for (size_t at = 0; at < copier->count;) {
         size_t count = rectangle_height(copier, at);
@@ -157,11 +178,8 @@ static bool issue(struct mesh_copier *copier)
             at += count;
             continue;
         }
-        for (size_t end = at + (count < LEAST_HEIGHT ? 1 : count); at < end; at++) {
-            copier->targets[scattered] = copier->targets[at];
-            copier->sources[scattered] = copier->sources[at];
-            copier->lengths[scattered++] = copier->lengths[at];
-        }
+        for (size_t end = at + (count < LEAST_HEIGHT ? 1 : count); at < end; at++)
+            move_piece(copier, scattered++, at);
     }
     return copy_scattered(copier, scattered, *stream);
 }
@@ -169,9 +187,10 @@ static bool issue(struct mesh_copier *copier)
 void mesh_copier_start(struct mesh_copier *copier)
 {
     if (copier->count && !copier->has_failed) {
-        copier->has_failed = !mesh_gpu_push(copier->gpu, &copier->error);
+        unsigned gpu = copier->target_gpu ? copier->target_gpu : copier->source_gpu;
+        copier->has_failed = !mesh_gpu_push(gpu, &copier->error);
         if (!copier->has_failed) {
-            copier->has_failed = !issue(copier);
+            copier->has_failed = !issue(copier, gpu);
             mesh_cuda_pop();
         }
     }

@@ -17,6 +17,8 @@ static void send_due(struct mesh_link *link)
     for (unsigned i = 0; i < link->lane_count; i++)
         if (link->lanes[i]->needs_fences)
             passed = MESH_MIN(passed, link->lanes[i]->fence_passed);
+    for (struct mesh_fence_hold *hold = link->fences.holds; hold; hold = hold->next)
+        passed = MESH_MIN(passed, hold->fence);
     MESH_LIST_EACH(struct release, release, &link->fences.releases, node)
     {
         if (release->fence > passed)
@@ -37,6 +39,22 @@ void mesh_fence_release(struct mesh_link *link, uint64_t region)
         if (link->lanes[i]->needs_fences)
             mesh_progress_notify(&link->lanes[i]->pollable);
     send_due(link);
+}
+
+void mesh_fence_hold(struct mesh_link *link, struct mesh_fence_hold *hold)
+{
+    *hold = (struct mesh_fence_hold){link->fences.holds, link->fences.asked};
+    link->fences.holds = hold;
+}
+
+void mesh_fence_end_hold(struct mesh_link *link, struct mesh_fence_hold *hold)
+{
+    struct mesh_fence_hold **place = &link->fences.holds;
+    while (*place != hold)
+        place = &(*place)->next;
+    *place = hold->next;
+    if (!atomic_load(&link->failed))
+        send_due(link);
 }
 
 void mesh_fence_pass(struct mesh_lane *lane, uint64_t number)

@@ -16,7 +16,18 @@ struct mesh_link;
 struct mesh_fences {
     _Atomic uint64_t asked;
     struct mesh_list releases; /* the RELEASED frames that wait for a fence, oldest first */
+    struct mesh_fence_hold *holds;
 };
+
+/* Holds back the RELEASED frames that are asked for after it began. */
+struct mesh_fence_hold {
+    struct mesh_fence_hold *next;
+    uint64_t fence; /* the latest when it began */
+};
+
+/* A transport whose rkeys take time to release calls these two, under the peer's lock. */
+void mesh_fence_hold(struct mesh_link *link, struct mesh_fence_hold *hold);
+void mesh_fence_end_hold(struct mesh_link *link, struct mesh_fence_hold *hold);
 
 /* Sends RELEASED for the region once every lane has passed a new fence. Needs the peer's lock. */
 void mesh_fence_release(struct mesh_link *link, uint64_t region);

@@ -80,10 +80,11 @@ static bool copy_strided(const struct mesh_strided *strided, char *target, unsig
                           : (struct mesh_stride_run){.length = strided->length, .count = 1};
         for (int64_t i = 0; i < (int64_t)stride_run.count; i++)
             mesh_copier_add(
-                copier, target_gpu ? target_gpu : source_gpu,
+                copier, target_gpu,
                 target + stride_run.offsets[MESH_LOCAL] + i * stride_run.strides[MESH_LOCAL],
+                source_gpu,
                 source + stride_run.offsets[MESH_REMOTE] + i * stride_run.strides[MESH_REMOTE],
-                stride_run.length, target_gpu && source_gpu);
+                stride_run.length);
         piece += stride_run.count;
     }
     return mesh_copier_release(copier, error);

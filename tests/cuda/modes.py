@@ -25,6 +25,8 @@ _MODES = {
     "rdma-gpu": Mode("staged"),
 }
 if IS_THOROUGH:
+    for name in ("tcp-gpu_unpinned", "tcp-gpu_unpinned-encrypted"):
+        _MODES[name] = Mode("staged", ("cannot_pin",))
     _MODES["tcp-gpu_here"] = Mode("staged", is_on_device=(True, False))
     _MODES["rdma-gpu_dma_buf"] = Mode("dma-buf", ("has_dma_buf",))
 

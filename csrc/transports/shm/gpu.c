@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include "cuda/copier.h"
+#include "transports/shm/gpu_mappings.h"
 
 /* Identifies this process. The kernel's random bytes tell programs apart, and the pid tells a
  * forked child from its parent. */
@@ -19,10 +20,10 @@ void mesh_shm_gpu_pack_rkey(const struct mesh_region *region,
                             struct mesh_shm_gpu_packed_rkey *packed)
 {
     /* A region without an IPC handle, such as remappable memory, is staged. */
-
     cu_pointer address = (uintptr_t)region->base, base;
     size_t length;
     packed->process = this_process();
+    packed->gpu = region->gpu;
     if (!region->length || !mesh_gpu_push(region->gpu, NULL))
         return;
     packed->has_handle = !mesh_cuda.cuMemGetAddressRange_v2(&base, &length, address) &&
@@ -30,15 +31,6 @@ void mesh_shm_gpu_pack_rkey(const struct mesh_region *region,
                          !mesh_cuda.cuIpcGetMemHandle(&packed->handle, base);
     packed->offset = packed->has_handle ? address - base : 0;
     mesh_cuda_pop();
-}
-
-void mesh_shm_gpu_unmap(unsigned gpu, cu_pointer base)
-{
-    /* If the push fails, the mapping has died with its context. */
-    if (base && mesh_gpu_push(gpu, NULL)) {
-        mesh_cuda.cuIpcCloseMemHandle(base);
-        mesh_cuda_pop();
-    }
 }
 
 /* Returns null unless both sides are on a GPU. */
@@ -50,19 +42,29 @@ static struct mesh_shm_rkey *rkey_of(const struct mesh_pair *pair)
 
 static bool is_own(const struct mesh_shm_rkey *rkey)
 {
-    return rkey->device.packed.process == this_process();
+    const struct mesh_shm_gpu_packed_rkey *packed = &rkey->device.packed;
+    return packed->process == this_process() && packed->gpu < MESH_MAX_GPUS;
 }
 
-static bool needs_mapping(const struct mesh_shm_rkey *rkey)
+static bool needs_mapping(const struct mesh_pair *pair)
 {
-    return rkey && rkey->device.packed.has_handle && !rkey->device.gpu && !is_own(rkey);
+    const struct mesh_shm_rkey *rkey = rkey_of(pair);
+    return rkey && rkey->device.packed.has_handle && !is_own(rkey) &&
+           !(rkey->device.mappings && rkey->device.mappings->tried >> pair->local->gpu & 1);
+}
+
+/* Returns where the pair's local GPU has mapped the remote allocation, or 0. */
+static cu_pointer mapping_of(const struct mesh_pair *pair)
+{
+    const struct mesh_shm_mappings *mappings = rkey_of(pair)->device.mappings;
+    return mappings ? mappings->bases[pair->local->gpu] : 0;
 }
 
 bool mesh_shm_gpu_is_ready(struct mesh_link *link, const struct mesh_plan *plan)
 {
     (void)link;
     for (size_t i = 0; plan->gpus && i < plan->pair_count; i++)
-        if (needs_mapping(rkey_of(&plan->pairs[i])))
+        if (needs_mapping(&plan->pairs[i]))
             return false;
     return true;
 }
@@ -70,31 +72,14 @@ bool mesh_shm_gpu_is_ready(struct mesh_link *link, const struct mesh_plan *plan)
 /* Opens the region's IPC handle. The rkey may be dropped whenever the peer's lock is not held. */
 static void map(struct mesh_link *link, const struct mesh_pair *pair)
 {
-    struct mesh_peer *peer = link->peer;
-    unsigned gpu = pair->local->gpu;
-    struct cu_ipc_handle handle;
-    cu_pointer base = 0;
-    pthread_mutex_lock(&peer->lock);
-    bool is_due = peer->link == link && needs_mapping(rkey_of(pair));
-    if (is_due)
-        handle = rkey_of(pair)->device.packed.handle;
-    pthread_mutex_unlock(&peer->lock);
-    if (!is_due)
-        return;
-
-    if (mesh_gpu_push(gpu, NULL)) {
-        if (mesh_cuda.cuIpcOpenMemHandle_v2(&base, handle, MESH_CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS))
-            base = 0;
-        mesh_cuda_pop();
+    pthread_mutex_lock(&link->peer->lock);
+    if (link->peer->link == link && needs_mapping(pair)) {
+        struct mesh_shm_gpu_rkey *device = &rkey_of(pair)->device;
+        if (!device->mappings)
+            device->mappings = mesh_shm_mappings_new((struct mesh_shm_link *)link);
+        mesh_shm_mappings_open(device->mappings, pair->local->gpu, device->packed.handle);
     }
-    pthread_mutex_lock(&peer->lock);
-    if ((is_due = peer->link == link && needs_mapping(rkey_of(pair)))) {
-        rkey_of(pair)->device.gpu = gpu;
-        rkey_of(pair)->device.base = base;
-    }
-    pthread_mutex_unlock(&peer->lock);
-    if (!is_due)
-        mesh_shm_gpu_unmap(gpu, base);
+    pthread_mutex_unlock(&link->peer->lock);
 }
 
 bool mesh_shm_gpu_prepare(struct mesh_link *link, const struct mesh_plan *plan,
@@ -111,7 +96,7 @@ bool mesh_shm_gpu_can_copy(const struct mesh_plan *plan)
     for (const struct mesh_pair *pair = plan->pairs; pair < plan->pairs + plan->pair_count;
          pair++) {
         const struct mesh_shm_rkey *rkey = rkey_of(pair);
-        if (!rkey || !(is_own(rkey) || (rkey->device.base && rkey->device.gpu == pair->local->gpu)))
+        if (!rkey || !(is_own(rkey) || mapping_of(pair)))
             return false;
     }
     return true;
@@ -132,11 +117,15 @@ bool mesh_shm_gpu_copy(const struct mesh_slice *slice, struct mesh_error *error)
     struct mesh_piece piece;
     for (struct mesh_iter iter = mesh_slice_iter(slice); mesh_iter_next(&iter, &piece);) {
         const struct mesh_shm_rkey *remote = rkey_of(piece.pair);
-        uint64_t start = remote->device.base ? remote->device.base + remote->device.packed.offset
-                                             : remote->address;
+        cu_pointer mapping = mapping_of(piece.pair);
+        uint64_t start = mapping ? mapping + remote->device.packed.offset : remote->address;
         char *here = mesh_piece_local(&piece), *there = (char *)(start + piece.remote_offset);
-        mesh_copier_add(copier, piece.pair->local->gpu, reads ? here : there, reads ? there : here,
-                        piece.length, true);
+        unsigned gpu = piece.pair->local->gpu,
+                 gpu_there = mapping ? gpu : remote->device.packed.gpu;
+        if (reads)
+            mesh_copier_add(copier, gpu, here, gpu_there, there, piece.length);
+        else
+            mesh_copier_add(copier, gpu_there, there, gpu, here, piece.length);
     }
     return mesh_copier_release(copier, error);
 }

@@ -6,8 +6,6 @@
 
 void mesh_shm_gpu_pack_rkey(const struct mesh_region *region,
                             struct mesh_shm_gpu_packed_rkey *packed);
-/* Does nothing if `base` is 0. */
-void mesh_shm_gpu_unmap(unsigned gpu, cu_pointer base);
 
 /* These three are operations of `struct mesh_transport`. If a region cannot be mapped, its
  * transfers take the ring. */

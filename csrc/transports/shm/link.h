@@ -21,6 +21,8 @@ enum { MESH_SHM_COPY_LANES = 3 + MESH_MAX_PROGRESS_THREADS };
  * follow. */
 struct mesh_shm_guard {
     _Alignas(MESH_CACHE_LINE) _Atomic uint32_t closed;
+    /* How many regions the peer has mapped by CUDA IPC. It counts one before it reads `closed`. */
+    _Atomic uint32_t mappings;
     /* A random number and its address in the owner, with which the other end tests CMA. */
     uint64_t nonce, nonce_address;
     struct {
@@ -49,7 +51,7 @@ struct mesh_shm_link {
     struct mesh_link link;
 
     /* Our guard, by which the peer accesses our memory, and the doorbell of its rings. The doorbell
-     * hangs up when the peer has closed its lanes, or has exited. */
+     * hangs up when the peer has closed its lanes and its CUDA IPC mappings, or has exited. */
     struct mesh_shm_guard *own_guard;
     int server_doorbell;
     int own_guard_fd, peers_doorbell; /* These are open only until they have been sent. */
@@ -57,6 +59,7 @@ struct mesh_shm_link {
     /* The peer's guard, the doorbell of its rings, its arena and its liveness futex. */
     struct mesh_shm_guard *guard;
     int client_doorbell, arena;
+    atomic_uint doorbell_users; /* one until the link closes, and one for each set of mappings */
     const _Atomic uint32_t *liveness;
     pid_t pid; /* the peer's pid, or 0 if CMA does not work on the peer */
     struct mesh_shm_trial trial;
@@ -64,18 +67,17 @@ struct mesh_shm_link {
 
 /* The part of a packed rkey that is for GPU memory. It is all zeros for host memory. */
 struct mesh_shm_gpu_packed_rkey {
-    uint64_t process; /* identifies the owner's process */
-    uint64_t offset;  /* the region's offset in the allocation that `handle` names */
-    uint64_t has_handle;
+    uint64_t process;         /* identifies the owner's process */
+    uint64_t offset;          /* the region's offset in the allocation that `handle` names */
+    uint32_t has_handle, gpu; /* `gpu` is as the owner's process numbers them. */
     struct cu_ipc_handle handle;
 };
 
-/* The part of an rkey that is for GPU memory. The peer's lock guards it, and it is constant once
- * `gpu` is set. */
+/* The part of an rkey that is for GPU memory. The peer's lock guards it, and `mappings` is constant
+ * once it is set. */
 struct mesh_shm_gpu_rkey {
     struct mesh_shm_gpu_packed_rkey packed;
-    unsigned gpu;    /* the GPU that has tried to map it, or 0 */
-    cu_pointer base; /* the address of the mapped allocation, or 0 */
+    struct mesh_shm_mappings *mappings; /* null until a GPU of ours needs the region */
 };
 
 struct mesh_shm_rkey {

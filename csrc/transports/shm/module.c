@@ -71,6 +71,12 @@ static PyObject *join_link(PyObject *module, PyObject *arguments)
     return PyLong_FromLong(probe_error);
 }
 
+static PyObject *is_unmapped(PyObject *module, PyObject *wrapped)
+{
+    struct mesh_link *link = api->link_of(wrapped);
+    return link ? PyBool_FromLong(mesh_shm_link_is_unmapped((struct mesh_shm_link *)link)) : NULL;
+}
+
 static PyMethodDef liveness_methods[] = {
     MESH_METHOD("fileno", liveness_fileno, METH_NOARGS),
     MESH_METHOD("end", mesh_python_owner_close, METH_NOARGS),
@@ -93,6 +99,7 @@ PyMODINIT_FUNC PyInit__shm(void)
         MESH_METHOD("open_link", open_link, METH_O),
         MESH_METHOD("send_descriptors", send_descriptors, METH_VARARGS),
         MESH_METHOD("join_link", join_link, METH_VARARGS),
+        MESH_METHOD("is_unmapped", is_unmapped, METH_O),
         {0},
     };
     static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "meshrdma._transports._shm",

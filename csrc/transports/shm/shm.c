@@ -12,6 +12,7 @@
 #include "bytestream/server.h"
 #include "transports/shm/copy.h"
 #include "transports/shm/gpu.h"
+#include "transports/shm/gpu_mappings.h"
 #include "transports/shm/route.h"
 #include "transports/shm/shared.h"
 
@@ -38,7 +39,8 @@ static void release_rkey(struct mesh_rkey *base)
     struct mesh_shm_rkey *rkey = (struct mesh_shm_rkey *)base;
     if (rkey->mapping)
         munmap(rkey->mapping, rkey->length);
-    mesh_shm_gpu_unmap(rkey->device.gpu, rkey->device.base);
+    if (rkey->device.mappings)
+        mesh_shm_mappings_drop(rkey->device.mappings);
     free(rkey);
 }
 
@@ -72,15 +74,25 @@ static void close_link(struct mesh_link *base)
     struct mesh_shm_link *link = (struct mesh_shm_link *)base;
     if (link->own_guard)
         atomic_store(&link->own_guard->closed, 1);
-    if (link->client_doorbell >= 0)
-        /* Our copy lanes are closed, so this tells the peer that we no longer touch its memory. */
-        shutdown(link->client_doorbell, SHUT_WR);
+    mesh_shm_hang_up(link);
     if (link->liveness)
         munmap((void *)link->liveness, sizeof *link->liveness);
     mesh_fd_close(&link->own_guard_fd);
     mesh_fd_close(&link->peers_doorbell);
-    mesh_fd_close(&link->client_doorbell);
     mesh_fd_close(&link->arena);
+}
+
+/* A peer that was killed leaves its marks in the guard. Its socket hangs up only when its last
+ * thread is gone, which the liveness futex would not show. */
+static bool has_hung_up(struct mesh_shm_link *link)
+{
+    return poll(&(struct pollfd){link->server_doorbell, POLLRDHUP, 0}, 1, 0) == 1;
+}
+
+bool mesh_shm_link_is_unmapped(struct mesh_shm_link *link)
+{
+    return !link->own_guard || (atomic_load(&link->own_guard->closed) &&
+                                (!atomic_load(&link->own_guard->mappings) || has_hung_up(link)));
 }
 
 static bool is_quiesced(struct mesh_link *base)
@@ -93,10 +105,7 @@ static bool is_quiesced(struct mesh_link *base)
     bool in_use = false;
     for (int slot = 0; slot < MESH_SHM_COPY_LANES; slot++)
         in_use |= atomic_load(&link->own_guard->slots[slot].in_use) != 0;
-    /* A peer that was killed in the middle of a copy leaves its slot set. Its socket hangs up only
-     * when its last thread is gone, which the liveness futex would not show. */
-    struct pollfd hangup = {link->server_doorbell, POLLRDHUP, 0};
-    return !in_use || poll(&hangup, 1, 0) == 1;
+    return !in_use || has_hung_up(link);
 }
 
 static void destroy_link(struct mesh_link *base)
@@ -126,6 +135,7 @@ bool mesh_shm_link_new(struct mesh_peer *peer, struct mesh_shm_link **made,
     };
     struct mesh_shm_link *link = *made = mesh_link_new(sizeof *link, &shm, peer);
     link->server_doorbell = link->peers_doorbell = link->client_doorbell = link->arena = -1;
+    atomic_init(&link->doorbell_users, 1);
 
     link->own_guard_fd = mesh_shared_create("meshrdma-guard", sizeof *link->own_guard, error);
     if (link->own_guard_fd < 0 || !(link->own_guard = mesh_shared_map(

@@ -25,3 +25,6 @@ bool mesh_shm_link_send(struct mesh_shm_link *link, int socket, const char *mess
  * the test of CMA fails, the link does without it, and `*probe_error` is the errno value. */
 bool mesh_shm_link_join(struct mesh_shm_link *link, int socket, int *probe_error,
                         struct mesh_error *error);
+
+/* Whether the link is closed, and the peer has no CUDA IPC mapping of our memory through it. */
+bool mesh_shm_link_is_unmapped(struct mesh_shm_link *link);

@@ -73,7 +73,7 @@ def test_staging_is_bounded_whatever_the_size(mesh, op):
 
 
 @pytest.mark.parametrize("transport", ["tcp"])
-def test_pinned_memory_is_bounded_however_many_lanes_are_busy(mesh):
+def test_staging_memory_is_bounded_however_many_lanes_are_busy(mesh):
     """A frozen target leaves each lane in mid-frame, holding its staging buffer."""
     ends, size = Ends(mesh), 256 * MIB
     agents = [mesh.agent() for _ in range(10)]
@@ -83,12 +83,14 @@ def test_pinned_memory_is_bounded_however_many_lanes_are_busy(mesh):
     sinks = [agent.remote(ends.peer, "sink") for agent in agents]
     source = ends.agent.empty("source", size, np.uint8, device="cuda")
     ends.target.freeze()
+    growth = track_peak_memory()
     transfers = [sink.write(source) for sink in sinks]
     eventually(lambda: driver.count("pinned_bytes") >= 128 * MIB, "the pool's exhaustion")
     ends.target.thaw()
     for transfer in transfers:
         transfer.wait(DEADLINE)
     assert driver.count("pinned_bytes") < 140 * MIB
+    assert growth() < 200 * MIB  # A buffer for each of the 160 lanes would take 330 MiB.
 
 
 @pytest.mark.old_driver
