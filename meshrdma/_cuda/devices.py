@@ -4,6 +4,7 @@ Throughout meshrdma, in Python and in C, a variable named `gpu` says where memor
 memory, and `n + 1` means the CUDA device `cuda:n`. So `if gpu:` tests for device memory.
 """
 
+import contextlib
 import functools
 import math
 import os
@@ -13,7 +14,8 @@ import weakref
 from typing import Any, NamedTuple
 
 from meshrdma import _core
-from meshrdma._errors import RegistrationError
+from meshrdma._base.threads import role, start_thread
+from meshrdma._errors import OutOfResources, RegistrationError
 
 _DRIVER_NODES = ("/dev/nvidiactl", "/dev/dxg")  # WSL has the second one.
 
@@ -101,5 +103,10 @@ def empty(shape: tuple[int, ...], dtype: Any, gpu: int) -> Any:
 
 
 def _free(pid: int, gpu: int, address: int) -> None:
-    if pid == os.getpid():
-        _core.free_on_gpu(gpu, address)
+    if pid != os.getpid():
+        return
+    if role.is_own:  # The driver may wait for the device's kernels, which the agent must not.
+        with contextlib.suppress(OutOfResources):
+            start_thread("mesh-cuda-free", _core.free_on_gpu, gpu, address)
+            return
+    _core.free_on_gpu(gpu, address)

@@ -3,9 +3,12 @@ import pytest
 from tests.cuda import disguise, driver
 from tests.cuda.suite.support import Ends
 from tests.support.mesh import Mesh, has_rdma_devices
+from tests.support.waiting import IN_LAB
 
 collect_ignore = [
-    *(["test_stand_in.py", "test_gpudirect.py"] if driver.IS_REAL else ["test_torch.py"]),
+    *(["test_stand_in.py", "test_gpudirect.py"] if driver.IS_REAL else []),
+    *(["test_ipc_mappings.py", "test_peer_access.py", "test_staging.py"] if driver.IS_REAL else []),
+    *(["test_torch.py"] if IN_LAB else []),
     *([] if has_rdma_devices() else ["test_gpudirect.py"]),
 ]
 

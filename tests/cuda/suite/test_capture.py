@@ -2,11 +2,15 @@
 
 import contextlib
 import ctypes
+import queue
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
+from meshrdma import _core
+from meshrdma._testing import Hooks
 from tests.cuda import driver
 from tests.cuda.suite.support import numbers
 from tests.support.waiting import DEADLINE
@@ -51,3 +55,21 @@ def test_serving_and_ending_a_mapping_leave_a_capture_intact(ends):
     ends.target.run(lambda it: it.capture.close())
     with driver.Stream().capturing():
         ends.target.run(lambda it: it.agent.unregister_memory_region("there"))
+
+
+@pytest.mark.parametrize("transport", ["local"])
+def test_the_event_loop_does_not_wait_for_memory_to_be_freed(mesh, monkeypatch):
+    agent, threads, free = mesh.agent(), queue.SimpleQueue(), _core.free_on_gpu
+    arrays = [agent.empty("kv", 8, np.int32, device="cuda")]
+    address = arrays[0].__cuda_array_interface__["data"][0]
+    agent.unregister_memory_region("kv")
+
+    def record(gpu, freed):
+        free(gpu, freed)
+        if freed == address:
+            threads.put(threading.current_thread().name)
+
+    monkeypatch.setattr(_core, "free_on_gpu", record)
+    with driver.Stream().capturing():
+        Hooks(agent).post_to_event_loop(arrays.clear)
+        assert threads.get(timeout=DEADLINE) == "mesh-cuda-free"
