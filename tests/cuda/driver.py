@@ -95,11 +95,21 @@ def call(device, name, *arguments):
     assert result == 0, f"{name} failed with {result}"
 
 
+def _call_relaxed(device, name, *arguments):
+    """A finalizer may run during any test's capture, which it must not invalidate."""
+    mode = c_int(CAPTURE_MODES.index("relaxed"))
+    library().cuThreadExchangeStreamCaptureMode(byref(mode))
+    try:
+        call(device, name, *arguments)
+    finally:
+        library().cuThreadExchangeStreamCaptureMode(byref(mode))
+
+
 def allocate(owner, nbytes, device=0, *, is_page_locked=False):
     """Return the address of new memory that lasts as long as `owner`."""
     how, free = _PAGE_LOCKED_CALLS if is_page_locked else _DEVICE_CALLS
     call(device, how, byref(address := c_uint64()), c_size_t(max(nbytes, 1)))
-    weakref.finalize(owner, call, device, free, address).atexit = False
+    weakref.finalize(owner, _call_relaxed, device, free, address).atexit = False
     return address.value
 
 
