@@ -38,6 +38,20 @@ void mesh_link_add_lane(struct mesh_link *link, struct mesh_lane *lane)
     link->lanes[link->lane_count++] = lane;
 }
 
+void mesh_link_note(struct mesh_link *link, const char *format, ...)
+{
+    if (atomic_load(&link->note))
+        return;
+    char text[sizeof link->error.message];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(text, sizeof text, format, arguments);
+    va_end(arguments);
+    char *note = mesh_alloc_copy(text, strlen(text) + 1), *none = NULL;
+    if (!atomic_compare_exchange_strong(&link->note, &none, note))
+        free(note);
+}
+
 void mesh_link_fail_with_goodbye(struct mesh_link *link, const char *reason, const char *goodbye)
 {
     struct mesh_peer *peer = link->peer;
@@ -142,6 +156,7 @@ void mesh_link_unref(struct mesh_link *link)
     mesh_map_clear(&link->admitted_writes);
     mesh_control_close(&link->control);
     mesh_peer_unref(link->peer);
+    free(link->note);
     free(link);
 }
 

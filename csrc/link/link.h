@@ -64,6 +64,7 @@ struct mesh_link {
      * return. */
     uint32_t credit_taken[MESH_AM_KINDS], credit_owed[MESH_AM_KINDS];
 
+    _Atomic(char *) note; /* from malloc, or null; see mesh_link_note */
     atomic_bool failed;
     struct mesh_error error;   /* written once, before `failed` is set */
     atomic_bool heard_goodbye; /* The peer chose to end the link. */
@@ -83,6 +84,10 @@ struct mesh_link {
 void *mesh_link_new(size_t size, const struct mesh_transport *transport, struct mesh_peer *peer);
 /* Takes over the lane, which must come from malloc. */
 void mesh_link_add_lane(struct mesh_link *link, struct mesh_lane *lane);
+
+/* Records why the link is slower than it could be. The first note stays. Any thread may call this.
+ */
+void mesh_link_note(struct mesh_link *link, const char *format, ...) MESH_PRINTF(2);
 
 /* A closed socket does not tell whether the peer's process lives. */
 #define MESH_CLOSED_BY_PEER                                                                        \

@@ -182,6 +182,18 @@ static bool prepare_memory(struct mesh_link *link, const struct mesh_plan *plan,
     return is_prepared;
 }
 
+/* Needs the peer's lock. A link that cannot stage the transfer starts to drain, which parks it. */
+static void place_prepared(struct mesh_link *link, struct mesh_transfer *transfer)
+{
+    struct mesh_peer *peer = link->peer;
+    if (peer->link == link && !link->is_draining && transfer->plan.piece_count &&
+        link->transport->needs_staging && link->transport->needs_staging(link, &transfer->plan)) {
+        link->is_draining = true;
+        mesh_events_post(&peer->context->events, MESH_EVENT_NEEDS_STAGING, link->id, 0, NULL, 0);
+    }
+    mesh_peer_place(peer, transfer);
+}
+
 void mesh_peer_resume(struct mesh_peer *peer)
 {
     pthread_mutex_lock(&peer->lock);
@@ -202,7 +214,7 @@ void mesh_peer_resume(struct mesh_peer *peer)
         else if (!is_prepared || !mesh_peer_check(peer, &transfer->plan, &error))
             mesh_transfer_abort(transfer, &error);
         else
-            mesh_peer_place(peer, transfer);
+            place_prepared(link, transfer);
         pthread_mutex_unlock(&peer->lock);
 
         /* A thread that waits for this transfer is asleep, so the progress threads must drive

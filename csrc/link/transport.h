@@ -28,6 +28,10 @@ struct mesh_transport {
     bool (*prepare)(struct mesh_link *link, const struct mesh_plan *plan, struct mesh_error *error);
     bool (*is_ready)(struct mesh_link *link, const struct mesh_plan *plan);
 
+    /* Optional: whether a plan that has been prepared still needs lanes for staging, which this
+     * link lacks. The link is then replaced by one that has them. Runs under the peer's lock. */
+    bool (*needs_staging)(struct mesh_link *link, const struct mesh_plan *plan);
+
     /* Optional: `pack_rkey` describes a registered region, in memory that the caller frees. The
      * other end's `unpack_rkey` reads those bytes, and must check them. */
     void *(*pack_rkey)(struct mesh_link *link, struct mesh_region *region, size_t *length);

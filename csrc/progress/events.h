@@ -11,9 +11,10 @@ enum mesh_event_kind {
     /* A link's lanes are closed. The payload says why. `detail` is 1 if the peer had started its
      * end, and has said no goodbye. */
     MESH_EVENT_LINK_DOWN,
-    MESH_EVENT_RELEASED, /* The other end of a link has stopped using our region `detail`. */
-    MESH_EVENT_REVOKED,  /* A peer's region `detail` is gone. */
-    MESH_EVENT_PARKED,   /* Transfers with a peer are waiting for a link. */
+    MESH_EVENT_RELEASED,      /* The other end of a link has stopped using our region `detail`. */
+    MESH_EVENT_REVOKED,       /* A peer's region `detail` is gone. */
+    MESH_EVENT_PARKED,        /* Transfers with a peer are waiting for a link. */
+    MESH_EVENT_NEEDS_STAGING, /* A link is draining, to be replaced by one that can stage. */
     /* Active messages of kind `detail` are being refused. The payload is the alias of one
      * sender. */
     MESH_EVENT_INBOX_FULL,

@@ -154,6 +154,12 @@ static PyObject *link_failure(LinkObject *self, void *unused)
     return mesh_python_text(self->link->error.message);
 }
 
+static PyObject *link_note(LinkObject *self, void *unused)
+{
+    const char *note = atomic_load(&self->link->note);
+    return note ? mesh_python_text(note) : Py_NewRef(Py_None);
+}
+
 static PyObject *link_registers_memory(LinkObject *self, void *unused)
 {
     return PyBool_FromLong(self->link->transport->register_memory != NULL);
@@ -175,6 +181,7 @@ static PyMethodDef methods[] = {
 static PyGetSetDef fields[] = {
     MESH_GETTER("id", link_id),
     MESH_GETTER("failure", link_failure),
+    MESH_GETTER("note", link_note),
     MESH_GETTER("registers_memory", link_registers_memory),
     {0},
 };

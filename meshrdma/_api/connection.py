@@ -140,7 +140,7 @@ class Connection:
             >>> print(agent.connect_to("prefill", transport="tcp").wait().note)
             None
         """
-        return link.choice.lanes.note if (link := self._link()) else None
+        return link.note if (link := self._link()) else None
 
     @property
     def rails(self) -> list[tuple[str, str]]:

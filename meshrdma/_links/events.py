@@ -57,7 +57,7 @@ class EventRouter:
                 link.receive(payload)
         elif kind == _core.EVENT_RELEASED:
             link.note_released(detail)
-        else:  # EVENT_LINK_DOWN
+        elif kind == _core.EVENT_LINK_DOWN:
             reason = payload.decode(errors="replace")
             if detail and link is reconciler.link and not link.is_draining:  # Neither end meant it.
                 self._table.failures.add(reconciler.alias, link.choice.transport, reason)
@@ -68,3 +68,6 @@ class EventRouter:
                 self._relinker.for_receives(reconciler.alias)
             elif link.was_attached:
                 self._context.engine.fail_receives(reconciler.alias, PeerUnavailable(reason))
+        else:  # MESH_EVENT_NEEDS_STAGING
+            link.peer.needs_staging = True
+            link.renew("a transfer has memory that the NICs cannot reach")

@@ -5,7 +5,7 @@ import contextlib
 import itertools
 import logging
 import time
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from typing import Literal, TypeVar
 
 import msgspec
@@ -87,6 +87,12 @@ class Link:
         self._requests: dict[int, asyncio.Future[list[Found]]] = {}
         self._shared_regions: set[int] = set()  # our regions that the peer may be using
         self._released = asyncio.Event()
+        self._heard_busy_at = 0.0
+
+    @property
+    def note(self) -> str | None:
+        """What keeps the link from its best speed, whether found in its set-up or since."""
+        return "; ".join(filter(None, (self.choice.lanes.note, self.core.note))) or None
 
     @property
     def open_requests(self) -> int:
@@ -122,7 +128,8 @@ class Link:
     async def run_registering(self, function: Callable[[], T]) -> T:
         """Call a function that may register memory. With a NIC that can block, so offload it."""
         if self.core.registers_memory:
-            return await self._context.event_loop.offload(function)
+            with self.reporting_busy():
+                return await self._context.event_loop.offload(function)
         return function()
 
     def satisfies(self, spec: ConnectionSpec) -> bool:
@@ -151,7 +158,7 @@ class Link:
             case Publish():
                 self._context.event_loop.spawn(self._publish(reply_to=message.serial))
             case Busy():
-                self.peer.busy_at = time.monotonic()
+                self._heard_busy_at = self.peer.busy_at = time.monotonic()
             case Retain():
                 self._context.retentions.set(self.peer.alias, self.peer.run_id, message.names)
             case Drain():
@@ -188,7 +195,7 @@ class Link:
     def reporting_busy(self) -> Iterator[None]:
         """Send Busy regularly during the block.
 
-        Use it around transfers that the peer waits for too, and whose progress it cannot see.
+        Use it around work that the peer waits for too, and whose progress it cannot see.
         """
         timer: asyncio.TimerHandle
 
@@ -277,10 +284,29 @@ class Link:
         finally:
             del self._requests[serial]
 
+    @contextlib.asynccontextmanager
+    async def _until_silent_for(self, timeout: float) -> AsyncIterator[None]:
+        """As `asyncio.timeout`, but each Busy from the peer starts the time again."""
+
+        def expire_unless_busy() -> None:
+            nonlocal timer
+            if (left := self._heard_busy_at + timeout - time.monotonic()) > 0:
+                timer = loop.call_later(left, expire_unless_busy)
+            else:
+                limit.reschedule(loop.time())
+
+        loop = self._context.event_loop.loop
+        async with asyncio.timeout(None) as limit:
+            timer = loop.call_later(timeout, expire_unless_busy)
+            try:
+                yield
+            finally:
+                timer.cancel()
+
     async def _look_up_batch(self, keys: list[str | int]) -> list[Found]:
         timeout = self._context.settings.timeout
         try:
-            async with asyncio.timeout(timeout):
+            async with self._until_silent_for(timeout):
                 found = await self._request(lambda serial: Lookup(serial, keys))
         except TimeoutError:
             raise PeerUnavailable(

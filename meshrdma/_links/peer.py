@@ -22,6 +22,7 @@ class Peer:
         self.core = context.engine.new_peer(alias)
         self.handles = weakref.WeakValueDictionary[int, _core.RemoteRegion]()
         self.busy_at = 0.0  # when either end last said that transfers were under way
+        self.needs_staging = False  # Its links must carry memory that a NIC cannot reach.
         # This keeps alive the handles that the program drops.
         self._cached: dict[int, _core.RemoteRegion] = {}
         self._weak_references: list[weakref.ref[_core.RemoteRegion]] = []

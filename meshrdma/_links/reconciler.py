@@ -427,6 +427,9 @@ class Reconciler:
             failure = kind(f"cannot link to peer {self.alias!r}: {cause}")
             if not self._is_outdated:
                 self.error = failure
+                if self.peer is not None and self.has_lasting_error:
+                    # The parked transfers fail, and a link without staging may serve the next.
+                    self.peer.needs_staging = False
             if (contact := self.active_contact) and contact.note_failure(
                 failure,
                 was_reached=self._is_handshaking or not self._is_dialling,
@@ -449,7 +452,9 @@ class Reconciler:
         request = dialling.make_request(
             self.context, self.own_spec or ConnectionSpec(), dial_count=self._dial_count
         )
-        return structs.replace(request, is_in_watch=self.is_in_watch)
+        peer = self.peer
+        stages = peer is not None and peer.needs_staging and peer.run_id == self._attempt_run
+        return structs.replace(request, is_in_watch=self.is_in_watch, needs_staging=stages)
 
     async def _dial(self, record: Record) -> None:
         self._dial_count += 1
@@ -481,6 +486,7 @@ class Reconciler:
                 )
             self.peer = Peer(self.context, self.alias, handshake.run)
         peer = self.peer
+        peer.needs_staging |= handshake.request.needs_staging
         link = self._started = await dialling.start_link(self.context, handshake, request, peer)
         self._started_at = time.monotonic()
         self._is_dialling = self._is_handshaking = False

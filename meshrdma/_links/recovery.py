@@ -9,6 +9,8 @@ import contextlib
 import logging
 from collections.abc import Callable
 
+from msgspec import structs
+
 from ctrlplane._schema.models import ConnectionSpec
 from meshrdma._errors import MeshError
 from meshrdma._links import dialling
@@ -71,6 +73,7 @@ async def accept_trial(context: Context, handshake: Handshake, spec: ConnectionS
 async def _dial_trial(context: Context, link: Link, record: Record) -> bool:
     """Return whether a new link would be better than `link`."""
     request = dialling.make_request(context, link.spec, current_transport=link.choice.transport)
+    request = structs.replace(request, needs_staging=link.peer.needs_staging)
     try:
         with contextlib.closing(await dialling.connect(context, record, link.spec)) as channel:
             handshake = await auth.authenticate_as_dialler(

@@ -24,8 +24,11 @@ class QueuePair:
 # Each device is (name, whether it speaks the InfiniBand transport, as RoCE does too).
 def list_devices() -> list[tuple[str, bool]]: ...
 
+# The size of the buffers that this process can afford for the pipes of one more link.
+def pipe_message_bytes() -> int: ...
+
 # Each lane is (queue pair, NUMA node or -1, name of the NIC at the other end).
 # The pipes, if any, are the one that this end stages through and the one that it serves.
 def open_link(
-    peer: Peer, lanes: list[tuple[QueuePair, int, str]], /, *pipes: QueuePair
+    peer: Peer, lanes: list[tuple[QueuePair, int, str]], message_bytes: int, /, *pipes: QueuePair
 ) -> Link: ...

@@ -69,6 +69,11 @@ class Setup:
         """The number of lanes on each rail that the connection specs ask for."""
         return max(self.mine.spec.qp_num, self.theirs.spec.qp_num)
 
+    @property
+    def needs_staging(self) -> bool:
+        """Whether either end has had a transfer of memory that a NIC cannot reach."""
+        return self.mine.needs_staging or self.theirs.needs_staging
+
     def params(self, transport: str, model: Any) -> tuple[Any, Any]:
         """Decode this end's and the peer's parameters for a transport, in that order."""
         mine, theirs = self.mine.params[transport], self.theirs.params[transport]

@@ -96,6 +96,8 @@ class LinkRequest(Struct):
     asks_to_publish: bool = False
     # The sender's watch covers the receiver, so the receiver's watch is about to show the sender.
     is_in_watch: bool = False
+    # A transfer between the two runs has had memory that a NIC cannot reach.
+    needs_staging: bool = False
 
 
 class Proof(Struct, tag=True):
@@ -141,7 +143,7 @@ class Drain(Struct, tag=True):
 
 
 class Busy(Struct, tag=True):
-    """Says that the sender's transfers, which the receiver is waiting for, are still under way."""
+    """Says that transfers or pinning, which the receiver is waiting for, are still under way."""
 
 
 class Retain(Struct, tag=True):

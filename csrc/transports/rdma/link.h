@@ -9,7 +9,7 @@ enum { MESH_RDMA_MAX_RAILS = 16 };
 struct mesh_rdma_link {
     struct mesh_link link;
     unsigned rail_count;
-    /* Whether the link has the pipes for staged GPU memory. */
+    /* Whether the link has the pipes, for memory that a NIC cannot reach. */
     bool can_stage;
     struct mesh_rdma_rail {
         struct mesh_rdma_device *device;

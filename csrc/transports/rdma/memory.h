@@ -28,3 +28,7 @@ struct mesh_rkey *mesh_rdma_unpack_rkey(struct mesh_link *link, const struct mes
 /* Returns the worst access path over the link's rails. The region must be registered with them. */
 enum mesh_rdma_access_path mesh_rdma_access_path_of(const struct mesh_rdma_link *link,
                                                     struct mesh_region *region);
+
+/* If this end stages the region for a known reason, puts that in the link's note and returns it.
+ * Otherwise it returns an empty string. */
+const char *mesh_rdma_note_staging(struct mesh_rdma_link *link, struct mesh_region *region);

@@ -2,6 +2,7 @@
  * linked to libibverbs. */
 #include "transports/rdma/module_device.h"
 
+#include "transports/rdma/pipe.h"
 #include "transports/rdma/rdma.h"
 
 /* A QueuePair has no `close`. A thread that is inside a method holds a reference to the object, so
@@ -90,11 +91,13 @@ static bool add_lane(struct mesh_link *link, PyObject *description)
            (mesh_rdma_link_add(link, pair, numa_node, remote_name, &error) || api->raise(&error));
 }
 
-static bool add_pipe(struct mesh_link *link, OwnerObject *owner, bool is_client)
+static bool add_pipe(struct mesh_link *link, OwnerObject *owner, bool is_client,
+                     uint32_t message_bytes)
 {
     struct mesh_rdma_queue_pair *pair = take_pair(owner);
     struct mesh_error error;
-    return pair && (mesh_rdma_link_add_pipe(link, pair, is_client, &error) || api->raise(&error));
+    return pair && (mesh_rdma_link_add_pipe(link, pair, is_client, message_bytes, &error) ||
+                    api->raise(&error));
 }
 
 static PyObject *open_link(PyObject *module, PyObject *arguments)
@@ -102,8 +105,9 @@ static PyObject *open_link(PyObject *module, PyObject *arguments)
     PyObject *owner, *lanes;
     OwnerObject *client, *server = NULL;
     struct mesh_peer *peer;
-    if (!PyArg_ParseTuple(arguments, "OO!|O!O!", &owner, &PyList_Type, &lanes, queue_pair_type,
-                          &client, queue_pair_type, &server) ||
+    unsigned message_bytes = 0;
+    if (!PyArg_ParseTuple(arguments, "OO!|IO!O!", &owner, &PyList_Type, &lanes, &message_bytes,
+                          queue_pair_type, &client, queue_pair_type, &server) ||
         !(peer = api->peer_of(owner)))
         return NULL;
     struct mesh_link *link = mesh_rdma_link_new(peer);
@@ -111,9 +115,16 @@ static PyObject *open_link(PyObject *module, PyObject *arguments)
     for (Py_ssize_t i = 0; result && i < PyList_Size(lanes); i++)
         if (!add_lane(link, PyList_GetItem(lanes, i)))
             Py_CLEAR(result);
-    if (result && server && !(add_pipe(link, client, true) && add_pipe(link, server, false)))
+    if (result && server &&
+        !(add_pipe(link, client, true, message_bytes) &&
+          add_pipe(link, server, false, message_bytes)))
         Py_CLEAR(result);
     return result;
+}
+
+static PyObject *pipe_message_bytes(PyObject *module, PyObject *unused)
+{
+    return PyLong_FromUnsignedLong(mesh_rdma_pipe_message_bytes());
 }
 
 static PyMethodDef queue_pair_methods[] = {
@@ -137,6 +148,7 @@ PyMODINIT_FUNC PyInit__rdma(void)
 {
     static PyMethodDef functions[] = {
         MESH_METHOD("list_devices", list_devices, METH_NOARGS),
+        MESH_METHOD("pipe_message_bytes", pipe_message_bytes, METH_NOARGS),
         MESH_METHOD("open_link", open_link, METH_VARARGS),
         {0},
     };

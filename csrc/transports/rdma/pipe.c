@@ -4,13 +4,17 @@
 #include <stdlib.h>
 
 #include "base/cpu_quirks.h"
+#include "transports/rdma/memlock.h"
+
+/* A pipe takes at most this fraction of the locked memory that is left, so that many peers fit. */
+enum { MEMLOCK_SHARES = 64 };
 
 enum {
-    MESSAGE_BYTES = 128 * MESH_KIB,
     WINDOW = 4,      /* the most data messages that are in flight or unread */
     CREDIT_LUMP = 2, /* An empty message returns this much credit, so at most two are in flight. */
     RECEIVES = WINDOW + WINDOW / CREDIT_LUMP,
-    CREDIT_ID = RECEIVES, /* The ids below this one are those of receives, by slot. */
+    BUFFERS = RECEIVES + WINDOW, /* first those for receiving, and then those for sending */
+    CREDIT_ID = RECEIVES,        /* The ids below this one are those of receives, by slot. */
     BYTES_ID,
 };
 
@@ -27,8 +31,14 @@ struct rdma_pipe {
     struct {
         uint32_t slot, start, end;
     } pending[WINDOW];
-    char receiving[RECEIVES][MESSAGE_BYTES], sending[WINDOW][MESSAGE_BYTES];
+    uint32_t message_bytes;
+    char *buffers;
 };
+
+static char *buffer_at(const struct rdma_pipe *self, uint32_t slot)
+{
+    return self->buffers + (size_t)slot * self->message_bytes;
+}
 
 static void note(struct rdma_pipe *self, int code)
 {
@@ -38,7 +48,7 @@ static void note(struct rdma_pipe *self, int code)
 
 static void post_receive(struct rdma_pipe *self, uint32_t slot)
 {
-    struct ibv_sge buffer = {(uintptr_t)self->receiving[slot], MESSAGE_BYTES, self->mr->lkey};
+    struct ibv_sge buffer = {(uintptr_t)buffer_at(self, slot), self->message_bytes, self->mr->lkey};
     struct ibv_recv_wr *refused, request = {.wr_id = slot, .sg_list = &buffer, .num_sge = 1};
     note(self, ibv_post_recv(self->pair->qp, &request, &refused));
 }
@@ -111,12 +121,12 @@ static ssize_t send_parts(struct mesh_pipe *pipe, struct iovec *parts, unsigned 
 {
     struct rdma_pipe *self = (struct rdma_pipe *)pipe;
     struct cursor at = {parts, parts + count, 0};
-    uint32_t most = MESH_MIN(MESSAGE_BYTES,
+    uint32_t most = MESH_MIN(self->message_bytes,
                              MESH_MIN(self->pair->here.max_message, self->pair->there.max_message));
     ssize_t total = 0;
     reap(self);
     while (!self->error && self->credit && self->sent - self->sends_done < WINDOW) {
-        char *buffer = self->sending[self->sent % WINDOW];
+        char *buffer = buffer_at(self, RECEIVES + self->sent % WINDOW);
         uint32_t length = copy(&at, buffer, most, true);
         if (!length)
             break;
@@ -138,7 +148,7 @@ static ssize_t receive_parts(struct mesh_pipe *pipe, struct iovec *parts, unsign
         unsigned oldest = self->emptied % WINDOW;
         uint32_t slot = self->pending[oldest].slot, *start = &self->pending[oldest].start;
         uint32_t length =
-            copy(&at, self->receiving[slot] + *start, self->pending[oldest].end - *start, false);
+            copy(&at, buffer_at(self, slot) + *start, self->pending[oldest].end - *start, false);
         total += length;
         if ((*start += length) < self->pending[oldest].end)
             break;
@@ -160,22 +170,48 @@ static void close_pipe(struct mesh_pipe *pipe)
     struct rdma_pipe *self = (struct rdma_pipe *)pipe;
     struct mesh_rdma_device *device = mesh_rdma_device_ref(self->pair->device);
     mesh_rdma_queue_pair_close(self->pair);
-    if (self->mr)
+    size_t bytes = BUFFERS * self->message_bytes;
+    if (self->mr) {
         ibv_dereg_mr(self->mr); /* This fails only with a dead device. */
+        mesh_rdma_memlock_give_back(mesh_rdma_memlock_cost(self->buffers, bytes));
+    }
+    if (self->buffers)
+        mesh_buffers_unmap(self->buffers, bytes);
     mesh_rdma_device_unref(device);
     free(self);
 }
 
-struct mesh_pipe *mesh_rdma_pipe(struct mesh_rdma_queue_pair *pair, struct mesh_error *error)
+uint32_t mesh_rdma_pipe_message_bytes(void)
+{
+    uint64_t affordable = mesh_rdma_memlock_left() / MEMLOCK_SHARES / BUFFERS;
+    uint32_t bytes = MESH_RDMA_LARGEST_MESSAGE;
+    while (bytes > affordable && bytes > MESH_RDMA_LEAST_MESSAGE)
+        bytes /= 2;
+    return bytes;
+}
+
+static void pin_buffers(struct rdma_pipe *self, struct mesh_error *error)
+{
+    struct mesh_rdma_device *device = self->pair->device;
+    size_t bytes = BUFFERS * self->message_bytes;
+    if (!(self->buffers = mesh_buffers_map(bytes, error)))
+        return;
+    if ((self->mr = ibv_reg_mr(device->pd, self->buffers, bytes, IBV_ACCESS_LOCAL_WRITE)))
+        mesh_rdma_memlock_take_reserve(mesh_rdma_memlock_cost(self->buffers, bytes));
+    else
+        mesh_rdma_fail_to_register(error, device, "staging buffers", bytes, errno);
+}
+
+struct mesh_pipe *mesh_rdma_pipe(struct mesh_rdma_queue_pair *pair, uint32_t message_bytes,
+                                 struct mesh_error *error)
 {
     static const struct mesh_pipe_ops ops = {send_parts, receive_parts, arm, close_pipe};
     struct rdma_pipe *self = mesh_alloc_zeroed(sizeof *self);
     self->pipe = (struct mesh_pipe){.ops = &ops, .fd = pair->channel->fd, .read_ahead = MESH_KIB};
     self->pair = pair;
     self->credit = WINDOW;
-    size_t bytes = sizeof self->receiving + sizeof self->sending;
-    if (!(self->mr = ibv_reg_mr(pair->device->pd, self->receiving, bytes, IBV_ACCESS_LOCAL_WRITE)))
-        mesh_rdma_fail_to_register(error, pair->device, "staging buffers", bytes, errno);
+    self->message_bytes = message_bytes;
+    pin_buffers(self, error);
     for (uint32_t slot = 0; self->mr && slot < RECEIVES; slot++)
         post_receive(self, slot);
     if (self->error)

@@ -44,6 +44,40 @@ static enum mesh_rdma_access_path access_path_of(const struct mesh_rdma_link *li
     return access_path;
 }
 
+static bool has_staged_remote(const struct mesh_plan *plan)
+{
+    for (size_t i = 0; i < plan->pair_count; i++) {
+        const struct mesh_remote *remote = plan->pairs[i].remote;
+        if (remote->access &&
+            ((struct mesh_rdma_rkey *)remote->rkey)->access_path == MESH_RDMA_STAGED)
+            return true;
+    }
+    return false;
+}
+
+/* Returns a prepared plan's first local region that the NICs cannot reach, or null. */
+static struct mesh_region *staged_local(struct mesh_rdma_link *link, const struct mesh_plan *plan)
+{
+    bool bounces = mesh_rdma_uses_bounce(plan);
+    for (size_t i = 0; i < (bounces ? 1 : plan->pair_count); i++) {
+        struct mesh_region *region =
+            bounces ? atomic_load(&link->bounce)->region : plan->pairs[i].local;
+        if (mesh_rdma_access_path_of(link, region) == MESH_RDMA_STAGED)
+            return region;
+    }
+    return NULL;
+}
+
+static bool is_staged(struct mesh_rdma_link *link, const struct mesh_plan *plan)
+{
+    if (has_staged_remote(plan))
+        return true;
+    struct mesh_region *region = staged_local(link, plan);
+    if (region)
+        mesh_rdma_note_staging(link, region);
+    return region;
+}
+
 static const char *gpu_path(struct mesh_link *link, const struct mesh_plan *plan, int queue)
 {
     if (queue == QUEUE_STAGED_EXPRESS || queue == QUEUE_STAGED_BULK)
@@ -70,7 +104,7 @@ static int queue_near_gpu(const struct mesh_rdma_link *link, struct mesh_region 
 static int route(struct mesh_link *base, const struct mesh_plan *plan)
 {
     struct mesh_rdma_link *link = (struct mesh_rdma_link *)base;
-    if (plan->involves_gpu && access_path_of(link, plan) == MESH_RDMA_STAGED)
+    if (link->can_stage && is_staged(link, plan))
         return plan->bytes <= EXPRESS_BYTES ? QUEUE_STAGED_EXPRESS : QUEUE_STAGED_BULK;
     if (plan->bytes <= EXPRESS_BYTES)
         return MESH_QUEUE_EXPRESS;
@@ -91,19 +125,29 @@ static bool prepare(struct mesh_link *base, const struct mesh_plan *plan, struct
     return true;
 }
 
-static bool is_ready(struct mesh_link *base, const struct mesh_plan *plan)
+static bool is_prepared(struct mesh_rdma_link *link, const struct mesh_plan *plan)
 {
-    struct mesh_rdma_link *link = (struct mesh_rdma_link *)base;
     if (mesh_rdma_uses_bounce(plan))
         return atomic_load(&link->bounce);
     for (size_t i = 0; i < plan->pair_count; i++)
         for (unsigned rail = 0; rail < link->rail_count; rail++)
             if (!mesh_rdma_memh_of(plan->pairs[i].local, link->rails[rail].device))
                 return false;
-    for (size_t i = 0; plan->gpus && !link->can_stage && i < plan->pair_count; i++)
-        if (mesh_rdma_access_path_of(link, plan->pairs[i].local) == MESH_RDMA_STAGED)
-            return false; /* `prepare` will refuse it. */
     return true;
+}
+
+static bool needs_staging(struct mesh_link *base, const struct mesh_plan *plan)
+{
+    struct mesh_rdma_link *link = (struct mesh_rdma_link *)base;
+    return !link->can_stage && is_prepared(link, plan) && is_staged(link, plan);
+}
+
+static bool is_ready(struct mesh_link *base, const struct mesh_plan *plan)
+{
+    struct mesh_rdma_link *link = (struct mesh_rdma_link *)base;
+    if (has_staged_remote(plan)) /* Then the local memory need not be pinned. */
+        return link->can_stage;
+    return is_prepared(link, plan) && (link->can_stage || !staged_local(link, plan));
 }
 
 static void close_link(struct mesh_link *base)
@@ -122,6 +166,7 @@ struct mesh_link *mesh_rdma_link_new(struct mesh_peer *peer)
         .register_memory = mesh_rdma_register,
         .prepare = prepare,
         .is_ready = is_ready,
+        .needs_staging = needs_staging,
         .pack_rkey = mesh_rdma_pack_rkey,
         .unpack_rkey = mesh_rdma_unpack_rkey,
         .close = close_link,
@@ -160,9 +205,9 @@ bool mesh_rdma_link_add(struct mesh_link *base, struct mesh_rdma_queue_pair *pai
 }
 
 bool mesh_rdma_link_add_pipe(struct mesh_link *link, struct mesh_rdma_queue_pair *pair,
-                             bool is_client, struct mesh_error *error)
+                             bool is_client, uint32_t message_bytes, struct mesh_error *error)
 {
-    struct mesh_pipe *pipe = mesh_rdma_pipe(pair, error);
+    struct mesh_pipe *pipe = mesh_rdma_pipe(pair, message_bytes, error);
     if (!pipe)
         return false;
     struct mesh_lane *lane = is_client ? mesh_bytestream_client(pipe, STAGED_SLICE_PIECES, error)

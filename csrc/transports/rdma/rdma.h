@@ -14,7 +14,7 @@ struct mesh_link *mesh_rdma_link_new(struct mesh_peer *peer);
 bool mesh_rdma_link_add(struct mesh_link *link, struct mesh_rdma_queue_pair *pair, int numa_node,
                         const char *remote_name, struct mesh_error *error);
 
-/* Takes over a queue pair for device memory that a NIC cannot reach. A link has none, or a client
+/* Takes over a queue pair for memory that a NIC cannot reach. A link has none, or a client
  * and a server. */
 bool mesh_rdma_link_add_pipe(struct mesh_link *link, struct mesh_rdma_queue_pair *pair,
-                             bool is_client, struct mesh_error *error);
+                             bool is_client, uint32_t message_bytes, struct mesh_error *error);

@@ -4,15 +4,14 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from ctrlplane._schema.models import Nic
 from meshrdma._base import file_limit
 from meshrdma._base.settings import environment_integer
 from meshrdma._base.shortage import naming_shortages
-from meshrdma._cuda import devices as cuda_devices
 from meshrdma._errors import TransportUnavailable
 from meshrdma._transports.base import Transport, TransportContext
 from meshrdma._transports.rdma import devices
@@ -33,8 +32,6 @@ _ONE_RAIL = "it uses one pair of NICs, as one end is short of open files (`ulimi
 
 class _Params(Struct):
     nics: list[rdma_rails.Nic]
-    # If either end may have one, the link gets two more queue pairs, the pipes, for staging.
-    may_have_gpu: bool
 
 
 class RdmaTransport(Transport):
@@ -75,7 +72,7 @@ class RdmaTransport(Transport):
     def params(self) -> _Params:
         usable = {name: device.usable_ports() for name, device in self._devices.items()}
         nics = [rdma_rails.Nic(name, ports) for name, ports in usable.items() if ports]
-        return _Params(nics, cuda_devices.may_exist())
+        return _Params(nics)
 
     async def establish(self, setup: Setup) -> BuiltLink:
         probes: list[_RailProbe] = []
@@ -122,8 +119,9 @@ class RdmaTransport(Transport):
         taken = [probe.rail for probe in proven]
         is_degraded = bool(rdma_rails.next_round([t.rail for t in failed], taken, most_rails))
         pipes = proven[0].pairs[setup.width :]
+        message_bytes = await _agree_on_message_bytes(setup) if pipes else 0
         link = verbs.open_link(
-            setup.peer, lanes, *pipes[:: 1 if setup.handshake.is_dialler else -1]
+            setup.peer, lanes, message_bytes, *pipes[:: 1 if setup.handshake.is_dialler else -1]
         )
         note = failures or (_ONE_RAIL if is_short else None)
         return BuiltLink(link, names, setup.width, note, is_degraded, uses_ib_port=True)
@@ -219,7 +217,14 @@ class _RailProbe:
 
 
 def _queue_pairs_per_rail(setup: Setup) -> int:
-    return setup.width + 2 * any(params.may_have_gpu for params in setup.params("rdma", _Params))
+    return setup.width + 2 * setup.needs_staging
+
+
+async def _agree_on_message_bytes(setup: Setup) -> int:
+    """Return the size of the pipes' buffers, which both ends must have the locked memory for."""
+    mine: int = devices.load_verbs().pipe_message_bytes()
+    theirs: int = await setup.exchange(mine, Annotated[int, Meta(ge=1)])
+    return min(mine, theirs)
 
 
 def _candidates(setup: Setup) -> list[Rail]:

@@ -1,0 +1,171 @@
+#include "base/page_locks.h"
+
+#include <errno.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include "base/system.h"
+
+enum {
+    /* mlock holds up the process's other page faults, so one call covers no more than this. */
+    STEP_BYTES = 64 * MESH_MIB,
+    /* Each edge between locked and unlocked pages splits a mapping. This leaves the program half of
+     * the default vm.max_map_count, beyond which its allocations would fail. */
+    MAX_EDGES = 32768,
+};
+
+/* A segment reaches to the start of the next. The last one has no users. */
+struct segment {
+    uintptr_t start;
+    unsigned users;
+    bool was_locked; /* The program had locked some of it first. */
+};
+
+static struct table {
+    pthread_mutex_t lock;
+    struct segment *segments;
+    size_t count, capacity, edges;
+} table = {.lock = PTHREAD_MUTEX_INITIALIZER};
+
+/* A child inherits no locks on pages. */
+static void forget_all(void)
+{
+    table = (struct table){.lock = PTHREAD_MUTEX_INITIALIZER};
+}
+
+__attribute__((constructor)) static void watch_forks(void)
+{
+    pthread_atfork(NULL, NULL, forget_all);
+}
+
+static struct segment before(size_t index)
+{
+    return index ? table.segments[index - 1] : (struct segment){0};
+}
+
+/* Returns the index of the segment that starts at the address, which it makes if need be. */
+static size_t split_at(uintptr_t address)
+{
+    size_t low = 0;
+    for (size_t high = table.count; low < high;) {
+        size_t middle = (low + high) / 2;
+        if (table.segments[middle].start < address)
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    if (low < table.count && table.segments[low].start == address)
+        return low;
+    if (table.count == table.capacity)
+        table.segments = mesh_grow(table.segments, &table.capacity, sizeof *table.segments);
+    struct segment *place = table.segments + low;
+    memmove(place + 1, place, (table.count++ - low) * sizeof *place);
+    *place = before(low);
+    place->start = address;
+    return low;
+}
+
+static void merge_with_previous(size_t index)
+{
+    struct segment *place = table.segments + index, previous = before(index);
+    if (place->users == previous.users && place->was_locked == previous.was_locked)
+        memmove(place, place + 1, (--table.count - index) * sizeof *place);
+}
+
+static bool is_edge(size_t index)
+{
+    return !table.segments[index].users != !before(index).users;
+}
+
+static void set_users(size_t index, unsigned users)
+{
+    table.edges -= (size_t)is_edge(index) + is_edge(index + 1);
+    table.segments[index].users = users;
+    table.edges += (size_t)is_edge(index) + is_edge(index + 1);
+}
+
+/* Returns 0 or an errno value. The user is counted in either case. */
+static int add_user(size_t index)
+{
+    struct segment *segment = table.segments + index;
+    size_t length = segment[1].start - segment->start;
+    set_users(index, segment->users + 1);
+    if (segment->users > 1)
+        return 0;
+    /* On Linux this call does nothing but tell whether any of the pages is locked. */
+    segment->was_locked =
+        msync((void *)segment->start, length, MS_ASYNC | MS_INVALIDATE) && errno == EBUSY;
+    return syscall(SYS_mlock2, segment->start, length, MLOCK_ONFAULT) ? errno : 0;
+}
+
+static void remove_user(size_t index)
+{
+    struct segment *segment = table.segments + index;
+    set_users(index, segment->users - 1);
+    if (segment->users)
+        return;
+    /* This fails only if the program has unmapped the pages, which has unlocked them. Sanitizers
+     * replace libc's munlock with one that does nothing. */
+    if (!segment->was_locked)
+        syscall(SYS_munlock, segment->start, segment[1].start - segment->start);
+    segment->was_locked = false;
+}
+
+/* Adds or removes one user of whole pages. A failure to add changes nothing. */
+static bool change(uintptr_t start, uintptr_t end, bool adds, struct mesh_error *error)
+{
+    pthread_mutex_lock(&table.lock);
+    size_t first = split_at(start), last = split_at(end), at = adds ? first : last;
+    int code = 0;
+    while (at < last && !code)
+        code = add_user(at++);
+    bool is_crowded = adds && table.edges > MAX_EDGES;
+    while ((!adds || code || is_crowded) && at > first)
+        remove_user(--at);
+    for (at = last + 1; at > first;)
+        merge_with_previous(--at);
+    pthread_mutex_unlock(&table.lock);
+    if (code)
+        return mesh_fail(error, MESH_REGISTRATION_FAILED,
+                         "mlock failed: %s; check `ulimit -l` and vm.max_map_count",
+                         strerror(code));
+    return !is_crowded ||
+           mesh_fail(error, MESH_REGISTRATION_FAILED,
+                     "%d separate ranges are locked already; register fewer and larger tensors",
+                     MAX_EDGES / 2);
+}
+
+static uintptr_t page_of(uintptr_t address)
+{
+    return address - address % (uintptr_t)sysconf(_SC_PAGESIZE);
+}
+
+static uintptr_t end_of(const void *base, uint64_t length)
+{
+    return length ? page_of((uintptr_t)base + length - 1) + (uintptr_t)sysconf(_SC_PAGESIZE) : 0;
+}
+
+static void unlock_steps(uintptr_t start, uintptr_t end)
+{
+    for (uintptr_t at = start; at < end; at += STEP_BYTES)
+        change(at, MESH_MIN(at + STEP_BYTES, end), false, NULL);
+}
+
+bool mesh_pages_lock(const void *base, uint64_t length, struct mesh_error *error)
+{
+    uintptr_t start = page_of((uintptr_t)base), end = end_of(base, length);
+    for (uintptr_t at = start; at < end; at += STEP_BYTES) {
+        if (!change(at, MESH_MIN(at + STEP_BYTES, end), true, error)) {
+            unlock_steps(start, at);
+            return false;
+        }
+    }
+    return true;
+}
+
+void mesh_pages_unlock(const void *base, uint64_t length)
+{
+    unlock_steps(page_of((uintptr_t)base), end_of(base, length));
+}

@@ -1,0 +1,11 @@
+/* Registers host memory with a NIC. */
+#pragma once
+
+#include "transports/rdma/memh.h"
+
+/* Registers the chunks, or else none. Sets `access_path` to say which, and `why_staged`. */
+void mesh_rdma_host_register(struct mesh_rdma_memh *memh, const struct mesh_region *region,
+                             unsigned access);
+
+/* Deregisters the chunks, and gives back their locked memory. */
+void mesh_rdma_host_deregister(struct mesh_rdma_memh *memh);
