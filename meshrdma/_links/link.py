@@ -21,6 +21,7 @@ from meshrdma._errors import (
     StaleRegion,
 )
 from meshrdma._links.context import Context
+from meshrdma._links.ipc_exports import IpcExports
 from meshrdma._links.peer import Peer
 from meshrdma._memory.registry import Registration
 from meshrdma._memory.test_pattern import PATTERN_KEY
@@ -81,6 +82,7 @@ class Link:
         self.spec = spec  # this end's spec when the link was set up
         # The peer's dials up to this number are older than this link.
         self.peer_dial_count = handshake.request.dial_count
+        self.exports = IpcExports(self.core, choice.transport)
         self._context = context
         self._heartbeat_period = heartbeat_period
         self._serials = itertools.count()
@@ -121,9 +123,10 @@ class Link:
         self.renew("its agent is draining")
         await poll(lambda: self.core.failure is not None)
 
-    async def until_quiesced(self) -> None:
-        """Wait until the peer cannot be touching our memory. The link must be closed."""
+    async def until_quiesced(self, regions: set[int] | None = None) -> None:
+        """Wait until the program may drop these regions, or all. The link must be closed."""
         await poll(self.core.is_quiesced)
+        await self.exports.until_safe_to_drop(regions)
 
     async def run_registering(self, function: Callable[[], T]) -> T:
         """Call a function that may register memory. With a NIC that can block, so offload it."""
@@ -222,6 +225,7 @@ class Link:
 
     def note_released(self, region: int) -> None:
         self._shared_regions.discard(region)
+        self.exports.discard(region)
         self._released.set()
 
     def revoke(self, regions: list[int], expires: float | None) -> Awaitable[None]:
@@ -254,7 +258,7 @@ class Link:
             _log.warning("peer %r did not let go of a region; dropping its link", self.peer.alias)
         if not in_use.isdisjoint(self._shared_regions):
             self.close("it did not let go of a region in time", "it revoked a region")
-            await self.until_quiesced()
+            await self.until_quiesced(in_use)
 
     def _send(self, message: object) -> None:
         self.core.send(msgspec.msgpack.encode(message))
@@ -344,6 +348,7 @@ class Link:
         self._shared_regions.update(
             result.region for result in results if isinstance(result, RegionKey)
         )
+        self.exports.add(entries)
         self._send(Reply(lookup.serial, results))
 
     async def _pack_all(

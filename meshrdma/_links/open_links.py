@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Container
 
+from meshrdma._base.event_loop import poll
 from meshrdma._errors import PeerUnavailable
 from meshrdma._links.context import Context
 from meshrdma._links.link import Link
@@ -12,7 +13,8 @@ from meshrdma._links.reconciler import Reconciler
 class OpenLinks:
     """The links that have started and are not yet quiesced. Only the event loop thread may use it.
 
-    A closed link stays here for as long as a same-host peer may be finishing a copy.
+    A closed link stays here for as long as a same-host peer may be finishing a copy, or has GPU
+    memory of ours mapped.
     """
 
     def __init__(self, context: Context) -> None:
@@ -23,7 +25,7 @@ class OpenLinks:
         return [link for _, link in self.by_id.values()]
 
     async def remove_when_quiesced(self, link: Link) -> None:
-        await link.until_quiesced()
+        await poll(lambda: _has_let_go(link))
         del self.by_id[link.core.id]
 
     async def until_quiesced(self, aliases: Container[str] | None = None) -> None:
@@ -43,8 +45,13 @@ class OpenLinks:
             async with asyncio.timeout(2 * self._context.settings.timeout):
                 await asyncio.gather(*waits)
         except TimeoutError:
-            stuck = [it.peer.alias for it in links if it.core.failure and not it.core.is_quiesced()]
+            stuck = [it.peer.alias for it in links if it.core.failure and not _has_let_go(it)]
             raise PeerUnavailable(
                 f"peer {', '.join(map(repr, stuck))} is frozen in the middle of a copy to or from "
-                "this process. The memory stays held; try again once it has resumed or been killed"
+                "this process, or with its GPU memory mapped. The memory stays held; try again "
+                "once it has resumed or been killed"
             ) from None
+
+
+def _has_let_go(link: Link) -> bool:
+    return link.core.is_quiesced() and link.exports.have_ended()
