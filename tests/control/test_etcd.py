@@ -2,11 +2,16 @@
 
 import asyncio
 import contextlib
+import json
+import subprocess
+import urllib.request
 
 import pytest
 
 from ctrlplane._server.store import etcd_cluster, open_store
 from ctrlplane._server.store.interface import ABSENT, Delete, Put, StoreError
+from tests.support.etcd import Etcd
+from tests.support.waiting import eventually
 
 from .support import TIMEOUT
 
@@ -87,3 +92,34 @@ def test_a_bad_url_is_refused(url):
     with pytest.raises(ValueError, match="etcd") as caught:
         run(None, url)
     assert "s3cret" not in str(caught.value)
+
+
+def test_an_etcd_without_its_gateway_is_told_to_enable_it(tmp_path, monkeypatch):
+    """A configuration file, unlike flags, leaves the gateway of etcd 3.4 off by default."""
+
+    def answers():
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with contextlib.suppress(OSError), direct.open(f"{client}/version", timeout=TIMEOUT):
+            return True
+
+    monkeypatch.setattr(etcd_cluster, "_TIMEOUT_SECONDS", 0)
+    with contextlib.closing(Etcd()) as etcd:
+        client, peer = f"http://{etcd.clients[0]}", f"http://{etcd.reserve()}"
+        settings = {
+            "data-dir": str(tmp_path / "data"),
+            "listen-client-urls": client,
+            "advertise-client-urls": client,
+            "listen-peer-urls": peer,
+            "initial-advertise-peer-urls": peer,
+            "initial-cluster": f"default={peer}",
+            "heartbeat-interval": 10,
+            "election-timeout": 50,
+            "enable-grpc-gateway": False,
+        }
+        (file := tmp_path / "etcd.json").write_text(json.dumps(settings))
+        process = subprocess.Popen(["etcd", "--config-file", file], stderr=subprocess.DEVNULL)
+        etcd.enter_context(process)
+        etcd.callback(process.kill)
+        eventually(answers, "etcd answering")
+        with pytest.raises(StoreError, match="enable-grpc-gateway: true"):
+            run(None, etcd.url())

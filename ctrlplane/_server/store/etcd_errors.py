@@ -82,6 +82,11 @@ def decode(content: bytes, model: type[T]) -> T:
                 "with its auth on, etcd's gateway refuses a client certificate that has a common "
                 "name; give ETCDCTL_CERT one without, and set ETCDCTL_USER and ETCDCTL_PASSWORD"
             ) from None
+        if content.startswith(b"404 page not found"):
+            raise MemberFailed(
+                "it has no JSON gateway; use etcd 3.4 or later, and if it starts from a "
+                "configuration file, put `enable-grpc-gateway: true` there"
+            ) from None
         raise MemberFailed(
             f"its answer is not that of etcd 3.4 or later: {content[:200]!r}"
         ) from None
