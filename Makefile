@@ -20,7 +20,7 @@ EACH_C_FILE := git ls-files -z '*.c' '*.h' | xargs -0 --no-run-if-empty
 
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: help demo test-fast test test-integrations vllm-example gpu soak fuzz lint format docs bench conditions compare against clean
+.PHONY: help demo wheel test-fast test test-integrations vllm-example gpu soak fuzz lint format docs bench conditions compare against clean
 .PHONY: install tools vllm integrations verl test-packages compare-packages always
 .DELETE_ON_ERROR:
 # Prerequisites are in order: system packages decide what the build finds.
@@ -32,6 +32,10 @@ help: ## List the targets
 
 demo: install ## Eight agents exchange tensors and verify them
 	$(BIN)/meshrdma demo $(ARGS)
+
+wheel: $(STAMPS)/wheel-tools ## Build dist/*.whl, which installs on x86-64 without a compiler
+	@$(PYTHON) -m scripts.system_packages wheel
+	$(BIN)/python -m scripts.build_wheel $(ARGS)
 
 test-fast: tools install ## Run the quick tests, which need no root, guest or download
 	$(BIN)/python -m tests.tiers --tiers fast $(ARGS)
@@ -123,6 +127,10 @@ $(STAMPS)/venv:
 
 $(STAMPS)/builders: $(STAMPS)/venv pyproject.toml
 	$(PIP_INSTALL) --group build
+	@touch $@
+
+$(STAMPS)/wheel-tools: $(STAMPS)/venv pyproject.toml
+	$(PIP_INSTALL) --group wheel
 	@touch $@
 
 # torch goes alone and first, so that nothing else chooses a build of it.

@@ -35,6 +35,7 @@ def main() -> None:
         "compare": _for_compare,
         "layer": _for_layer,
         "vllm": _for_vllm,
+        "wheel": _for_wheel,
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("purpose", choices=finders)
@@ -88,6 +89,10 @@ def _for_layer() -> list[str]:
 
 def _for_vllm() -> list[str]:
     return _not_installed("g++") + _for_layer()
+
+
+def _for_wheel() -> list[str]:
+    return _not_installed("libibverbs-dev")
 
 
 def _for_sanitizers() -> list[str]:

@@ -14,9 +14,10 @@ static char invalid_setting[64];
 static unsigned amd_family(void)
 {
 #ifdef __x86_64__
-    unsigned signature, unused;
-    __builtin_cpu_init(); /* libgcc's own constructor may not have run yet. */
-    if (__builtin_cpu_is("amd") && __get_cpuid(1, &signature, &unused, &unused, &unused))
+    /* __builtin_cpu_is would need libgcc, which the wheel's compiler does not have. */
+    unsigned vendor, signature, unused;
+    if (__get_cpuid(0, &unused, &vendor, &unused, &unused) && vendor == signature_AMD_ebx &&
+        __get_cpuid(1, &signature, &unused, &unused, &unused))
         return (signature >> 8 & 0xf) + (signature >> 20 & 0xff);
 #endif
     return 0;

@@ -4,6 +4,8 @@ MESHRDMA_TEST_PYTHONS, a list of interpreters, widens it from one wheel to every
 """
 
 import os
+import platform
+import re
 import shlex
 import subprocess
 import sys
@@ -12,9 +14,11 @@ import zipfile
 
 import pytest
 
+from tests import lab
 from tests.faults.isolation import require_namespaces
 from tests.native.building import ROOT
 from tests.release.pages import samples
+from tests.support.needs import IS_THOROUGH
 
 _MORE = os.environ.get("MESHRDMA_TEST_PYTHONS", "").split()
 # It may still read, since the interpreter may live in root's home.
@@ -43,8 +47,11 @@ def built(tmp_path_factory):
     """The wheel is made from the sdist, which proves that complete."""
     require_namespaces()
     folder = tmp_path_factory.mktemp("dist")
-    options = ["--no-isolation", "-Ccmake.define.MESHRDMA_REQUIRE_RDMA=ON", "--outdir", folder]
-    run(sys.executable, "-m", "build", *options, ROOT)
+    if platform.machine() == "x86_64":
+        run(sys.executable, "-m", "scripts.build_wheel", "--outdir", folder, cwd=ROOT)
+    else:
+        options = ["--no-isolation", "-Ccmake.define.MESHRDMA_REQUIRE_RDMA=ON", "--outdir", folder]
+        run(sys.executable, "-m", "build", *options, ROOT)
     (wheel,), (sdist,) = folder.glob("*.whl"), folder.glob("*.tar.gz")
     return {"wheel": wheel, "sdist": sdist, "git": f"git+file://{ROOT}"}
 
@@ -64,6 +71,36 @@ def test_the_wheel_is_one_for_all_pythons_and_whole(built):
         assert not [name for name in sdist.getnames() if "/.venv" in name or "/build/" in name]
 
 
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="`make wheel` is for x86-64")
+def test_the_wheel_asks_little_of_its_host_and_keeps_its_fast_code(built, tmp_path):
+    assert built["wheel"].name.endswith("-manylinux_2_28_x86_64.whl")
+    with zipfile.ZipFile(built["wheel"]) as wheel:
+        wheel.extractall(tmp_path)
+    libraries = list(tmp_path.rglob("*.so*"))
+    assert not [path for path in libraries if "verbs" in path.name]
+    symbols = run("objdump", "--dynamic-syms", *libraries)
+    assert max(map(int, re.findall(r"GLIBC_2\.(\d+)", symbols))) <= 28
+    assert max(map(int, re.findall(r"IBVERBS_1\.(\d+)", symbols))) <= 8  # rdma-core 28
+    assert re.search(r"GLIBC_\S+ +memcpy", symbols), "glibc's copy is tuned for each processor"
+    code = run("objdump", "--disassemble", *libraries)
+    assert "cpuid" in code
+    assert "movnt" in code
+    assert "%ymm" not in code, "not every x86-64 processor has AVX"
+    assert not re.search(r"call.*<mesh_\w+@plt>", code)
+
+
+def test_the_wheel_moves_bytes_over_rdma(built, tmp_path):
+    home = tmp_path / "environment"
+    run(sys.executable, "-m", "venv", "--without-pip", home)
+    run(sys.executable, "-m", "pip", "--python", home / "bin/python", "install", built["wheel"])
+    command = [home / "bin/meshrdma", "selftest", "--quick", "--only", "rxe0 to rxe1"]
+    done = lab.run(list(map(str, command)), timeout=500)
+    assert "8 checks passed and 0 failed" in done.stdout, done.stdout + done.stderr
+
+
+test_the_wheel_moves_bytes_over_rdma.__test__ = IS_THOROUGH  # It boots a guest of its own.
+
+
 @pytest.mark.parametrize("source", ["wheel", "sdist", "git"] if _MORE else ["wheel"])
 @pytest.mark.parametrize("python", _MORE or [sys.executable])
 def test_the_demo_and_the_first_example_run(built, python, source, tmp_path):
@@ -71,6 +108,8 @@ def test_the_demo_and_the_first_example_run(built, python, source, tmp_path):
     run(python, "-m", "venv", "--without-pip", home)
     pip = [sys.executable, "-m", "pip", "--python", home / "bin/python", "install", "--quiet"]
     # The build from git is the one without libibverbs' headers.
+    if source == "wheel":  # Nothing may be compiled, and no compiler is on the path.
+        pip = ["env", f"PATH={home}/bin", *pip, "--only-binary=:all:"]
     run(*pip, built[source], after=_HIDE_HEADERS if source == "git" else ":")
 
     stranger = [*_AS_NOBODY.split(), "env", "-i", "HOME=/nonexistent", f"PATH={home}/bin"]
