@@ -116,6 +116,43 @@ def doctor(
             raise CommandFailed(failure)
 
 
+@app.command()
+def selftest(
+    peer: Annotated[
+        str | None, typer.Argument(help="The contact that --serve has printed on another host.")
+    ] = None,
+    serve: Annotated[
+        bool, typer.Option("--serve", help="Be the PEER of one run at a time.")
+    ] = False,
+    only: Annotated[
+        list[str] | None,
+        typer.Option(metavar="TEXT", help="Check only the links whose names contain this."),
+    ] = None,
+    quick: Annotated[
+        bool, typer.Option("--quick", help="Move few bytes, so that the rates mean little.")
+    ] = False,
+    timeout: Annotated[
+        float, typer.Option(min=1, max=3600, help="The seconds that a link or transfer may take.")
+    ] = 20,
+    token: Token = None,
+    as_json: Json = False,
+) -> None:
+    """Check every path of this host, or to PEER, byte for byte. The report holds no secret."""
+    from meshrdma._cli.selftest import command
+    from meshrdma._cli.selftest.report import show
+
+    with one_line_errors("meshrdma", *_EXPECTED):
+        if serve:
+            if peer is not None or only or quick or as_json:
+                raise ValueError("--serve checks nothing; give PEER and options at the other end")
+            command.serve(token, timeout)
+            return
+        report = command.run(peer, token, only or [], timeout, is_quick=quick)
+        _print(report, show, as_json)
+        if failure := report.failure():
+            raise CommandFailed(failure)
+
+
 def main() -> None:
     app(prog_name="meshrdma")
 

@@ -1,16 +1,10 @@
 """Builds shim.c, which wraps libibverbs to inject faults and limits, and controls it."""
 
 import ctypes
-import hashlib
-import os
-import subprocess
 import sys
 import types
-from pathlib import Path
 
-from tests import lab
-
-_SOURCE = Path(__file__).with_suffix(".c")
+from tests.rdma import building
 
 
 def _counters(names):
@@ -29,15 +23,7 @@ _Seen = _counters(
 
 
 def build():
-    """Return the library's path. It is cached, so the guest finds what the host has built."""
-    digest = hashlib.sha256(_SOURCE.read_bytes()).hexdigest()[:16]
-    library = lab.cache_folder() / f"shim-{digest}.so"
-    if not library.exists():
-        partial = library.with_suffix(f".{os.getpid()}")
-        options = ["-O2", "-Wall", "-Wextra", "-Werror", "-shared", "-fPIC"]
-        subprocess.run(["cc", *options, _SOURCE, "-o", partial, "-ldl"], check=True, timeout=300)
-        partial.rename(library)
-    return library
+    return building.library("shim")
 
 
 class Shim:

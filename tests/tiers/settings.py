@@ -17,6 +17,7 @@ from pathlib import Path
 from tests import lab
 from tests.cuda import building
 from tests.native.building import ROOT
+from tests.rdma import building as verbs_wrappers
 from tests.rdma import shim, witness
 
 _GUEST_TIMEOUT = 1500  # This is several times what an idle machine takes.
@@ -53,6 +54,7 @@ def in_guest(arguments, variables, output):
 
     # Compiling is slow in the guest too. Collecting here leaves pytest's rewritten modules behind.
     shim.build()
+    verbs_wrappers.library("wrong_byte")
     building.stand_in()
     suites = ["tests/rdma/guest", "tests/conformance", "tests/faults", "tests/cuda"]
     variables_here = os.environ | variables | {"PYTHONDONTWRITEBYTECODE": ""}

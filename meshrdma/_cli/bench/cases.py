@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterator
 from typing import Literal
 
 import numpy as np
-from numpy.typing import NDArray
 
 import meshrdma
 from meshrdma._cli import children
 from meshrdma._cli.control_plane import ControlPlaneOptions, private_control_plane
 from meshrdma._cli.errors import CommandFailed
+from meshrdma._cli.pattern import pattern
 from meshrdma._cli.units import size_text
 
 Direction = Literal["read", "write"]
@@ -28,7 +28,7 @@ def target(
     """Start an agent that serves known bytes to read, and room to write to."""
     with control_plane.agent(alias, transport) as agent:
         agent.register_tensor(_SINK, np.ones(capacity, np.uint8))
-        agent.register_tensor(_SOURCE, _pattern(_SOURCE_SEED, capacity), access="r")
+        agent.register_tensor(_SOURCE, pattern(_SOURCE_SEED, capacity), access="r")
         yield agent
 
 
@@ -55,11 +55,11 @@ class Initiator:
         """Yield a function that makes one blocking transfer, and check the bytes afterwards."""
         agent, peer, window = self._agent, self.connection.peer_alias, self._buffer[:size]
         if direction == "read":
-            move, remote, expected = agent.read, self._source, _pattern(_SOURCE_SEED, size)
+            move, remote, expected = agent.read, self._source, pattern(_SOURCE_SEED, size)
             np.invert(expected, out=window)
         else:
             # The bytes are new each time, so that an earlier write cannot pass for this one.
-            move, remote, expected = agent.write, self._sink, _pattern(secrets.randbits(64), size)
+            move, remote, expected = agent.write, self._sink, pattern(secrets.randbits(64), size)
             window[:] = expected
         assignments = [(self._local, remote, 0, 0, size)]
 
@@ -81,9 +81,3 @@ def local_pair(transport: str | None, capacity: int) -> Iterator[Initiator]:
         control_plane.agent("initiator", transport) as agent,
     ):
         yield Initiator(agent, child.call(operator.attrgetter("alias")), capacity)
-
-
-def _pattern(seed: int, size: int) -> NDArray[np.uint8]:
-    """Return bytes that are the same on every host, and a prefix of any longer pattern."""
-    words = np.random.PCG64(seed).random_raw(-(-size // 8))
-    return words.astype("<u8", copy=False).view(np.uint8)[:size]

@@ -1,6 +1,5 @@
 """`meshrdma bench` measures latency and bandwidth for each size."""
 
-import signal
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from meshrdma._cli.bench.cases import Initiator
 from meshrdma._cli.control_plane import ControlPlaneOptions
 from meshrdma._cli.errors import CommandFailed
 from meshrdma._cli.links import encryption_text
+from meshrdma._cli.serving import serve_until_stopped
 from meshrdma._cli.units import duration_text, rate_text, size_text
 
 _SECONDS_PER_CASE = 0.3
@@ -60,16 +60,8 @@ def serve(
     control_plane: ControlPlaneOptions, alias: str | None, transport: str | None, sizes: list[int]
 ) -> None:
     """Be the target until SIGINT, SIGTERM, `ctrlplane stop` or `drain`."""
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
     with cases.target(control_plane, alias, transport, max(sizes)) as agent:
-        try:
-            print(f"Serving. On the other host: meshrdma bench --peer {agent.alias}", flush=True)
-            # A wait without a timeout would miss a signal that another thread receives.
-            while not agent.wait_stopped(1):
-                pass
-        except KeyboardInterrupt:
-            pass
-        print("Stopped.")
+        serve_until_stopped(agent, f"On the other host: meshrdma bench --peer {agent.alias}")
 
 
 def show(report: Report) -> None:

@@ -44,12 +44,16 @@ class Check:
 
 
 def checks() -> Iterator[Check]:
+    yield from network_checks()
+    yield from _shm()
+    yield from gpu_checks()
+
+
+def network_checks() -> Iterator[Check]:
     yield from _verbs()
     yield from _devices()
     yield _locked_memory()
-    yield from _shm()
     yield _encryption()
-    yield from gpu_checks()
 
 
 def _verbs() -> Iterator[Check]:

@@ -1,0 +1,1 @@
+"""The `meshrdma selftest` command."""
