@@ -1,7 +1,6 @@
-"""Runs each program in examples/."""
+"""Runs the programs in examples/, apart from those that tests/integrations runs."""
 
 import itertools
-import os
 import re
 import subprocess
 import sys
@@ -30,14 +29,12 @@ def test_a_handed_over_kv_cache_generates_the_tokens_of_one_process():
     assert "verified: 36 tokens equal those of one process" in done.stdout
 
 
-def run_offline(script, **variables):
-    """Run it on a host that has only loopback, since torchrun and Ray listen on every address."""
+def run_offline(script):
+    """Run it on a host that has only loopback, since torchrun listens on every address."""
     command = [sys.executable, str(_EXAMPLES / script)]
     with Network() as network:
         done = network.bare_host().run(
-            lambda it: subprocess.run(
-                command, env=os.environ | variables, capture_output=True, text=True, timeout=280
-            ),
+            lambda it: subprocess.run(command, capture_output=True, text=True, timeout=280),
             timeout=290,
         )
     assert done.returncode == 0, done.stdout + done.stderr
@@ -53,17 +50,12 @@ def test_readers_of_a_sharded_trainer_match_its_logits():
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.thorough
 def test_federated_averaging_equals_one_process_though_a_worker_is_killed():
     done = run(sys.executable, _EXAMPLES / "federated.py", "--tiny", timeout=580)
     assert done.returncode == 0, done.stderr
     assert re.findall(r"'attempt': (\d)", done.stdout) == ["1", "1", "2", "1", "1", "1"]
     assert "parameters equal those of one process" in done.stdout
-
-
-@pytest.mark.timeout(300)
-def test_ray_actors_compute_the_gradients_of_one_process():
-    output = run_offline("ray_gradients.py", RAY_USAGE_STATS_ENABLED="0")
-    assert output.count("verified 4 gradients") == 3
 
 
 def test_a_sweep_runs_each_trial_once_though_its_driver_restarts():

@@ -3,6 +3,7 @@
 import time
 
 import numpy as np
+import pytest
 
 from tests.faults.pair import Pair, local_and_tcp
 from tests.faults.usage import Usage
@@ -31,6 +32,7 @@ def two_ends(mesh):
     return owner, user
 
 
+@pytest.mark.thorough
 def test_readers_that_die_abruptly_leave_nothing_behind(mesh):
     def read_and_keep_reading(it):
         pair = Pair(it.agent, "owner")

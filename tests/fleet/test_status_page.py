@@ -163,6 +163,7 @@ def test_a_scoped_token_opens_its_scope_and_no_other(page, read_only, query):
         expect(page.locator("#error")).to_be_hidden()
 
 
+@pytest.mark.thorough
 def test_among_500_agents_the_broken_one_stands_out_and_no_labels_collide(page):
     with ServerThread(Settings(lease=600)) as server, ctrlplane.Client(server.url) as client:
         simulated.full_mesh(client, 500, cut_off="decode-137")

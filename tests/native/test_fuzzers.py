@@ -6,7 +6,7 @@ import struct
 
 import pytest
 
-from tests.native.building import ROOT, compile_engine, link_program, run_checked
+from tests.native.building import ROOT, link_program, run_checked
 
 SECONDS = int(os.environ.get("MESHRDMA_FUZZ_SECONDS", "3"))
 
@@ -39,15 +39,10 @@ SEEDS = {
 }
 
 
-@pytest.fixture(scope="module")
-def objects(tmp_path_factory):
-    return compile_engine(tmp_path_factory.mktemp("fuzz"), "fuzzer-no-link,address,undefined")
-
-
 @pytest.mark.timeout(SECONDS + 180)
 @pytest.mark.parametrize("name", SEEDS)
-def test_no_input_crashes_leaks_or_touches_a_forbidden_byte(name, objects, tmp_path):
-    program = link_program(name, objects, "fuzzer,address,undefined")
+def test_no_input_crashes_leaks_or_touches_a_forbidden_byte(name, asan_objects, tmp_path):
+    program = link_program(name, asan_objects, "fuzzer,address,undefined")
     for index, seed in enumerate(SEEDS[name]):
         (tmp_path / f"seed-{index}").write_bytes(seed)
     findings = ROOT / "build" / "fuzz"

@@ -161,6 +161,7 @@ def test_a_watch_that_the_agent_has_closed_costs_no_lease_but_a_kill_does(gate):
         assert has_ended(keeper)
 
 
+@pytest.mark.thorough
 def test_the_lease_outlasts_a_restart_of_one_replica_and_a_freeze_of_the_other(
     gate, etcd, monkeypatch
 ):
@@ -236,6 +237,7 @@ def test_a_proxy_with_tls_may_drop_the_unread_watch(gate, tmp_path, monkeypatch)
                 assert client.submit("ping", to="busy").result(DEADLINE) == "pong"
 
 
+@pytest.mark.thorough
 def test_the_keeper_finds_the_zone_of_a_link_local_address(gate):
     with Network(ipv6="fe80::") as network:
         host, url, switch = network.host("busy"), network.url, network.switch

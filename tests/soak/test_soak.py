@@ -18,8 +18,8 @@ def soak(*options):
 
 
 @pytest.mark.timeout(300)
-def test_every_guarantee_holds_through_half_a_minute_of_faults():
-    report = soak("--seconds=30")
+def test_every_guarantee_holds_through_a_quarter_of_a_minute_of_faults():
+    report = soak("--seconds=15", "--faults=30")
     assert int(re.search(r"faults: (\d+)", report)[1]) >= 30
     assert re.search(r"links seen.*local", report)
     assert re.search(r"links seen.*tcp", report)

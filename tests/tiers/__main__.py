@@ -39,7 +39,8 @@ TIERS = {
         settings.on_host,
         "tests",
         _NOT_FAST,
-        thinned="tests/conformance",
+        thinned="tests/conformance tests/faults",
+        too_slow="thorough",
     ),
     "cuda": Tier(
         "the CUDA and conformance suites on the stand-in driver",
@@ -76,7 +77,7 @@ TIERS = {
         settings.in_guest,
         "tests/rdma tests/conformance tests/faults",
         "rdma",
-        thinned="tests/rdma tests/faults",
+        thinned="tests/rdma tests/conformance tests/faults",
         too_slow="slow_in_guest",
     ),
     "rdma-cuda": Tier(

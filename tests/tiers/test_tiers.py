@@ -16,14 +16,14 @@ def cases(name):
             originalname=name,
             callspec=types.SimpleNamespace(params={"mode": mode, "size": size}),
         )
-        for mode in ("tcp", "rdma")
+        for mode in ("tcp", "local", "local-ring")
         for size in range(5)
     ]
 
 
-def test_thinning_keeps_one_case_for_each_mode_whatever_other_tests_there_are():
+def test_thinning_keeps_one_case_for_each_transport_whatever_other_tests_there_are():
     alone = thinning.one_case_each(cases("test_b"))
-    assert [item.callspec.params["mode"] for item in alone] == ["tcp", "rdma"]
+    assert [item.callspec.params["mode"].split("-")[0] for item in alone] == ["tcp", "local"]
     assert thinning.one_case_each(cases("test_a") + cases("test_b"))[2:] == alone
 
 

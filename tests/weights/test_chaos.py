@@ -10,10 +10,11 @@ import numpy as np
 import pytest
 
 from meshrdma import MeshError, weights
+from tests.support.needs import IS_THOROUGH
 from tests.support.waiting import DEADLINE, eventually
 
 RANKS, READERS, ELEMENTS = 3, 3, 300_000
-STEPS = int(os.environ.get("MESHRDMA_WEIGHTS_STEPS", 60))
+STEPS = int(os.environ.get("MESHRDMA_WEIGHTS_STEPS", 60 if IS_THOROUGH else 30))
 KEYS = [f"{kind}{rank}" for rank in range(RANKS) for kind in ("trained", "frozen")]
 
 
