@@ -117,7 +117,7 @@ class AccessDenied(MeshError):
 
 
 class RegistrationError(MeshError):
-    """The memory cannot be registered with the agent, or with a NIC.
+    """The memory cannot be registered with the agent.
 
     Example:
         >>> agent.register_tensor("objects", np.array([None]))

@@ -4,6 +4,7 @@ It is internal, and no other module imports it. Any thread of the agent's proces
 """
 
 import os
+import time
 import types
 from collections.abc import Callable
 from typing import NamedTuple
@@ -185,6 +186,17 @@ class Hooks:
     def arena_bytes(self) -> int:
         """Return how much memory the file behind `agent.empty` occupies."""
         return os.fstat(self._runtime.arena.fileno()).st_blocks * 512
+
+    def slow_down_pinning(self, peer: str, seconds: float) -> None:
+        """Make each region that the peer looks up on its current link take this long to pin."""
+        link = self._link(peer)
+        pack = link._pack
+
+        def pack_slowly(*arguments: Any) -> Any:
+            time.sleep(seconds)
+            return pack(*arguments)
+
+        link._pack = pack_slowly  # type: ignore[method-assign,assignment]
 
     def _link(self, peer: str) -> Link:
         link = self._runtime.link_manager.reconcilers[peer].link

@@ -86,6 +86,12 @@ static void set_users(size_t index, unsigned users)
     table.edges += (size_t)is_edge(index) + is_edge(index + 1);
 }
 
+/* On Linux this msync writes and discards nothing. */
+static bool is_any_locked(uintptr_t start, size_t length)
+{
+    return msync((void *)start, length, MS_ASYNC | MS_INVALIDATE) && errno == EBUSY;
+}
+
 /* Returns 0 or an errno value. The user is counted in either case. */
 static int add_user(size_t index)
 {
@@ -94,9 +100,7 @@ static int add_user(size_t index)
     set_users(index, segment->users + 1);
     if (segment->users > 1)
         return 0;
-    /* On Linux this call does nothing but tell whether any of the pages is locked. */
-    segment->was_locked =
-        msync((void *)segment->start, length, MS_ASYNC | MS_INVALIDATE) && errno == EBUSY;
+    segment->was_locked = is_any_locked(segment->start, length);
     return syscall(SYS_mlock2, segment->start, length, MLOCK_ONFAULT) ? errno : 0;
 }
 
@@ -168,4 +172,10 @@ bool mesh_pages_lock(const void *base, uint64_t length, struct mesh_error *error
 void mesh_pages_unlock(const void *base, uint64_t length)
 {
     unlock_steps(page_of((uintptr_t)base), end_of(base, length));
+}
+
+bool mesh_pages_are_locked(const void *base, uint64_t length)
+{
+    return is_any_locked(page_of((uintptr_t)base), 1) &&
+           is_any_locked(page_of((uintptr_t)base + length - 1), 1);
 }

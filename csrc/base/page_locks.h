@@ -14,3 +14,7 @@ bool mesh_pages_lock(const void *base, uint64_t length, struct mesh_error *error
 /* Undoes one successful mesh_pages_lock of the same range. Locks that the program had taken before
  * it stay in force. */
 void mesh_pages_unlock(const void *base, uint64_t length);
+
+/* Whether the first and the last page of a range that is not empty are locked. Nothing refuses
+ * munmap, mremap or MAP_FIXED, but the pages that they leave behind are not locked. */
+bool mesh_pages_are_locked(const void *base, uint64_t length);

@@ -39,6 +39,7 @@ struct mesh_region {
     struct mesh_regions *table;
     atomic_bool withdrawn;
     _Atomic uint32_t users;
+    atomic_bool has_locked_pages; /* A NIC has pinned it, and mlock has taken effect. */
     pthread_mutex_t memh_lock;
     _Atomic(struct mesh_memh *) memhs;
 };

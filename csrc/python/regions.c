@@ -2,6 +2,7 @@
 
 #include <structmember.h>
 
+#include "base/page_locks.h"
 #include "link/remotes.h"
 #include "python/arguments.h"
 #include "python/docstrings.h"
@@ -113,9 +114,17 @@ int region_has_moved(LocalRegionObject *handle)
     return has_moved;
 }
 
+/* This takes system calls, so a transfer does not ask. The flag is cleared before an unlock. */
+static bool has_lost_pages(const struct mesh_region *region)
+{
+    return atomic_load(&region->has_locked_pages) &&
+           !mesh_pages_are_locked(region->base, region->length) &&
+           atomic_load(&region->has_locked_pages);
+}
+
 static PyObject *local_has_moved(LocalRegionObject *self, void *unused)
 {
-    int has_moved = region_has_moved(self);
+    int has_moved = has_lost_pages(self->region) ? true : region_has_moved(self);
     return has_moved < 0 ? NULL : PyBool_FromLong(has_moved);
 }
 

@@ -510,7 +510,7 @@ class Reconciler:
         level = logging.WARNING if choice.is_degraded else logging.INFO
         details = choice.lanes.note or choice.passed_over
         _log.log(level, "linked to %r over %s; %s", self.alias, choice.transport, details)
-        if not choice.lanes.is_same_host and self.context.transports.can_recover():
+        if not choice.lanes.is_same_host and self.context.transports.has_nics():
             self.context.event_loop.spawn(
                 recovery.supervise(self.context, link, handshake.is_dialler, lambda: self.record)
             )

@@ -71,6 +71,7 @@ class Registry:
         event_loop: EventLoop,
         revoke: Callable[[list[int], bool, float | None], Awaitable[None]],
         timeout: float,
+        may_pin: bool,
     ) -> None:
         self._engine = engine
         self._handles = handles  # These are the current names. Only the engine changes them.
@@ -83,7 +84,7 @@ class Registry:
         self._test_pattern: Registration | None = None
         self._closed = False
         self.listing = Listing(presence, event_loop, self._listed_as)
-        self.tracker = Tracker(event_loop, self.end_moved)
+        self.tracker = Tracker(event_loop, self.end_moved, may_pin)
 
     def find(self, key: str | int) -> Registration | None:
         """Return the current registration that has this name or id."""
@@ -252,8 +253,8 @@ class Registry:
         self._event_loop.spawn(self.end(moved))
         _log.warning(
             "%d registrations have ended, %r among them, since their tensors were given other "
-            "memory, as by `param.data = ...`, `module.to()` or vLLM's sleep mode; register them "
-            "again",
+            "memory, as by `param.data = ...`, `module.to()`, `mmap` or vLLM's sleep mode; "
+            "register them again",
             *(len(moved), moved[0].description.name),
         )
 
@@ -280,7 +281,7 @@ class Registry:
         self._moved.discard(handle.name)
         if changes_listing:
             self.listing.note(handle.name)
-        if span.tensor is not None or (span.gpu and handle._can_move):
+        if span.tensor is not None or self.tracker.may_pin or (span.gpu and handle._can_move):
             self.tracker.add(handle)
 
     # A signal handler can raise at any point of `register` or `unregister`. The next two methods
@@ -373,8 +374,7 @@ class Registry:
         """Retire a region and release its memory, unless it is still in use after `timeout`."""
         if not self._engine.retire(entry.handle, timeout):
             return False
-        if entry.span.tensor is not None or entry.span.gpu:
-            self.tracker.discard(entry.handle)
+        self.tracker.discard(entry.handle)
         entry.span.release()
         # This is an operator and not a call, so no signal handler runs between the two lines.
         self._ending -= {entry.handle}

@@ -1,7 +1,8 @@
 """Notices when a registered tensor is given other memory.
 
 A torch tensor gets another address from `param.data = ...`. GPU memory can also be remapped under
-its address, as by vLLM's sleep mode, and a NIC keeps the old memory until the registration ends.
+its address, as by vLLM's sleep mode, and a NIC keeps the old memory until the registration ends. The
+same goes for pinned host pages that `mmap` or `mremap` has replaced.
 
 Such a change cannot be intercepted. The engine checks a region each time that this agent uses it,
 and a link checks it when a peer looks it up. But a peer that already has a handle reads without
@@ -26,10 +27,14 @@ _AM_BURST = 0.01
 class Tracker:
     """Checks the tensors that can move, and calls `on_moved` with the names of those that moved.
 
-    Any thread may use it. `on_moved` runs on the event loop's thread.
+    Any thread may use it. `on_moved` runs on the event loop's thread. If `may_pin`, the agent
+    has a NIC, so any region may come to have pinned pages.
     """
 
-    def __init__(self, event_loop: EventLoop, on_moved: Callable[[list[str]], None]) -> None:
+    def __init__(
+        self, event_loop: EventLoop, on_moved: Callable[[list[str]], None], may_pin: bool
+    ) -> None:
+        self.may_pin = may_pin
         self._event_loop, self._on_moved = event_loop, on_moved
         self._tensors: set[LocalRegion] = set()
         self._is_ticking = False
@@ -70,7 +75,7 @@ class Tracker:
     def _tick(self) -> None:
         try:
             for handle in self._tensors.copy():
-                if not handle._can_move or handle._is_withdrawn:
+                if not (self.may_pin or handle._can_move) or handle._is_withdrawn:
                     self.discard(handle)
             self.check()
         finally:  # A check that runs out of memory must not be the last.

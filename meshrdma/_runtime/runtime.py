@@ -229,6 +229,7 @@ class Runtime:
             self.event_loop,
             lambda *arguments: self.link_manager.revoke(*arguments),  # It is made below.
             settings.timeout,
+            may_pin=self.transports.has_nics(),
         )
 
         contact = Contact(address, port, secrets.token_hex(32), network.loopback_id(), others)

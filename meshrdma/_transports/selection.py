@@ -85,8 +85,8 @@ class Transports:
     def unusable(self) -> dict[str, str]:
         return {name: why for name in KNOWN if (why := self.why_not(name)) is not None}
 
-    def can_recover(self) -> bool:
-        """Return whether a link might improve, or lose a NIC, while the specs stay the same."""
+    def has_nics(self) -> bool:
+        """Return whether a link might pin memory, and might improve or lose a NIC by itself."""
         return any(self._all[name].nics() for name in self._allowed)
 
     def still_has(self, choice: Choice) -> bool:

@@ -9,14 +9,15 @@ from pathlib import Path
 import pytest
 
 from meshrdma import _core
+from tests.support.pages import map_anew
 
 PAGE, PAGES = mmap.PAGESIZE, 12
 
 engine = ctypes.CDLL(str(Path(_core.__file__).with_name("libmeshrdma_engine.so")))
 libc = ctypes.CDLL(None)
 engine.mesh_pages_lock.argtypes = [ctypes.c_void_p, ctypes.c_uint64, ctypes.c_void_p]
-engine.mesh_pages_lock.restype = ctypes.c_bool
-for function in (engine.mesh_pages_unlock, libc.mlock, libc.munmap):
+engine.mesh_pages_lock.restype = engine.mesh_pages_are_locked.restype = ctypes.c_bool
+for function in (engine.mesh_pages_unlock, engine.mesh_pages_are_locked, libc.mlock, libc.munmap):
     function.argtypes = [ctypes.c_void_p, ctypes.c_uint64]
 
 
@@ -79,3 +80,13 @@ def test_a_failure_leaves_only_the_earlier_locks():
         memory.madvise(mmap.MADV_DONTNEED, PAGE, PAGE)
     engine.mesh_pages_unlock(base + PAGE, PAGE)
     memory.close()
+
+
+@pytest.mark.parametrize("page", [0, PAGES - 1])
+def test_an_end_that_has_been_mapped_anew_is_noticed(page):
+    memory, base = mapped()
+    assert engine.mesh_pages_lock(base, len(memory), None)
+    assert engine.mesh_pages_are_locked(base, len(memory))
+    map_anew(base + page * PAGE, PAGE)
+    assert not engine.mesh_pages_are_locked(base, len(memory))
+    engine.mesh_pages_unlock(base, len(memory))

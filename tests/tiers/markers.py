@@ -39,6 +39,7 @@ PATHS = {
         "faults/test_freeze.py",
         "faults/test_leaks.py",
         "rdma/guest/test_doctor.py",
+        "rdma/guest/test_staging.py",
     ],
     "slow_in_cuda_guest": [
         "conformance/test_batches.py",

@@ -104,7 +104,7 @@ def _locked_memory() -> Check:
     if _may_ignore_lock_limit():
         return Check("locked memory", "ok", f"CAP_IPC_LOCK lifts the limit of {size_text(limit)}")
     remedy = "`ulimit -l unlimited`, LimitMEMLOCK=infinity, or Docker's --ulimit memlock=-1"
-    detail = f"rdma can register only {size_text(limit)}; tcp and local lock nothing"
+    detail = f"the limit is {size_text(limit)}, so rdma copies large tensors through bounce buffers"
     return Check("locked memory", "lacking", detail, remedy)
 
 

@@ -117,13 +117,19 @@ class PeerDiagnosis:
         for here, there in itertools.product(_rdma_nics(own.nics), _rdma_nics(record.nics)):
             name = f"{here} to {there}"
             try:
-                self._agent.connect_to(self._alias, here, there, transport="rdma").wait(_TIMEOUT)
+                link = self._agent.connect_to(self._alias, here, there, transport="rdma")
+                link.wait(_TIMEOUT)
                 self._verify(record)
             except meshrdma.MeshError as error:
                 yield Check(name, "lacking", str(error), remedy)
             else:
                 works = True
-                yield Check(name, "ok", "a read was verified")
+                if note := link.note:
+                    yield Check.from_message(
+                        name, "lacking", f"a read was verified, but {note}", None
+                    )
+                else:
+                    yield Check(name, "ok", "a read was verified")
         if not works:
             yield Check("NIC pairs", "failed", "both hosts have RDMA, but no pair works", remedy)
 

@@ -35,5 +35,5 @@ def test_a_cable_that_drops_everything_fails_though_tcp_would_work(mesh, network
 def test_a_peers_low_memlock_limit_is_named(mesh, network):
     network.unplug(SECOND)
     checks = run_checks(mesh, mesh.target(prepare=as_nobody(mesh.url, 64 * KIB)))
-    assert list(checks.values())[-1].status == "failed"
+    assert list(checks.values())[-1].status == "ok"
     assert "RLIMIT_MEMLOCK is 65536" in checks["rxe0 to rxe1"].detail
