@@ -1,8 +1,8 @@
 """Notices when a registered tensor is given other memory.
 
 A torch tensor gets another address from `param.data = ...`. GPU memory can also be remapped under
-its address, as by vLLM's sleep mode, and a NIC keeps the old memory until the registration ends. The
-same goes for pinned host pages that `mmap` or `mremap` has replaced.
+its address, as by vLLM's sleep mode, and a NIC keeps the old memory until the registration ends.
+The same goes for pinned host pages that `mmap` or `mremap` has replaced.
 
 Such a change cannot be intercepted. The engine checks a region each time that this agent uses it,
 and a link checks it when a peer looks it up. But a peer that already has a handle reads without
