@@ -291,6 +291,7 @@ class Link:
     @contextlib.asynccontextmanager
     async def _until_silent_for(self, timeout: float) -> AsyncIterator[None]:
         """As `asyncio.timeout`, but each Busy from the peer starts the time again."""
+        timer: asyncio.TimerHandle
 
         def expire_unless_busy() -> None:
             nonlocal timer

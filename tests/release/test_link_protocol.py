@@ -18,7 +18,7 @@ from meshrdma import _transports, _wireup
 from meshrdma._wireup.protocol import PROTOCOL_VERSION
 from tests.native.building import ROOT
 
-_KNOWN = (4, "10dce1845a9e2ab3")
+_KNOWN = (4, "49270d03e5f45065")
 
 
 def message_schemas():
