@@ -31,6 +31,15 @@ echo 1 >/proc/sys/net/ipv4/conf/all/accept_local # packets arrive from this host
     cable 0 1 192.0.2
     cable 2 3 198.51.100
 } | ip -batch -
+
+# Soft-RoCE often breaks a queue pair when it retransmits, so a cable must keep every packet, in
+# order. A veth queues a packet on the CPU that sent it, and the replies to large reads overflow the
+# usual 1000 places there. Receive packet steering gives each flow one CPU, and so one queue.
+echo 65536 >/proc/sys/net/core/netdev_max_backlog
+for cpus in /sys/class/net/net*/queues/rx-*/rps_cpus; do
+    echo 3 >"$cpus"
+done
+
 for n in 0 1 2 3; do
     echo "link add rxe$n type rxe netdev net$n"
 done | rdma -b -
