@@ -32,6 +32,7 @@ static void *library;
 static struct ibv_context_ops provider;
 static int (*provider_query_port)(struct ibv_context *, uint8_t, struct ibv_port_attr *, size_t);
 
+static struct ibv_qp *first_qp;
 static char doomed_call[32];
 static atomic_long passes_left, faults_left;
 
@@ -221,6 +222,7 @@ struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *attribu
         CLAMP(attributes->cap.max_inline_data, shim_limits.inline_bytes);
         CLAMP(attributes->cap.max_send_wr, shim_limits.send_slots);
         send_queues[qp->qp_num % QUEUES] = (struct send_queue){0};
+        first_qp = first_qp ? first_qp : qp;
     }
     return qp;
 }
@@ -247,6 +249,23 @@ int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *attributes, int mask)
         shim_seen.traffic_class = attributes->ah_attr.grh.traffic_class;
     }
     return REAL(ibv_modify_qp)(qp, attributes, mask);
+}
+
+/* The fault "queue pair" breaks the first one as a NIC does on a peer's bad request. It is reported
+ * with the device's next real event. */
+int ibv_get_async_event(struct ibv_context *context, struct ibv_async_event *event)
+{
+    if (!fails("queue pair"))
+        return REAL(ibv_get_async_event)(context, event);
+    *event = (struct ibv_async_event){{.qp = first_qp}, IBV_EVENT_QP_ACCESS_ERR};
+    return REAL(ibv_modify_qp)(first_qp, &(struct ibv_qp_attr){.qp_state = IBV_QPS_ERR},
+                               IBV_QP_STATE);
+}
+
+void ibv_ack_async_event(struct ibv_async_event *event)
+{
+    if (event->event_type != IBV_EVENT_QP_ACCESS_ERR)
+        REAL(ibv_ack_async_event)(event);
 }
 
 /* A destructor fails when the device has gone, and its object with it. So these do destroy. */

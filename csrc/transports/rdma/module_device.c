@@ -1,5 +1,7 @@
 #include "transports/rdma/module_device.h"
 
+#include "transports/rdma/queue_pair.h"
+
 const struct mesh_python_api *api;
 PyTypeObject *device_type;
 
@@ -96,6 +98,7 @@ static PyObject *device_take_events(OwnerObject *self, PyObject *unused)
     PyObject *names = device ? PyList_New(0) : NULL;
     struct ibv_async_event event;
     while (names && !ibv_get_async_event(device->context, &event)) {
+        mesh_rdma_queue_pair_note_event(&event);
         ibv_ack_async_event(&event); /* An unacknowledged event would block destruction. */
         mesh_python_append(&names, PyUnicode_FromString(ibv_event_type_str(event.event_type)));
     }

@@ -18,6 +18,7 @@ enum {
     RNR_TIMER = 12, /* 0.64 ms */
     HOP_LIMIT = 255,
     MODIFY_ATTEMPTS = 2,
+    PROBE_REPEATS = 3,
 };
 
 static int modify(struct ibv_qp *qp, struct ibv_qp_attr *attributes, int mask)
@@ -48,6 +49,7 @@ static bool create_queues(struct mesh_rdma_queue_pair *pair, struct mesh_error *
     /* The inline limit cannot be queried, and advertised depths may be out of reach: back off. */
     for (uint32_t inline_bytes = INLINE_BYTES; slots >= MIN_SEND_SLOTS;) {
         struct ibv_qp_init_attr attributes = {
+            .qp_context = pair,
             .send_cq = pair->cq,
             .recv_cq = pair->cq,
             .qp_type = IBV_QPT_RC,
@@ -201,24 +203,43 @@ int mesh_rdma_queue_pair_arm(struct mesh_rdma_queue_pair *pair)
     return ibv_req_notify_cq(pair->cq, 0);
 }
 
-static bool await_completion(struct mesh_rdma_queue_pair *pair, uint64_t deadline,
-                             struct mesh_error *error)
+void mesh_rdma_queue_pair_note_event(const struct ibv_async_event *event)
+{
+    enum ibv_event_type type = event->event_type;
+    if (type != IBV_EVENT_QP_FATAL && type != IBV_EVENT_QP_REQ_ERR &&
+        type != IBV_EVENT_QP_ACCESS_ERR)
+        return;
+    struct mesh_rdma_queue_pair *pair = event->element.qp->qp_context;
+    if (!atomic_load(&pair->fault))
+        atomic_store(&pair->fault, ibv_event_type_str(type));
+}
+
+double mesh_rdma_queue_pair_retry_seconds(const struct mesh_rdma_queue_pair *pair)
+{
+    return (RETRIES + 1) * 4.096e-6 * (double)(UINT64_C(1) << pair->path.ack_timeout);
+}
+
+/* Returns 1 for a completion, 0 at the deadline, and -1 after an error. */
+static int await_completion(struct mesh_rdma_queue_pair *pair, uint64_t deadline,
+                            struct mesh_error *error)
 {
     for (;;) {
         struct ibv_wc completion;
         int code = mesh_rdma_queue_pair_arm(pair);
-        if (code)
-            return mesh_rdma_fail(error, pair->device, "ibv_req_notify_cq", code);
-        int count = ibv_poll_cq(pair->cq, 1, &completion);
-        if (count < 0)
-            return mesh_rdma_fail(error, pair->device, "ibv_poll_cq", EIO);
-        if (count)
-            return completion.status == IBV_WC_SUCCESS ||
-                   mesh_fail(error, MESH_TRANSPORT_UNAVAILABLE, "a probe read failed: %s",
-                             ibv_wc_status_str(completion.status));
+        int count = code ? -1 : ibv_poll_cq(pair->cq, 1, &completion);
+        if (count < 0) {
+            mesh_rdma_fail(error, pair->device, code ? "ibv_req_notify_cq" : "ibv_poll_cq",
+                           code ? code : EIO);
+            return -1;
+        }
+        if (count && completion.status != IBV_WC_SUCCESS) {
+            mesh_fail(error, MESH_TRANSPORT_UNAVAILABLE, "a probe read failed: %s",
+                      ibv_wc_status_str(completion.status));
+            return -1;
+        }
         uint64_t now = mesh_now();
-        if (now >= deadline)
-            return mesh_fail(error, MESH_TRANSPORT_UNAVAILABLE, "a probe read got no answer");
+        if (count || now >= deadline)
+            return count;
         struct pollfd event = {pair->channel->fd, POLLIN, 0};
         poll(&event, 1, mesh_poller_timeout(now, deadline));
     }
@@ -244,9 +265,22 @@ int mesh_rdma_queue_pair_post_probe(struct mesh_rdma_queue_pair *pair, uint64_t 
 bool mesh_rdma_queue_pair_probe(struct mesh_rdma_queue_pair *pair, uint64_t timeout,
                                 struct mesh_error *error)
 {
-    /* Only the queue pair with the right number, sequence and key could answer this. */
-    int code = mesh_rdma_queue_pair_post_probe(pair, 0);
-    if (code)
-        return mesh_rdma_fail(error, pair->device, "ibv_post_send", code);
-    return await_completion(pair, mesh_now() + timeout, error);
+    /* Only the queue pair with the right number, sequence and key could answer this. The ack
+     * timeout may be longer than the whole probe, so after a silence another read follows. Its
+     * sequence number shows the NICs that a packet was lost, and they resend that at once. */
+    for (unsigned repeats = 0, unanswered = 0; repeats <= PROBE_REPEATS; repeats++) {
+        int code = mesh_rdma_queue_pair_post_probe(pair, 0);
+        if (code)
+            return mesh_rdma_fail(error, pair->device, "ibv_post_send", code);
+        unanswered++;
+        int count;
+        while (
+            (count = await_completion(pair, mesh_now() + timeout / (PROBE_REPEATS + 1), error))) {
+            if (count < 0)
+                return false;
+            if (!--unanswered)
+                return true;
+        }
+    }
+    return mesh_fail(error, MESH_TRANSPORT_UNAVAILABLE, "a probe read got no answer");
 }

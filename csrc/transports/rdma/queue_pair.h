@@ -30,6 +30,8 @@ struct mesh_rdma_queue_pair {
     struct ibv_qp *qp;
     uint32_t send_slots, inline_bytes;
     struct mesh_rdma_endpoint here, there;
+    /* The first fault that the device has reported for it, or null. The event loop sets this. */
+    _Atomic(const char *) fault;
 };
 
 struct mesh_rdma_queue_pair *mesh_rdma_queue_pair_open(struct mesh_rdma_device *device,
@@ -49,6 +51,13 @@ bool mesh_rdma_queue_pair_probe(struct mesh_rdma_queue_pair *pair, uint64_t time
 
 /* Posts that same read as a signalled work request. Returns 0 or an errno value. */
 int mesh_rdma_queue_pair_post_probe(struct mesh_rdma_queue_pair *pair, uint64_t id);
+
+/* If the event is a queue pair's fault, records it there. Call this before acknowledging the event,
+ * which keeps the queue pair alive until then. */
+void mesh_rdma_queue_pair_note_event(const struct ibv_async_event *event);
+
+/* How long a path may be silent before the NIC gives it up. */
+double mesh_rdma_queue_pair_retry_seconds(const struct mesh_rdma_queue_pair *pair);
 
 /* Makes the channel signal the next completion. Returns 0 or an errno value. */
 int mesh_rdma_queue_pair_arm(struct mesh_rdma_queue_pair *pair);

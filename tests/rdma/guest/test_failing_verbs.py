@@ -148,6 +148,17 @@ def test_a_failure_under_traffic_gives_no_wrong_byte_and_the_link_heals(victim, 
     assert_can_read(victim, owner)
 
 
+def test_a_flushed_transfer_gives_the_fault_of_its_queue_pair(victim, start, owner, network):
+    start()
+    assert_can_read(victim, owner)
+    victim.run(lambda it: it.shim.fail("queue pair", times=1))
+    network.add_address("rxe0", "203.0.113.9/32")  # This makes the agent read the device's events.
+    eventually(lambda: victim.run(lambda it: it.shim.seen().faults), "the queue pair's fault")
+
+    with pytest.raises(meshrdma.PeerUnavailable, match=r"flushed.*access violation"):
+        assert_can_read(victim, owner)
+
+
 def test_failures_in_tearing_down_do_not_stop_the_rest(victim, start, owner):
     calls = ["ibv_modify_qp", "ibv_destroy_qp", "ibv_destroy_cq", "ibv_destroy_comp_channel"]
     for call in [*calls, "ibv_dereg_mr", "ibv_dealloc_pd", "ibv_close_device"]:
