@@ -10,11 +10,10 @@ from msgspec import Meta, Struct
 
 from ctrlplane._schema.models import Nic
 from meshrdma._base import file_limit
-from meshrdma._base.settings import environment_integer
 from meshrdma._base.shortage import naming_shortages
 from meshrdma._errors import TransportUnavailable
 from meshrdma._transports.base import Transport, TransportContext
-from meshrdma._transports.rdma import devices
+from meshrdma._transports.rdma import devices, tuning
 from meshrdma._transports.rdma import rails as rdma_rails
 from meshrdma._transports.rdma.rails import End, Rail
 from meshrdma._wireup.negotiation import BuiltLink, Setup
@@ -25,7 +24,6 @@ if TYPE_CHECKING:
 _log = logging.getLogger("meshrdma")
 
 _PROBE_TIMEOUT = 1.5
-_ACK_TIMEOUT = 16  # This gives seven attempts of 0.27 s, so a dead path is reported in about 2 s.
 _MAX_ROUNDS = 4  # A round of probes that includes a dead pair of NICs takes seconds.
 _ONE_RAIL = "it uses one pair of NICs, as one end is short of open files (`ulimit -n`)"
 
@@ -37,12 +35,7 @@ class _Params(Struct):
 class RdmaTransport(Transport):
     def __init__(self, context: TransportContext) -> None:
         self._context = context
-        self._tuning = (
-            environment_integer("MESHRDMA_SERVICE_LEVEL", 0, 15) or 0,
-            environment_integer("MESHRDMA_TRAFFIC_CLASS", 0, 255) or 0,
-            environment_integer("MESHRDMA_PKEY_INDEX", 0, 255) or 0,
-            environment_integer("MESHRDMA_ACK_TIMEOUT", 1, 31) or _ACK_TIMEOUT,
-        )
+        self._tuning = tuning.path_settings(context.settings.timeout)
         wanted = context.settings.devices
         present = devices.kernel_devices()
         self._why_none = "no RDMA device was chosen" if present else "there is no RDMA device"

@@ -19,6 +19,12 @@ from tests.support.waiting import DEADLINE, eventually
 SLOTS = 12
 
 
+@pytest.fixture(autouse=True)
+def _short_ack_timeout(monkeypatch):
+    """A lost packet is sent again after 0.27 s, and a dead path is given up after 2 s."""
+    monkeypatch.setenv("MESHRDMA_ACK_TIMEOUT", "16")
+
+
 def unplug_amid_transfers(agent, target, network):
     """Pull the first cable. Some reads or writes must fail, and all must end with no wrong byte."""
     theirs, ours = target.register("source", MIB, seed=3), random_bytes(MIB, seed=4)
@@ -66,6 +72,15 @@ def test_lost_packets_cost_no_byte(mesh, network):
         return packets_lost(FIRST) >= 5
 
     eventually(enough_were_lost, "the loss of five packets")
+
+
+def test_by_default_a_transfer_outlasts_seconds_of_congestion(mesh, network, monkeypatch):
+    monkeypatch.delenv("MESHRDMA_ACK_TIMEOUT")
+    agent, target = mesh.agent(), mesh.target()
+    expected = target.register("data", 8)
+    remote = agent.remote(target.alias, "data")
+    network.delay("rxe0", 3)
+    assert np.array_equal(remote.read().wait(DEADLINE), expected)
 
 
 def test_a_link_carries_on_over_its_other_rail_and_takes_the_first_back(mesh, network):
@@ -120,7 +135,7 @@ def test_a_silent_rail_whose_ports_stay_up_is_named_and_left_out_until_it_answer
     connection = agent.connect_to(target.alias).wait(DEADLINE)
     network.lose(SECOND, 100)
 
-    with pytest.raises(meshrdma.PeerUnavailable, match="rxe2 to rxe3"):
+    with pytest.raises(meshrdma.PeerUnavailable, match=r"rxe2 to rxe3.*MESHRDMA_ACK_TIMEOUT"):
         assert_round_trip(agent, target, 8 * MIB)
 
     eventually(lambda: connection.rails == [FIRST], "the move to the first rail")
