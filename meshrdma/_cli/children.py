@@ -94,9 +94,10 @@ class Child(BaseChild):
         """None while the child runs, and negative if a signal ended it."""
         return self._process.exitcode
 
-    def kill(self) -> None:
+    def kill(self, timeout: float = DEADLINE) -> None:
+        """A process that is stuck in a driver outlives `timeout`, and is then left behind."""
         self._process.kill()
-        self._process.join(DEADLINE)
+        self._process.join(timeout)
         self.pipe.close()
 
     def __enter__(self) -> Self:

@@ -3,6 +3,7 @@
 Each subcommand imports its code only when it runs, so that `--help` is quick.
 """
 
+import sys
 from collections.abc import Callable
 from typing import Annotated, TypeVar
 
@@ -149,6 +150,7 @@ def selftest(
             return
         report = command.run(peer, token, only or [], timeout, is_quick=quick)
         _print(report, show, as_json)
+        sys.stdout.flush()  # A child that is stuck in a driver would hold up the flush at exit.
         if failure := report.failure():
             raise CommandFailed(failure)
 

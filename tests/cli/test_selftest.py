@@ -124,6 +124,17 @@ def test_a_check_that_hangs_crashes_or_finds_a_wrong_byte_stops_no_other(capsys)
     ) in capsys.readouterr().out
 
 
+def test_ctrl_c_keeps_what_has_been_found(monkeypatch):
+    def run_all(self, only):
+        yield report.Row("tcp", passed=["read"])
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Runner, "run_all", run_all)
+    result = command.run(None, None, [], DEADLINE, is_quick=True)
+    assert result.rows[0].passed == ["read"]
+    assert result.failure() == "the self-test failed on the remaining links"
+
+
 def test_a_buffer_that_no_transfer_has_touched_is_wrong():
     assert "bytes are wrong" in Buffer(None, None, HOST, SIZE, 1).difference(2, Window())
 

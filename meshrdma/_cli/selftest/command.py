@@ -44,6 +44,8 @@ def run(
                 rows.append(row)
                 if sys.stderr.isatty():
                     print(f"Checked {row.title()}", file=sys.stderr)
+        except KeyboardInterrupt:  # What has been found so far is still worth a report.
+            rows.append(Row("the remaining links", failures={"all": "interrupted"}))
         finally:
             runner.stop()
             try:

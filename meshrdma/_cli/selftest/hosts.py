@@ -38,7 +38,7 @@ class ThisHost:
     def stop_target(self) -> None:
         child, self._child = self._child, None
         if child is not None:
-            child.kill()
+            child.kill(self._options.timeout / 2)
 
 
 class _Describe(msgspec.Struct, tag=True):

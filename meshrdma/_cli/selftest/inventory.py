@@ -60,12 +60,14 @@ def take(timeout: float) -> Inventory:
             found.bits_per_second[name] = stats.speed * 1e6
     parts: dict[str, Callable[[Inventory], Inventory]] = {"NICs": _add_nics, "GPUs": _add_gpus}
     for name, add in parts.items():
+        child = children.Child(f"the search for {name}", contextlib.nullcontext, found)
         try:
-            with children.Child(f"the search for {name}", contextlib.nullcontext, found) as child:
-                child.begin(add)
-                (found,) = children.gather([child], timeout)
+            child.begin(add)
+            (found,) = children.gather([child], 2 * timeout)
         except CommandFailed as error:
             found.facts.append(Check(name, "failed", str(error)))
+        finally:
+            child.kill(timeout)
     return found
 
 

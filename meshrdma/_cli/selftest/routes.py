@@ -33,7 +33,7 @@ def for_transports(here: Inventory, there: Inventory) -> list[Route]:
     if is_alone or here.boot_id == there.boot_id:
         routes.append(Route("local", "local", [*every, (MAPPED, MAPPED)], is_optional=not is_alone))
     if is_alone and gpus:
-        within = list(dict.fromkeys(gpus))
+        within = list(dict.fromkeys([gpus[0], gpus[-1]]))  # on one GPU, and between two
         routes.append(Route("local, one process", "local", within, is_in_one_process=True))
     routes.append(Route("tcp", "tcp", first + mixed))
     if is_alone and here.can_encrypt:

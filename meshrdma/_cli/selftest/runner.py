@@ -79,7 +79,7 @@ class Runner:
     def stop(self) -> None:
         child, self._child = self._child, None
         if child is not None:
-            child.kill()
+            child.kill(self._options.timeout)
 
     def _call(self, route: Route, memories: Memories, check: Check | None) -> Outcome:
         try:
