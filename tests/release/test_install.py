@@ -18,7 +18,6 @@ from tests import lab
 from tests.faults.isolation import require_namespaces
 from tests.native.building import ROOT
 from tests.release.pages import samples
-from tests.support.needs import IS_THOROUGH
 
 _MORE = os.environ.get("MESHRDMA_TEST_PYTHONS", "").split()
 # It may still read, since the interpreter may live in root's home.
@@ -89,16 +88,14 @@ def test_the_wheel_asks_little_of_its_host_and_keeps_its_fast_code(built, tmp_pa
     assert not re.search(r"call.*<mesh_\w+@plt>", code)
 
 
+@pytest.mark.thorough  # It boots a guest of its own.
 def test_the_wheel_moves_bytes_over_rdma(built, tmp_path):
     home = tmp_path / "environment"
     run(sys.executable, "-m", "venv", "--without-pip", home)
     run(sys.executable, "-m", "pip", "--python", home / "bin/python", "install", built["wheel"])
-    command = [home / "bin/meshrdma", "selftest", "--quick", "--only", "rxe0 to rxe1"]
+    command = [home / "bin/meshrdma", "selftest", "--quick", "--timeout=60", "--only=rxe0 to rxe1"]
     done = lab.run(list(map(str, command)), timeout=500)
     assert "8 checks passed and 0 failed" in done.stdout, done.stdout + done.stderr
-
-
-test_the_wheel_moves_bytes_over_rdma.__test__ = IS_THOROUGH  # It boots a guest of its own.
 
 
 @pytest.mark.parametrize("source", ["wheel", "sdist", "git"] if _MORE else ["wheel"])

@@ -55,3 +55,6 @@ def test_every_rail_passes_with_host_and_gpu_memory(tmp_path):
     rails = {tuple(rail) for row in rows if row["link"] != "rdma" for rail in row["rails"]}
     assert rails == {("rxe0", "rxe1"), ("rxe2", "rxe3"), *((f"rxe{n}",) * 2 for n in range(4))}
     assert any(row["local_memory"] == "cuda:0" and row["passed"] == EVERY_CHECK for row in rows)
+    # Of the stand-in's devices, the third cannot order a NIC's writes.
+    paths = {row["local_memory"]: row["paths"] for row in rows if row["remote_memory"] == "cuda:0"}
+    assert (paths["cuda:0"], paths["cuda:2"]) == (["dma-buf"], ["staged"])
