@@ -119,11 +119,11 @@ def test_a_failure_in_registering_a_regions_last_chunk_releases_the_others(victi
     before = resources.count("rxe0")
     victim.run(lambda it: it.shim.fail("ibv_reg_mr", after=2, times=1))
 
-    with pytest.raises(meshrdma.RegistrationError, match=f"ibv_reg_mr of the {SIZE} bytes.*rxe0"):
-        assert_can_read(victim, owner)
-
-    assert resources.count("rxe0") == before
     assert_can_read(victim, owner)
+
+    note = victim.run(lambda it, peer: it.agent.connect_to(peer).wait(DEADLINE).note, owner.alias)
+    assert f"ibv_reg_mr of the {SIZE} bytes of 'landing' on rxe0" in note
+    assert resources.count("rxe0")["mr"] == before["mr"] + 2  # Each pipe has one.
 
 
 @pytest.mark.parametrize(
