@@ -210,7 +210,9 @@ struct mesh_pipe *mesh_rdma_pipe(struct mesh_rdma_queue_pair *pair, uint32_t mes
     self->pipe = (struct mesh_pipe){.ops = &ops, .fd = pair->channel->fd, .read_ahead = MESH_KIB};
     self->pair = pair;
     self->credit = WINDOW;
-    self->message_bytes = message_bytes;
+    /* The buffers are one MR, and both ends must arrive at the same size. */
+    uint64_t largest_mr = MESH_MIN(pair->here.chunk_bytes, pair->there.chunk_bytes);
+    self->message_bytes = (uint32_t)MESH_MIN(message_bytes, largest_mr / BUFFERS);
     pin_buffers(self, error);
     for (uint32_t slot = 0; self->mr && slot < RECEIVES; slot++)
         post_receive(self, slot);

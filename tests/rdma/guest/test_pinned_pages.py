@@ -41,14 +41,14 @@ def test_mapping_other_pages_in_their_place_ends_the_registration(mesh):
     cache = np.frombuffer(mmap.mmap(-1, 64 * KIB, mmap.MAP_PRIVATE), np.uint8)
     owner.register_tensor("cache", cache)
     old = reader.get_handle("cache", owner.alias)
-    reader.register_tensor("landing", np.zeros(8, np.uint8))
+    landing = reader.register_tensor("landing", np.zeros(8, np.uint8))
 
     map_anew(cache.ctypes.data, cache.nbytes)
     cache[:] = 2
 
     def is_refused():
         try:
-            reader.read(owner.alias, [("landing", old, 0, 0, 8)]).wait(DEADLINE)
+            reader.read(owner.alias, [(landing, old, 0, 0, 8)]).wait(DEADLINE)
         except meshrdma.StaleRegion:
             return True
         return False
