@@ -43,9 +43,10 @@ struct mesh_slice {
 struct mesh_lane {
     /* The transport sets these before it adds the lane to a link. */
     struct mesh_lane_ops ops;
-    int fd;            /* the descriptor that the progress thread sleeps on, or -1 */
-    bool fd_writes;    /* The thread also wakes when `fd` becomes writable. */
-    unsigned queues;   /* a bit for each of the peer's queues that it serves, lowest first */
+    int fd;         /* the descriptor that the progress thread sleeps on, or -1 */
+    bool fd_writes; /* The thread also wakes when `fd` becomes writable. */
+    /* A bit for each of the peer's queues that it serves, lowest first. `route` may add to them. */
+    atomic_uint queues;
     bool by_caller;    /* Submitting and waiting threads may drive it. */
     bool caller_only;  /* It has no progress thread. */
     bool lingers;      /* New work tends to follow closely, so an idle lane is polled a little. */

@@ -33,6 +33,7 @@ void mesh_peer_unref(struct mesh_peer *peer)
         return;
     mesh_remotes_forget(peer);
     mesh_map_clear(&peer->leased);
+    mesh_map_clear(&peer->remap_checks);
     pthread_mutex_destroy(&peer->lock);
     mesh_context_unref(peer->context);
     free(peer->ended);

@@ -12,7 +12,7 @@ static void release_nothing(struct mesh_rkey *rkey)
     (void)rkey;
 }
 
-static struct mesh_rkey empty_rkey = {release_nothing};
+static struct mesh_rkey empty_rkey = {.release = release_nothing};
 
 static void drop_rkey(struct mesh_remote *remote)
 {
@@ -92,6 +92,7 @@ bool mesh_remote_unpack_rkey(struct mesh_remote *remote, struct mesh_link *link,
     bool wanted = !remote->rkey && !remote->revoked && !atomic_load(&link->failed);
     if (wanted) {
         remote->rkey = rkey;
+        remote->needs_remap_check |= rkey->needs_remap_check;
         atomic_store(&remote->is_current, true);
     }
     pthread_mutex_unlock(&remote->peer->lock);

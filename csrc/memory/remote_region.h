@@ -10,6 +10,7 @@ struct mesh_peer;
  * Transports extend this structure. */
 struct mesh_rkey {
     void (*release)(struct mesh_rkey *rkey);
+    bool needs_remap_check; /* See link/remap_check.h. */
 };
 
 struct mesh_remote {
@@ -30,7 +31,7 @@ struct mesh_remote {
     struct mesh_rkey *rkey;
     unsigned refs;             /* one for each Python handle, and one for the peer's table */
     unsigned users;            /* unfinished transfers */
-    bool needs_remap_check;    /* See link/remap_check.h. */
+    bool needs_remap_check;    /* One of its rkeys has needed it. */
     uint64_t last_remap_check; /* the serial number of the last question that named it */
     bool revoked;
     bool release_due; /* The owner is waiting for our RELEASED frame. */

@@ -80,6 +80,10 @@ def progress_threads() -> int:
     return chosen or min(max(_core.usable_cores() // _CORES_PER_THREAD, 1), _MOST_DEFAULT_THREADS)
 
 
+def uses_gpudirect() -> bool:
+    return environment_integer("MESHRDMA_GPUDIRECT", 0, 1) != 0
+
+
 def polls_busily() -> bool:
     return bool(environment_integer("MESHRDMA_BUSY_POLL", 0, 1))
 

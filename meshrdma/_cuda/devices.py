@@ -11,6 +11,7 @@ import os
 import re
 import sys
 import weakref
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from meshrdma import _core
@@ -18,6 +19,11 @@ from meshrdma._base.threads import role, start_thread
 from meshrdma._errors import OutOfResources, RegistrationError
 
 _DRIVER_NODES = ("/dev/nvidiactl", "/dev/dxg")  # WSL has the second one.
+
+_used: set[int] = set()
+# Each of these is called, on any thread, when the program first gives meshrdma memory of a GPU.
+first_use_watchers: set[Callable[[], None]] = set()
+os.register_at_fork(after_in_child=first_use_watchers.clear)
 
 
 class GpuInfo(NamedTuple):
@@ -38,8 +44,17 @@ def describe(gpu: int) -> GpuInfo:
 
 def checked(gpu: int) -> int:
     """Return `gpu`, or raise a RegistrationError if the driver has no such device."""
-    describe(gpu)
+    if gpu not in _used:
+        describe(gpu)
+        _used.add(gpu)
+        for watcher in first_use_watchers.copy():
+            watcher()
     return gpu
+
+
+def used_bus_ids() -> list[str]:
+    """Return the PCI addresses, as sysfs spells them, of the GPUs that have been `checked`."""
+    return [describe(gpu).bus_id.lower() for gpu in _used.copy()]
 
 
 def may_exist() -> bool:

@@ -18,7 +18,7 @@ from meshrdma import _transports, _wireup
 from meshrdma._wireup.protocol import PROTOCOL_VERSION
 from tests.native.building import ROOT
 
-_KNOWN = (4, "49270d03e5f45065")
+_KNOWN = (4, "6e08e3df09a93804")
 
 
 def message_schemas():

@@ -1,9 +1,8 @@
 #include "transports/rdma/gpu.h"
 
-#include <ctype.h>
-#include <limits.h>
-#include <stdio.h>
-#include <stdlib.h>
+#include <errno.h>
+#include <string.h>
+#include <strings.h>
 #include <unistd.h>
 
 #include "cuda/driver.h"
@@ -30,72 +29,116 @@ static bool is_managed(const struct mesh_region *region)
            answer;
 }
 
-static struct ibv_mr *register_dma_buf(struct ibv_pd *pd, char *start, uint64_t length,
-                                       unsigned access)
+static uint64_t page_bytes(void)
 {
-    uint64_t page = (uint64_t)sysconf(_SC_PAGESIZE), skipped = (uintptr_t)start % page;
-    uint64_t rounded = (skipped + length + page - 1) / page * page;
-    int fd;
-    if (mesh_cuda.cuMemGetHandleForAddressRange(&fd, (uintptr_t)start - skipped, rounded,
-                                                MESH_CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD, 0))
-        return NULL;
-    struct ibv_mr *chunk =
-        ibv_reg_dmabuf_mr(pd, skipped, length, (uintptr_t)start, fd, (int)access);
-    close(fd); /* The MR keeps the buffer alive. */
-    return chunk;
+    return (uint64_t)sysconf(_SC_PAGESIZE);
 }
 
-static bool register_all(struct mesh_rdma_memh *memh, const struct mesh_region *region,
-                         unsigned access, bool by_dma_buf)
+static bool export_once(struct mesh_rdma_export *export, const struct mesh_gpu *gpu,
+                        const struct mesh_region *region)
 {
+    if (export->is_tried)
+        return export->is_open;
+    uint64_t page = page_bytes(), skipped = (uintptr_t)region->base % page;
+    uint64_t rounded = (skipped + region->length + page - 1) / page * page;
+    export->is_tried = true;
+    export->is_open = gpu->has_dma_buf
+                          ? MESH_CUDA(&export->failure, cuMemGetHandleForAddressRange, &export->fd,
+                                      (uintptr_t)region->base - skipped, rounded,
+                                      MESH_CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD, 0)
+                          : mesh_fail(&export->failure, MESH_REGISTRATION_FAILED,
+                                      "it needs NVIDIA's open kernel modules");
+    return export->is_open;
+}
+
+void mesh_rdma_export_close(struct mesh_rdma_export *export)
+{
+    if (export->is_open)
+        close(export->fd);
+}
+
+/* Without an export it uses peer memory. Returns 0 or an errno value. */
+static int register_chunks(struct mesh_rdma_memh *memh, const struct mesh_region *region,
+                           unsigned access, const struct mesh_rdma_export *export)
+{
+    struct ibv_pd *pd = memh->device->pd;
+    uint64_t skipped = (uintptr_t)region->base % page_bytes();
     for (uint64_t at = 0; at < region->length; at += memh->chunk_bytes) {
-        struct ibv_pd *pd = memh->device->pd;
         uint64_t length = MESH_MIN(memh->chunk_bytes, region->length - at);
-        struct ibv_mr *chunk = by_dma_buf ? register_dma_buf(pd, region->base + at, length, access)
-                                          : ibv_reg_mr(pd, region->base + at, length, access);
+        char *start = region->base + at;
+        struct ibv_mr *chunk = export ? ibv_reg_dmabuf_mr(pd, skipped + at, length,
+                                                          (uintptr_t)start, export->fd, (int)access)
+                                      : ibv_reg_mr(pd, start, length, access);
         if (!chunk) {
+            int code = errno ? errno : EIO;
             mesh_rdma_drop_chunks(memh);
-            return false;
+            return code;
         }
         memh->chunks[memh->chunk_count++] = chunk;
     }
-    return true;
+    memh->access_path = export ? MESH_RDMA_DMA_BUF : MESH_RDMA_PEER_MEMORY;
+    return 0;
 }
 
-/* Returns how many levels of the PCI tree the NIC and the GPU share. */
-static unsigned closeness(const struct mesh_rdma_device *device, const struct mesh_gpu *gpu)
+static bool try_to_register(struct mesh_rdma_memh *memh, const struct mesh_gpu *gpu,
+                            const struct mesh_region *region, unsigned access,
+                            struct mesh_rdma_export *export, struct mesh_error *why)
 {
-    char link[PATH_MAX], nic[PATH_MAX], gpu_folder[PATH_MAX];
-    snprintf(link, sizeof link, "%s/device", device->context->device->ibdev_path);
-    if (!realpath(link, nic))
-        return 0;
-    int length = snprintf(link, sizeof link, "/sys/bus/pci/devices/%s", gpu->bus_id);
-    for (int i = 0; i < length; i++)
-        link[i] = (char)tolower(link[i]);
-    if (!realpath(link, gpu_folder))
-        return 0;
-    unsigned levels = 0;
-    for (size_t i = 0; nic[i] && nic[i] == gpu_folder[i]; i++)
-        levels += nic[i] == '/';
-    return levels;
+    if (!gpu->orders_writes && !gpu->can_flush_writes)
+        return mesh_fail(why, MESH_REGISTRATION_FAILED,
+                         "the driver cannot make a NIC's writes visible to cuda:%u",
+                         region->gpu - 1);
+    if (is_managed(region))
+        return mesh_fail(why, MESH_REGISTRATION_FAILED, "'%s' is managed memory", region->name);
+    if (!make_copies_synchronous(region))
+        return mesh_fail(
+            why, MESH_REGISTRATION_FAILED,
+            "the driver cannot set SYNC_MEMOPS on '%s'; use one for CUDA 12.1 or later",
+            region->name);
+    bool is_exported = export_once(export, gpu, region);
+    int dma_buf = is_exported ? register_chunks(memh, region, access, export) : ENOTSUP;
+    int peer_memory = dma_buf ? register_chunks(memh, region, access, NULL) : 0;
+    return !peer_memory ||
+           mesh_fail(why, MESH_REGISTRATION_FAILED,
+                     "%s takes the GPU memory of '%s' neither as a dma-buf (%s) nor through "
+                     "nvidia_peermem (%s)",
+                     mesh_rdma_device_name(memh->device), region->name,
+                     is_exported ? strerror(dma_buf) : export->failure.message,
+                     strerror(peer_memory));
 }
 
-void mesh_rdma_gpu_register(struct mesh_rdma_memh *memh, const struct mesh_region *region,
-                            unsigned access)
+void mesh_rdma_gpu_register(const struct mesh_rdma_link *link, struct mesh_rdma_memh *memh,
+                            const struct mesh_region *region, unsigned access,
+                            struct mesh_rdma_export *export)
 {
-    memh->access_path = MESH_RDMA_STAGED;
-    const struct mesh_gpu *gpu = mesh_gpu_push(region->gpu, NULL);
-    if (!gpu)
-        return; /* Staging meets the same error, and reports it. */
-    if ((gpu->orders_writes || gpu->can_flush_writes) && !is_managed(region) &&
-        make_copies_synchronous(region)) {
-        if (gpu->has_dma_buf && register_all(memh, region, access, true))
-            memh->access_path = MESH_RDMA_DMA_BUF;
-        else if (register_all(memh, region, access, false))
-            memh->access_path = MESH_RDMA_PEER_MEMORY;
-        memh->closeness = closeness(memh->device, gpu);
+    struct mesh_error why;
+    const struct mesh_gpu *gpu = NULL;
+    if (!link->is_gpudirect_off)
+        gpu = mesh_gpu_push(region->gpu, &why);
+    else
+        mesh_fail(&why, MESH_REGISTRATION_FAILED, "MESHRDMA_GPUDIRECT is 0");
+    if (!gpu || !try_to_register(memh, gpu, region, access, export, &why)) {
+        memh->access_path = MESH_RDMA_STAGED;
+        memh->why_staged = mesh_alloc_copy(why.message, strlen(why.message) + 1);
     }
-    mesh_cuda_pop();
+    if (gpu)
+        mesh_cuda_pop();
+}
+
+const struct mesh_rdma_closeness *mesh_rdma_gpu_closeness(struct mesh_rdma_link *link, unsigned gpu,
+                                                          struct mesh_error *error)
+{
+    static const struct mesh_rdma_closeness unknown;
+    const struct mesh_rdma_closeness *found = atomic_load(&link->closeness_of_gpu[gpu]);
+    struct mesh_gpu facts;
+    if (found || !mesh_gpu_describe(gpu, &facts, error))
+        return found;
+    found = &unknown;
+    for (unsigned i = 0; i < link->gpu_count; i++)
+        if (!strcasecmp(link->gpus[i].bus_id, facts.bus_id))
+            found = &link->gpus[i].closeness;
+    atomic_store(&link->closeness_of_gpu[gpu], found);
+    return found;
 }
 
 bool mesh_rdma_gpu_flush(uint32_t gpus, struct mesh_error *error)

@@ -18,9 +18,8 @@ struct mesh_rdma_memh {
     struct mesh_rdma_device *device;
     int numa_node;                          /* the node of the region's first page, or -1 */
     enum mesh_rdma_access_path access_path; /* A staged handle has no chunks. */
-    unsigned closeness;  /* the levels of the PCI tree that the NIC shares with the region's GPU */
-    char *why_staged;    /* from malloc; the reason and its remedy, or null */
-    struct iovec locked; /* the host memory that it holds under base/page_locks.h */
+    char *why_staged;                       /* from malloc; the reason and its remedy, or null */
+    struct iovec locked;   /* the host memory that it holds under base/page_locks.h */
     uint64_t memlock_cost; /* what memlock.h has charged for it */
     uint64_t chunk_bytes;
     size_t chunk_count;

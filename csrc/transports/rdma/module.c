@@ -2,6 +2,10 @@
  * linked to libibverbs. */
 #include "transports/rdma/module_device.h"
 
+#include <stdio.h>
+#include <string.h>
+
+#include "transports/rdma/affinity.h"
 #include "transports/rdma/pipe.h"
 #include "transports/rdma/rdma.h"
 
@@ -100,6 +104,63 @@ static bool add_pipe(struct mesh_link *link, OwnerObject *owner, bool is_client,
                     api->raise(&error));
 }
 
+/* A converter for PyArg_ParseTuple, from bytes with one number for each rail. */
+static int closeness_from(PyObject *bytes, void *result)
+{
+    struct mesh_rdma_closeness *closeness = memset(result, 0, sizeof *closeness);
+    char *numbers;
+    Py_ssize_t count;
+    if (PyBytes_AsStringAndSize(bytes, &numbers, &count))
+        return false;
+    memcpy(closeness->of_rail, numbers, MESH_MIN((size_t)count, sizeof closeness->of_rail));
+    return true;
+}
+
+/* The link must come from open_link, and must not have been started. */
+static PyObject *describe_gpus(PyObject *module, PyObject *arguments)
+{
+    PyObject *wrapped, *gpus;
+    int uses_gpudirect;
+    unsigned near_peer;
+    struct mesh_rdma_link *link;
+    if (!PyArg_ParseTuple(arguments, "OpIO!", &wrapped, &uses_gpudirect, &near_peer, &PyList_Type,
+                          &gpus) ||
+        !(link = (struct mesh_rdma_link *)api->link_of(wrapped)))
+        return NULL;
+    link->is_gpudirect_off = !uses_gpudirect;
+    link->rails_near_peer_gpus = near_peer;
+    link->gpu_count = (unsigned)MESH_MIN(PyList_Size(gpus), MESH_MAX_GPUS);
+    for (unsigned i = 0; i < link->gpu_count; i++) {
+        struct mesh_rdma_gpu *gpu = &link->gpus[i];
+        const char *bus_id;
+        if (!PyArg_ParseTuple(PyList_GetItem(gpus, i), "sO&", &bus_id, closeness_from,
+                              &gpu->closeness))
+            return NULL;
+        snprintf(gpu->bus_id, sizeof gpu->bus_id, "%s", bus_id);
+    }
+    Py_RETURN_NONE;
+}
+
+/* The next two let the choice of rails be tested without a NIC. */
+static PyObject *offer_rails(PyObject *module, PyObject *arguments)
+{
+    uint16_t usable, for_writes;
+    struct mesh_rdma_closeness owner;
+    if (!PyArg_ParseTuple(arguments, "HHO&", &usable, &for_writes, closeness_from, &owner))
+        return NULL;
+    return PyLong_FromUnsignedLong(mesh_rdma_offer_rails(usable, for_writes, &owner));
+}
+
+static PyObject *choose_rails(PyObject *module, PyObject *arguments)
+{
+    uint16_t usable, cross;
+    struct mesh_rdma_closeness source, destination;
+    if (!PyArg_ParseTuple(arguments, "HHO&O&", &usable, &cross, closeness_from, &source,
+                          closeness_from, &destination))
+        return NULL;
+    return PyLong_FromUnsignedLong(mesh_rdma_choose_rails(usable, cross, &source, &destination));
+}
+
 static PyObject *open_link(PyObject *module, PyObject *arguments)
 {
     PyObject *owner, *lanes;
@@ -149,6 +210,9 @@ PyMODINIT_FUNC PyInit__rdma(void)
     static PyMethodDef functions[] = {
         MESH_METHOD("list_devices", list_devices, METH_NOARGS),
         MESH_METHOD("pipe_message_bytes", pipe_message_bytes, METH_NOARGS),
+        MESH_METHOD("describe_gpus", describe_gpus, METH_VARARGS),
+        MESH_METHOD("offer_rails", offer_rails, METH_VARARGS),
+        MESH_METHOD("choose_rails", choose_rails, METH_VARARGS),
         MESH_METHOD("open_link", open_link, METH_VARARGS),
         {0},
     };

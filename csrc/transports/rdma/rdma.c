@@ -1,48 +1,28 @@
 #include "transports/rdma/rdma.h"
 
 #include <stdio.h>
+#include <string.h>
 
 #include "bytestream/client.h"
 #include "bytestream/server.h"
 #include "link/peer.h"
 #include "transports/rdma/bounce.h"
+#include "transports/rdma/gpu_route.h"
 #include "transports/rdma/lane.h"
 #include "transports/rdma/memory.h"
 #include "transports/rdma/pipe.h"
+#include "transports/rdma/queues.h"
 
 enum {
     EXPRESS_BYTES = 64 * MESH_KIB,
     /* Up to this size a transfer uses only the NICs on its memory's NUMA node. A larger one uses
      * all. */
     NEAR_BYTES = 16 * MESH_MIB,
-    QUEUE_STAGED_EXPRESS = MESH_QUEUE_CUSTOM,
-    QUEUE_STAGED_BULK,
-    FIRST_RAIL_QUEUE,
-    FIRST_NUMA_QUEUE = FIRST_RAIL_QUEUE + MESH_RDMA_MAX_RAILS,
-    NUMA_QUEUES = MESH_QUEUE_COUNT - FIRST_NUMA_QUEUE,
     STAGED_SLICE_PIECES = 512,
     STAGED_SLICES_IN_FLIGHT = 64,
 };
 
 _Static_assert((int)MESH_RDMA_BOUNCE_BYTES <= EXPRESS_BYTES, "only the express lane can bounce");
-
-static uint32_t bit_of_node(int node)
-{
-    return node >= 0 && node < NUMA_QUEUES ? 1u << node : 0;
-}
-
-static enum mesh_rdma_access_path access_path_of(const struct mesh_rdma_link *link,
-                                                 const struct mesh_plan *plan)
-{
-    enum mesh_rdma_access_path access_path = MESH_RDMA_HOST;
-    for (const struct mesh_pair *pair = plan->pairs; pair < plan->pairs + plan->pair_count;
-         pair++) {
-        access_path = MESH_MAX(access_path, mesh_rdma_access_path_of(link, pair->local));
-        access_path =
-            MESH_MAX(access_path, ((struct mesh_rdma_rkey *)pair->remote->rkey)->access_path);
-    }
-    return access_path;
-}
 
 static bool has_staged_remote(const struct mesh_plan *plan)
 {
@@ -62,7 +42,7 @@ static struct mesh_region *staged_local(struct mesh_rdma_link *link, const struc
     for (size_t i = 0; i < (bounces ? 1 : plan->pair_count); i++) {
         struct mesh_region *region =
             bounces ? atomic_load(&link->bounce)->region : plan->pairs[i].local;
-        if (mesh_rdma_access_path_of(link, region) == MESH_RDMA_STAGED)
+        if (mesh_rdma_refusing_rails(link, region))
             return region;
     }
     return NULL;
@@ -74,49 +54,57 @@ static bool is_staged(struct mesh_rdma_link *link, const struct mesh_plan *plan)
         return true;
     struct mesh_region *region = staged_local(link, plan);
     if (region)
-        mesh_rdma_note_staging(link, region);
+        mesh_rdma_note_refusal(link, region, true);
     return region;
 }
 
-static const char *gpu_path(struct mesh_link *link, const struct mesh_plan *plan, int queue)
+static const char *gpu_path(struct mesh_link *base, const struct mesh_plan *plan, int queue)
 {
-    if (queue == QUEUE_STAGED_EXPRESS || queue == QUEUE_STAGED_BULK)
+    struct mesh_rdma_link *link = (struct mesh_rdma_link *)base;
+    if (queue == MESH_RDMA_QUEUE_STAGED_EXPRESS || queue == MESH_RDMA_QUEUE_STAGED_BULK)
         return NULL;
-    return access_path_of((struct mesh_rdma_link *)link, plan) == MESH_RDMA_DMA_BUF ? "dma-buf"
-                                                                                    : "peer-memory";
+    uint32_t rails = mesh_rdma_gpu_rails(link, plan);
+    for (const struct mesh_pair *pair = plan->pairs; pair < plan->pairs + plan->pair_count;
+         pair++) {
+        const struct mesh_rdma_rkey *rkey = (struct mesh_rdma_rkey *)pair->remote->rkey;
+        if ((pair->remote->access && rkey->access_path == MESH_RDMA_PEER_MEMORY) ||
+            (pair->local->gpu &&
+             mesh_rdma_access_path_of(link, pair->local, rails) == MESH_RDMA_PEER_MEMORY))
+            return "peer-memory";
+    }
+    return "dma-buf";
 }
 
-/* Traffic between a GPU and a distant NIC crosses the CPU's root complex, at a fraction of the
- * speed. So where one rail is the nearest, that alone is used. */
-static int queue_near_gpu(const struct mesh_rdma_link *link, struct mesh_region *region)
+static uint32_t rails_of_host_memory(const struct mesh_rdma_link *link,
+                                     const struct mesh_plan *plan)
 {
-    int queue = MESH_QUEUE_BULK;
-    unsigned best = 0;
-    for (unsigned rail = 0; rail < link->rail_count; rail++) {
-        unsigned closeness = mesh_rdma_memh_of(region, link->rails[rail].device)->closeness;
-        if (closeness >= best)
-            queue = closeness > best ? FIRST_RAIL_QUEUE + (int)rail : MESH_QUEUE_BULK;
-        best = MESH_MAX(best, closeness);
-    }
-    return queue;
+    uint32_t all = mesh_rdma_all_rails(link) & ~link->cross_rails, near = 0;
+    int node = mesh_rdma_memh_of(plan->pieces->pair->local, link->rails->device)->numa_node;
+    MESH_RDMA_EACH_RAIL (rail, all)
+        near |= (uint32_t)(node >= 0 && link->rails[rail].numa_node == node) << rail;
+    return near && plan->bytes <= NEAR_BYTES ? near : all;
 }
 
 static int route(struct mesh_link *base, const struct mesh_plan *plan)
 {
     struct mesh_rdma_link *link = (struct mesh_rdma_link *)base;
-    if (link->can_stage && is_staged(link, plan))
-        return plan->bytes <= EXPRESS_BYTES ? QUEUE_STAGED_EXPRESS : QUEUE_STAGED_BULK;
-    if (plan->bytes <= EXPRESS_BYTES)
-        return MESH_QUEUE_EXPRESS;
-    if (plan->pieces->pair->local->gpu)
-        return queue_near_gpu(link, plan->pieces->pair->local);
-    int node = mesh_rdma_memh_of(plan->pieces->pair->local, link->rails->device)->numa_node;
-    bool has_near_rail = link->numa_nodes & bit_of_node(node);
-    return has_near_rail && plan->bytes <= NEAR_BYTES ? FIRST_NUMA_QUEUE + node : MESH_QUEUE_BULK;
+    bool is_express = plan->bytes <= EXPRESS_BYTES;
+    if (plan->involves_gpu) {
+        uint32_t rails = mesh_rdma_gpu_rails(link, plan);
+        if (rails)
+            return is_express && rails & 1 ? MESH_QUEUE_EXPRESS : mesh_rdma_queue_of(link, rails);
+        mesh_rdma_gpu_note_staging(link, plan);
+    } else if (!link->can_stage || !is_staged(link, plan)) {
+        return is_express ? MESH_QUEUE_EXPRESS
+                          : mesh_rdma_queue_of(link, rails_of_host_memory(link, plan));
+    }
+    return is_express ? MESH_RDMA_QUEUE_STAGED_EXPRESS : MESH_RDMA_QUEUE_STAGED_BULK;
 }
 
 static bool prepare(struct mesh_link *base, const struct mesh_plan *plan, struct mesh_error *error)
 {
+    if (plan->involves_gpu)
+        return mesh_rdma_gpu_prepare((struct mesh_rdma_link *)base, plan, error);
     if (mesh_rdma_uses_bounce(plan))
         return mesh_rdma_bounce_open((struct mesh_rdma_link *)base, error);
     for (size_t i = 0; i < plan->pair_count; i++)
@@ -139,12 +127,16 @@ static bool is_prepared(struct mesh_rdma_link *link, const struct mesh_plan *pla
 static bool needs_staging(struct mesh_link *base, const struct mesh_plan *plan)
 {
     struct mesh_rdma_link *link = (struct mesh_rdma_link *)base;
+    if (plan->involves_gpu)
+        return !link->can_stage && !mesh_rdma_gpu_rails(link, plan);
     return !link->can_stage && is_prepared(link, plan) && is_staged(link, plan);
 }
 
 static bool is_ready(struct mesh_link *base, const struct mesh_plan *plan)
 {
     struct mesh_rdma_link *link = (struct mesh_rdma_link *)base;
+    if (plan->involves_gpu)
+        return mesh_rdma_gpu_is_prepared(link, plan) && !needs_staging(base, plan);
     if (has_staged_remote(plan)) /* Then the local memory need not be pinned. */
         return link->can_stage;
     return is_prepared(link, plan) && (link->can_stage || !staged_local(link, plan));
@@ -179,8 +171,14 @@ bool mesh_rdma_link_add(struct mesh_link *base, struct mesh_rdma_queue_pair *pai
 {
     struct mesh_rdma_link *link = (struct mesh_rdma_link *)base;
     unsigned index = 0;
-    while (index < link->rail_count && link->rails[index].device != pair->device)
-        index++;
+    bool shares_a_nic = false;
+    for (; index < link->rail_count; index++) {
+        bool is_here = link->rails[index].device == pair->device;
+        bool is_there = !strcmp(link->rails[index].remote_name, remote_name);
+        if (is_here && is_there)
+            break;
+        shares_a_nic |= is_here || is_there;
+    }
     if (index == MESH_RDMA_MAX_RAILS || base->lane_count == MESH_MAX_LANES) {
         mesh_rdma_queue_pair_close(pair);
         return mesh_fail(error, MESH_TRANSPORT_UNAVAILABLE,
@@ -193,12 +191,16 @@ bool mesh_rdma_link_add(struct mesh_link *base, struct mesh_rdma_queue_pair *pai
         rail->remote_chunk_bytes = pair->there.chunk_bytes;
         snprintf(rail->label, sizeof rail->label, "%s to %s", mesh_rdma_device_name(pair->device),
                  remote_name);
-        link->numa_nodes |= bit_of_node(numa_node);
+        snprintf(rail->remote_name, sizeof rail->remote_name, "%s", remote_name);
+        rail->numa_node = numa_node;
+        link->cross_rails |= (uint32_t)shares_a_nic << index;
     }
     struct mesh_lane *lane = mesh_rdma_lane(pair, index);
-    lane->queues = 1u << MESH_QUEUE_BULK | bit_of_node(numa_node) << FIRST_NUMA_QUEUE |
-                   1u << (FIRST_RAIL_QUEUE + index) |
+    bool is_cross = link->cross_rails >> index & 1;
+    lane->queues = 1u << (MESH_RDMA_FIRST_RAIL_QUEUE + index) |
+                   (is_cross ? 0 : 1u << MESH_RDMA_QUEUE_ALL) |
                    (base->lane_count ? 0 : 1u << MESH_QUEUE_EXPRESS);
+    lane->is_striped = is_cross; /* It may come to share a queue with another cross rail. */
     lane->thread_index = index;
     mesh_link_add_lane(base, lane);
     return true;
@@ -215,7 +217,7 @@ bool mesh_rdma_link_add_pipe(struct mesh_link *link, struct mesh_rdma_queue_pair
     if (!lane)
         return false;
     if (is_client) {
-        lane->queues = 1u << QUEUE_STAGED_EXPRESS | 1u << QUEUE_STAGED_BULK;
+        lane->queues = 1u << MESH_RDMA_QUEUE_STAGED_EXPRESS | 1u << MESH_RDMA_QUEUE_STAGED_BULK;
         lane->by_caller = true;
         lane->depth = STAGED_SLICES_IN_FLIGHT;
         lane->slice_bytes = MESH_MIB;

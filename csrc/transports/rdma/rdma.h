@@ -9,7 +9,7 @@
 
 struct mesh_link *mesh_rdma_link_new(struct mesh_peer *peer);
 
-/* Takes over a probed queue pair, and starts a rail if its device is new to the link. Both ends
+/* Takes over a probed queue pair, and starts a rail if its two NICs are not yet one. Both ends
  * must add theirs in the same order. `numa_node` is the device's, or -1. */
 bool mesh_rdma_link_add(struct mesh_link *link, struct mesh_rdma_queue_pair *pair, int numa_node,
                         const char *remote_name, struct mesh_error *error);

@@ -54,8 +54,9 @@ static struct mesh_rkey *unpack_rkey(struct mesh_link *base, const struct mesh_r
         return NULL;
     }
     memcpy(&packed, bytes, sizeof packed);
-    struct mesh_shm_rkey rkey = {{release_rkey}, packed.address,   NULL,
-                                 remote->length, remote->elements, {.packed = packed.device}};
+    struct mesh_shm_rkey rkey = {
+        {.release = release_rkey}, packed.address,           NULL, remote->length,
+        remote->elements,          {.packed = packed.device}};
     if (packed.arena_offset >= 0 && remote->length) {
         rkey.mapping =
             mesh_shared_map(((struct mesh_shm_link *)base)->arena, (uint64_t)packed.arena_offset,

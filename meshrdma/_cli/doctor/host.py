@@ -9,11 +9,13 @@ from typing import Literal, Self
 
 import meshrdma
 from ctrlplane._schema.models import Port
+from meshrdma._base import settings
 from meshrdma._cli import children
 from meshrdma._cli.control_plane import private_control_plane
 from meshrdma._cli.errors import CommandFailed
 from meshrdma._cli.units import size_text
 from meshrdma._cuda import devices as cuda_devices
+from meshrdma._transports.rdma import affinity
 from meshrdma._transports.rdma import devices as rdma_devices
 from meshrdma._wireup import encryption
 
@@ -147,13 +149,19 @@ def gpu_checks() -> Iterator[Check]:
 
 def _gpu_direct(name: str, info: cuda_devices.GpuInfo) -> Check:
     ways = ["dma-buf"] * info.has_dma_buf + ["peer-memory"] * _PEER_MEMORY.exists()
+    if not settings.uses_gpudirect():
+        return Check(name, "lacking", "MESHRDMA_GPUDIRECT is 0, so rdma stages", "unset it")
     if not info.can_order_writes:
         detail = "the driver cannot make a NIC's writes visible, so rdma stages"
         return Check(name, "lacking", detail, "use a data-centre GPU, and CUDA 11.3 or later")
     if not ways:
         remedy = "use NVIDIA's open kernel modules on Linux 5.12+, or `modprobe nvidia_peermem`"
         return Check(name, "lacking", "neither dma-buf nor peer memory, so rdma stages", remedy)
-    return Check(name, "ok", f"{' and '.join(ways)}, where the NIC takes it")
+    nics = tuple(rdma_devices.kernel_devices())
+    layout = affinity.read_layout(affinity.SYSFS, nics)
+    groups = affinity.nearest_nics(layout, [info.bus_id.lower()], nics)
+    nearest = "".join(f"; nearest on PCIe: {', '.join(group)}" for group in groups)
+    return Check(name, "ok", f"{' and '.join(ways)}, where the NIC takes it{nearest}")
 
 
 def _shm() -> Iterator[Check]:

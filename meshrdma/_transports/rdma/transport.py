@@ -13,8 +13,9 @@ from meshrdma._base import file_limit
 from meshrdma._base.shortage import naming_shortages
 from meshrdma._errors import TransportUnavailable
 from meshrdma._transports.base import Transport, TransportContext
-from meshrdma._transports.rdma import devices, tuning
+from meshrdma._transports.rdma import affinity, devices, tuning
 from meshrdma._transports.rdma import rails as rdma_rails
+from meshrdma._transports.rdma.gpus import Gpus
 from meshrdma._transports.rdma.rails import End, Rail
 from meshrdma._wireup.negotiation import BuiltLink, Setup
 
@@ -24,12 +25,14 @@ if TYPE_CHECKING:
 _log = logging.getLogger("meshrdma")
 
 _PROBE_TIMEOUT = 1.5
+_CROSS_PROBE_TIMEOUT = 0.3  # On a rail-only fabric every link waits this long for nothing.
 _MAX_ROUNDS = 4  # A round of probes that includes a dead pair of NICs takes seconds.
 _ONE_RAIL = "it uses one pair of NICs, as one end is short of open files (`ulimit -n`)"
 
 
 class _Params(Struct):
     nics: list[rdma_rails.Nic]
+    nearest_nics: list[list[str]]  # for each GPU that the process uses
 
 
 class RdmaTransport(Transport):
@@ -51,6 +54,7 @@ class RdmaTransport(Transport):
                 event_loop.post(
                     event_loop.loop.add_reader, device.handle.fileno(), self._on_events, name
                 )
+        self._gpus = Gpus(context, list(self._devices), self._usable_names)
 
     def why_not(self) -> str | None:
         if not self._devices:
@@ -65,7 +69,7 @@ class RdmaTransport(Transport):
     def params(self) -> _Params:
         usable = {name: device.usable_ports() for name, device in self._devices.items()}
         nics = [rdma_rails.Nic(name, ports) for name, ports in usable.items() if ports]
-        return _Params(nics)
+        return _Params(nics, self._gpus.nearest_nics())
 
     async def establish(self, setup: Setup) -> BuiltLink:
         probes: list[_RailProbe] = []
@@ -102,6 +106,18 @@ class RdmaTransport(Transport):
         failures = "; ".join(f"{t.here.name} to {t.there.name}: {t.failure}" for t in failed)
         if not proven:
             raise setup.decline(f"no pair of NICs works ({failures})")
+        taken = [probe.rail for probe in proven]
+        is_degraded = bool(rdma_rails.next_round([t.rail for t in failed], taken, most_rails))
+        mine, theirs = (params.nearest_nics for params in setup.params("rdma", _Params))
+        ends = (mine, theirs) if setup.handshake.is_dialler else (theirs, mine)
+        if crossing := [
+            _RailProbe(rail, setup.handshake.is_dialler, _CROSS_PROBE_TIMEOUT)
+            for rail in affinity.cross_rails(untried, taken, *ends, most_rails)
+        ]:
+            probes += crossing
+            await self._probe_rails(setup, crossing)
+            proven += [probe for probe in crossing if not probe.failure]
+        apart = [f"{t.here.name} to {t.there.name}" for t in crossing if t.failure]
         # Neighbouring lanes lie on different rails, so that even a short transfer uses several.
         lanes = [
             (probe.pairs[i], self._numa_node(probe.here), probe.there.name)
@@ -109,17 +125,19 @@ class RdmaTransport(Transport):
             for probe in proven
         ]
         names = [(probe.here.name, probe.there.name) for probe in proven]
-        taken = [probe.rail for probe in proven]
-        is_degraded = bool(rdma_rails.next_round([t.rail for t in failed], taken, most_rails))
         pipes = proven[0].pairs[setup.width :]
         message_bytes = await _agree_on_message_bytes(setup) if pipes else 0
         link = verbs.open_link(
             setup.peer, lanes, message_bytes, *pipes[:: 1 if setup.handshake.is_dialler else -1]
         )
+        self._gpus.describe_to(link, names, theirs)
         note = failures or (_ONE_RAIL if is_short else None)
+        if apart and not note:
+            note = f"GPU memory takes a distant NIC, as there is no path from {' or '.join(apart)}"
         return BuiltLink(link, names, setup.width, note, is_degraded, uses_ib_port=True)
 
     def close(self) -> None:
+        self._gpus.close()
         for device in self._devices.values():
             if device.handle is not None:
                 device.handle.close()
@@ -142,6 +160,9 @@ class RdmaTransport(Transport):
         await step(lambda probe: probe.pairs.extend(self._open(probe.here) for _ in range(count)))
         await step(_RailProbe.connect)
         await step(_RailProbe.test)
+
+    def _usable_names(self) -> list[str]:
+        return [name for name, device in self._devices.items() if device.usable_ports()]
 
     def _open(self, end: End) -> "QueuePair":
         handle = self._devices[end.name].handle
@@ -176,7 +197,8 @@ class RdmaTransport(Transport):
 class _RailProbe:
     """One rail that is being tested, and its queue pairs. Dropping those destroys them."""
 
-    def __init__(self, rail: Rail, is_dialler: bool) -> None:
+    def __init__(self, rail: Rail, is_dialler: bool, timeout: float = _PROBE_TIMEOUT) -> None:
+        self._timeout = timeout
         self.rail = rail
         self.here, self.there = rail if is_dialler else rail[::-1]
         self.pairs: list[QueuePair] = []
@@ -206,7 +228,7 @@ class _RailProbe:
 
     def test(self) -> None:
         for pair in self.pairs:
-            pair.probe(_PROBE_TIMEOUT)
+            pair.probe(self._timeout)
 
 
 def _queue_pairs_per_rail(setup: Setup) -> int:

@@ -3,11 +3,17 @@
 import numpy as np
 import pytest
 
-from tests.cuda import driver
+from meshrdma._cuda import devices as cuda_devices
+from meshrdma._transports.rdma import affinity
+from meshrdma._transports.rdma import transport as rdma_transport
+from tests.cuda import driver, layouts
 from tests.cuda.suite.support import Ends, numbers
-from tests.support.waiting import DEADLINE
+from tests.rdma.guest.network import FAR_ENDS, FIRST, NEAR_ENDS, SECOND, bytes_carried
+from tests.support.waiting import DEADLINE, IN_LAB, eventually
 
 pytestmark = pytest.mark.parametrize("transport", ["rdma"])
+
+in_the_lab = pytest.mark.skipif(not IN_LAB, reason="it needs the lab's two cables")
 
 FLUSHING, ORDERING, NEITHER = range(3)  # the stand-in's devices
 
@@ -25,8 +31,7 @@ FLUSHING, ORDERING, NEITHER = range(3)  # the stand-in's devices
 def test_the_best_path_is_taken_with_the_driver_calls_that_it_needs(mesh, settings, device, path):
     ends = Ends(mesh, **dict.fromkeys(settings.split(), True))
     flushes, sync_memops_calls = driver.count("flushes"), driver.count("sync_memops_calls")
-    for count in (100_000, 3):  # the second would fit an inline write
-        assert ends.round_trip(count, here=device, there=device) == {path}
+    assert ends.round_trip(here=device, there=device) == {path}
     assert (driver.count("sync_memops_calls") > sync_memops_calls) == (path != "staged")
     assert (driver.count("flushes") > flushes) == (device == FLUSHING)
     assert ends.round_trip(here=None, there=device) == {path}
@@ -49,3 +54,103 @@ def test_one_write_may_reach_several_devices_and_the_host(mesh):
     transfer.wait(DEADLINE)
     assert transfer.path == "dma-buf"
     assert np.array_equal([ends.contents(name) for name in sources], list(sources.values()))
+
+
+def use_both_cables(mesh, monkeypatch, sysfs, **settings):
+    """Return two ends with two NICs each, where GPU n is beside the NICs of cable n."""
+    monkeypatch.setattr(affinity, "SYSFS", layouts.write(layouts.LAB, sysfs))
+    monkeypatch.setattr(cuda_devices, "_used", set())
+    driver.configure(has_dma_buf=True, **settings)
+    return mesh.agent(device=NEAR_ENDS), mesh.agent(device=FAR_ENDS)
+
+
+def cables_used(transfer):
+    before = {cable: bytes_carried(cable) for cable in (FIRST, SECOND)}
+    (started := transfer()).wait(DEADLINE)
+    assert started.path == "dma-buf"
+    return [it for it in before if bytes_carried(it) - before[it] > started.nbytes / 4]
+
+
+@in_the_lab
+def test_each_gpu_is_exported_once_to_the_nic_beside_it(mesh, monkeypatch, tmp_path):
+    reader, owner = use_both_cables(mesh, monkeypatch, tmp_path)
+    contents = numbers(300_000, 1)
+    owner.register_tensor("kv", driver.Array(contents, 1), "r")
+    before = driver.count("exports"), driver.count("attachments")
+    remote, out = reader.remote(owner.alias, "kv"), np.zeros_like(contents)
+    assert cables_used(lambda: remote.read(out)) == [SECOND]
+    assert np.array_equal(out, contents)
+    assert np.array_equal(remote[:3].read().wait(DEADLINE), contents[:3])
+    assert (driver.count("exports"), driver.count("attachments")) == (before[0] + 1, before[1] + 1)
+
+    # No cable joins the two GPUs' NICs, so the source's is used.
+    owner.register_tensor("rw", target := driver.Array(contents * 0, 1))
+    assert cables_used(lambda: remote.read(driver.Array(contents * 0, 0))) == [SECOND]
+    reader.remote(owner.alias, "rw").write(driver.Array(contents, 0)).wait(DEADLINE)
+    assert np.array_equal(driver.download(target), contents)
+
+
+@in_the_lab
+def test_a_link_gains_a_rail_between_the_nics_of_two_gpus(mesh, monkeypatch, tmp_path):
+    # Like NICs pair up and loop back, so only a cross rail uses the cable between them.
+    layout = {name: layouts.LAB[name] for name in ("gpu0", "rxe0", "gpu1")}
+    layout["rxe1"] = layouts.LAB["rxe2"]
+    monkeypatch.setattr(affinity, "SYSFS", layouts.write(layout, tmp_path))
+    monkeypatch.setattr(cuda_devices, "_used", set())
+    monkeypatch.setattr(rdma_transport, "_CROSS_PROBE_TIMEOUT", DEADLINE)
+    driver.configure(has_dma_buf=True)
+    reader, owner = mesh.agent(device=FIRST), mesh.agent(device=FIRST)
+    connection = reader.connect_to(owner.alias).wait(DEADLINE)
+    assert connection.rails == [("rxe0", "rxe0"), ("rxe1", "rxe1")]
+
+    owner.register_tensor("kv", driver.Array(contents := numbers(300_000, 1), 1))
+    reader.register_tensor("out", out := driver.Array(contents * 0, 0))
+    eventually(lambda: FIRST in connection.rails, "the cross rail")
+    remote = reader.remote(owner.alias, "kv")
+    assert cables_used(lambda: remote.read(out)) == [FIRST]
+    assert np.array_equal(driver.download(out), contents)
+    owner.register_tensor("host", contents)
+    assert np.array_equal(reader.remote(owner.alias, "host").read().wait(DEADLINE), contents)
+
+
+@in_the_lab
+def test_nics_that_tie_share_one_export(mesh):
+    driver.configure(has_dma_buf=True)
+    reader, owner = mesh.agent(device=NEAR_ENDS), mesh.agent(device=FAR_ENDS)
+    owner.register_tensor("kv", driver.Array(contents := numbers(1000, 1)))
+    before = driver.count("exports"), driver.count("attachments")
+    assert np.array_equal(reader.remote(owner.alias, "kv").read().wait(DEADLINE), contents)
+    assert (driver.count("exports"), driver.count("attachments")) == (before[0] + 1, before[1] + 2)
+
+
+@in_the_lab
+def test_a_nic_that_refuses_gives_way_to_another_and_is_named(mesh, monkeypatch, tmp_path):
+    reader, owner = use_both_cables(mesh, monkeypatch, tmp_path, refused_nics=1 << 3)
+    owner.register_tensor("kv", driver.Array(contents := numbers(300_000, 1), 1))
+    remote, out = reader.remote(owner.alias, "kv"), np.zeros_like(contents)
+    assert cables_used(lambda: remote.read(out)) == [FIRST]
+    assert np.array_equal(out, contents)
+    assert "rxe3 takes the GPU memory of 'kv' neither" in reader.query_connection(owner.alias).note
+
+
+def test_gpudirect_can_be_switched_off(mesh, monkeypatch):
+    monkeypatch.setenv("MESHRDMA_GPUDIRECT", "0")
+    driver.configure(has_dma_buf=True, has_peer_memory=True)
+    reader, owner, exports = mesh.agent(), mesh.agent(), driver.count("exports")
+    owner.register_tensor("kv", driver.Array(contents := numbers(20_000, 1)))
+    transfer = reader.remote(owner.alias, "kv").read(driver.Array(contents * 0))
+    assert np.array_equal(driver.download(transfer.wait(DEADLINE)), contents)
+    assert (transfer.path, driver.count("exports")) == ("staged", exports)
+    assert "MESHRDMA_GPUDIRECT is 0" in reader.query_connection(owner.alias).note
+
+
+def test_a_small_tensor_is_exported_only_if_it_is_registered(mesh):
+    ends, exports = Ends(mesh, has_dma_buf=True), driver.count("exports")
+    assert ends.round_trip(3) == {"staged"}
+    assert driver.count("exports") == exports
+    assert ends.agent.query_connection(ends.peer).note is None
+    ends.agent.register_tensor("small", small := driver.Array(numbers(3, 3)))
+    transfer = ends.agent.remote(ends.peer, "there").write(small)  # It would fit an inline write.
+    transfer.wait(DEADLINE)
+    assert transfer.path == "dma-buf"
+    assert np.array_equal(ends.contents(), numbers(3, 3))

@@ -8,7 +8,9 @@ import pytest
 from meshrdma import RegistrationError
 from meshrdma._cli.doctor.host import gpu_checks
 from meshrdma._memory import dlpack
-from tests.cuda import driver
+from meshrdma._transports.rdma import affinity
+from meshrdma._transports.rdma import devices as rdma_devices
+from tests.cuda import driver, layouts
 from tests.cuda.suite.support import numbers
 from tests.support.waiting import DEADLINE
 
@@ -98,3 +100,15 @@ def test_dlslimes_allocation_is_registered_until_it_is_closed(ends):
         assert regions["fabric"]["memory"] == regions["again"]["memory"] == "cuda:0"
         ends.agent.unregister_memory_region("again")
     assert "fabric" not in ends.agent.list_mem_keys()
+
+
+def test_doctor_names_the_nearest_nics_and_the_switch(transport, monkeypatch, tmp_path):
+    def gpudirect():
+        return next(it for it in gpu_checks() if it.name == "cuda:1 GPUDirect").detail
+
+    if driver.KIND == "stand-in":
+        monkeypatch.setattr(affinity, "SYSFS", layouts.write(layouts.LAB, tmp_path))
+        monkeypatch.setattr(rdma_devices, "kernel_devices", lambda: ["rxe0", "rxe2"])
+        assert gpudirect().endswith("nearest on PCIe: rxe2")
+    monkeypatch.setenv("MESHRDMA_GPUDIRECT", "0")
+    assert all("is 0" in it.detail for it in gpu_checks() if "GPUDirect" in it.name)
