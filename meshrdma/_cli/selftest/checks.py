@@ -100,7 +100,9 @@ def strided(ends: Ends) -> None:
 
 def unregistered(ends: Ends) -> None:
     ends.allocate(is_registered=False)
-    _both_ways(ends, _SMALL[-1], _WHOLE)
+    _both_ways(ends, _SMALL[-1])
+    ends.paths.clear()  # So little is staged by choice, which says nothing of GPUDirect.
+    _both_ways(ends, _WHOLE)
 
 
 def messages(ends: Ends) -> None:
