@@ -436,7 +436,7 @@ class PeerAgent(AgentBase):
             peer_device: The peer's RDMA device. Naming one asks for the rdma transport.
             ib_port: The port of the device. 1 means the first active port.
             qp_num: The number of queue pairs on each pair of NICs, or the least number of tcp
-                sockets for large transfers in each direction.
+                sockets for large transfers in each direction. 1 means as many as the NICs need.
             transport: "local", "rdma" or "tcp". By default the best one that works is used.
 
         Example:

@@ -1,7 +1,7 @@
 """Closes a link whose NIC has failed, and replaces a link when a better path becomes available.
 
 A trial is a separate handshake and set-up beside the running link, which it does not disturb. The
-link is drained and replaced only if the trial finds a better transport or more rails.
+link is drained and replaced only if the trial finds a better transport, more rails or a higher MTU.
 """
 
 import asyncio
@@ -19,7 +19,7 @@ from meshrdma._links.link import Link
 from meshrdma._wireup import auth
 from meshrdma._wireup.auth import Handshake
 from meshrdma._wireup.contacts import Record
-from meshrdma._wireup.negotiation import Setup
+from meshrdma._wireup.negotiation import BuiltLink, Setup
 from meshrdma._wireup.protocol import LinkRequest
 
 _log = logging.getLogger("meshrdma")
@@ -79,19 +79,23 @@ async def _dial_trial(context: Context, link: Link, record: Record) -> bool:
             handshake = await auth.authenticate_as_dialler(
                 channel, context.identity, record, request
             )
-            transport, rails = await _run_trial(context, handshake, request)
+            transport, lanes = await _run_trial(context, handshake, request)
     except (MeshError, OSError) as error:
         _log.debug("a trial with %r failed: %s", record.alias, error)
         return False
-    return transport != link.choice.transport or rails > len(link.choice.lanes.rails)
+    return transport != link.choice.transport or _merit(lanes) > _merit(link.choice.lanes)
+
+
+def _merit(lanes: BuiltLink) -> tuple[int, int]:
+    return len(lanes.rails), -lanes.mtu_lost
 
 
 async def _run_trial(
     context: Context, handshake: Handshake, request: LinkRequest
-) -> tuple[str, int]:
-    """Build lanes and close them again. Returns the transport and the number of rails."""
+) -> tuple[str, BuiltLink]:
+    """Build lanes and close them again. Returns the transport and the closed lanes."""
     scratch_peer = context.engine.new_peer(handshake.alias)  # The lanes are never started.
     setup = Setup(handshake, request, scratch_peer, context.event_loop, context.listener)
     choice = await context.transports.negotiate(setup)
     choice.lanes.core.close("it was only a trial", "")
-    return choice.transport, len(choice.lanes.rails)
+    return choice.transport, choice.lanes

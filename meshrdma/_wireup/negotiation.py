@@ -30,10 +30,11 @@ class BuiltLink:
     rails: list[tuple[str, str]]  # for each rail, this end's NIC and the peer's
     width: int  # how many lanes share a large transfer, on each rail
     note: str | None = None  # anything that makes the link slower than it could be
-    is_degraded: bool = False  # A probe failed, and a later one might add a rail.
+    is_degraded: bool = False  # A probe failed, and a later one might add a rail or raise an MTU.
     is_same_host: bool = False  # It uses no network, so `qp_num` and NIC changes do not affect it.
     is_encrypted: bool = False  # The lanes use TLS.
     uses_ib_port: bool = False  # It depends on the `ib_port` of the connection specs.
+    mtu_lost: int = 0  # how many bytes its rails' MTUs lie below those of their ports, in all
 
 
 class _Declined(TransportUnavailable):

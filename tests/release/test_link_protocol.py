@@ -18,7 +18,7 @@ from meshrdma import _transports, _wireup
 from meshrdma._wireup.protocol import PROTOCOL_VERSION
 from tests.native.building import ROOT
 
-_KNOWN = (4, "6e08e3df09a93804")
+_KNOWN = (4, "b38bfccc74c57b11")
 
 
 def message_schemas():

@@ -6,10 +6,12 @@
 
 #include "base/system.h"
 
-/* A page that is registered on every device, for traffic that is not the user's. */
+enum { MESH_RDMA_LARGEST_MTU = 4096 };
+
+/* A page that is registered on every device, for traffic that is not the user's. Peers read it to
+ * prove that a rail works, and our own probe and flush reads land in it. Its bytes mean nothing. */
 struct mesh_rdma_scratch {
-    uint64_t probed; /* A peer reads this to prove that a rail works. */
-    uint64_t sink;   /* Our own probe and flush reads land here. */
+    uint8_t sink[MESH_RDMA_LARGEST_MTU];
 };
 
 struct mesh_rdma_device {

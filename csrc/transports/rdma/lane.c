@@ -13,6 +13,7 @@ enum {
     WINDOW = 2 * MESH_MIB, /* enough for 400 Gb/s with 40 microseconds of delay */
     SLICES_IN_FLIGHT = 256,
     MAX_CHAIN = 128,
+    LEAST_SHARE = 16, /* the reads that a ConnectX keeps in flight on one queue pair */
     /* A piece may cross a chunk boundary on each side, and be followed by a flush. */
     REQUESTS_PER_PIECE = 4,
     POLL_BATCH = 16,
@@ -97,7 +98,7 @@ static void append_flush(struct rdma_lane *self)
 {
     const struct mesh_rdma_device *device = self->pair->device;
     const struct ibv_send_wr *last = &self->chain[self->chained - 1];
-    struct ibv_sge sink = {(uintptr_t)&device->scratch->sink, 1, device->scratch_mr->lkey};
+    struct ibv_sge sink = {(uintptr_t)device->scratch->sink, 1, device->scratch_mr->lkey};
     append(self, IBV_WR_RDMA_READ, sink, last->wr.rdma.remote_addr + last->sg_list->length - 1,
            last->wr.rdma.rkey);
 }
@@ -165,6 +166,17 @@ static bool post_slice(struct rdma_lane *self, struct mesh_slice *slice)
     return !code || fail(self, "ibv_post_send failed", strerror(code));
 }
 
+/* A queue pair keeps only a few reads in flight, so the lanes share a bulk transfer of many pieces
+ * however few bytes it has. An idle lane takes a small share and a busy one takes more, which keeps
+ * the chains of a long transfer long. Returns 0 if the next transfer is not to be shared. */
+static uint32_t share_of(const struct mesh_lane *lane)
+{
+    unsigned waiting = atomic_load_explicit(&lane->link->peer->waiting, memory_order_relaxed);
+    if (!lane->is_striped || waiting & lane->queues & 1u << MESH_QUEUE_EXPRESS)
+        return 0;
+    return LEAST_SHARE * (lane->in_flight + 1);
+}
+
 static bool post_slices(struct rdma_lane *self)
 {
     bool posted = false;
@@ -172,10 +184,14 @@ static bool post_slices(struct rdma_lane *self)
     while (self->free_slots > MESH_MAX(self->pair->send_slots / 4, REQUESTS_PER_PIECE) &&
            self->bounces_begun - self->bounces_ended < MESH_RDMA_BOUNCE_SLOTS) {
         uint32_t pieces = MESH_MIN((self->free_slots - 1) / REQUESTS_PER_PIECE, MAX_CHAIN);
+        uint32_t share = share_of(&self->lane);
+        pieces = share ? MESH_MIN(pieces, share) : pieces;
         struct mesh_slice *slice = mesh_lane_take(&self->lane, pieces);
         if (!slice || !post_slice(self, slice))
             break;
         posted = true;
+        if (share && slice->pieces == pieces)
+            break; /* The next lane takes its share before this one takes more. */
     }
     return posted;
 }
@@ -193,7 +209,7 @@ static bool begin_fence(struct rdma_lane *self)
         return true;
     }
     self->free_slots--;
-    int code = mesh_rdma_queue_pair_post_probe(self->pair, FENCE_ID);
+    int code = mesh_rdma_queue_pair_post_probe(self->pair, 1, FENCE_ID);
     return !code || fail(self, "ibv_post_send failed", strerror(code));
 }
 

@@ -18,7 +18,7 @@ enum {
     RNR_TIMER = 12, /* 0.64 ms */
     HOP_LIMIT = 255,
     MODIFY_ATTEMPTS = 2,
-    PROBE_REPEATS = 3,
+    PROBE_REPEATS = 3, /* With a read for each of the five MTUs, these fit MIN_SEND_SLOTS. */
 };
 
 static int modify(struct ibv_qp *qp, struct ibv_qp_attr *attributes, int mask)
@@ -82,7 +82,7 @@ static bool describe(struct mesh_rdma_queue_pair *pair, struct mesh_error *error
     if (getentropy(&random, sizeof random))
         return mesh_rdma_fail(error, device, "getentropy", errno);
     pair->here = (struct mesh_rdma_endpoint){
-        .probe_address = (uintptr_t)&device->scratch->probed,
+        .probe_address = (uintptr_t)device->scratch->sink,
         .probe_rkey = device->scratch_mr->rkey,
         .chunk_bytes = mesh_rdma_chunk_bytes(device),
         .qp_number = pair->qp->qp_num,
@@ -161,7 +161,8 @@ static struct ibv_ah_attr address_of(const struct mesh_rdma_queue_pair *pair)
 bool mesh_rdma_queue_pair_connect(struct mesh_rdma_queue_pair *pair,
                                   const struct mesh_rdma_endpoint *there, struct mesh_error *error)
 {
-    if (there->max_message < MIN_SPAN || there->chunk_bytes < MIN_SPAN || !there->reads_served)
+    if (there->max_message < MIN_SPAN || there->chunk_bytes < MIN_SPAN || !there->reads_served ||
+        !there->mtu)
         return mesh_fail(error, MESH_TRANSPORT_UNAVAILABLE,
                          "the peer's device has unusable limits");
     pair->there = *there;
@@ -220,8 +221,8 @@ double mesh_rdma_queue_pair_retry_seconds(const struct mesh_rdma_queue_pair *pai
 }
 
 /* Returns 1 for a completion, 0 at the deadline, and -1 after an error. */
-static int await_completion(struct mesh_rdma_queue_pair *pair, uint64_t deadline,
-                            struct mesh_error *error)
+static int await_probe(struct mesh_rdma_queue_pair *pair, uint64_t deadline,
+                       struct mesh_error *error)
 {
     for (;;) {
         struct ibv_wc completion;
@@ -237,6 +238,8 @@ static int await_completion(struct mesh_rdma_queue_pair *pair, uint64_t deadline
                       ibv_wc_status_str(completion.status));
             return -1;
         }
+        if (count)
+            pair->here.mtu = MESH_MAX(pair->here.mtu, (uint8_t)completion.wr_id);
         uint64_t now = mesh_now();
         if (count || now >= deadline)
             return count;
@@ -245,11 +248,10 @@ static int await_completion(struct mesh_rdma_queue_pair *pair, uint64_t deadline
     }
 }
 
-int mesh_rdma_queue_pair_post_probe(struct mesh_rdma_queue_pair *pair, uint64_t id)
+int mesh_rdma_queue_pair_post_probe(struct mesh_rdma_queue_pair *pair, uint32_t bytes, uint64_t id)
 {
     struct mesh_rdma_device *device = pair->device;
-    struct ibv_sge sink = {(uintptr_t)&device->scratch->sink, sizeof(uint64_t),
-                           device->scratch_mr->lkey};
+    struct ibv_sge sink = {(uintptr_t)device->scratch->sink, bytes, device->scratch_mr->lkey};
     struct ibv_send_wr *refused;
     struct ibv_send_wr read = {
         .wr_id = id,
@@ -265,22 +267,29 @@ int mesh_rdma_queue_pair_post_probe(struct mesh_rdma_queue_pair *pair, uint64_t 
 bool mesh_rdma_queue_pair_probe(struct mesh_rdma_queue_pair *pair, uint64_t timeout,
                                 struct mesh_error *error)
 {
-    /* Only the queue pair with the right number, sequence and key could answer this. The ack
-     * timeout may be longer than the whole probe, so after a silence another read follows. Its
-     * sequence number shows the NICs that a packet was lost, and they resend that at once. */
-    for (unsigned repeats = 0, unanswered = 0; repeats <= PROBE_REPEATS; repeats++) {
-        int code = mesh_rdma_queue_pair_post_probe(pair, 0);
-        if (code)
-            return mesh_rdma_fail(error, pair->device, "ibv_post_send", code);
-        unanswered++;
-        int count;
-        while (
-            (count = await_completion(pair, mesh_now() + timeout / (PROBE_REPEATS + 1), error))) {
-            if (count < 0)
-                return false;
-            if (!--unanswered)
-                return true;
+    /* Only the queue pair with the right number, sequence and key could answer these. They complete
+     * in order, so the last one that does gives the path's MTU. A read's id is the MTU it proves.
+     */
+    unsigned largest = MESH_MIN(pair->here.mtu, pair->there.mtu);
+    pair->here.mtu = 0;
+    unsigned unanswered = 0, repeats = 0;
+    int code = 0;
+    for (unsigned mtu = IBV_MTU_256; !code && mtu <= largest; mtu++, unanswered++)
+        code = mesh_rdma_queue_pair_post_probe(pair, 128u << mtu, mtu);
+    while (!code && unanswered) {
+        int count = await_probe(pair, mesh_now() + timeout / (PROBE_REPEATS + 1), error);
+        if (count < 0)
+            return false;
+        if (count) {
+            unanswered--;
+        } else if (repeats++ < PROBE_REPEATS) {
+            /* The ack timeout may be longer than the whole probe. The sequence number of a further
+             * read shows the NICs that a packet was lost, and they resend that at once. */
+            code = mesh_rdma_queue_pair_post_probe(pair, 1, 0);
+            unanswered++;
+        } else {
+            return mesh_fail(error, MESH_TRANSPORT_UNAVAILABLE, "a probe read got no answer");
         }
     }
-    return mesh_fail(error, MESH_TRANSPORT_UNAVAILABLE, "a probe read got no answer");
+    return !code || mesh_rdma_fail(error, pair->device, "ibv_post_send", code);
 }

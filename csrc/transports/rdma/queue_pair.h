@@ -9,10 +9,12 @@ struct mesh_rdma_endpoint {
     uint64_t probe_address, chunk_bytes;
     uint32_t probe_rkey, qp_number, first_psn, max_message;
     uint16_t lid;
-    uint8_t mtu; /* enum ibv_mtu */
     uint8_t reads_served;
     uint8_t needs_grh;
     uint8_t reserved[3];
+    /* An enum ibv_mtu. After a probe it is the largest that passed, or 0. It must stay last, since
+     * probing.py reads it, and lowers the peer's before it connects. */
+    uint8_t mtu;
 };
 
 enum { MESH_RDMA_RECEIVES = 6 }; /* Only a pipe posts receives. */
@@ -45,12 +47,12 @@ void mesh_rdma_queue_pair_close(struct mesh_rdma_queue_pair *pair);
 bool mesh_rdma_queue_pair_connect(struct mesh_rdma_queue_pair *pair,
                                   const struct mesh_rdma_endpoint *there, struct mesh_error *error);
 
-/* Reads a word from the other end, once that is connected too. */
+/* Reads one packet of each size up to the MTU from the other end, once that is connected too. */
 bool mesh_rdma_queue_pair_probe(struct mesh_rdma_queue_pair *pair, uint64_t timeout,
                                 struct mesh_error *error);
 
-/* Posts that same read as a signalled work request. Returns 0 or an errno value. */
-int mesh_rdma_queue_pair_post_probe(struct mesh_rdma_queue_pair *pair, uint64_t id);
+/* Posts a signalled read of the other end's scratch page. Returns 0 or an errno value. */
+int mesh_rdma_queue_pair_post_probe(struct mesh_rdma_queue_pair *pair, uint32_t bytes, uint64_t id);
 
 /* If the event is a queue pair's fault, records it there. Call this before acknowledging the event,
  * which keeps the queue pair alive until then. */

@@ -1,6 +1,5 @@
 """Finds this host's RDMA devices, checks which are usable, and chooses a GID for each port."""
 
-import ipaddress
 import logging
 import os
 import socket
@@ -9,9 +8,12 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING
 
+from msgspec import structs
+
 from ctrlplane._schema.models import Nic, Port
 from meshrdma._base.settings import environment_integer
 from meshrdma._errors import TransportUnavailable
+from meshrdma._transports.rdma import gids, tuning
 
 if TYPE_CHECKING:
     from meshrdma._transports import _rdma
@@ -21,9 +23,6 @@ _log = logging.getLogger("meshrdma")
 SYSFS = Path("/sys/class/infiniband")
 
 _PORT_STATES = ("NOP", "DOWN", "INIT", "ARMED", "ACTIVE", "ACTIVE_DEFER")
-_GID_TYPES = ("IB", "RoCE v1", "RoCE v2")
-
-Gid = tuple[int, bytes, int, int]  # index, raw, type, ifindex
 
 
 @dataclass
@@ -32,6 +31,8 @@ class Device:
 
     nic: Nic
     handle: "_rdma.Device | None" = field(default=None, repr=False)  # None if it did not open
+    addresses: list[Port] = field(default_factory=list)  # each active port, with each plausible GID
+    width: int = 1  # how many queue pairs it takes to fill a port
 
     def usable_ports(self) -> list[Port]:
         return [port for port in self.nic.ports if port.state == "ACTIVE" and port.gid is not None]
@@ -68,7 +69,7 @@ def discover(wanted: list[str] | None) -> list[Device]:
         _log.warning("this host has RDMA devices (%s), but %s", ", ".join(names), error)
         return [_unavailable(name, str(error)) for name in names if not wanted or name in wanted]
     speaks_infiniband = dict(verbs.list_devices())
-    devices = []
+    interfaces, devices = gids.own_interfaces(), []
     for name in names if wanted is None else [name for name in wanted if name in names]:
         if name not in speaks_infiniband:
             why = "libibverbs cannot use it; install ibverbs-providers, and expose /dev/infiniband"
@@ -78,22 +79,24 @@ def discover(wanted: list[str] | None) -> list[Device]:
             devices.append(_unavailable(name, why))
         else:
             try:
-                devices.append(describe(name, verbs.Device(name)))
+                devices.append(describe(name, verbs.Device(name), interfaces))
             except TransportUnavailable as error:
                 devices.append(_unavailable(name, str(error)))
     return devices
 
 
-def describe(name: str, handle: "_rdma.Device") -> Device:
+def describe(name: str, handle: "_rdma.Device", interfaces: gids.Interfaces) -> Device:
     """Query the current state of an open device."""
     override = environment_integer("MESHRDMA_GID_INDEX", 0, 255)
     try:
-        ports = [_describe_port(*port, override) for port in handle.ports()]
+        tables = [_describe_port(*port, interfaces, override) for port in handle.ports()]
     except TransportUnavailable as error:
         return Device(_unavailable(name, str(error)).nic, handle)
-    device = Device(Nic(name, "rdma", "AVAILABLE", ports, _numa_node(name)), handle)
-    if device.usable_ports():
-        return device
+    ports = [table[0] for table in tables]
+    if addresses := [it for table in tables for it in table if it.state == "ACTIVE" and it.gid]:
+        nic = Nic(name, "rdma", "AVAILABLE", ports, _numa_node(name))
+        width = max(tuning.width_to_fill(name, it) for it in ports if it in addresses)
+        return Device(nic, handle, addresses, width)
     if not any(port.state == "ACTIVE" for port in ports):
         why = "no port is active"
     elif override is None:
@@ -103,37 +106,28 @@ def describe(name: str, handle: "_rdma.Device") -> Device:
     return Device(Nic(name, "rdma", "UNAVAILABLE", ports, _numa_node(name), why), handle)
 
 
-def choose_gid(gids: list[Gid], override: int | None) -> Gid | None:
-    """Prefer RoCE v2; within it IPv4, then global IPv6, then link-local, which is not routed."""
-
-    def rank(gid: Gid) -> tuple[bool, bool, bool, int]:
-        index, raw, kind, _ = gid
-        address = ipaddress.IPv6Address(raw)
-        is_link_local = (address.ipv4_mapped or address).is_link_local
-        return _GID_TYPES[kind] == "RoCE v1", is_link_local, not address.ipv4_mapped, index
-
-    candidates = [gid for gid in gids if any(gid[1]) and override in (None, gid[0])]
-    return min(candidates, key=rank, default=None)
-
-
 def _describe_port(
     number: int,
     state: int,
     is_ethernet: bool,
     mtu: int,
     lid: int,
-    gids: list[Gid],
+    table: list[gids.Gid],
+    interfaces: gids.Interfaces,
     override: int | None,
-) -> Port:
-    link_type = "RoCE" if is_ethernet else "IB"
-    if (gid := choose_gid(gids, override)) is None:
-        return Port(number, link_type, _PORT_STATES[state], mtu, lid)
-    index, raw, kind, ifindex = gid
-    text = socket.inet_ntop(socket.AF_INET6, raw)
-    netdev = dict(socket.if_nameindex()).get(ifindex)
-    return Port(
-        number, link_type, _PORT_STATES[state], mtu, lid, text, index, _GID_TYPES[kind], netdev
-    )
+) -> list[Port]:
+    """Describe a port once for each plausible GID, best first, or else once with no GID."""
+    port = Port(number, "RoCE" if is_ethernet else "IB", _PORT_STATES[state], mtu, lid)
+    return [
+        structs.replace(
+            port,
+            gid=socket.inet_ntop(socket.AF_INET6, gid[1]),
+            gid_index=gid[0],
+            gid_type=gids.TYPES[gid[2]],
+            netdev=gids.interface_of(gid, interfaces),
+        )
+        for gid in gids.plausible(table, interfaces, override)
+    ] or [port]
 
 
 def _numa_node(name: str) -> int | None:

@@ -45,6 +45,17 @@ class Network(contextlib.ExitStack):
         """Return a context in which the device sends `size` bytes, then about a packet a second."""
         return _qdisc(device, f"tbf rate 8kbit burst {size} limit {size}")
 
+    def narrow(self, device, size):
+        """Drop the larger packets that the device sends. Its port keeps its MTU."""
+        self.enter_context(
+            _qdisc(device, f"tbf rate 10gbit burst 1mb limit 4mb peakrate 20gbit mtu {size}")
+        )
+
+    def block(self, subnet):
+        rule = f"priority 5 to {subnet} prohibit"
+        _run(f"ip rule add {rule}")
+        self.callback(_run, f"ip rule delete {rule}")
+
     def set_mtu(self, device, mtu):
         setting = _interface(device) / "mtu"
         self.callback(setting.write_text, setting.read_text())

@@ -5,8 +5,9 @@ import pytest
 
 import meshrdma
 from tests.rdma import shim
-from tests.rdma.guest.network import gid_table
+from tests.rdma.guest.network import FIRST, gid_table
 from tests.rdma.guest.traffic import KIB, assert_round_trip, read_from
+from tests.support.waiting import DEADLINE, eventually
 
 
 def port_of(agent):
@@ -68,3 +69,27 @@ def test_ports_with_unequal_mtus_both_use_the_smaller(mesh, network, narrow):
     mtus = {"rxe0": port_of(agent)["mtu"], "rxe1": target.run(lambda it: port_of(it.agent)["mtu"])}
     assert mtus == {"rxe0": 4096, "rxe1": 4096, narrow: 1024}
     assert target.run(lambda it: it.shim.seen().path_mtu) == 1024
+
+
+def test_a_path_narrower_than_its_ports_is_used_at_its_own_mtu_until_it_widens(mesh, network):
+    network.narrow("rxe1", 1600)
+    agent, target = mesh.agent(), mesh.target()
+    connection = agent.connect_to(target.alias).wait(DEADLINE)
+
+    assert "rxe0 to rxe1 uses an MTU of 1024 and not 4096" in connection.note
+    assert_round_trip(agent, target, 16 * KIB)
+
+    network.close()
+    eventually(lambda: connection.is_connected() and not connection.note, "the full MTU")
+
+
+def test_where_the_best_gids_do_not_answer_others_are_used(mesh, network):
+    network.add_address("rxe0", "203.0.113.1/24")
+    network.add_address("rxe1", "203.0.113.2/24")
+    network.block("192.0.2.0/24")
+    agent, target = mesh.agent(), mesh.target()
+    connection = agent.connect_to(target.alias).wait(DEADLINE)
+
+    assert connection.rails == [FIRST]
+    assert "::ffff:203.0.113.1 and ::ffff:203.0.113.2 answer" in connection.note
+    assert_round_trip(agent, target, 16 * KIB)

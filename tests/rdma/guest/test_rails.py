@@ -7,7 +7,7 @@ import meshrdma
 from meshrdma._transports.rdma import devices
 from tests.rdma.guest.network import FAR_ENDS, FIRST, NEAR_ENDS, SECOND, bytes_carried
 from tests.rdma.guest.traffic import KIB, MIB, assert_round_trip, read_whole
-from tests.support.waiting import DEADLINE
+from tests.support.waiting import DEADLINE, eventually
 
 
 def shares_of_a_read(agent, target, size):
@@ -24,6 +24,22 @@ def test_both_cables_carry_a_large_transfer(mesh):
     shares = shares_of_a_read(agent, target, 12 * MIB)
     assert sorted(agent.query_connection(target.alias).rails) == [FIRST, SECOND]
     assert min(shares.values()) > 0.1
+
+
+def test_both_cables_carry_a_transfer_of_many_pieces_that_is_less_than_a_slice(mesh):
+    agent, target = mesh.agent(device=NEAR_ENDS), mesh.target(device=FAR_ENDS)
+    expected = target.register("data", 256 * KIB).reshape(64, -1)[:, : 2 * KIB]
+    remote = agent.remote(target.alias, "data").view(64, -1)[:, : 2 * KIB]
+    landing = np.zeros(expected.shape, np.uint8)
+    agent.register_tensor("landing", landing)
+
+    def was_shared():  # A lane that is quick may take the other's share too.
+        before = {cable: bytes_carried(cable) for cable in (FIRST, SECOND)}
+        remote.read(landing).wait(DEADLINE)
+        return all(bytes_carried(cable) - before[cable] > 32 * KIB for cable in before)
+
+    eventually(was_shared, "a read that uses both cables")
+    assert np.array_equal(landing, expected)
 
 
 def test_nics_are_paired_by_subnet_whatever_their_order(mesh):

@@ -4,6 +4,7 @@ import os
 
 import pytest
 
+from meshrdma._transports.rdma import tuning
 from tests.rdma.guest import resources
 from tests.rdma.guest.network import FIRST
 from tests.rdma.guest.traffic import KIB, MIB, assert_round_trip, read_whole
@@ -27,6 +28,17 @@ def test_qp_num_makes_that_many_queue_pairs_and_shutdown_leaves_nothing(mesh, qp
     assert {device: resources.count(device) for device in FIRST} == before
     assert resources.verbs_descriptors(os.getpid()) == descriptors
     assert resources.verbs_descriptors(target.pid) == []
+
+
+@pytest.mark.parametrize(("variable", "qp_num", "expected"), [("", 1, 4), ("", 2, 2), ("1", 1, 1)])
+def test_the_faster_nic_sets_the_number_of_queue_pairs_unless_one_is_given(
+    mesh, monkeypatch, variable, qp_num, expected
+):
+    monkeypatch.setattr(tuning, "width_to_fill", lambda device, _: 4 if device == "rxe0" else 1)
+    monkeypatch.setenv("MESHRDMA_QP_NUM", variable)
+    before = resources.count("rxe0")["qp"]
+    mesh.agent().connect_to(mesh.agent(device="rxe1").alias, qp_num=qp_num).wait(DEADLINE)
+    assert resources.count("rxe0")["qp"] == before + expected
 
 
 def test_a_region_has_an_mr_only_from_its_first_use_until_it_is_unregistered(mesh):
