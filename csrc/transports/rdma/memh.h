@@ -19,8 +19,7 @@ struct mesh_rdma_memh {
     int numa_node;                          /* the node of the region's first page, or -1 */
     enum mesh_rdma_access_path access_path; /* A staged handle has no chunks. */
     char *why_staged;                       /* from malloc; the reason and its remedy, or null */
-    struct iovec locked;   /* the host memory that it holds under base/page_locks.h */
-    uint64_t memlock_cost; /* what memlock.h has charged for it */
+    uint64_t memlock_cost;                  /* what memlock.h has charged for it */
     uint64_t chunk_bytes;
     size_t chunk_count;
     struct ibv_mr *chunks[];
