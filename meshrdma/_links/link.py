@@ -5,7 +5,7 @@ import contextlib
 import itertools
 import logging
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Literal, TypeVar
 
 import msgspec
@@ -89,7 +89,8 @@ class Link:
         self._requests: dict[int, asyncio.Future[list[Found]]] = {}
         self._shared_regions: set[int] = set()  # our regions that the peer may be using
         self._released = asyncio.Event()
-        self._heard_busy_at = 0.0
+        self._busy_blocks = 0
+        self._lookup_limits: set[asyncio.Timeout] = set()  # Each Busy starts them again.
 
     @property
     def note(self) -> str | None:
@@ -161,7 +162,7 @@ class Link:
             case Publish():
                 self._context.event_loop.spawn(self._publish(reply_to=message.serial))
             case Busy():
-                self._heard_busy_at = self.peer.busy_at = time.monotonic()
+                self._note_busy()
             case Retain():
                 self._context.retentions.set(self.peer.alias, self.peer.run_id, message.names)
             case Drain():
@@ -200,20 +201,30 @@ class Link:
 
         Use it around work that the peer waits for too, and whose progress it cannot see.
         """
-        timer: asyncio.TimerHandle
-
-        def report() -> None:
-            nonlocal timer
-            self.peer.busy_at = time.monotonic()
-            self._send(Busy())
-            timer = loop.call_later(self._heartbeat_period, report)
-
-        loop = self._context.event_loop.loop
-        timer = loop.call_later(self._heartbeat_period, report)
+        if not self._busy_blocks:
+            self._report_busy_later()
+        self._busy_blocks += 1
         try:
             yield
         finally:
-            timer.cancel()
+            self._busy_blocks -= 1
+            if not self._busy_blocks:
+                self._busy_timer.cancel()
+
+    def _report_busy_later(self) -> None:
+        loop = self._context.event_loop.loop
+        self._busy_timer = loop.call_later(self._heartbeat_period, self._report_busy)
+
+    def _report_busy(self) -> None:
+        self.peer.busy_at = time.monotonic()
+        self._send(Busy())
+        self._report_busy_later()
+
+    def _note_busy(self) -> None:
+        self.peer.busy_at = time.monotonic()
+        for limit in self._lookup_limits:
+            if not limit.expired():
+                limit.reschedule(self.peer.busy_at + self._context.settings.timeout)
 
     def send_retentions(self) -> None:
         """Tell the peer which regions to keep. This applies to every lookup that is sent later."""
@@ -288,31 +299,15 @@ class Link:
         finally:
             del self._requests[serial]
 
-    @contextlib.asynccontextmanager
-    async def _until_silent_for(self, timeout: float) -> AsyncIterator[None]:
-        """As `asyncio.timeout`, but each Busy from the peer starts the time again."""
-        timer: asyncio.TimerHandle
-
-        def expire_unless_busy() -> None:
-            nonlocal timer
-            if (left := self._heard_busy_at + timeout - time.monotonic()) > 0:
-                timer = loop.call_later(left, expire_unless_busy)
-            else:
-                limit.reschedule(loop.time())
-
-        loop = self._context.event_loop.loop
-        async with asyncio.timeout(None) as limit:
-            timer = loop.call_later(timeout, expire_unless_busy)
-            try:
-                yield
-            finally:
-                timer.cancel()
-
     async def _look_up_batch(self, keys: list[str | int]) -> list[Found]:
         timeout = self._context.settings.timeout
         try:
-            async with self._until_silent_for(timeout):
-                found = await self._request(lambda serial: Lookup(serial, keys))
+            async with asyncio.timeout(timeout) as limit:
+                self._lookup_limits.add(limit)
+                try:
+                    found = await self._request(lambda serial: Lookup(serial, keys))
+                finally:
+                    self._lookup_limits.remove(limit)
         except TimeoutError:
             raise PeerUnavailable(
                 f"peer {self.peer.alias!r} did not answer a lookup within {timeout:g} s; "
