@@ -1,6 +1,8 @@
 #include "base/page_locks.h"
 
 #include <errno.h>
+#include <inttypes.h>
+#include <stdio.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
@@ -16,17 +18,27 @@ enum {
     MAX_EDGES = 32768,
 };
 
+enum state {
+    LOCKED,
+    IGNORED, /* mlock has no effect on hugetlbfs, or on a driver's mappings. */
+    LOST,    /* An audit has found the pages unlocked. */
+    STATES,
+};
+
 /* A segment reaches to the start of the next. The last one has no users. */
 struct segment {
     uintptr_t start;
     unsigned users;
-    bool was_locked; /* The program had locked some of it first. */
+    bool was_locked;  /* The program had locked some of it first. */
+    enum state state; /* It stays IGNORED or LOST until the segment has no users. */
 };
 
 static struct table {
     pthread_mutex_t lock;
     struct segment *segments;
     size_t count, capacity, edges;
+    _Atomic uint64_t bytes[STATES]; /* in the segments that have users */
+    uint64_t other_bytes;           /* what else the process had locked at the last audit */
 } table = {.lock = PTHREAD_MUTEX_INITIALIZER};
 
 /* A child inherits no locks on pages. */
@@ -45,8 +57,8 @@ static struct segment before(size_t index)
     return index ? table.segments[index - 1] : (struct segment){0};
 }
 
-/* Returns the index of the segment that starts at the address, which it makes if need be. */
-static size_t split_at(uintptr_t address)
+/* Returns the index of the first segment that starts at the address or after it. */
+static size_t first_from(uintptr_t address)
 {
     size_t low = 0;
     for (size_t high = table.count; low < high;) {
@@ -56,6 +68,13 @@ static size_t split_at(uintptr_t address)
         else
             high = middle;
     }
+    return low;
+}
+
+/* Returns the index of the segment that starts at the address, which it makes if need be. */
+static size_t split_at(uintptr_t address)
+{
+    size_t low = first_from(address);
     if (low < table.count && table.segments[low].start == address)
         return low;
     if (table.count == table.capacity)
@@ -70,7 +89,8 @@ static size_t split_at(uintptr_t address)
 static void merge_with_previous(size_t index)
 {
     struct segment *place = table.segments + index, previous = before(index);
-    if (place->users == previous.users && place->was_locked == previous.was_locked)
+    if (place->users == previous.users && place->was_locked == previous.was_locked &&
+        place->state == previous.state)
         memmove(place, place + 1, (--table.count - index) * sizeof *place);
 }
 
@@ -99,9 +119,12 @@ static int add_user(size_t index)
     size_t length = segment[1].start - segment->start;
     set_users(index, segment->users + 1);
     if (segment->users > 1)
-        return 0;
+        return segment->state == LOST ? EBUSY : 0;
     segment->was_locked = is_any_locked(segment->start, length);
-    return syscall(SYS_mlock2, segment->start, length, MLOCK_ONFAULT) ? errno : 0;
+    int code = syscall(SYS_mlock2, segment->start, length, MLOCK_ONFAULT) ? errno : 0;
+    segment->state = code || is_any_locked(segment->start, length) ? LOCKED : IGNORED;
+    table.bytes[segment->state] += length;
+    return code;
 }
 
 static void remove_user(size_t index)
@@ -110,11 +133,14 @@ static void remove_user(size_t index)
     set_users(index, segment->users - 1);
     if (segment->users)
         return;
+    size_t length = segment[1].start - segment->start;
+    table.bytes[segment->state] -= length;
     /* This fails only if the program has unmapped the pages, which has unlocked them. Sanitizers
      * replace libc's munlock with one that does nothing. */
-    if (!segment->was_locked)
-        syscall(SYS_munlock, segment->start, segment[1].start - segment->start);
+    if (!segment->was_locked && segment->state == LOCKED)
+        syscall(SYS_munlock, segment->start, length);
     segment->was_locked = false;
+    segment->state = LOCKED;
 }
 
 /* Adds or removes one user of whole pages. A failure to add changes nothing. */
@@ -131,6 +157,9 @@ static bool change(uintptr_t start, uintptr_t end, bool adds, struct mesh_error 
     for (at = last + 1; at > first;)
         merge_with_previous(--at);
     pthread_mutex_unlock(&table.lock);
+    if (code == EBUSY)
+        return mesh_fail(error, MESH_REGISTRATION_FAILED,
+                         "another registration still has the pages that these have replaced");
     if (code)
         return mesh_fail(error, MESH_REGISTRATION_FAILED,
                          "mlock failed: %s; check `ulimit -l` and vm.max_map_count",
@@ -174,8 +203,85 @@ void mesh_pages_unlock(const void *base, uint64_t length)
     unlock_steps(page_of((uintptr_t)base), end_of(base, length));
 }
 
+/* Needs the lock. */
+static bool overlaps(uintptr_t start, uintptr_t end, enum state state)
+{
+    size_t after = first_from(start + 1);
+    for (size_t at = after ? after - 1 : 0; at < table.count && table.segments[at].start < end;
+         at++)
+        if (table.segments[at].users && table.segments[at].state == state)
+            return true;
+    return false;
+}
+
+static bool has_lost_segment(uintptr_t start, uintptr_t end)
+{
+    pthread_mutex_lock(&table.lock);
+    bool has_one = overlaps(start, end, LOST);
+    pthread_mutex_unlock(&table.lock);
+    return has_one;
+}
+
 bool mesh_pages_are_locked(const void *base, uint64_t length)
 {
-    return is_any_locked(page_of((uintptr_t)base), 1) &&
-           is_any_locked(page_of((uintptr_t)base + length - 1), 1);
+    uintptr_t start = page_of((uintptr_t)base), end = end_of(base, length);
+    return is_any_locked(start, 1) && is_any_locked(page_of(end - 1), 1) &&
+           !(table.bytes[LOST] && has_lost_segment(start, end));
+}
+
+/* The range is one mapping or one gap, so its pages are all locked or all not. */
+static void audit_range(uintptr_t start, uintptr_t end)
+{
+    if (start >= end || !overlaps(start, end, LOCKED) || is_any_locked(start, 1))
+        return;
+    size_t first = split_at(start), last = split_at(end);
+    for (struct segment *it = table.segments + first; it < table.segments + last; it++) {
+        if (!it->users || it->state != LOCKED)
+            continue;
+        it->state = LOST;
+        table.bytes[LOST] += it[1].start - it->start;
+        table.bytes[LOCKED] -= it[1].start - it->start;
+    }
+    for (size_t at = last + 1; at > first;)
+        merge_with_previous(--at);
+}
+
+static bool audit_mappings(void)
+{
+    FILE *maps = fopen("/proc/self/maps", "re");
+    if (!maps)
+        return false;
+    for (uintptr_t from, to, checked = 0;
+         fscanf(maps, "%" SCNxPTR "-%" SCNxPTR "%*[^\n]", &from, &to) == 2; checked = to) {
+        audit_range(checked, from);
+        audit_range(from, to);
+    }
+    fclose(maps);
+    return true;
+}
+
+static bool read_locked_bytes(uint64_t *bytes)
+{
+    FILE *status = fopen("/proc/self/status", "re");
+    if (!status)
+        return false;
+    char line[128];
+    uint64_t kib = 0;
+    while (fgets(line, sizeof line, status) && sscanf(line, "VmLck: %" SCNu64, &kib) != 1)
+        continue;
+    fclose(status);
+    *bytes = kib * MESH_KIB;
+    return true;
+}
+
+/* Listing the mappings is slow, so it is done only if the kernel's total is not the expected one.
+ */
+void mesh_pages_audit(void)
+{
+    pthread_mutex_lock(&table.lock);
+    uint64_t total;
+    if (table.bytes[LOCKED] && read_locked_bytes(&total) &&
+        total != table.bytes[LOCKED] + table.other_bytes && audit_mappings())
+        table.other_bytes = total - table.bytes[LOCKED];
+    pthread_mutex_unlock(&table.lock);
 }

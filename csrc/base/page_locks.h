@@ -15,6 +15,9 @@ bool mesh_pages_lock(const void *base, uint64_t length, struct mesh_error *error
  * it stay in force. */
 void mesh_pages_unlock(const void *base, uint64_t length);
 
-/* Whether the first and the last page of a range that is not empty are locked. Nothing refuses
- * munmap, mremap or MAP_FIXED, but the pages that they leave behind are not locked. */
+/* Nothing refuses munmap, mremap or MAP_FIXED, but the pages that they leave behind are not locked.
+ * This tells whether a range that is not empty is still locked: its first and last page now, and
+ * the others as of the last audit. */
 bool mesh_pages_are_locked(const void *base, uint64_t length);
+/* Finds all pages that have lost their lock. It does nothing if no descriptor can be opened. */
+void mesh_pages_audit(void);

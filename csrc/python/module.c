@@ -7,6 +7,7 @@
 
 #include "base/cpu_quirks.h"
 #include "base/mappings.h"
+#include "base/page_locks.h"
 #include "python/agent_base.h"
 #include "python/arena_buffer.h"
 #include "python/cuda.h"
@@ -102,6 +103,12 @@ static PyObject *prefer_huge_pages(PyObject *module, PyObject *arguments)
     Py_RETURN_NONE;
 }
 
+static PyObject *audit_page_locks(PyObject *module, PyObject *unused)
+{
+    MESH_WITHOUT_GIL(mesh_pages_audit());
+    Py_RETURN_NONE;
+}
+
 static PyObject *punch_hole(PyObject *module, PyObject *arguments)
 {
     int fd;
@@ -160,6 +167,7 @@ static PyMethodDef functions[] = {
     MESH_METHOD("can_map", can_map, METH_VARARGS),
     MESH_METHOD("create_memfd", create_memfd, METH_VARARGS),
     MESH_METHOD("prefer_huge_pages", prefer_huge_pages, METH_VARARGS),
+    MESH_METHOD("audit_page_locks", audit_page_locks, METH_NOARGS),
     MESH_METHOD("punch_hole", punch_hole, METH_VARARGS),
     MESH_METHOD("extremes", find_extremes, METH_O),
     MESH_METHOD("buffer_address", buffer_address, METH_O),

@@ -14,7 +14,7 @@ import time
 from collections.abc import Callable
 
 from meshrdma._base.event_loop import EventLoop
-from meshrdma._core import LocalRegion
+from meshrdma._core import LocalRegion, audit_page_locks
 
 _SHORTEST_PERIOD = 0.1
 _TIMER_SHARE = 0.002
@@ -77,6 +77,8 @@ class Tracker:
             for handle in self._tensors.copy():
                 if not (self.may_pin or handle._can_move) or handle._is_withdrawn:
                     self.discard(handle)
+            if self.may_pin:
+                audit_page_locks()
             self.check()
         finally:  # A check that runs out of memory must not be the last.
             # An `add` that saw the flag set has already made the table non-empty.

@@ -90,3 +90,25 @@ def test_an_end_that_has_been_mapped_anew_is_noticed(page):
     map_anew(base + page * PAGE, PAGE)
     assert not engine.mesh_pages_are_locked(base, len(memory))
     engine.mesh_pages_unlock(base, len(memory))
+
+
+@pytest.mark.parametrize("replace", [map_anew, libc.munmap], ids=["mmap", "munmap"])
+def test_an_audit_finds_inner_pages_that_have_been_replaced(replace):
+    for _ in range(2):  # The second loss leaves the kernel with the same total as the first did.
+        memory, base = mapped()
+        for start, pages in [(0, 4), (4, 8)]:
+            assert engine.mesh_pages_lock(base + start * PAGE, pages * PAGE, None)
+        replace(base + 6 * PAGE, 2 * PAGE)
+        _core.audit_page_locks()
+        assert engine.mesh_pages_are_locked(base, 4 * PAGE)
+        assert not engine.mesh_pages_are_locked(base + 4 * PAGE, 8 * PAGE)
+        if replace is not map_anew:
+            map_anew(base + 6 * PAGE, 2 * PAGE)
+        assert not engine.mesh_pages_lock(base + 7 * PAGE, PAGE, None)
+
+        engine.mesh_pages_unlock(base + 4 * PAGE, 8 * PAGE)
+        assert engine.mesh_pages_lock(base + 7 * PAGE, PAGE, None)
+        assert engine.mesh_pages_are_locked(base + 7 * PAGE, PAGE)
+        assert refusing(memory) == {0, 1, 2, 3, 7}
+        engine.mesh_pages_unlock(base + 7 * PAGE, PAGE)
+        engine.mesh_pages_unlock(base, 4 * PAGE)

@@ -154,3 +154,7 @@ def test_a_small_tensor_is_exported_only_if_it_is_registered(mesh):
     transfer.wait(DEADLINE)
     assert transfer.path == "dma-buf"
     assert np.array_equal(ends.contents(), numbers(3, 3))
+
+
+def test_a_small_unregistered_host_tensor_reaches_a_gpu_through_the_bounce_buffer(mesh):
+    assert Ends(mesh, has_dma_buf=True).round_trip(3, here=None) == {"dma-buf"}

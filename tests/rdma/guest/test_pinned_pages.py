@@ -43,7 +43,7 @@ def test_mapping_other_pages_in_their_place_ends_the_registration(mesh):
     old = reader.get_handle("cache", owner.alias)
     landing = reader.register_tensor("landing", np.zeros(8, np.uint8))
 
-    map_anew(cache.ctypes.data, cache.nbytes)
+    map_anew(cache.ctypes.data + 8 * KIB, 8 * KIB)
     cache[:] = 2
 
     def is_refused():
