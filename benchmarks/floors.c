@@ -1,7 +1,7 @@
 /*
  * Measures what this machine can do with no transfer engine in the way. floors.py runs it.
  *
- *   floors KIND SECONDS PIECES PIECE_BYTES huge|small
+ *   floors KIND SECONDS PIECES PIECE_BYTES huge|small COMPUTING_SECONDS
  *
  * Repeats one operation for SECONDS, checks the bytes that it moved, and prints the median and the
  * 99th percentile of its duration, in seconds.
@@ -200,11 +200,12 @@ static const struct kind *find_kind(const char *name)
 
 int main(int argc, char **argv)
 {
-    if (argc != 6)
-        errx(2, "usage: floors KIND SECONDS PIECES PIECE_BYTES huge|small");
+    if (argc != 7)
+        errx(2, "usage: floors KIND SECONDS PIECES PIECE_BYTES huge|small COMPUTING_SECONDS");
     const struct kind *kind = find_kind(argv[1]);
     struct work work = {
         .seconds = strtod(argv[2], NULL),
+        .computing = strtod(argv[6], NULL),
         .pieces = strtoul(argv[3], NULL, 10),
         .piece_bytes = strtoul(argv[4], NULL, 10),
     };

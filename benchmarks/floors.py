@@ -24,9 +24,12 @@ class Timing(NamedTuple):
     p99: float
 
 
-def tcp_round_trip(*, seconds: float = _SECONDS) -> Timing:
-    """Eight bytes each way between two processes that poll a loopback connection."""
-    return _measure("tcp-round-trip", seconds, 1, 8, huge_pages=True)
+def tcp_round_trip(*, computing: float = 0, seconds: float = _SECONDS) -> Timing:
+    """Eight bytes each way between two processes that poll a loopback connection.
+
+    Before each, the initiator runs a busy loop for `computing` seconds.
+    """
+    return _measure("tcp-round-trip", seconds, 1, 8, huge_pages=True, computing=computing)
 
 
 def tcp_stream(size: int, *, seconds: float = _SECONDS) -> Timing:
@@ -91,9 +94,11 @@ def built(source: Path, *libraries: str) -> Path:
     return program
 
 
-def _measure(kind: str, seconds: float, pieces: int, size: int, *, huge_pages: bool) -> Timing:
+def _measure(
+    kind: str, seconds: float, pieces: int, size: int, *, huge_pages: bool, computing: float = 0
+) -> Timing:
     pages = "huge" if huge_pages else "small"
-    return _run(built(_SOURCE), kind, seconds, pieces, size, pages, seconds=seconds)
+    return _run(built(_SOURCE), kind, seconds, pieces, size, pages, computing, seconds=seconds)
 
 
 def _run(*command: object, seconds: float) -> Timing:

@@ -21,6 +21,7 @@ enum {
 
 struct work {
     double seconds;
+    double computing; /* the seconds of a busy loop before each operation, which are not timed */
     size_t pieces, piece_bytes;
     size_t span; /* of each buffer */
     char *source, *destination;
@@ -82,6 +83,8 @@ static void measure(const struct work *work, void (*operation)(const struct work
 
     double last = now(), deadline = last + work->seconds;
     while (count < MIN_SAMPLES || (count < MAX_SAMPLES && last < deadline)) {
+        for (double until = last + work->computing; last < until;)
+            last = now();
         operation(work);
         double end = now();
         samples[count++] = end - last;

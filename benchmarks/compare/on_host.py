@@ -10,7 +10,9 @@ from benchmarks import floors
 
 from . import driver, hosts, lineup, star
 from .cases import (
+    AFTER_COMPUTING,
     BETWEEN_NAMESPACES,
+    COMPUTING_SECONDS,
     IDLE,
     LONG_READ,
     MESH,
@@ -38,7 +40,7 @@ def run(results: Results, contenders: Collection[str], cases: Collection[str], r
         for floor in (lineup.TCP_FLOOR, lineup.READV_FLOOR, lineup.MEMCPY_FLOOR):
             if floor in contenders:
                 announce(number, floor)
-                for case in ON_SAME_HOST:
+                for case in (*ON_SAME_HOST, AFTER_COMPUTING):
                     if case.name in cases:
                         results.add(floor, _measure_floor(floor, case))
         _run_between_namespaces(results, contenders, cases, number)
@@ -108,7 +110,11 @@ def _measure_floor(floor: str, case: Case) -> dict[str, float]:
     """Return no figures where the floor does not apply. Reads stand for both directions."""
     if case.direction == "write":
         return {}
-    if floor == lineup.TCP_FLOOR:
+    if case is AFTER_COMPUTING:
+        if floor != lineup.TCP_FLOOR:
+            return {}
+        timing = floors.tcp_round_trip(computing=COMPUTING_SECONDS)
+    elif floor == lineup.TCP_FLOOR:
         if case.pieces > 1 or not case.huge_pages:
             return {}
         timing = floors.tcp_round_trip() if case is TINY_READ else floors.tcp_stream(case.size)
