@@ -6,6 +6,7 @@ from tests.cuda import driver
 from tests.cuda import modes as cuda_modes
 from tests.support.mesh import has_rdma_devices
 from tests.support.needs import require
+from tests.support.waiting import IN_LAB
 
 # No other part of a test's id may hold these names, because markers and `-k` select by them.
 _ON_HOST = ["tcp", "tcp-encrypted", "local", "local-mapped", "local-ring", "rdma"]
@@ -13,7 +14,8 @@ _Mesh = ModeMesh if driver.KIND is None else cuda_modes.CudaMesh
 _MODES = [
     mode
     for mode in (_ON_HOST if driver.KIND is None else cuda_modes.available())
-    if has_rdma_devices() or not mode.startswith("rdma")
+    # Merely collecting the other transports' cases is slow under emulation.
+    if (has_rdma_devices() if mode.startswith("rdma") else not IN_LAB)
 ]
 
 

@@ -1,5 +1,6 @@
 """Gives each test its markers, by which the tiers select. pyproject.toml says what each means."""
 
+import functools
 from pathlib import Path
 
 TESTS = Path(__file__).parents[1]
@@ -75,20 +76,27 @@ PATHS = {
     ],
 }
 
-# Each marker also applies to the cases that have one of these words in their id.
+# Each marker also applies to the cases that have one of these words in their id. The fixture
+# `torch` counts as such a word.
 CASES = {
     "encrypted": {"encrypted"},
     "rdma": {"rdma"},
     "slow": {"encrypted", "mapped", "ring"},
+    "slow_in_guest": {"torch"},  # Importing it takes over half a minute there.
     "system": {"etcd"},
 }
 
 
 def of(item):
     words = set(item.callspec.id.split("-")) if hasattr(item, "callspec") else set()
-    by_case = {marker for marker, wanted in CASES.items() if words & wanted}
-    return by_case | {
+    words |= {"torch"} & set(item.fixturenames)
+    return _of_file(item.path) | {marker for marker, wanted in CASES.items() if words & wanted}
+
+
+@functools.cache
+def _of_file(file):
+    return {
         marker
         for marker, paths in PATHS.items()
-        if any(item.path.is_relative_to(TESTS / path) for path in paths)
+        if any(file.is_relative_to(TESTS / path) for path in paths)
     }
