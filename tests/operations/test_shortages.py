@@ -143,6 +143,8 @@ def test_weights_fail_one_call_and_close_later(mesh, no_threads):
 def test_a_link_that_is_up_lists_and_resolves_without_threads(mesh, no_threads):
     agent, target = mesh.agent(), mesh.target("owner")
     agent.connect_to("owner").wait(DEADLINE)
+    # The owner may start its end of the link, and that end's threads, later than this one.
+    target.run(lambda it, alias: it.agent.query_connection(alias).wait(DEADLINE).state, agent.alias)
     target.run(no_threads)
     contents = target.register("kv", 3)
     assert "kv" in agent.list_mem_keys("owner")

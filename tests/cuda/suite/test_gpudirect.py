@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 from meshrdma._cuda import devices as cuda_devices
-from meshrdma._transports.rdma import affinity
-from meshrdma._transports.rdma import transport as rdma_transport
+from meshrdma._transports.rdma import affinity, probing
 from tests.cuda import driver, layouts
 from tests.cuda.suite.support import Ends, numbers
 from tests.rdma.guest.network import FAR_ENDS, FIRST, NEAR_ENDS, SECOND, bytes_carried
@@ -97,7 +96,7 @@ def test_a_link_gains_a_rail_between_the_nics_of_two_gpus(mesh, monkeypatch, tmp
     layout["rxe1"] = layouts.LAB["rxe2"]
     monkeypatch.setattr(affinity, "SYSFS", layouts.write(layout, tmp_path))
     monkeypatch.setattr(cuda_devices, "_used", set())
-    monkeypatch.setattr(rdma_transport, "_CROSS_PROBE_TIMEOUT", DEADLINE)
+    monkeypatch.setattr(probing, "_CROSS_PROBE_TIMEOUT", DEADLINE)
     driver.configure(has_dma_buf=True)
     reader, owner = mesh.agent(device=FIRST), mesh.agent(device=FIRST)
     connection = reader.connect_to(owner.alias).wait(DEADLINE)
