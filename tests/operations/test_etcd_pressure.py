@@ -10,10 +10,13 @@ import numpy as np
 import pytest
 
 import ctrlplane
+from ctrlplane._client.membership import Membership
+from ctrlplane._schema.models import Changes, Report
 from ctrlplane._server.embedded import ServerThread
 from ctrlplane._server.settings import Settings
 from ctrlplane._server.store import etcd_compaction
 from meshrdma._testing import Hooks
+from tests.control.support import record
 from tests.operations.etcd_proxy import EtcdProxy
 from tests.support.etcd import QUICK, Etcd, encode
 from tests.support.mesh import Mesh
@@ -117,11 +120,18 @@ def _fill(etcd):
     caught.value.close()
 
 
-def test_an_agent_can_leave_a_full_etcd(small_etcd):
-    with _serving(small_etcd.url(), lease=600) as (agent, client):
+@pytest.mark.parametrize("last_report", [None, Report(serial=1)], ids=["silent", "reporting"])
+def test_an_agent_can_leave_a_full_etcd(small_etcd, last_report):
+    with (
+        ServerThread(Settings(store=small_etcd.url(), lease=600)) as server,
+        ctrlplane.Client(server.url) as client,
+    ):
+        member = Membership(client, timeout=DEADLINE)
+        member.join(record("a"), Changes())
         _fill(small_etcd)
-        agent.shutdown()
-        eventually(lambda: client.list_agents() == [], timeout=5)
+        with pytest.raises(ctrlplane.ControlPlaneError, match="NOSPACE"):
+            member.leave(DEADLINE, last_report)
+        eventually(lambda: client.list_agents() == [])
 
 
 def test_a_full_etcd_is_named_and_its_agents_stay_listed(small_etcd):

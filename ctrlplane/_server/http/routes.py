@@ -169,9 +169,11 @@ async def update(services: Services, body: wire.UpdateRequest) -> wire.Done:
 async def leave(services: Services, body: wire.Beat) -> wire.Done:
     """Withdraw all that the agent has published."""
     if (member := await services.registry.find(body.caller)) is not None:
-        if body.report is not None:
-            await services.reports.receive_last(member, body.report)
-        await services.registry.leave(member)
+        try:
+            if body.report is not None:
+                await services.reports.receive_last(member, body.report)
+        finally:  # The report may be refused, or the agent may stop waiting while it is stored.
+            await services.registry.leave(member)
     return wire.Done()
 
 
