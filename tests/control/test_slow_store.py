@@ -1,5 +1,6 @@
 """Requests that overlap while a SQLite file is slow or full."""
 
+import asyncio
 import concurrent.futures
 import sqlite3
 import threading
@@ -11,11 +12,14 @@ import pytest
 from ctrlplane._client.membership import Membership
 from ctrlplane._schema.errors import CommandFailed, Unreachable
 from ctrlplane._schema.models import Changes
+from ctrlplane._schema.protocol import Caller, JoinRequest
 from ctrlplane._server.services import reconnect_grace
-from ctrlplane._server.store import sqlite_tables
+from ctrlplane._server.services.registry import Registry
+from ctrlplane._server.state import keys
+from ctrlplane._server.store import MEMORY_URL, open_store, sqlite_tables
 from tests.support.waiting import eventually
 
-from .support import TIMEOUT, post, record, regions
+from .support import TIMEOUT, owner_of, post, record, regions
 
 
 @pytest.fixture
@@ -93,6 +97,51 @@ def test_a_heartbeat_counts_while_the_grace_period_is_synced(
     assert client.list_agents() == ["a"]
 
 
+@pytest.mark.parametrize(("sign_of_life", "slow_call"), [("heartbeat", "renew"), ("watch", "sync")])
+def test_a_request_that_waits_for_the_store_until_after_its_grace_period_counts(
+    monkeypatch, sign_of_life, slow_call
+):
+    """An etcd that is overloaded, or that elects a leader, holds requests up like this."""
+    monkeypatch.setattr(reconnect_grace, "RECONNECT_SECONDS", 0.05)
+
+    async def scenario(store, registry):
+        async def watch(caller):
+            async with registry.watch(caller, everyone=False):
+                pass
+
+        async def held(*arguments):
+            await released.wait()
+            return await call(*arguments)
+
+        released, call, callers = asyncio.Event(), getattr(store, slow_call), []
+        for mine in (record("alive"), record("dead")):
+            callers.append(Caller("s", mine.alias, mine.run, owner_of(mine.alias)))
+            await registry.join(JoinRequest(callers[-1], mine))
+        for caller in callers:  # The last one's grace period ends last.
+            await watch(caller)
+        while await store.count(keys.GRACE_PERIODS) < 2:
+            await asyncio.sleep(0)
+        monkeypatch.setattr(store, slow_call, held)
+        send = watch if sign_of_life == "watch" else registry.heartbeat
+        request = asyncio.create_task(send(callers[0]))
+        while "dead" in registry.cache.members("s"):
+            await asyncio.sleep(0.005)
+        assert list(registry.cache.members("s")) == ["alive"]
+        released.set()
+        await request
+
+    async def main():
+        registry = Registry(store := await open_store(MEMORY_URL), 60)
+        await registry.start()
+        try:
+            await asyncio.wait_for(scenario(store, registry), TIMEOUT)
+        finally:
+            registry.stop()
+            await store.close()
+
+    asyncio.run(main())
+
+
 @pytest.mark.parametrize("lease", [0.6])
 def test_joins_that_a_full_disk_fails_keep_the_lease(client, lease):
     member, agent = Membership(client, timeout=TIMEOUT), record("a")
@@ -112,11 +161,15 @@ def test_heartbeats_keep_the_lease_if_the_disk_fills_in_a_grace_period(join, fol
     member.heartbeat()
 
 
-def test_a_leave_withdraws_everything_although_its_agent_stops_waiting(server, join):
+def test_a_leave_withdraws_everything_although_its_agent_stops_waiting(
+    server, client, join, threads
+):
     member = join("a", Changes(announcements={"topic": 1}))
-    with holding("apply"):
-        with pytest.raises(Unreachable):
-            member.leave(timeout=0.1)
+    with holding("apply") as reached:
+        leaving = threads.submit(member.leave, TIMEOUT)
+        assert reached.wait(TIMEOUT)
+        client.close()
+        assert "is closed" in str(leaving.exception(TIMEOUT))
         post(server, "/v1/search", {"at_least": 2, "wait": 0.05})  # The server sees the hang-up.
     eventually(lambda: not post(server, "/v1/announcements", {"topic": "topic"}).json()["by_peer"])
 

@@ -44,6 +44,7 @@ class ReconnectGracePeriods:
         self._unwritten: dict[AgentKey, Member] = {}  # periods that wait at the gate
         self._writing: dict[AgentKey, asyncio.Task[None]] = {}  # those on their way to the store
         self._running: dict[AgentKey, _Period] = {}
+        self._answered: set[AgentKey] = set()  # running periods in which the agent has spoken
         self._tasks: set[asyncio.Task[None]] = set()
         cache.handlers[keys.GRACE_PERIODS] = self._on_key
 
@@ -52,9 +53,15 @@ class ReconnectGracePeriods:
             self._unwritten[agent] = member
             self._spawn(agent, partial(self._write, agent))
 
+    def note_alive(self, member: Member) -> None:
+        """Keep this replica from removing the member, however long the store takes over `end`."""
+        if member.agent_key in self._running:
+            self._answered.add(member.agent_key)
+
     async def end(self, member: Member) -> None:
         self._unwritten.pop(member.agent_key, None)
         await self._write(member.agent_key)
+        self.note_alive(member)
         if member.agent_key in self._running:
             await self._store.commit({}, [Delete(_key(member.agent_key))])
 
@@ -88,6 +95,7 @@ class ReconnectGracePeriods:
             self._spawn(agent, partial(self.end, member))
 
     def _forget(self, agent: AgentKey) -> None:
+        self._answered.discard(agent)
         if (period := self._running.pop(agent, None)) is not None:
             period.timer.cancel()
             period.ended.set()
@@ -109,13 +117,13 @@ class ReconnectGracePeriods:
                 del self._writing[agent]
 
     async def _drop(self, agent: AgentKey, revision: int) -> None:
-        """Remove an agent whose grace period has run out, unless it is watching here again."""
+        """Remove an agent whose grace period has run out, unless this replica has heard from it."""
         if (period := self._running.get(agent)) is None or period.revision != revision:
             return
         try:
             if (member := self._cache.member(agent)) is None:
                 return
-            if self._watchers.is_watching(member):
+            if agent in self._answered or self._watchers.is_watching(member):
                 await self.end(member)
                 return
             key, events = keys.record_key(agent), self._history.dropping(member)

@@ -98,6 +98,7 @@ class Registry:
     async def heartbeat(self, caller: Caller) -> Member:
         while True:
             member = await self.identify(caller)
+            self._grace_periods.note_alive(member)
             renewed = await self._store.renew(member.lease)  # This works on a full store too.
             await self._grace_periods.end(member)
             if self.cache.member(member.agent_key) is not member:
@@ -197,6 +198,7 @@ class Registry:
 
         When the agent's last watch ends, its reconnect grace period begins.
         """
+        self._grace_periods.note_alive(await self.identify(caller))
         # Otherwise the agent could be given commands that it has already finished.
         await self._store.sync()
         member = await self.heartbeat(caller)
