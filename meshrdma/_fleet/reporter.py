@@ -68,11 +68,13 @@ class Reporter:
 
     def report(self) -> Report:
         with self._lock:  # The lock ensures that a later serial never carries older counts.
+            # These come first, so that the counts include all that preceded them.
+            state, status = self._lifecycle.state, self._status
             counters, usage = self._context.transfer_stats.for_report()
             traffic = self._meter.measure(dict(itertools.islice(usage.items(), MAX_SPECS)))
             links = dict(itertools.islice(self._link_manager.reports.copy().items(), MAX_SPECS))
             report = Report(
-                *(next(self._serials), self._lifecycle.state, self._status, self._load()),
+                *(next(self._serials), state, status, self._load()),
                 *(counters, links, traffic, self._link_manager.failures.for_report()),
             )
         if any(each.recent for each in traffic.values()):
