@@ -32,9 +32,9 @@ from tests.support.waiting import DEADLINE, eventually
 def test_a_frozen_target_fails_every_pending_transfer_once_after_the_timeout(mesh):
     pair, target, _ = connect(mesh, timeout=TIMEOUT)
     transfers = [pair.scattered(op, times=32) for op in ("read", "write") * 4]
+    frozen_at = time.monotonic()  # The silence begins with the signal, and not after `freeze`.
     target.freeze()
     transfers.append(pair.scattered("read"))
-    frozen_at = time.monotonic()
     errors = errors_of(transfers)
     assert TIMEOUT / 2 < time.monotonic() - frozen_at < TIMEOUT + PROMPTLY
     assert errors[-1] is not None

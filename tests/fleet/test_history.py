@@ -1,6 +1,7 @@
 """The history of joins, leaves, losses and link failures, and the agents that are shown as lost."""
 
 import asyncio
+import functools
 import json
 import time
 
@@ -17,7 +18,7 @@ from ctrlplane._server.state import keys
 from ctrlplane._server.store import open_store
 from tests.control.support import record
 from tests.fleet.simulated import join
-from tests.fleet.support import command, dashboard
+from tests.fleet.support import command, dashboard, links_of
 from tests.support.waiting import DEADLINE, eventually
 
 
@@ -37,9 +38,11 @@ def test_a_kill_is_a_loss_and_a_link_failure_and_a_shutdown_is_neither(fleet):
     for transport in ("local", "tcp"):
         polite = mesh.agent(transport, transports=[transport])
         survivor.connect_to(transport).wait(DEADLINE)
+        eventually(functools.partial(links_of, [polite]), "the end that must say goodbye")
         polite.shutdown()
     victim.register("data", 8)
     survivor.remote("victim", "data")  # Both ends have now set the link up.
+    victim.await_watch(client)
     victim.kill()
     eventually(lambda: sorted(kinds(client, "victim")) == ["joined", "link-failed", "lost"])
     assert kinds(client, "local") == kinds(client, "tcp") == ["joined", "left"]

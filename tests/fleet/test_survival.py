@@ -113,10 +113,10 @@ def test_an_agent_that_moves_to_another_replica_is_not_taken_for_dead(etcd):
         ctrlplane.Client(first.url, mesh.scope) as client,
     ):
         mover, doomed = mesh.agent("mover"), mesh.target("doomed")
-        converged(client, 0)
+        doomed.await_watch(client)
         Hooks(mover).switch_replica()
         mover.on_command("ping", lambda command: "pong")  # This makes the agent watch again.
-        assert client.submit("ping").result(DEADLINE) == "pong"
+        assert client.submit("ping", to="mover").result(DEADLINE) == "pong"
         doomed.kill()
         eventually(lambda: client.list_agents() == ["mover"], "the removal of the killed agent")
         assert Hooks(mover).rejoins() == 0

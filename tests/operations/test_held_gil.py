@@ -101,11 +101,6 @@ def assert_stays(condition, seconds):
         time.sleep(0.05)
 
 
-def await_watch(target, client):
-    target.run(lambda it: it.agent.on_command("ping", lambda command: "pong"))
-    assert client.submit("ping", to=target.alias).result(DEADLINE) == "pong"
-
-
 def close_watch(it):
     Hooks(it.agent).close_watch_for_good()  # The next must not open before the GIL is held.
 
@@ -127,7 +122,7 @@ def test_a_handler_that_holds_the_gil_keeps_its_job_and_weights(gate):
         assert job.result(DEADLINE) == "loaded"
         assert (remote.read().wait() == contents).all()
         assert weights.pull(reader, "w").version == 1
-        await_watch(target, client)
+        target.await_watch(client)
         eventually(lambda: not keepers(target), "the end of the keeper's process")
 
 
@@ -149,7 +144,7 @@ def test_a_watch_that_the_agent_has_closed_costs_no_lease_but_a_kill_does(gate):
         close_watch(it)
 
     with ControlPlane(LONG_LEASE) as server, mesh_at(server.url) as (mesh, client):
-        await_watch(target := mesh.target("busy"), client)
+        (target := mesh.target("busy")).await_watch(client)
         gate.hold(target, prepare)
         keeper = keeper_of(target)
         assert_stays(client.list_agents, 1.5 * GRACE)
@@ -226,7 +221,7 @@ def test_a_proxy_with_tls_may_drop_the_unread_watch(gate, tmp_path, monkeypatch)
         (tmp_path / "nginx.conf").write_text(_NGINX.format(port=port, url=server.url))
         with mesh_at(f"https://127.0.0.1:{port}/mesh", token) as (mesh, client):
             with nginx(tmp_path, port):
-                await_watch(target := mesh.target("busy", token=token), client)
+                (target := mesh.target("busy", token=token)).await_watch(client)
                 gate.hold(target)
             with nginx(tmp_path, port):
                 assert_stays(client.list_agents, 1.5 * GRACE)

@@ -81,7 +81,8 @@ def test_an_alias(mesh, call):
 def test_the_alias_of_a_killed_agent_is_not_called_misspelt(mesh):
     agent, client = mesh.agent(), mesh.enter_context(ctrlplane.Client(mesh.url, mesh.scope))
     mesh.agent("decode-1")
-    mesh.target("decode-2").kill()
+    (killed := mesh.target("decode-2")).await_watch(client)
+    killed.kill()
     eventually(lambda: "decode-2" not in client.list_agents())
     with pytest.raises(ctrlplane.ControlPlaneError, match="it is lost"):
         client.drain("decode-2")

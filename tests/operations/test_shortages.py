@@ -16,6 +16,7 @@ import ctrlplane
 import meshrdma
 from meshrdma import weights
 from meshrdma._base import file_limit
+from meshrdma._control.member import Member
 from meshrdma._links import dialling
 from meshrdma._testing import Hooks
 from meshrdma._transports.shm import ShmTransport
@@ -227,6 +228,10 @@ def test_a_start_that_fails_at_any_step_leaks_nothing(mesh, client, what):
         return psutil.Process().num_threads(), psutil.Process().num_fds()
 
     def warm_up(it):
+        # No step is tried again. A short timeout would also fail a join that is merely slow.
+        own_address, join = Member.own_address, Member.join
+        Member.own_address = lambda member, deadline: own_address(member, 0)
+        Member.join = lambda *args, replace, deadline: join(*args, replace=replace, deadline=0)
         before = usage()
         meshrdma.start_peer_agent(url, scope=scope).shutdown()
         eventually(lambda: usage() == before)
@@ -235,7 +240,7 @@ def test_a_start_that_fails_at_any_step_leaks_nothing(mesh, client, what):
         before = usage()
         limit(it, what, spare)
         try:
-            it.agent = meshrdma.start_peer_agent(url, "a", scope=scope, timeout=0.05)
+            it.agent = meshrdma.start_peer_agent(url, "a", scope=scope)
         except meshrdma.MeshError as error:
             failure = str(error)
         else:
@@ -270,5 +275,6 @@ def test_a_thread_that_runs_out_of_memory_goes_on(mesh, client, part):
     target = mesh.target("a", prepare=keep_log)
     target.run(starve_once)
     assert client.submit("ping", to="a").result(DEADLINE) == "pong"
-    eventually(lambda: mesh.agent().announcements("topic"))
+    reader = mesh.agent()
+    eventually(lambda: reader.announcements("topic").by_peer == {"a": 1}, "the announcement")
     eventually(lambda: has_logged(target, "will try again: the process is out of memory"))

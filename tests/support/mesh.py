@@ -8,7 +8,7 @@ import numpy as np
 
 import meshrdma
 from tests.support.process import Process
-from tests.support.waiting import IN_LAB
+from tests.support.waiting import DEADLINE, IN_LAB
 
 
 def on_host(size):
@@ -60,6 +60,11 @@ class Target(Process):
 
         self.run(register)
         return random_bytes(size, seed)
+
+    def await_watch(self, client):
+        """Wait until the agent has a watch. If it is killed before that, its lease must run out."""
+        self.run(lambda it: it.agent.on_command("ping", lambda command: "pong"))
+        assert client.submit("ping", to=self.alias).result(DEADLINE) == "pong"
 
     def contents(self, name):
         """Return a tensor's contents, fetched through the pipe and not through meshrdma."""
