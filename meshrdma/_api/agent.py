@@ -1,8 +1,5 @@
 """`PeerAgent`, which checks its arguments and hands the work to the runtime."""
 
-import asyncio
-import contextlib
-import functools
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
@@ -20,12 +17,12 @@ from ctrlplane._schema.arguments import (
 from ctrlplane._schema.json_values import plain_json
 from ctrlplane._schema.limits import MAX_CONCURRENCY, MAX_QP_NUM, MAX_VALUE_BYTES
 from ctrlplane._schema.models import Access, AgentSummary, ConnectionSpec, Resource
+from meshrdma._api import retention
 from meshrdma._api.announcements import Announcements
 from meshrdma._api.assignments import Assignment
 from meshrdma._api.connection import Connection, connect
 from meshrdma._api.dlslime_forms import FromDlslime, dlslime, general_form, or_dlslime
 from meshrdma._api.lease import Lease
-from meshrdma._api.retention import Retention
 from meshrdma._api.submitter import Submitter
 from meshrdma._base.settings import deadline_of
 from meshrdma._core import READ, WRITE, AgentBase, LocalRegion, Notification, RemoteRegion, Transfer
@@ -38,7 +35,6 @@ from meshrdma._memory.registry import ACCESS_BITS
 from meshrdma._memory.span import Span, span_of, span_of_pointer
 from meshrdma._messaging import active_messages
 from meshrdma._runtime.runtime import Runtime
-from meshrdma._tensors.layout import layout_of
 from meshrdma._tensors.remote import RemoteTensor, RemoteTensors, remote_view
 from meshrdma._transports.selection import KNOWN, check_transports
 
@@ -617,21 +613,8 @@ class PeerAgent(AgentBase):
             >>> retention.release()
             >>> ending.wait()
         """
-        runtime, chosen, deadline = self._live(), set(_names(names)), deadline_of(timeout)
-        has_begun = False
-
-        async def end() -> None:
-            nonlocal has_begun
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout_at(deadline):
-                    await runtime.retentions.until_released(chosen)
-            # Nothing is awaited before the names are gone, so no retention can come between.
-            has_begun = True
-            await runtime.registry.end_named(chosen)
-
-        what, loop = "the unregistration", runtime.event_loop
-        return coroutines.run_as_transfer(
-            self._engine, loop, end, what, on_cancel=lambda: not has_begun
+        return retention.unregister_when_released(
+            self._live(), set(_names(names)), deadline_of(timeout)
         )
 
     def retain(self, peer: str, name: str, *, timeout: float | None = None) -> Transfer:
@@ -646,18 +629,7 @@ class PeerAgent(AgentBase):
             [0, 1, 2, 3]
         """
         runtime, alias, name = self._live(), self._other(peer), check_name("region name", name)
-
-        async def look_up() -> Retention:
-            handle, release = await runtime.link_manager.retain(alias, name)
-            tensor = RemoteTensor(self._engine, handle, layout_of(handle._description))
-            return Retention(tensor, functools.partial(runtime.event_loop.post, release))
-
-        what, deadline = f"the lookup at peer {alias!r}", deadline_of(timeout)
-        return coroutines.run_as_transfer(
-            *(self._engine, runtime.event_loop, look_up, what),
-            deadline=deadline,
-            explain=lambda: runtime.link_manager.explain_absence(alias),
-        )
+        return retention.retain(runtime, alias, name, deadline_of(timeout))
 
     def lend(self, seconds: float) -> Lease:
         """Return a `Lease` that ends in that many seconds, unless it is renewed. It never blocks.
@@ -721,25 +693,14 @@ class PeerAgent(AgentBase):
             >>> agent.remote_async("prefill", "kv").done()
             True
         """
-        runtime, alias, names = self._live(), self._other(peer), _names(name)
-        asked, deadline = name if isinstance(name, str) else names, deadline_of(timeout)
-        known, unknown = self._submitter.known(alias, names)
-        if not unknown:
-            tensor = remote_view(self._engine, known, asked)
-            transfer = self._engine.new_future(lambda: False, False, None)
-            transfer._finish(tensor, None)
-            return transfer
-
-        async def look_up() -> RemoteTensor | RemoteTensors:
-            found, missing = self._submitter.known(alias, names)
-            found |= await runtime.link_manager.resolve(alias, missing) if missing else {}
-            return remote_view(self._engine, found, asked)
-
-        what = f"the lookup at peer {alias!r}"
-        return coroutines.run_as_transfer(
-            *(self._engine, runtime.event_loop, look_up, what),
-            deadline=deadline,
-            explain=lambda: runtime.link_manager.explain_absence(alias),
+        self._runtime.check()
+        alias, names = self._other(peer), _names(name)
+        asked = name if isinstance(name, str) else names
+        return self._submitter.resolve_async(
+            alias,
+            names,
+            deadline_of(timeout),
+            lambda found: remote_view(self._engine, found, asked),
         )
 
     # Notifications and messages

@@ -7,6 +7,7 @@ from ctrlplane._schema.arguments import check_name
 from meshrdma._api.assignments import as_arrays, by_handle, check_handles
 from meshrdma._base.settings import deadline_of
 from meshrdma._core import Peer, RemoteRegion, Transfer
+from meshrdma._futures import coroutines
 from meshrdma._messaging import active_messages
 from meshrdma._messaging.active_messages import ActiveMessage
 from meshrdma._messaging.recipient import Recipient
@@ -121,6 +122,28 @@ class Submitter:
             )
         return found
 
+    def resolve_async(
+        self,
+        alias: str,
+        names: list[str],
+        deadline: float | None,
+        wrap: Callable[[dict[str, RemoteRegion]], object],
+    ) -> Transfer:
+        """Like `resolve`, but never blocks. The transfer's result is `wrap(handles)`."""
+        known, unknown = self.known(alias, names)
+        if not unknown:
+            result = wrap(known)
+            transfer = self._engine.new_future(lambda: False, False, None)
+            transfer._finish(result, None)
+            return transfer
+
+        async def look_up() -> object:
+            found, missing = self.known(alias, names)
+            found |= await self._runtime.link_manager.resolve(alias, missing) if missing else {}
+            return wrap(found)
+
+        return run_lookup(self._runtime, alias, look_up, deadline)
+
     def _run_of(self, alias: str, deadline: float | None) -> Peer:
         """Return the alias's current run. It blocks if the peer must be connected."""
         manager = self._runtime.link_manager
@@ -159,3 +182,17 @@ class Submitter:
         if alias == self._runtime.alias:
             raise ValueError(f"{alias!r} is this agent itself; a peer is another agent")
         return alias
+
+
+def run_lookup(
+    runtime: Runtime,
+    alias: str,
+    look_up: Callable[[], Coroutine[Any, Any, object]],
+    deadline: float | None,
+) -> Transfer:
+    """Run a lookup at a peer as a transfer. If that times out, its error says why."""
+    return coroutines.run_as_transfer(
+        *(runtime.engine, runtime.event_loop, look_up, f"the lookup at peer {alias!r}"),
+        deadline=deadline,
+        explain=lambda: runtime.link_manager.explain_absence(alias),
+    )
