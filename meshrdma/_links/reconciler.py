@@ -14,6 +14,7 @@ from ctrlplane._schema.models import ConnectionSpec, LinkReport
 from meshrdma._base.shortage import shortage_behind
 from meshrdma._errors import MeshError, PeerUnavailable, StaleRegion
 from meshrdma._links import admission, dialling, recovery
+from meshrdma._links.backoff import Backoff
 from meshrdma._links.contact_book import ContactBook, KnownContact
 from meshrdma._links.context import Context
 from meshrdma._links.link import Link
@@ -31,9 +32,6 @@ _log = logging.getLogger("meshrdma")
 _HEAD_START = 0.25
 # An agent that declares connections this close together probably has peers that do the same.
 BURST_TIME = 0.03
-_FIRST_RETRY = 0.02
-_LAST_RETRY = 2.0
-_STABLE_AFTER = 2.0  # A link that lasts this long resets the back-off.
 
 
 class Observer(Protocol):
@@ -94,8 +92,7 @@ class Reconciler:
         self._spec_is_published = False
         self._was_in_topology = False  # If so, we drop the link once nobody wants it.
         self._dial_count = 0
-        self._failures = 0
-        self._dial_at = 0.0
+        self._backoff = Backoff()
         self._timer: asyncio.TimerHandle | None = None
 
     @property
@@ -263,9 +260,8 @@ class Reconciler:
 
     def retry_now(self) -> None:
         """Skip the back-off and forget earlier failures, because a caller is waiting."""
-        head_start_began = self._dial_at  # Callers that keep coming must not prolong it.
-        self._forget_failures()
-        self._dial_at, self._is_outdated = min(self._dial_at, head_start_began), True
+        self.error, self._is_outdated = None, True
+        self._backoff.skip()
         self._step()
 
     def disconnect(self, reason: str, goodbye: str) -> None:
@@ -288,9 +284,7 @@ class Reconciler:
         _log.info("%s", reason)
         self.link = self._started = None
         self.error = PeerUnavailable(reason)
-        if time.monotonic() - self._started_at > _STABLE_AFTER:
-            self._failures = 0
-        self._back_off()
+        self._backoff.note_link_down(self._started_at)
         self._step()
 
     def admit(self, handshake: Handshake) -> None:
@@ -338,7 +332,7 @@ class Reconciler:
                 self._was_in_topology = False
                 self.context.event_loop.spawn(self._drop_if_unwanted(self.link))
         if self.is_wanted and self.record and self._started is None and self._attempt is None:
-            if (delay := self._dial_at + self._dial_delay() - time.monotonic()) > 0:
+            if (delay := self._backoff.dial_at + self._dial_delay() - time.monotonic()) > 0:
                 self._timer = self.context.event_loop.loop.call_later(delay, self._step)
             else:
                 self._is_dialling = True
@@ -385,13 +379,8 @@ class Reconciler:
         return BURST_TIME if self.is_in_burst else 0.0
 
     def _forget_failures(self) -> None:
-        self.error, self._failures = None, 0
-        self._dial_at = time.monotonic()
-
-    def _back_off(self) -> None:
-        delay = min(_FIRST_RETRY * 2 ** min(self._failures, 16), _LAST_RETRY)
-        self._failures += 1
-        self._dial_at = time.monotonic() + delay
+        self.error = None
+        self._backoff.reset()
 
     def _begin(
         self, run: str, work: Coroutine[Any, Any, None], cleanup: Callable[[], None] = lambda: None
@@ -409,7 +398,7 @@ class Reconciler:
                     if self._is_outdated:
                         self._forget_failures()
                     else:
-                        self._back_off()
+                        self._backoff.note_failure()
                 self._step()
 
         self._is_outdated, self._attempt_run = False, run
