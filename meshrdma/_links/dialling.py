@@ -4,6 +4,9 @@ The dialler calls `connect` and then `auth.authenticate_as_dialler`. The accepto
 authenticated handshake from the listener, and calls `welcome`. Both ends then call `start_link`.
 """
 
+import contextlib
+from collections.abc import AsyncIterator
+
 from ctrlplane._schema.models import ConnectionSpec
 from meshrdma._base.network import is_loopback
 from meshrdma._errors import PeerUnavailable
@@ -11,7 +14,7 @@ from meshrdma._links import exposure
 from meshrdma._links.context import Context
 from meshrdma._links.link import Link
 from meshrdma._links.peer import Peer
-from meshrdma._wireup import dial, same_host
+from meshrdma._wireup import auth, dial, same_host
 from meshrdma._wireup.auth import Handshake
 from meshrdma._wireup.channel import SetupSocket
 from meshrdma._wireup.contacts import Record
@@ -54,6 +57,15 @@ async def connect(context: Context, record: Record, spec: ConnectionSpec) -> Set
         raise
     channel.timeout = _step_timeout(context)
     return channel
+
+
+@contextlib.asynccontextmanager
+async def without_link(
+    context: Context, record: Record, request: LinkRequest
+) -> AsyncIterator[Handshake]:
+    """Dial and authenticate, for a request that makes no link. The socket closes with the block."""
+    with contextlib.closing(await connect(context, record, request.spec)) as channel:
+        yield await auth.authenticate_as_dialler(channel, context.identity, record, request)
 
 
 async def welcome(context: Context, handshake: Handshake, mine: LinkRequest) -> None:

@@ -5,7 +5,6 @@ therefore never connects the two agents.
 """
 
 import asyncio
-import contextlib
 import logging
 
 from msgspec import structs
@@ -16,7 +15,6 @@ from meshrdma._links import dialling
 from meshrdma._links.context import Context
 from meshrdma._links.link import Link
 from meshrdma._memory.listing import PUBLISH_DELAY
-from meshrdma._wireup import auth
 from meshrdma._wireup.auth import Handshake
 
 _log = logging.getLogger("meshrdma")
@@ -49,7 +47,6 @@ async def answer(context: Context, handshake: Handshake) -> None:
 
 async def _dial(context: Context, record: AgentRecord) -> None:
     request = dialling.make_request(context, ConnectionSpec())
-    with contextlib.closing(await dialling.connect(context, record, request.spec)) as channel:
-        await auth.authenticate_as_dialler(
-            channel, context.identity, record, structs.replace(request, asks_to_publish=True)
-        )
+    request = structs.replace(request, asks_to_publish=True)
+    async with dialling.without_link(context, record, request):
+        pass  # The peer finishes the handshake only once it has published.

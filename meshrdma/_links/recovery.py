@@ -16,7 +16,6 @@ from meshrdma._errors import MeshError
 from meshrdma._links import dialling
 from meshrdma._links.context import Context
 from meshrdma._links.link import Link
-from meshrdma._wireup import auth
 from meshrdma._wireup.auth import Handshake
 from meshrdma._wireup.contacts import Record
 from meshrdma._wireup.negotiation import BuiltLink, Setup
@@ -75,10 +74,7 @@ async def _dial_trial(context: Context, link: Link, record: Record) -> bool:
     request = dialling.make_request(context, link.spec, current_transport=link.choice.transport)
     request = structs.replace(request, needs_staging=link.peer.needs_staging)
     try:
-        with contextlib.closing(await dialling.connect(context, record, link.spec)) as channel:
-            handshake = await auth.authenticate_as_dialler(
-                channel, context.identity, record, request
-            )
+        async with dialling.without_link(context, record, request) as handshake:
             transport, lanes = await _run_trial(context, handshake, request)
     except (MeshError, OSError) as error:
         _log.debug("a trial with %r failed: %s", record.alias, error)
