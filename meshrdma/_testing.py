@@ -125,7 +125,9 @@ class Hooks:
         """Return a contact that names the agent's run at that address, with a key of its own."""
         card = self._runtime.contacts.signer.card
         signer = Signer(card.alias, card.run, structs.replace(card.contact, address=address))
-        return Contacts(self._runtime.settings, signer, is_exposed=False).own
+        return Contacts(
+            self._runtime.settings, self.identity().link_key, signer, is_exposed=False
+        ).own
 
     # These methods only look.
 

@@ -249,7 +249,7 @@ class Runtime:
         self.alias = self.presence.join(record, replace=replace, deadline=deadline)
         undo.callback(self.presence.leave)
         signer = signer or Signer(self.alias, run, place)
-        self.contacts = Contacts(settings, signer, listening.is_exposed)
+        self.contacts = Contacts(settings, key, signer, listening.is_exposed)
         context = Context(
             settings=settings,
             identity=Identity(

@@ -15,7 +15,6 @@ from msgspec import Meta, Struct
 
 from ctrlplane._schema.arguments import check_name
 from ctrlplane._schema.models import AgentRecord, Contact
-from ctrlplane._schema.tokens import link_key
 from meshrdma._base.network import is_loopback
 from meshrdma._base.settings import Settings
 from meshrdma._errors import AuthError
@@ -52,9 +51,11 @@ class Contacts:
     `is_exposed` says that other hosts can reach the agent's port.
     """
 
-    def __init__(self, settings: Settings, signer: Signer, is_exposed: bool) -> None:
+    def __init__(
+        self, settings: Settings, link_key: bytes, signer: Signer, is_exposed: bool
+    ) -> None:
         self._scope, self.signer = settings.scope, signer
-        self._key = link_key(settings.token, settings.scope)
+        self._key = link_key
         self._is_loopback_only = settings.token is None and not settings.insecure
         self._is_exposed = is_exposed
 

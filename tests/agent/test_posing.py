@@ -222,7 +222,9 @@ def forger(mesh, card, signer=None):
     """Return an identity that presents `card`, and signs with a key of its own."""
     signer = signer or Signer("hostile", card.run, card.contact)
     settings = SimpleNamespace(scope=mesh.scope, token=None, insecure=False)
-    contacts = Contacts(settings, SimpleNamespace(card=card, sign=signer.sign), is_exposed=False)
+    contacts = Contacts(
+        settings, b"", SimpleNamespace(card=card, sign=signer.sign), is_exposed=False
+    )
     return identity(mesh, card.alias, card.run, contacts=contacts)
 
 
