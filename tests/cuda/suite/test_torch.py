@@ -1,7 +1,5 @@
 """torch's CUDA tensors: real ones with a real driver, and otherwise those of `torch_double`."""
 
-import contextlib
-import ctypes
 import os
 
 import pytest
@@ -9,6 +7,7 @@ import torch
 
 from meshrdma import weights
 from tests.cuda import driver, torch_double
+from tests.cuda.torch_double import busy_stream, last_device
 from tests.support.waiting import DEADLINE
 
 only_local = pytest.mark.parametrize("transport", ["local"])
@@ -24,10 +23,6 @@ def expected(device="cuda"):
     return torch.arange(4096, device=device).to(torch.bfloat16).view(64, 64)
 
 
-def last_device():
-    return f"cuda:{torch.cuda.device_count() - 1}"
-
-
 class Pair:
     """A reader, and an owner in the same process that has registered `expected()`."""
 
@@ -41,16 +36,6 @@ class Pair:
 @pytest.fixture
 def pair(mesh):
     return Pair(mesh)
-
-
-@contextlib.contextmanager
-def busy_stream(device):
-    """Make a new stream the current one. Its work runs only after the block."""
-    stream = torch.cuda.Stream(device)
-    handle = driver.Stream(stream.device.index, is_default=True)
-    handle._handle = ctypes.c_void_p(stream.cuda_stream)
-    with torch.cuda.stream(stream), handle.held():
-        yield stream
 
 
 def zeros(device):
@@ -119,10 +104,10 @@ def test_between_processes(ends, is_expandable):
 
         from tests.cuda import torch_double
 
-        with torch_double.installed():
-            it.tensors["there"] = torch.arange(4160, device="cuda").to(torch.bfloat16)[64:]
-            torch.cuda.synchronize()
-            it.agent.register_tensor("there", it.tensors["there"])
+        torch_double.install_for_good()
+        it.tensors["there"] = torch.arange(4160, device="cuda").to(torch.bfloat16)[64:]
+        torch.cuda.synchronize()
+        it.agent.register_tensor("there", it.tensors["there"])
 
     ends.target.run(register, timeout=120)
     transfer = ends.agent.remote(ends.peer, "there").read()
