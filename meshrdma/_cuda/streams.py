@@ -2,11 +2,13 @@
 
 import asyncio
 import sys
+import threading
 import time
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from meshrdma import _core
+from meshrdma._errors import TransferCancelled
 
 NO_WAIT = object()  # Pass this as the stream when the caller has already waited.
 
@@ -59,9 +61,11 @@ def handles_of(stream: Any, mask: int) -> list[tuple[int, int]]:
     return [(handle, gpu) for gpu in gpus or [0]]
 
 
-def wait_for_events(events: object) -> None:
-    """Block until the CUDA events from `_core.record_events` have completed."""
+def wait_for_events(events: object, stop: threading.Event | None = None) -> None:
+    """Block until the CUDA events from `_core.record_events` have completed, or `stop` is set."""
     while events is not None and not _core.query_events(events):
+        if stop is not None and stop.is_set():
+            raise TransferCancelled("the transfer was cancelled while it waited for a CUDA stream")
         time.sleep(_POLL_SECONDS)
 
 

@@ -129,9 +129,9 @@ class Fetched(Tensors):
         staged = self._open()
         events = events_before(stream, into)
 
-        def copy(_: threading.Event) -> Any:
+        def copy(stop: threading.Event) -> Any:
             try:
-                wait_for_events(events)
+                wait_for_events(events, stop)
                 for positions, memory in staged.sources_of(key, ranges):
                     into.part(positions).copy_from(memory)
                 return result

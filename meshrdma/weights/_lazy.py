@@ -43,7 +43,8 @@ class LazyTensor(torch.Tensor):
             # numpy's zeros take no memory until they are written.
             zeros = torch.from_numpy(numpy.zeros(self.nbytes, numpy.uint8))
             return zeros.view(self.dtype).view(self.shape)
-        tensor: torch.Tensor = self._view.read(torch.empty(self.shape, dtype=self.dtype)).wait()
+        out = torch.empty(self.shape, dtype=self.dtype, device="cpu")
+        tensor: torch.Tensor = self._view.read(out).wait()
         return tensor
 
     def _along(self, dim: int, index: int | slice) -> "LazyTensor":

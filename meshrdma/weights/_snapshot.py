@@ -86,7 +86,7 @@ class _Reader:
         sources, staged = self._sources, self._staged
         try:
             sources.stop = stop
-            wait_for_events(events)
+            wait_for_events(events, stop)
             pieces = list(_boxes.cut(sources.version.catalogue.shards[key], ranges))
             if staged is None:
                 parts = [(piece, into.part(piece.positions)) for piece in pieces]

@@ -8,7 +8,7 @@ from tests.support.waiting import IN_LAB
 collect_ignore = [
     *(["test_stand_in.py", "test_gpudirect.py", "test_remapping.py"] if driver.IS_REAL else []),
     *(["test_ipc_mappings.py", "test_peer_access.py", "test_staging.py"] if driver.IS_REAL else []),
-    *(["test_torch.py"] if IN_LAB else []),
+    *(["test_torch.py", "test_weights.py"] if IN_LAB else []),
     *([] if has_rdma_devices() else ["test_gpudirect.py"]),
 ]
 
