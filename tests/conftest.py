@@ -31,6 +31,8 @@ _LAYERS = {
 collect_ignore = [
     f"integrations/{folder}" for folder, layer in _LAYERS.items() if Path(sys.prefix).name != layer
 ]
+# A CUDA driver cannot be unloaded, so these run in a process of their own.
+collect_ignore_glob = [] if "MESHRDMA_TEST_CUDA" in os.environ else ["integrations/*/test_cuda*.py"]
 
 
 def pytest_configure():

@@ -49,6 +49,7 @@ class _Visitor:
     def __init__(self) -> None:
         self.buffers: list[torch.Tensor] = []
         self.indices: dict[object, int] = {}  # Tied tensors have one buffer.
+        self.finished_devices: set[torch.device] = set()
 
     def visit(self, value: Any, path: str) -> Node:
         kind = type(value)
@@ -88,6 +89,10 @@ class _Visitor:
         )
 
     def visit_tensor(self, tensor: torch.Tensor) -> Node:
+        if not tensor.is_cpu and tensor.device not in self.finished_devices:
+            # torchft sends on a stream of its own, while the last optimizer step may still run.
+            torch.accelerator.synchronize(tensor.device)
+            self.finished_devices.add(tensor.device)
         # With its axes in the order of their strides, a dense tensor is contiguous.
         axes = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
         ordered = tensor.detach().permute(axes)
