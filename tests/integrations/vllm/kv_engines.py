@@ -71,9 +71,9 @@ def request(length, parameters, **fields):
 class Model(torch.nn.Module):
     """It loads as vLLM's models do, and leaves a value alone where a tensor has NaN."""
 
-    def __init__(self):
+    def __init__(self, device="cpu"):
         super().__init__()
-        self.weight = torch.nn.Parameter(torch.zeros(100, 100), requires_grad=False)
+        self.weight = torch.nn.Parameter(torch.zeros(100, 100, device=device), requires_grad=False)
 
     def load_weights(self, weights):
         for _, tensor in weights:
@@ -84,16 +84,18 @@ class Model(torch.nn.Module):
 class Engine(contextlib.ExitStack):
     """A scheduler's connector and those of its workers. `spec` describes one rank's layer."""
 
-    def __init__(self, config, spec, *, tp=1, layout="LBHNC", kernel=None, backend="FLASH_ATTN"):
+    def __init__(
+        self, config, spec, *, tp=1, layout="LBHNC", kernel=None, backend="FLASH_ATTN", device="cpu"
+    ):
         super().__init__()
-        self.spec, self.tp = spec, tp
+        self.spec, self.tp, self.device = spec, tp, device
         config = copy.deepcopy(config)
         config.parallel_config.tensor_parallel_size = tp
         named = types.SimpleNamespace(get_name=lambda: backend)
         module = types.SimpleNamespace(get_attn_backend=lambda: named)
         config.compilation_config.static_forward_context = dict.fromkeys(LAYERS, module)
         self.config, self.cache = config, (cache := cache_config(spec, KVCacheLayout[layout]))
-        self.caches, self.workers, self.model = [], [], Model()
+        self.caches, self.workers, self.model = [], [], Model(device)
         self.loaded = Loaded.of(self.model, config)
         for rank in range(tp):
             with mock.patch.multiple(
@@ -102,7 +104,7 @@ class Engine(contextlib.ExitStack):
                 get_tp_group=lambda rank=rank: types.SimpleNamespace(rank_in_group=rank),
             ):
                 self.workers.append(self._connect(config, KVConnectorRole.WORKER, cache))
-            tensors = allocate_kv_cache(cache, "cpu", KVCacheLayout[layout], kernel and [kernel])
+            tensors = allocate_kv_cache(cache, device, KVCacheLayout[layout], kernel and [kernel])
             for tensor in tensors.values():
                 tensor.view(torch.uint8).fill_(UNTOUCHED)
             self.caches.append(tensors)
@@ -132,6 +134,8 @@ class Engine(contextlib.ExitStack):
 
     def lend(self, length, table, **fields):
         """Return the `kv_transfer_params` of a prompt that has been computed into `table`."""
+        if self.device != "cpu":  # A request ends only once its kernels have.
+            torch.cuda.synchronize(self.device)
         computed = request(length, {"do_remote_decode": True}, **fields)
         self.scheduler.on_new_request(computed)
         self.scheduler.update_state_after_alloc(computed, None, 0)

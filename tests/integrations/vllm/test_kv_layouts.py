@@ -44,11 +44,12 @@ def check_attention(source, target, heads, cached=0):
     theirs, mine = source.table(LENGTH), target.table(LENGTH)
     for rank, layer in itertools.product(range(source.tp), LAYERS):
         cache, index = tokens_of(source, rank, layer, theirs)
-        cache[index] = share(whole[layer], rank, source.tp, 1)
+        cache[index] = share(whole[layer], rank, source.tp, 1).to(source.device)
     assert target.load(LENGTH, mine, source.lend(LENGTH, theirs), cached)
     written = mine[cached // target.spec.block_size :]
     for rank, layer in itertools.product(range(target.tp), LAYERS):
         cache, index = tokens_of(target, rank, layer, mine)
+        cache = cache.cpu()
         assert torch.equal(cache[index][cached:], share(whole[layer], rank, target.tp, 1)[cached:])
         blocks = specs.group_kernel_blocks(cache, 24)
         assert (blocks[[it for it in range(24) if it not in written]] == UNTOUCHED).all()

@@ -26,7 +26,7 @@ from meshrdma.integrations.vllm._kv.messages import Greeting, NewLeases, Orders,
 from meshrdma.integrations.vllm._kv.metrics import PromMetrics, Stats
 from meshrdma.integrations.vllm._kv.options import check_supported, options_of
 from meshrdma.integrations.vllm._kv.prefill import Prefill
-from meshrdma.integrations.vllm._kv.sleep import follow_sleep
+from meshrdma.integrations.vllm._kv.sleep import follow_sleep, stop_following
 from meshrdma.integrations.vllm._kv.worker import Worker
 
 
@@ -57,6 +57,7 @@ class MeshConnector(KVConnectorBase_V1, SupportsHMA):
         if self.role == KVConnectorRole.SCHEDULER:
             self._agent.shutdown(flush=False)
         else:
+            stop_following(self._worker)
             self._worker.shutdown()
 
     @classmethod

@@ -20,6 +20,11 @@ def follow_sleep(worker: Worker, vllm_worker_class: type) -> None:
     _wrap(vllm_worker_class)
 
 
+def stop_following(worker: Worker) -> None:
+    """The process may go on to run another engine, and to sleep and wake that."""
+    _workers.discard(worker)
+
+
 @functools.cache
 def _wrap(cls: Any) -> None:
     plain_sleep, plain_discard, plain_wake_up = cls.sleep, cls.discard, cls.wake_up
@@ -27,7 +32,7 @@ def _wrap(cls: Any) -> None:
     @functools.wraps(plain_sleep)
     def sleep(self: object, level: int = 1) -> Any:
         for worker in _workers:
-            worker.unregister()
+            worker.prepare_for_sleep()
         return plain_sleep(self, level)
 
     @functools.wraps(plain_discard)

@@ -86,6 +86,10 @@ class Worker:
                 self._agent.unregister_memory_region(name)
             self._is_registered = False
 
+    def prepare_for_sleep(self) -> None:
+        self._loaded.end_update()  # Otherwise a call during the sleep could sample the weights.
+        self.unregister()
+
     def greet(self) -> Greeting:
         """A request ends before its workers hear of that, so they lend ahead of time.
 
