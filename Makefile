@@ -16,6 +16,7 @@ PIP_INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 CMAKE_OPTIONS := -Ccmake.define.MESHRDMA_WERROR=$(MESHRDMA_WERROR) \
                  -Ccmake.define.MESHRDMA_REQUIRE_RDMA=$(MESHRDMA_REQUIRE_RDMA)
 TEST_LAYER = python -m pytest tests/integrations $(ARGS) || [ $$? = 5 ]
+TEST_LAYER_CUDA = env MESHRDMA_TEST_CUDA=stand-in python -m pytest tests/integrations $(ARGS) -m cuda || [ $$? = 5 ]
 EACH_C_FILE := git ls-files -z '*.c' '*.h' | xargs -0 --no-run-if-empty
 
 export PATH := $(CURDIR)/$(BIN):$(PATH)
@@ -48,6 +49,9 @@ test-integrations: integrations verl vllm ## Test against real Ray, torchft, DLS
 	scripts/in-layer integrations $(TEST_LAYER)
 	scripts/in-layer verl $(TEST_LAYER)
 	scripts/with-vllm $(TEST_LAYER)
+	scripts/in-layer integrations $(TEST_LAYER_CUDA)
+	scripts/in-layer verl $(TEST_LAYER_CUDA)
+	scripts/with-vllm $(TEST_LAYER_CUDA)
 
 vllm-example: vllm ## Run real vLLM servers on meshrdma, on the CPU
 	$(BIN)/hf download --quiet $(EXAMPLE_MODEL) --include '*.json' --include '*.txt' --include '*.safetensors'
