@@ -22,6 +22,7 @@ typedef unsigned cu_enum; /* also the result of every call, where 0 is success *
     X(CU_POINTER_ATTRIBUTE_IS_MANAGED, 8)                                                          \
     X(CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, 9)                                                      \
     X(CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE, 10)                                         \
+    X(CU_POINTER_ATTRIBUTE_MAPPED, 13)                                                             \
     X(CU_POINTER_ATTRIBUTE_MEMORY_BLOCK_ID, 20)                                                    \
     X(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS, 117)                               \
     X(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING, 118)                                    \

@@ -22,12 +22,12 @@ static void ask(struct mesh_transfer *transfer, enum mesh_lease_step step)
     struct mesh_peer *peer = transfer->peer;
     struct mesh_lease_use *use = transfer->lease;
     if (!use->serial) {
-        use->serial = ++peer->last_lease_serial;
+        use->serial = ++peer->last_question;
         mesh_map_add(&peer->leased, use->serial, transfer);
     }
     use->link_id = peer->link->id;
     use->stage = step == MESH_LEASE_BEGIN_WRITE ? MESH_LEASE_ANNOUNCED : MESH_LEASE_CONFIRMING;
-    mesh_list_append(&peer->lease_waiting, &transfer->node);
+    mesh_list_append(&peer->answer_waiting, &transfer->node);
     send_question(peer->link, use, step);
 }
 

@@ -1,5 +1,5 @@
 /* The initiator's end of lease_protocol.h. A transfer that waits for an answer is in its peer's
- * `lease_waiting`, so a cancel, a deadline or the failure of the link ends it at once. */
+ * `answer_waiting`, so a cancel, a deadline or the failure of the link ends it at once. */
 #pragma once
 
 #include "base/list.h"

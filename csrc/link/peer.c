@@ -23,7 +23,7 @@ struct mesh_peer *mesh_peer_new(struct mesh_context *context, const char *alias)
         mesh_list_init(&peer->outbox[kind]);
     mesh_list_init(&peer->parked);
     mesh_list_init(&peer->cuda_waiting);
-    mesh_list_init(&peer->lease_waiting);
+    mesh_list_init(&peer->answer_waiting);
     return peer;
 }
 
@@ -145,7 +145,7 @@ bool mesh_peer_drain(struct mesh_link *link)
     link->is_draining = true;
     bool is_busy = peer->link == link && (atomic_load(&peer->waiting) || link->slices_in_flight ||
                                           !mesh_list_is_empty(&link->ams_sent) ||
-                                          !mesh_list_is_empty(&peer->lease_waiting));
+                                          !mesh_list_is_empty(&peer->answer_waiting));
     pthread_mutex_unlock(&peer->lock);
     return !is_busy;
 }
@@ -165,7 +165,7 @@ void mesh_peer_detach(struct mesh_link *link, const struct mesh_error *error)
     for (int i = 0; i < MESH_QUEUE_COUNT; i++)
         while (peer->queues[i].occupied)
             abort_all(&peer->queues[i].classes[__builtin_ctz(peer->queues[i].occupied)], error);
-    abort_all(&peer->lease_waiting, error);
+    abort_all(&peer->answer_waiting, error);
     if (!link->is_draining)
         abort_all(&peer->cuda_waiting, error);
     mesh_outbox_detach(link, error);
@@ -262,7 +262,7 @@ void mesh_peer_purge_locked(struct mesh_peer *peer)
             purge(peer, &peer->queues[i].classes[__builtin_ctz(left)]);
     purge(peer, &peer->parked);
     purge(peer, &peer->cuda_waiting);
-    purge(peer, &peer->lease_waiting);
+    purge(peer, &peer->answer_waiting);
 }
 
 void mesh_peer_purge(struct mesh_peer *peer)

@@ -37,11 +37,11 @@ struct mesh_peer {
     struct mesh_link *newest_link; /* the same, but it may be started and not yet attached */
     struct mesh_queue queues[MESH_QUEUE_COUNT];
     struct mesh_list parked;
-    struct mesh_list cuda_waiting;  /* transfers that wait for the work on a CUDA stream */
-    struct mesh_list lease_waiting; /* transfers that wait for an answer about a lease or a remap */
+    struct mesh_list cuda_waiting;   /* transfers that wait for the work on a CUDA stream */
+    struct mesh_list answer_waiting; /* transfers that have asked about a lease or a remap */
     struct mesh_map leased; /* the transfers that have asked about their lease, by serial number */
     struct mesh_map remap_checks; /* the same for remap_check.h */
-    uint64_t last_lease_serial;   /* It numbers both kinds of question. */
+    uint64_t last_question;       /* the serial number of the latest of either kind */
     struct mesh_list outbox[MESH_AM_KINDS];
     struct mesh_map remotes;
     struct mesh_counts counts;

@@ -5,36 +5,60 @@
 
 #include "link/context.h"
 #include "link/peer.h"
+#include "plan/footprint.h"
+
+static void ask(struct mesh_transfer *transfer, const struct mesh_footprint *footprint)
+{
+    struct mesh_peer *peer = transfer->peer;
+    size_t length =
+        sizeof(struct mesh_remap_question) + footprint->count * sizeof(struct mesh_remap_range);
+    struct mesh_remap_question *question = mesh_alloc_zeroed(length);
+    transfer->remap_check = question->serial = ++peer->last_question;
+    for (size_t i = 0; i < footprint->count; i++) {
+        const struct mesh_extent *extent = &footprint->extents[i];
+        question->ranges[i] =
+            (struct mesh_remap_range){extent->pair->remote->id, extent->offset, extent->length};
+    }
+    mesh_map_add(&peer->remap_checks, question->serial, transfer);
+    mesh_list_append(&peer->answer_waiting, &transfer->node);
+    mesh_control_send(&peer->link->control, MESH_FRAME_REMAP_QUESTION, question, length);
+    free(question);
+}
+
+static bool needs_check(const struct mesh_plan *plan)
+{
+    for (size_t i = 0; i < plan->pair_count; i++)
+        if (plan->pairs[i].remote->needs_remap_check)
+            return true;
+    return false;
+}
 
 void mesh_remap_check_ask(struct mesh_transfer *transfer)
 {
     struct mesh_peer *peer = transfer->peer;
     const struct mesh_plan *plan = &transfer->plan;
-    uint64_t serial = ++peer->last_lease_serial, *question = NULL;
-    size_t words = 1;
-    for (size_t i = 0; i < plan->pair_count; i++) {
-        struct mesh_remote *remote = plan->pairs[i].remote;
-        if (!remote->needs_remap_check || remote->last_remap_check == serial)
-            continue;
-        if (!question)
-            question = mesh_alloc_zeroed((1 + plan->pair_count) * sizeof *question);
-        remote->last_remap_check = serial;
-        question[words++] = remote->id;
+    const struct mesh_region *own = plan->gpus ? mesh_footprint_find_remapped(plan) : NULL;
+    if (own) {
+        transfer->error = mesh_alloc_zeroed(sizeof *transfer->error);
+        mesh_fail(transfer->error, MESH_STALE_REGION,
+                  "local region '%s' was remapped during the transfer, so do not use the bytes "
+                  "that were moved; register it again",
+                  own->name);
     }
-    if (!question)
+    if (own || !needs_check(plan))
         return;
-    if (peer->link) {
-        transfer->remap_check = question[0] = serial;
-        mesh_map_add(&peer->remap_checks, serial, transfer);
-        mesh_list_append(&peer->lease_waiting, &transfer->node);
-        mesh_control_send(&peer->link->control, MESH_FRAME_REMAP_QUESTION, question,
-                          words * sizeof *question);
-    } else {
+    if (!peer->link) {
         transfer->error = mesh_alloc_zeroed(sizeof *transfer->error);
         mesh_fail(transfer->error, MESH_PEER_UNAVAILABLE,
                   "the link to peer '%s' failed before it could confirm the transfer", peer->alias);
+        return;
     }
-    free(question);
+    struct mesh_footprint footprint = {.side = MESH_REMOTE};
+    for (size_t i = 0; i < plan->piece_count; i++)
+        if (plan->pieces[i].pair->remote->needs_remap_check)
+            mesh_footprint_add(&footprint, &plan->pieces[i]);
+    ask(transfer, &footprint);
+    mesh_footprint_free(&footprint);
 }
 
 static void forget(struct mesh_transfer *transfer)
@@ -53,14 +77,17 @@ bool mesh_remap_check_must_wait(struct mesh_transfer *transfer)
 bool mesh_remap_check_answer(struct mesh_link *link, const struct mesh_frame *question)
 {
     struct mesh_remap_answer answer = {.is_intact = true};
-    uint64_t id;
-    if (!question->length || question->length % sizeof id)
+    struct mesh_remap_range range;
+    size_t head = sizeof(struct mesh_remap_question);
+    if (question->length < head || (question->length - head) % sizeof range)
         return false;
     memcpy(&answer.serial, question->body, sizeof answer.serial);
-    for (size_t at = sizeof id; answer.is_intact && at < question->length; at += sizeof id) {
-        memcpy(&id, question->body + at, sizeof id);
-        struct mesh_region *region = mesh_regions_acquire(&link->peer->context->regions, id);
-        answer.is_intact = region && !mesh_region_is_remapped(region);
+    for (size_t at = head; answer.is_intact && at < question->length; at += sizeof range) {
+        memcpy(&range, question->body + at, sizeof range);
+        struct mesh_region *region =
+            mesh_regions_acquire(&link->peer->context->regions, range.region);
+        answer.is_intact = region && mesh_range_fits(range.offset, range.length, region->length) &&
+                           !mesh_region_is_remapped_at(region, range.offset, range.length);
         if (region)
             mesh_region_release(region);
     }

@@ -48,7 +48,8 @@ struct mesh_region *mesh_region_add(struct mesh_regions *table, const struct mes
     struct mesh_region *region = mesh_alloc_copy(model, sizeof *model);
     region->name = mesh_alloc_copy(model->name, strlen(model->name) + 1);
     region->table = table;
-    region->backing = region->gpu ? mesh_gpu_backing(region->base, region->length) : 0;
+    region->backing =
+        region->gpu ? mesh_gpu_backing_new(region->gpu, region->base, region->length) : NULL;
     pthread_mutex_init(&region->memh_lock, NULL);
 
     pthread_mutex_lock(&table->lock);
@@ -83,10 +84,6 @@ struct mesh_region *mesh_regions_acquire_range(struct mesh_regions *table, char 
             mesh_region_acquire(found = region);
     }
     pthread_mutex_unlock(&table->lock);
-    if (found && mesh_region_is_remapped(found)) {
-        mesh_region_release(found);
-        found = NULL;
-    }
     return found ? found : mesh_region_new_temporary(base, length, writable, gpu);
 }
 
@@ -157,6 +154,7 @@ bool mesh_region_retire(struct mesh_region *region, uint64_t deadline)
 void mesh_region_free(struct mesh_region *region)
 {
     pthread_mutex_destroy(&region->memh_lock);
+    mesh_gpu_backing_free(region->backing);
     free(region->elements);
     free(region->name);
     free(region);

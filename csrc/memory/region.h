@@ -25,11 +25,11 @@ struct mesh_region {
     uint64_t id; /* never reused by this agent */
     char *base;
     uint64_t length;
-    unsigned access;  /* what peers may do */
-    bool writable;    /* whether our own reads may land here */
-    bool is_private;  /* The agent may end it at any time, so no lookup by address may use it. */
-    unsigned gpu;     /* As in cuda/driver.h. If it is not 0, the CPU must never touch `base`. */
-    uint64_t backing; /* mesh_gpu_backing when it was registered; 0 if it cannot be remapped */
+    unsigned access; /* what peers may do */
+    bool writable;   /* whether our own reads may land here */
+    bool is_private; /* The agent may end it at any time, so no lookup by address may use it. */
+    unsigned gpu;    /* As in cuda/driver.h. If it is not 0, the CPU must never touch `base`. */
+    struct mesh_gpu_backing *backing; /* owned; null unless it is registered and remappable */
     int64_t arena_offset; /* its offset in the file that same-host peers can map, or -1 */
     char *name;
     struct mesh_elements *elements; /* null unless it has gaps */
@@ -62,7 +62,8 @@ void mesh_region_free(struct mesh_region *region);
 /* A region's bytes may be touched only between an acquire and its release. This one returns null if
  * there is no such region. */
 struct mesh_region *mesh_regions_acquire(struct mesh_regions *table, uint64_t id);
-/* Acquires a registered region that covers the range, or else makes a temporary one for it. */
+/* Acquires a registered region that covers the range, or else makes a temporary one for it. The
+ * registered one may have been remapped (see plan/footprint.h). */
 struct mesh_region *mesh_regions_acquire_range(struct mesh_regions *table, char *base,
                                                uint64_t length, bool writable, unsigned gpu);
 struct mesh_region *mesh_region_new_temporary(char *base, uint64_t length, bool writable,
@@ -86,9 +87,16 @@ static inline bool mesh_region_is_temporary(const struct mesh_region *region)
     return !region->table;
 }
 
+static inline bool mesh_region_is_remapped_at(const struct mesh_region *region, uint64_t offset,
+                                              uint64_t length)
+{
+    return region->backing &&
+           mesh_gpu_backing_has_changed(region->backing, region->base + offset, length);
+}
+
 static inline bool mesh_region_is_remapped(const struct mesh_region *region)
 {
-    return region->backing && region->backing != mesh_gpu_backing(region->base, region->length);
+    return mesh_region_is_remapped_at(region, 0, region->length);
 }
 
 static inline bool mesh_range_fits(uint64_t offset, uint64_t length, uint64_t limit)

@@ -29,10 +29,9 @@ struct mesh_remote {
     /* The peer's lock guards these. A lane with a slice in flight may read `rkey` without the
      * lock. */
     struct mesh_rkey *rkey;
-    unsigned refs;             /* one for each Python handle, and one for the peer's table */
-    unsigned users;            /* unfinished transfers */
-    bool needs_remap_check;    /* One of its rkeys has needed it. */
-    uint64_t last_remap_check; /* the serial number of the last question that named it */
+    unsigned refs;          /* one for each Python handle, and one for the peer's table */
+    unsigned users;         /* unfinished transfers */
+    bool needs_remap_check; /* One of its rkeys has needed it. */
     bool revoked;
     bool release_due; /* The owner is waiting for our RELEASED frame. */
 };

@@ -92,11 +92,9 @@ PyObject *engine_retire(EngineObject *self, PyObject *arguments)
 }
 
 /* torch has no negative strides, so the region starts where its tensor does. */
-int region_has_moved(LocalRegionObject *handle)
+int tensor_has_moved(LocalRegionObject *handle)
 {
     static PyObject *data_ptr;
-    if (mesh_region_is_remapped(handle->region))
-        return true;
     if (!handle->tensor)
         return false;
     if (!data_ptr && !(data_ptr = PyUnicode_InternFromString("data_ptr")))
@@ -124,13 +122,15 @@ static bool has_lost_pages(const struct mesh_region *region)
 
 static PyObject *local_has_moved(LocalRegionObject *self, void *unused)
 {
-    int has_moved = has_lost_pages(self->region) ? true : region_has_moved(self);
+    int has_moved = has_lost_pages(self->region) || mesh_region_is_remapped(self->region)
+                        ? true
+                        : tensor_has_moved(self);
     return has_moved < 0 ? NULL : PyBool_FromLong(has_moved);
 }
 
 static PyObject *local_can_move(LocalRegionObject *self, void *unused)
 {
-    return PyBool_FromLong(region_can_move(self));
+    return PyBool_FromLong(self->tensor || self->region->backing);
 }
 
 static void local_dealloc(LocalRegionObject *self)

@@ -16,7 +16,7 @@ static enum outcome note_handles(struct submission *work, PyObject *local, PyObj
         work->handles = all;
     }
     work->handles[work->handle_count++] = (struct handles){local, remote};
-    work->has_tensors |= region_can_move((LocalRegionObject *)local);
+    work->has_tensors |= ((LocalRegionObject *)local)->tensor != NULL;
     return PLANNED;
 }
 

@@ -2,6 +2,7 @@
 
 #include "engine/submit.h"
 #include "link/lease_use.h"
+#include "plan/footprint.h"
 #include "plan/overlap.h"
 #include "python/arguments.h"
 #include "python/cuda.h"
@@ -69,20 +70,29 @@ bool begin_submission(struct submission *work, EngineObject *engine, enum mesh_o
     return false;
 }
 
+static enum outcome refuse_moved(struct submission *work, const struct mesh_region *region)
+{
+    mesh_fail(&work->error, MESH_STALE_REGION,
+              "the tensor of local region '%s' has been given other memory; register it again",
+              region->name);
+    return REFUSED;
+}
+
 static enum outcome check_tracked(struct submission *work)
 {
     for (size_t i = 0; i < work->handle_count; i++) {
         LocalRegionObject *handle = (LocalRegionObject *)work->handles[i].local;
-        int has_moved = region_has_moved(handle);
-        if (has_moved > 0)
-            mesh_fail(
-                &work->error, MESH_STALE_REGION,
-                "the tensor of local region '%s' has been given other memory; register it again",
-                handle->region->name);
+        int has_moved = tensor_has_moved(handle);
         if (has_moved)
-            return has_moved > 0 ? REFUSED : RAISED;
+            return has_moved > 0 ? refuse_moved(work, handle->region) : RAISED;
     }
     return PLANNED;
+}
+
+static enum outcome check_mappings(struct submission *work)
+{
+    const struct mesh_region *remapped = mesh_footprint_avoid_remapped(&work->transfer->plan);
+    return remapped ? refuse_moved(work, remapped) : PLANNED;
 }
 
 static enum outcome check_plan(struct submission *work)
@@ -117,6 +127,8 @@ static PyObject *start(struct submission *work, enum outcome outcome)
     struct mesh_transfer *transfer = work->transfer;
     if (outcome == PLANNED && work->has_tensors)
         outcome = check_tracked(work);
+    if (outcome == PLANNED && transfer->plan.gpus)
+        outcome = check_mappings(work);
     if (outcome == PLANNED)
         outcome = check_plan(work);
     if (outcome == PLANNED && needs_cuda_events(work) &&

@@ -19,7 +19,7 @@ struct submission {
         PyObject *local, *remote;
     } *handles, first_handles;
     size_t handle_count, handle_capacity;
-    bool has_tensors; /* Some local handle has a torch tensor, or remappable GPU memory. */
+    bool has_tensors; /* Some local handle has a torch tensor. */
     /* It is part of a future, which reports its failure, so a closing engine takes it. */
     bool is_internal;
     struct mesh_error error;

@@ -17,6 +17,7 @@ assert KIND in (None, "stand-in", "old-stand-in", "real"), f"MESHRDMA_TEST_CUDA 
 IS_REAL = KIND == "real"
 
 DEVICE_BIT = 1 << 52
+MAPPING_BYTES = 2 << 20  # The stand-in's remappable memory consists of mappings this large.
 CAPTURE_MODES = "global", "thread_local", "relaxed"
 _NON_BLOCKING = 1
 _DEVICE_CALLS = "cuMemAlloc_v2", "cuMemFree_v2"
@@ -31,10 +32,12 @@ _SETTINGS = (
     "stalls_ipc_closes",
     "has_crashed",
     "refused_nics",
+    "stalls_exports",
 )
 _COUNTERS = (
     "pinned_bytes allocations imports events copy_calls flushes sync_memops_calls "
-    "copies_through_host stalled_ipc_closes exports attachments"
+    "copies_through_host stalled_ipc_closes exports attachments "
+    "stalled_exports pointer_queries context_flag_calls"
 )
 
 
@@ -93,6 +96,11 @@ def call(device, name, *arguments):
     with current(device):
         result = getattr(library(), name)(*arguments)
     assert result == 0, f"{name} failed with {result}"
+
+
+def context_flags(device):
+    call(device, "cuCtxGetFlags", byref(flags := c_int()))
+    return flags.value
 
 
 def _call_relaxed(device, name, *arguments):
@@ -167,14 +175,14 @@ class Array:
         }
         upload(self, contents)
 
-    def unmap(self):
-        """Free the memory and keep its addresses. Only the stand-in can do this."""
-        call(0, "stand_in_unmap", c_uint64(self.address))
+    def unmap(self, offset=0, nbytes=None):
+        """Free whole mappings and keep their addresses. Only the stand-in can do this."""
+        call(0, "stand_in_unmap", c_uint64(self.address + offset), c_size_t(nbytes or self.nbytes))
 
-    def remap(self, contents):
-        """Put other memory at the same addresses. Only the stand-in can do this."""
-        call(0, "stand_in_map", c_uint64(self.address))
-        upload(self, contents)
+    def remap(self, contents, offset=0):
+        """Put other memory at the addresses of whole mappings. Only the stand-in can do this."""
+        call(0, "stand_in_map", c_uint64(self.address + offset), c_size_t(contents.nbytes))
+        _copy(self.address + offset, contents.ctypes.data, contents.nbytes)
 
 
 def _copy(target, source, nbytes):

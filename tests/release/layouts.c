@@ -32,6 +32,7 @@ int main(void)
     FIELD(mesh_shm_guard, control), FIELD(mesh_control_ring, read),
         FIELD(mesh_control_ring, reader_is_awake), FIELD(mesh_control_ring, bytes);
     SIZE(mesh_loss_report), SIZE(mesh_remap_answer), NUMBER(MESH_FRAME_REMAP_ANSWER);
+    SIZE(mesh_remap_question), SIZE(mesh_remap_range), FIELD(mesh_remap_range, offset);
     SIZE(mesh_duplex), FIELD(mesh_duplex, from);
     SIZE(mesh_ring), FIELD(mesh_ring, consumed), FIELD(mesh_ring, bytes);
     SIZE(mesh_shm_gpu_packed_rkey), FIELD(mesh_shm_gpu_packed_rkey, offset),

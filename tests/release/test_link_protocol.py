@@ -18,7 +18,7 @@ from meshrdma import _transports, _wireup
 from meshrdma._wireup.protocol import PROTOCOL_VERSION
 from tests.native.building import ROOT
 
-_KNOWN = (4, "b38bfccc74c57b11")
+_KNOWN = (4, "a26e7d3e4249f147")
 
 
 def message_schemas():

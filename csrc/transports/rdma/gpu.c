@@ -90,6 +90,12 @@ static bool try_to_register(struct mesh_rdma_memh *memh, const struct mesh_gpu *
                          region->gpu - 1);
     if (is_managed(region))
         return mesh_fail(why, MESH_REGISTRATION_FAILED, "'%s' is managed memory", region->name);
+    /* A NIC must get exactly the memory that the region has on record. */
+    if (region->backing && (region->backing->has_holes || mesh_region_is_remapped(region)))
+        return mesh_fail(why, MESH_REGISTRATION_FAILED,
+                         "'%s' has not been wholly mapped ever since it was registered; register "
+                         "only its mapped parts",
+                         region->name);
     if (!make_copies_synchronous(region))
         return mesh_fail(
             why, MESH_REGISTRATION_FAILED,

@@ -122,7 +122,7 @@ CUresult cuCtxSetFlags(unsigned flags)
 {
     REQUIRE(depth, INVALID_CONTEXT);
     current_context()->flags = flags;
-    stand_in_counters.sync_memops_calls += !!(flags & CU_CTX_SYNC_MEMOPS);
+    stand_in_counters.context_flag_calls++;
     return CUDA_SUCCESS;
 }
 

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/param.h>
 #include <sys/prctl.h>
 #include <sys/uio.h>
 #include <unistd.h>
@@ -11,6 +12,7 @@
 #include "stand_in.h"
 
 #define CAPACITY (UINT64_C(1) << 40)
+#define MAPPING_BYTES (UINT64_C(2) << 20) /* Remappable memory consists of mappings this large. */
 
 /* Without the device bit, `base` is the address of a host mapping. That holds the bytes, or is a
  * placeholder if the allocation was imported by IPC. */
@@ -21,7 +23,9 @@ struct allocation {
     pid_t owner; /* the exporting process, or 0 if it is not imported */
     CUdeviceptr owners_base;
     unsigned opens;
-    unsigned id;  /* new for each mapping, and 0 while the addresses have no memory */
+    unsigned id;
+    /* Once any mapping has been replaced, this has an id for each, or 0 where there is a hole. */
+    unsigned *mapping_ids;
     int importer; /* the device whose context has opened it */
     struct allocation *next_import;
 };
@@ -48,14 +52,17 @@ static struct allocation *find_locked(CUdeviceptr address)
     return node ? *node : NULL;
 }
 
-/* Returns a copy of the allocation that holds the address. Its length is 0 if there is none. */
+/* Returns a copy of the allocation that holds the address, with the id of the address's mapping.
+ * Its length is 0 if the address has no memory. */
 static struct allocation find(CUdeviceptr address)
 {
     pthread_rwlock_rdlock(&lock);
     struct allocation *found = find_locked(address);
-    struct allocation copy = found && found->id ? *found : (struct allocation){0};
+    struct allocation copy = found ? *found : (struct allocation){0};
+    if (copy.mapping_ids)
+        copy.id = copy.mapping_ids[(address - copy.base) / MAPPING_BYTES];
     pthread_rwlock_unlock(&lock);
-    return copy;
+    return copy.id ? copy : (struct allocation){0};
 }
 
 int device_of(CUdeviceptr address)
@@ -94,6 +101,7 @@ static CUresult drop(CUdeviceptr base, bool is_import, _Atomic uint64_t *count)
             }
         tdelete(found, &tree, compare);
         munmap(host_of(base), found->length);
+        free(found->mapping_ids);
         free(found);
         --*count;
     }
@@ -106,7 +114,11 @@ bool is_reachable(CUdeviceptr address, size_t length)
     if (!(address & DEVICE_BIT))
         return address;
     struct allocation found = find(address);
-    return found.length && length <= found.length - (address - found.base);
+    bool is_mapped = found.length && length <= found.length - (address - found.base);
+    for (CUdeviceptr at = found.base; is_mapped && found.mapping_ids && at < address + length;
+         at += MAPPING_BYTES)
+        is_mapped = at < address || find(at).length;
+    return is_mapped;
 }
 
 CUresult copy_now(CUdeviceptr target, CUdeviceptr source, size_t length)
@@ -146,30 +158,44 @@ CUresult cuMemFree(CUdeviceptr address)
     return drop(address, false, &stand_in_counters.allocations);
 }
 
-/* These two stand for cuMemUnmap and cuMemMap, as vLLM's sleep and wake call them. The addresses
- * stay and get new pages, while a NIC keeps the pages that it has pinned. */
-static CUresult replace_pages(CUdeviceptr base, int protection)
+static bool replace_locked(struct allocation *found, size_t offset, size_t length, int protection)
+{
+    if (offset % MAPPING_BYTES || offset + length > found->length ||
+        (length % MAPPING_BYTES && offset + length != found->length) ||
+        mmap(host_of(found->base + offset), length, protection,
+             MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0) == MAP_FAILED)
+        return false;
+    if (!found->mapping_ids) {
+        size_t count = howmany(found->length, MAPPING_BYTES);
+        found->mapping_ids = calloc(count, sizeof *found->mapping_ids);
+        while (count--)
+            found->mapping_ids[count] = found->id;
+    }
+    for (size_t at = offset; at < offset + length; at += MAPPING_BYTES)
+        found->mapping_ids[at / MAPPING_BYTES] = protection == PROT_NONE ? 0 : ++last_id;
+    return true;
+}
+
+/* These two stand for cuMemUnmap and cuMemMap, and take whole mappings. The addresses stay and get
+ * new pages, while a NIC keeps the pages that it has pinned. */
+static CUresult replace_pages(CUdeviceptr address, size_t length, int protection)
 {
     REQUIRE(stand_in_settings.is_remappable, INVALID_VALUE);
     pthread_rwlock_wrlock(&lock);
-    struct allocation *found = find_locked(base);
-    bool is_replaced = found && found->base == base &&
-                       mmap(host_of(base), found->length, protection,
-                            MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0) != MAP_FAILED;
-    if (is_replaced)
-        found->id = protection == PROT_NONE ? 0 : ++last_id;
+    struct allocation *found = find_locked(address);
+    bool is_replaced = found && replace_locked(found, address - found->base, length, protection);
     pthread_rwlock_unlock(&lock);
     return is_replaced ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }
 
-CUresult stand_in_unmap(CUdeviceptr base)
+CUresult stand_in_unmap(CUdeviceptr address, size_t length)
 {
-    return replace_pages(base, PROT_NONE);
+    return replace_pages(address, length, PROT_NONE);
 }
 
-CUresult stand_in_map(CUdeviceptr base)
+CUresult stand_in_map(CUdeviceptr address, size_t length)
 {
-    return replace_pages(base, PROT_READ | PROT_WRITE);
+    return replace_pages(address, length, PROT_READ | PROT_WRITE);
 }
 
 CUresult cuMemHostAlloc(void **memory, size_t length, unsigned flags)
@@ -189,6 +215,11 @@ CUresult cuMemGetAddressRange(CUdeviceptr *base, size_t *length, CUdeviceptr add
     REQUIRE(found.length, NOT_FOUND);
     *base = found.base;
     *length = found.length;
+    if (stand_in_settings.is_remappable) { /* The driver gives the mapping, not the reservation. */
+        size_t skipped = (address - found.base) / MAPPING_BYTES * MAPPING_BYTES;
+        *base += skipped;
+        *length = MIN(found.length - skipped, MAPPING_BYTES);
+    }
     return CUDA_SUCCESS;
 }
 
@@ -197,6 +228,7 @@ CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute *attributes,
                                 CUdeviceptr address)
 {
     struct allocation found = find(address);
+    stand_in_counters.pointer_queries++;
     for (unsigned i = 0; i < count; i++)
         if (attributes[i] == CU_POINTER_ATTRIBUTE_MEMORY_TYPE)
             *(unsigned *)values[i] = found.length ? CU_MEMORYTYPE_DEVICE : 0;
@@ -206,6 +238,8 @@ CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute *attributes,
             *(unsigned *)values[i] = found.length && stand_in_settings.is_managed;
         else if (attributes[i] == CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE)
             *(unsigned *)values[i] = found.length && !stand_in_settings.is_remappable;
+        else if (attributes[i] == CU_POINTER_ATTRIBUTE_MAPPED)
+            *(bool *)values[i] = found.length;
         else if (attributes[i] == CU_POINTER_ATTRIBUTE_BUFFER_ID)
             *(unsigned long long *)values[i] = found.id;
 #ifndef OLD_DRIVER
@@ -288,6 +322,10 @@ CUresult cuMemGetHandleForAddressRange(void *handle, CUdeviceptr address, size_t
     REQUIRE(type == CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD && !flags, INVALID_VALUE);
     REQUIRE(length && address % page == 0 && length % page == 0, INVALID_VALUE);
     REQUIRE(is_reachable(address, length - page + 1), INVALID_VALUE);
+    stand_in_counters.stalled_exports++;
+    while (stand_in_settings.stalls_exports)
+        usleep(100);
+    stand_in_counters.stalled_exports--;
     int fd = *(int *)handle = memfd_create("dma-buf", MFD_CLOEXEC);
     stand_in_counters.exports++;
     uint64_t range[] = {address, length};

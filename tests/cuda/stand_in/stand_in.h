@@ -28,7 +28,8 @@ extern struct settings {
     _Atomic uint64_t cannot_pin;        /* cuMemHostAlloc finds no memory. */
     _Atomic uint64_t stalls_ipc_closes; /* cuIpcCloseMemHandle waits until this is cleared. */
     _Atomic uint64_t has_crashed;       /* as after a kernel's fault: all queued work fails */
-    _Atomic uint64_t refused_nics; /* Bit n keeps dma-bufs from the NIC whose name ends in n. */
+    _Atomic uint64_t refused_nics;   /* Bit n keeps dma-bufs from the NIC whose name ends in n. */
+    _Atomic uint64_t stalls_exports; /* Exporting a dma-buf waits until this is cleared. */
 } stand_in_settings;
 
 extern struct counters {
@@ -37,6 +38,7 @@ extern struct counters {
     _Atomic uint64_t copies_through_host; /* between two GPUs, without peer access */
     _Atomic uint64_t stalled_ipc_closes;
     _Atomic uint64_t exports, attachments; /* dma-bufs, and their registrations with a NIC */
+    _Atomic uint64_t stalled_exports, pointer_queries, context_flag_calls;
 } stand_in_counters;
 
 struct CUctx_st {
@@ -60,6 +62,6 @@ bool route_copy(CUdeviceptr target, CUdeviceptr source, bool is_peer_copy);
 
 /* Returns the device that holds the address, or -1 for the host. */
 int device_of(CUdeviceptr address);
-/* Whether the range is host memory, or lies within one allocation. */
+/* Whether the range is host memory, or is mapped and lies within one allocation. */
 bool is_reachable(CUdeviceptr address, size_t length);
 CUresult copy_now(CUdeviceptr target, CUdeviceptr source, size_t length);

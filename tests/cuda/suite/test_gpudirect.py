@@ -15,6 +15,7 @@ pytestmark = pytest.mark.parametrize("transport", ["rdma"])
 in_the_lab = pytest.mark.skipif(not IN_LAB, reason="it needs the lab's two cables")
 
 FLUSHING, ORDERING, NEITHER = range(3)  # the stand-in's devices
+SYNC_MEMOPS = 0x80
 
 
 @pytest.mark.parametrize(
@@ -31,7 +32,10 @@ def test_the_best_path_is_taken_with_the_driver_calls_that_it_needs(mesh, settin
     ends = Ends(mesh, **dict.fromkeys(settings.split(), True))
     flushes, sync_memops_calls = driver.count("flushes"), driver.count("sync_memops_calls")
     assert ends.round_trip(here=device, there=device) == {path}
-    assert (driver.count("sync_memops_calls") > sync_memops_calls) == (path != "staged")
+    if "is_remappable" in settings:
+        assert driver.context_flags(device) & SYNC_MEMOPS
+    else:
+        assert (driver.count("sync_memops_calls") > sync_memops_calls) == (path != "staged")
     assert (driver.count("flushes") > flushes) == (device == FLUSHING)
     assert ends.round_trip(here=None, there=device) == {path}
     assert ends.round_trip(here=device, there=None) == {path}
