@@ -21,8 +21,9 @@ struct mesh_transport {
     const char *(*gpu_path)(struct mesh_link *link, const struct mesh_plan *plan, int queue);
 
     /* Optional: `register_memory` makes a region accessible to the peer. `prepare` makes a plan's
-     * memory usable by this link's lanes. Both may take long, and run without locks. `is_ready`
-     * runs under the peer's lock, and says whether `prepare` can be skipped. */
+     * memory usable by this link's lanes. Both may take long, and run without locks, so `prepare`
+     * must take the peer's lock to read an rkey, which may be gone. `is_ready` runs under the
+     * peer's lock, and says whether `prepare` can be skipped. */
     bool (*register_memory)(struct mesh_link *link, struct mesh_region *region,
                             struct mesh_error *error);
     bool (*prepare)(struct mesh_link *link, const struct mesh_plan *plan, struct mesh_error *error);

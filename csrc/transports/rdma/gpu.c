@@ -15,9 +15,11 @@ static bool make_copies_synchronous(const struct mesh_region *region)
     if (!mesh_cuda.cuPointerSetAttribute(&yes, MESH_CU_POINTER_ATTRIBUTE_SYNC_MEMOPS,
                                          (uintptr_t)region->base))
         return true;
-    /* Remappable memory takes no attributes, so set the flag on the whole context. */
+    /* Remappable memory takes no attributes, so set the flag on the whole context. That call
+     * contends with the program's kernel launches for the context's lock, so it is not repeated. */
     return mesh_cuda.cuCtxSetFlags && !mesh_cuda.cuCtxGetFlags(&flags) &&
-           !mesh_cuda.cuCtxSetFlags(flags | MESH_CU_CTX_SYNC_MEMOPS);
+           (flags & MESH_CU_CTX_SYNC_MEMOPS ||
+            !mesh_cuda.cuCtxSetFlags(flags | MESH_CU_CTX_SYNC_MEMOPS));
 }
 
 /* The pages of managed memory migrate, and a NIC would go on using the old ones. */

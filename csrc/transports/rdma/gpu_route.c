@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "link/peer.h"
 #include "transports/rdma/affinity.h"
 #include "transports/rdma/bounce.h"
 #include "transports/rdma/gpu.h"
@@ -78,19 +79,39 @@ bool mesh_rdma_gpu_is_prepared(struct mesh_rdma_link *link, const struct mesh_pl
     return is_registered_on(link, plan, rails);
 }
 
+/* An rkey may be dropped whenever the peer's lock is not held. Returns false if the plan has lost
+ * one, or this link. */
+static bool lock_and_choose(struct mesh_rdma_link *link, const struct mesh_plan *plan,
+                            uint32_t *rails)
+{
+    struct mesh_peer *peer = link->link.peer;
+    pthread_mutex_lock(&peer->lock);
+    bool is_current =
+        peer->link == &link->link && mesh_peer_check(peer, plan, &(struct mesh_error){0});
+    if (is_current)
+        *rails = mesh_rdma_gpu_rails(link, plan);
+    pthread_mutex_unlock(&peer->lock);
+    return is_current;
+}
+
 bool mesh_rdma_gpu_prepare(struct mesh_rdma_link *link, const struct mesh_plan *plan,
                            struct mesh_error *error)
 {
     for (uint32_t gpus = plan->gpus; gpus; gpus &= gpus - 1)
         if (!mesh_rdma_gpu_closeness(link, (unsigned)__builtin_ctz(gpus), error))
             return false;
-    uint32_t rails = mesh_rdma_gpu_rails(link, plan);
-    if (mesh_rdma_uses_bounce(plan))
-        return !rails || mesh_rdma_bounce_open(link, error);
+    uint32_t rails;
     /* A NIC that refuses drops out of the choice, so this ends. */
-    for (; !is_registered_on(link, plan, rails); rails = mesh_rdma_gpu_rails(link, plan))
+    for (;;) {
+        if (!lock_and_choose(link, plan, &rails))
+            return true; /* The caller fails the transfer, or keeps it for the next link. */
+        if (mesh_rdma_uses_bounce(plan))
+            return !rails || mesh_rdma_bounce_open(link, error);
+        if (is_registered_on(link, plan, rails))
+            break;
         for (size_t i = 0; i < plan->pair_count; i++)
             mesh_rdma_register_on(link, plan->pairs[i].local, rails);
+    }
     for (size_t i = 0; i < plan->pair_count; i++)
         mesh_rdma_note_refusal(link, plan->pairs[i].local, !rails);
     return true;

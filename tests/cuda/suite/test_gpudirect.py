@@ -1,9 +1,13 @@
 """The choice among dma-buf, peer memory and staging, and what the first two require."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
+from meshrdma import StaleRegion
 from meshrdma._cuda import devices as cuda_devices
+from meshrdma._testing import Hooks
 from meshrdma._transports.rdma import affinity, probing
 from tests.cuda import driver, layouts
 from tests.cuda.suite.support import Ends, numbers
@@ -39,6 +43,36 @@ def test_the_best_path_is_taken_with_the_driver_calls_that_it_needs(mesh, settin
     assert (driver.count("flushes") > flushes) == (device == FLUSHING)
     assert ends.round_trip(here=None, there=device) == {path}
     assert ends.round_trip(here=device, there=None) == {path}
+
+
+def test_the_flags_of_a_context_are_set_only_once(mesh):
+    """Setting them takes a lock that the program's kernel launches hold, and has hung UCX."""
+    driver.configure(has_dma_buf=True, is_remappable=True)
+    reader, owner, calls = mesh.agent(), mesh.agent(), driver.count("context_flag_calls")
+    owner.register_tensors({name: driver.Array(numbers(8, 1)) for name in "ab"})
+    for name in "ab":
+        reader.remote(owner.alias, name)
+    assert driver.context_flags(0) & SYNC_MEMOPS
+    assert driver.count("context_flag_calls") <= calls + 1
+
+
+def test_the_link_and_the_peers_region_may_end_while_memory_is_being_exported(mesh):
+    driver.configure(has_dma_buf=True, stalls_exports=True)
+    reader, owner = mesh.agent(), mesh.agent()
+    owner.register_tensor("kv", contents := numbers(20_000, 1))
+    remote, out = reader.remote(owner.alias, "kv"), driver.Array(contents * 0)
+    with ThreadPoolExecutor() as pool:
+        try:
+            reading = pool.submit(lambda: remote.read(out).wait(DEADLINE))
+            eventually(lambda: driver.count("stalled_exports"), "the export")
+            Hooks(reader).break_link(owner.alias)
+            owner.unregister_memory_region("kv")
+            owner.register_tensor("other", contents)
+            reader.remote(owner.alias, "other")  # This waits for a new link.
+        finally:
+            driver.configure(has_dma_buf=True)
+        with pytest.raises(StaleRegion):
+            reading.result(DEADLINE)
 
 
 def test_it_is_staged_if_either_end_must(mesh):
