@@ -5,7 +5,7 @@
 
 #include "transports/rdma/link.h"
 
-/* This may take long, and runs without locks. */
+/* This may take long, and must not have the peer's lock. The others need it. */
 bool mesh_rdma_gpu_prepare(struct mesh_rdma_link *link, const struct mesh_plan *plan,
                            struct mesh_error *error);
 bool mesh_rdma_gpu_is_prepared(struct mesh_rdma_link *link, const struct mesh_plan *plan);

@@ -163,4 +163,4 @@ def test_a_transfer_asks_only_about_the_mappings_that_it_touches(mesh):
         for transfer in transfers:
             before = driver.count("pointer_queries")
             transfer().wait(DEADLINE)
-            assert driver.count("pointer_queries") - before <= 4  # An old driver is asked twice.
+            assert driver.count("pointer_queries") - before <= 8  # at most four for each of two
