@@ -1,4 +1,4 @@
-"""GPU memory that is remapped under its registration, as by vLLM's sleep mode or an elastic cache."""
+"""GPU memory that is remapped under its registration, as by sleep mode or an elastic cache."""
 
 import contextlib
 import threading
@@ -114,7 +114,7 @@ def test_a_remapped_middle_never_gives_or_takes_old_bytes(mesh, transport):
         assert host[:, 0].tolist() == [1, 0, 0]
         with pytest.raises(meshrdma.StaleRegion, match="other memory"):
             owner.write(peer.alias, [(handle, host_handle, 0, 2 * PAGE - 1, 8)])
-        hosts.write(columns_of(cache, 12_000)).wait(DEADLINE)
+        hosts.write(view_of(cache, 0, host.shape, (PAGE, 1))).wait(DEADLINE)
         assert host[1:, 0].tolist() == [2, 1]
 
 
@@ -132,9 +132,37 @@ def test_a_transfer_fails_if_its_own_memory_is_remapped_while_it_waits(mesh):
             reading.wait(DEADLINE)
 
 
-def columns_of(cache, count):
-    view = {"shape": (cache.shape[0], count), "strides": (PAGE, 1)}
+def view_of(cache, offset, shape, strides):
+    view = {"data": (cache.address + offset, False), "shape": shape, "strides": strides}
     return SimpleNamespace(__cuda_array_interface__=cache.__cuda_array_interface__ | view)
+
+
+@pytest.mark.parametrize("transport", ["tcp"])
+def test_a_view_is_checked_in_just_the_pages_that_it_touches(mesh):
+    owner, peer, cache = mesh.agent(), mesh.agent(), paged_cache(4)
+    owner.register_tensor("kv", cache)
+    peer.register_tensor("host", np.zeros((2, 200), np.uint8))
+    remote = owner.remote(peer.alias, "host")
+    touches_the_second_page = {
+        (0, (2, 8), (2 * PAGE, 1)): False,
+        (PAGE - 8, (2, 8), (PAGE + 8, 1)): False,
+        (PAGE - 7, (2, 8), (PAGE + 8, 1)): True,
+        (3 * PAGE, (2, 8), (-PAGE, 1)): False,
+        (3 * PAGE, (2, 8), (-PAGE - 1, 1)): True,
+        (2 * PAGE + 398, (2, 200), (400, -2)): False,  # These two have many pieces in few pages.
+        (2 * PAGE + 397, (2, 200), (400, -2)): True,
+    }
+    with unnoticed_by(owner):
+        with driver.Stream().held() as stream:
+            writes = {
+                view: remote[:, : view[1][1]].write(view_of(cache, *view), stream=stream)
+                for view in touches_the_second_page
+            }
+            cache.remap(page_of(2), PAGE)
+        for view, write in writes.items():
+            fails = touches_the_second_page[view]
+            with pytest.raises(meshrdma.StaleRegion) if fails else contextlib.nullcontext():
+                write.wait(DEADLINE)
 
 
 def test_a_hole_may_be_mapped_after_registering(mesh):
