@@ -98,6 +98,8 @@ class Child(BaseChild):
         """A process that is stuck in a driver outlives `timeout`, and is then left behind."""
         self._process.kill()
         self._process.join(timeout)
+        # Otherwise multiprocessing would wait for it at exit, without a limit.
+        multiprocessing.process._children.discard(self._process)  # type: ignore[attr-defined]
         self.pipe.close()
 
     def __enter__(self) -> Self:

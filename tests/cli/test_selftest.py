@@ -1,26 +1,31 @@
 """`meshrdma selftest` on this host. tests/rdma/guest has its rails."""
 
+import contextlib
 import dataclasses
 import json
+import multiprocessing
 import os
 import signal
 import subprocess
+from types import SimpleNamespace
 
 import pytest
 
 import ctrlplane
 import meshrdma
+from meshrdma._cli import children
 from meshrdma._cli.doctor.host import Check
-from meshrdma._cli.selftest import checks, command, inventory, report, routes
+from meshrdma._cli.selftest import checks, command, hosts, inventory, report, routes
 from meshrdma._cli.selftest.buffers import HOST, Buffer, Window
 from meshrdma._cli.selftest.hosts import ThisHost
 from meshrdma._cli.selftest.inventory import Inventory, RdmaNic
 from meshrdma._cli.selftest.runner import Runner
 from meshrdma._cli.selftest.target import AgentOptions
+from meshrdma._testing import Hooks
 from tests.cli import gpus
 from tests.cli.support import MESHRDMA, TIMEOUT, report_of
 from tests.faults.network import Network
-from tests.support.waiting import DEADLINE
+from tests.support.waiting import DEADLINE, eventually
 
 EVERY_CHECK = [check.__name__ for check in checks.ALL]
 SIZE = 128 << 10
@@ -122,6 +127,64 @@ def test_a_check_that_hangs_crashes_or_finds_a_wrong_byte_stops_no_other(capsys)
         f"FAILED tcp (host to host), stray_byte: after a read, 1 of {SIZE} bytes are wrong, "
         "and the first, at offset 16384"
     ) in capsys.readouterr().out
+
+
+def test_only_a_refusal_skips_a_link_that_need_not_work(monkeypatch):
+    here, options = Inventory(), AgentOptions("tcp", DEADLINE, host="127.0.0.1")
+    there = ThisHost(here, options)
+    route = routes.Route("tcp", "tcp", [(HOST, HOST)], is_optional=True)
+    runner = Runner(here, there, options, checks.Effort(SIZE, 0, DEADLINE))
+    try:
+        monkeypatch.setattr(there, "start_target", lambda _: ThisHost.start_target(there, "local"))
+        (refused,) = runner.run(route, runner.link(route))
+        monkeypatch.setattr(there, "start_target", crash_at_start)
+        (broken,) = runner.run(route, runner.link(route))
+    finally:
+        runner.stop()
+        there.stop_target()
+    assert refused.skipped.startswith("TransportUnavailable")
+    assert not refused.failures
+    assert broken.failures == {"link": "the target died of signal 11"}
+
+
+def crash_at_start(transport):
+    raise children.ChildDied("the target died of signal 11")
+
+
+def test_nics_that_only_one_host_can_use_get_a_row():
+    there = SimpleNamespace(inventory=host_with(2))
+    (row,) = Runner(host_with(1, 0), there, None, None).run_all(["rdma"])
+    assert (row.link, row.skipped) == ("rdma", "the peer has no usable RDMA NIC")
+
+
+def test_a_run_that_ends_in_the_middle_of_a_request_is_no_failure_of_the_serving_host():
+    def start_target(transport):
+        first.shutdown(flush=False)
+        eventually(lambda: not getattr(Hooks(server).peers().get(first.alias), "link", None))
+        return "a contact"
+
+    options = AgentOptions("tcp", DEADLINE, host="127.0.0.1")
+    with options.start() as first, options.start() as second, options.start() as server:
+        hosts.start_serving(
+            server, SimpleNamespace(inventory=Inventory("7"), start_target=start_target)
+        )
+        with pytest.raises(meshrdma.MeshError):
+            hosts.OtherHost(first, server.contact, DEADLINE).start_target("tcp")
+        assert hosts.OtherHost(second, server.contact, DEADLINE).inventory.boot_id == "7"
+
+
+def test_a_child_that_is_stuck_in_a_driver_does_not_hold_up_the_exit(monkeypatch):
+    child = children.Child("stuck", contextlib.nullcontext)
+    child.call(str)
+    os.kill(child.pid, signal.SIGSTOP)
+    try:
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "kill", lambda *_: None)  # No signal ends such a process.
+            child.kill(0)
+        # The interpreter's exit waits for each of these, before it flushes the report.
+        assert child.pid not in [it.pid for it in multiprocessing.active_children()]
+    finally:
+        child.kill()
 
 
 def test_ctrl_c_keeps_what_has_been_found(monkeypatch):

@@ -16,6 +16,7 @@ from meshrdma._cli.selftest.target import AgentOptions, target
 @dataclass(frozen=True)
 class Outcome:
     error: str | None = None
+    is_refusal: bool = False  # The error is that both ends have found no path between them.
     rails: list[Rail] = field(default_factory=list)
     note: str | None = None
     paths: set[str] = field(default_factory=set)
@@ -44,7 +45,9 @@ class Initiator:
                 raise CommandFailed(f"the link changed its rails to {link.rails}: {link.note}")
             return dataclasses.replace(outcome, note=link.note, paths=ends.paths, rate=rate)
         except Exception as error:  # noqa: BLE001 - the report has it
-            return Outcome(requests.summary(error))
+            return Outcome(
+                requests.summary(error), isinstance(error, meshrdma.TransportUnavailable)
+            )
 
 
 @contextlib.contextmanager

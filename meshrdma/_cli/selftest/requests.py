@@ -4,6 +4,7 @@ Those travel on the control socket, so they do not depend on the lanes that are 
 """
 
 import contextlib
+import logging
 import secrets
 import threading
 from collections.abc import Callable
@@ -13,6 +14,8 @@ import msgspec
 
 import meshrdma
 from meshrdma._cli.errors import CommandFailed
+
+_log = logging.getLogger("meshrdma")
 
 _Reply = tuple[int, str | None, Any]  # the request's number, an error, and the result
 
@@ -55,7 +58,10 @@ def start_answering(
             result = handle(notification.peer, msgspec.convert(fields, requests))
         except Exception as failure:  # noqa: BLE001 - the other end reports it
             error = summary(failure)
-        agent.notify(notification.peer, msgspec.msgpack.encode((number, error, result)))
+        reply = agent.notify(notification.peer, msgspec.msgpack.encode((number, error, result)))
+        # A run that was interrupted is no failure of this end's, which its shutdown would report.
+        if (loss := reply.exception()) is not None:
+            _log.info("a reply to %r was lost: %s", notification.peer, loss)
 
     def serve() -> None:
         # The agent's shutdown ends the wait with an error.

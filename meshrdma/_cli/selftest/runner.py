@@ -43,6 +43,9 @@ class Runner:
             for rail in routes.for_rails(here, there, link.rails) if wants_rails else ():
                 if is_wanted(rail.name):
                     yield from self.run(rail, self.link(rail))
+        if bool(here.nics) != bool(there.nics) and is_wanted("rdma"):
+            lacking = "the peer" if here.nics else "this host"
+            yield Row("rdma", skipped=f"{lacking} has no usable RDMA NIC")
 
     def link(self, route: Route) -> Outcome:
         return self._call(route, (HOST, HOST), None)
@@ -51,7 +54,7 @@ class Runner:
         self, route: Route, link: Outcome, every: Sequence[Check] = checks.ALL
     ) -> Iterator[Row]:
         if link.error is not None:
-            if route.is_optional:
+            if route.is_optional and link.is_refusal:
                 yield Row(route.name, skipped=link.error)
             else:
                 yield Row(route.name, failures={"link": link.error})
