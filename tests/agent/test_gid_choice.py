@@ -41,6 +41,7 @@ USUAL = {0: (LINK_LOCAL, ROCE_V1), 1: (LINK_LOCAL, ROCE_V2), 2: (IPV4, ROCE_V1),
         pytest.param({4: (IPV4, ROCE_V2), 2: (IPV4, ROCE_V2)}, 2, id="lowest-of-equals"),
         pytest.param({0: (LINK_LOCAL, IB), 1: (HOLE, IB)}, 0, id="infiniband"),
         pytest.param({0: (HOLE, ROCE_V2)}, None, id="only-holes"),
+        pytest.param({0: ("fe80::", IB), 1: (LINK_LOCAL, IB)}, 1, id="prefix-without-a-guid"),
         pytest.param({}, None, id="empty"),
     ],
 )

@@ -16,6 +16,8 @@ from meshrdma._transports.rdma.rails import End, Nic, Rail
 TYPES = ("IB", "RoCE v1", "RoCE v2")
 _MOST_GIDS = 16  # for each port
 _LINK_LOCAL_PREFIX = bytes.fromhex("fe80000000000000")
+# An InfiniBand port gives its unused entries the subnet's prefix, and no GUID.
+_UNUSED = (bytes(16), _LINK_LOCAL_PREFIX + bytes(8))
 
 Gid = tuple[int, bytes, int, int]  # index, raw, type, ifindex
 Interfaces = dict[bytes, list[str]]  # the names of the interfaces that have each raw GID
@@ -54,7 +56,7 @@ def plausible(table: list[Gid], interfaces: Interfaces, override: int | None) ->
         index, raw, kind, _ = gid
         return *_kind(TYPES[kind], ipaddress.IPv6Address(raw)), index
 
-    allowed = [gid for gid in table if any(gid[1]) and override in (None, gid[0])]
+    allowed = [gid for gid in table if gid[1] not in _UNUSED and override in (None, gid[0])]
     own = [gid for gid in allowed if gid[1] in interfaces]
     return sorted(own or allowed, key=rank)[:_MOST_GIDS]
 
