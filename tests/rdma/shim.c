@@ -7,6 +7,7 @@
 #include <stdbool.h>
 #include <stdio.h>
 #include <string.h>
+#include <unistd.h>
 
 #undef ibv_get_device_list
 #undef ibv_reg_mr
@@ -26,13 +27,17 @@ struct {
     _Atomic uint64_t faults, excesses, longest_message;
     _Atomic uint64_t path_mtu, gid_index, service_level, traffic_class, ack_timeout,
         reads_outstanding;
+    _Atomic uint64_t pinnings_held, queue_bytes;
 } shim_seen;
+
+/* A registration of just this many bytes waits until the number changes. */
+_Atomic uint64_t shim_held_length;
 
 static void *library;
 static struct ibv_context_ops provider;
 static int (*provider_query_port)(struct ibv_context *, uint8_t, struct ibv_port_attr *, size_t);
 
-static struct ibv_qp *first_qp;
+static struct ibv_qp *first_qp, *last_qp;
 static char doomed_call[32];
 static atomic_long passes_left, faults_left;
 
@@ -182,6 +187,9 @@ struct ibv_pd *ibv_alloc_pd(struct ibv_context *context)
 struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *pd, void *address, size_t length, uint64_t iova,
                                 unsigned access)
 {
+    shim_seen.pinnings_held += length == shim_held_length;
+    while (length == shim_held_length)
+        usleep(1000);
     if (fails("ibv_reg_mr") || (EXCEEDS(length, shim_limits.region_bytes) && refuse()))
         return NULL;
     return REAL(ibv_reg_mr_iova2)(pd, address, length, iova, access);
@@ -208,6 +216,16 @@ int ibv_get_cq_event(struct ibv_comp_channel *channel, struct ibv_cq **cq, void 
     return fails(__func__) ? -1 : REAL(ibv_get_cq_event)(channel, cq, owner);
 }
 
+/* Returns what mlx5 pins for a queue. Soft-RoCE keeps its queues in the kernel, and pins nothing.
+ */
+static uint64_t ring_bytes(uint64_t entries, uint64_t entry_bytes)
+{
+    uint64_t bytes = 4096;
+    while (bytes < entries * entry_bytes)
+        bytes *= 2;
+    return bytes;
+}
+
 struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *attributes)
 {
     if (fails(__func__) ||
@@ -223,6 +241,9 @@ struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *attribu
         CLAMP(attributes->cap.max_send_wr, shim_limits.send_slots);
         send_queues[qp->qp_num % QUEUES] = (struct send_queue){0};
         first_qp = first_qp ? first_qp : qp;
+        last_qp = qp;
+        shim_seen.queue_bytes =
+            ring_bytes(attributes->cap.max_send_wr, 256) + ring_bytes(qp->send_cq->cqe + 1u, 64);
     }
     return qp;
 }
@@ -251,15 +272,15 @@ int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *attributes, int mask)
     return REAL(ibv_modify_qp)(qp, attributes, mask);
 }
 
-/* The fault "queue pair" breaks the first one as a NIC does on a peer's bad request. It is reported
- * with the device's next real event. */
+/* The faults "queue pair" and "last queue pair" break the first or the last one, as a NIC does on a
+ * peer's bad request. That is reported with the device's next real event. */
 int ibv_get_async_event(struct ibv_context *context, struct ibv_async_event *event)
 {
-    if (!fails("queue pair"))
+    struct ibv_qp *qp = fails("queue pair") ? first_qp : fails("last queue pair") ? last_qp : NULL;
+    if (!qp)
         return REAL(ibv_get_async_event)(context, event);
-    *event = (struct ibv_async_event){{.qp = first_qp}, IBV_EVENT_QP_ACCESS_ERR};
-    return REAL(ibv_modify_qp)(first_qp, &(struct ibv_qp_attr){.qp_state = IBV_QPS_ERR},
-                               IBV_QP_STATE);
+    *event = (struct ibv_async_event){{.qp = qp}, IBV_EVENT_QP_ACCESS_ERR};
+    return REAL(ibv_modify_qp)(qp, &(struct ibv_qp_attr){.qp_state = IBV_QPS_ERR}, IBV_QP_STATE);
 }
 
 void ibv_ack_async_event(struct ibv_async_event *event)

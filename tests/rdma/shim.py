@@ -18,7 +18,8 @@ _Limits = _counters(
 )
 _Seen = _counters(
     "faults excesses longest_message "
-    "path_mtu gid_index service_level traffic_class ack_timeout reads_outstanding"
+    "path_mtu gid_index service_level traffic_class ack_timeout reads_outstanding "
+    "pinnings_held queue_bytes"
 )
 
 
@@ -45,6 +46,13 @@ class Shim:
 
     def stop_failing(self):
         self.fail("", times=0)
+
+    def hold_pinning(self, length):
+        """Make each registration of just that many bytes wait for `resume_pinning`."""
+        ctypes.c_uint64.in_dll(self._library, "shim_held_length").value = length
+
+    def resume_pinning(self):
+        self.hold_pinning(0)
 
     def seen(self):
         """Return the counts of failed and over-limit calls, and the last queue pair's settings."""

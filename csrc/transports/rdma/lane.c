@@ -1,10 +1,10 @@
 #include "transports/rdma/lane.h"
 
-#include <stdio.h>
 #include <string.h>
 
 #include "link/peer.h"
 #include "transports/rdma/bounce.h"
+#include "transports/rdma/failure.h"
 #include "transports/rdma/gpu.h"
 #include "transports/rdma/memory.h"
 
@@ -20,17 +20,14 @@ enum {
     FENCE_ID = 1, /* The work requests of a slice have id 0. */
 };
 
-/* How long a flushed lane waits for the event that gives the cause. */
-#define FAULT_EVENT_TIME (100 * MESH_MILLISECOND)
-
 struct rdma_lane {
     struct mesh_lane lane;
     struct mesh_rdma_queue_pair *pair;
     unsigned rail;
     uint32_t free_slots; /* in the send queue; a slice's `transport_data` is how many it holds */
     unsigned chained;
-    uint64_t fence;      /* the latest fence that it has begun */
-    uint64_t flushed_at; /* when a request was flushed with no error before it, or 0 */
+    uint64_t fence; /* the latest fence that it has begun */
+    struct mesh_rdma_failure failure;
     bool is_fencing, has_posted_since_fence;
     unsigned bounces_begun, bounces_ended; /* Slices take the bounce buffer's slots in turn. */
     struct ibv_send_wr chain[MAX_CHAIN * REQUESTS_PER_PIECE + 1];
@@ -39,9 +36,7 @@ struct rdma_lane {
 
 static bool fail(struct rdma_lane *self, const char *what, const char *why)
 {
-    const struct mesh_rdma_link *link = (struct mesh_rdma_link *)self->lane.link;
-    mesh_link_fail(self->lane.link, "%s on the rail from %s: %s", what,
-                   link->rails[self->rail].label, why);
+    mesh_rdma_fail_rail(self->lane.link, self->rail, what, why);
     return false;
 }
 
@@ -220,29 +215,6 @@ static void end_fence(struct rdma_lane *self)
     mesh_fence_pass(&self->lane, self->fence);
 }
 
-static bool fail_unanswered(struct rdma_lane *self)
-{
-    char why[300];
-    snprintf(why, sizeof why,
-             "transport retry counter exceeded; if the peer still runs, the path is down, is "
-             "congested or drops large frames, so check its cables and its MTU, or raise "
-             "MESHRDMA_ACK_TIMEOUT from %u, which allows %.2g s",
-             self->pair->path.ack_timeout, mesh_rdma_queue_pair_retry_seconds(self->pair));
-    return fail(self, "a transfer failed", why);
-}
-
-/* A request is flushed because its queue pair had failed already. If no completion gave the cause,
- * then an asynchronous event does, which the event loop may not have read yet. Returns true while
- * the lane waits for that, so that it keeps getting turns. */
-static bool fail_flushed(struct rdma_lane *self)
-{
-    const char *fault = atomic_load(&self->pair->fault);
-    if (!fault && mesh_now() - self->flushed_at < FAULT_EVENT_TIME)
-        return true;
-    return fail(self, "a transfer was flushed after its queue pair failed",
-                fault ? fault : "the NIC gave no cause, so look in the kernel's log (dmesg)");
-}
-
 static bool reap_completions(struct rdma_lane *self)
 {
     struct ibv_wc completions[POLL_BATCH];
@@ -250,15 +222,9 @@ static bool reap_completions(struct rdma_lane *self)
     if (count < 0)
         return fail(self, "ibv_poll_cq failed", "the completion queue is broken");
     for (int i = 0; i < count; i++) {
-        if (completions[i].status == IBV_WC_RETRY_EXC_ERR)
-            return fail_unanswered(self);
-        if (completions[i].status == IBV_WC_WR_FLUSH_ERR) {
-            self->flushed_at = mesh_now();
-            break;
-        }
         if (completions[i].status != IBV_WC_SUCCESS)
-            return fail(self, "a transfer failed", ibv_wc_status_str(completions[i].status));
-        if (completions[i].wr_id == FENCE_ID)
+            mesh_rdma_failure_note(&self->failure, &completions[i]);
+        else if (completions[i].wr_id == FENCE_ID)
             end_fence(self);
         else
             complete_oldest(self);
@@ -269,9 +235,9 @@ static bool reap_completions(struct rdma_lane *self)
 static bool progress(struct mesh_lane *lane)
 {
     struct rdma_lane *self = (struct rdma_lane *)lane;
-    if (self->flushed_at)
-        return fail_flushed(self);
     bool reaped = (lane->in_flight || self->is_fencing) && reap_completions(self);
+    if (self->failure.at)
+        return !mesh_rdma_failure_report(&self->failure, lane->link, self->rail, self->pair);
     bool fenced = begin_fence(self);
     return post_slices(self) || reaped || fenced;
 }

@@ -2,12 +2,15 @@
 
 #include <errno.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "base/cpu_quirks.h"
+#include "transports/rdma/failure.h"
 #include "transports/rdma/memlock.h"
 
 /* A pipe takes at most this fraction of the locked memory that is left, so that many peers fit. */
 enum { MEMLOCK_SHARES = 64 };
+enum { RAIL = 0 }; /* Pipes lie on a link's first rail. */
 
 enum {
     WINDOW = 4,      /* the most data messages that are in flight or unread */
@@ -22,9 +25,12 @@ _Static_assert((int)RECEIVES <= MESH_RDMA_RECEIVES, "the receive queue is too sh
 
 struct rdma_pipe {
     struct mesh_pipe pipe;
+    struct mesh_link *link;
     struct mesh_rdma_queue_pair *pair;
     struct ibv_mr *mr;
     int error;
+    const char *failed_call; /* the verbs call that gave `error`, if one did */
+    struct mesh_rdma_failure failure;
     unsigned credit;
     unsigned sent, sends_done;
     unsigned arrived, emptied; /* counters that index `pending` */
@@ -40,17 +46,34 @@ static char *buffer_at(const struct rdma_pipe *self, uint32_t slot)
     return self->buffers + (size_t)slot * self->message_bytes;
 }
 
-static void note(struct rdma_pipe *self, int code)
+static void note(struct rdma_pipe *self, const char *call, int code)
 {
-    if (!self->error)
+    if (!self->error && code) {
         self->error = code;
+        self->failed_call = call;
+    }
+}
+
+/* Returns the result of a send or a receive. A link keeps only its first error, so the one given
+ * here replaces the bare errno value that the lane would give. */
+static ssize_t conclude(struct rdma_pipe *self, ssize_t total)
+{
+    if (self->failure.at) {
+        if (!mesh_rdma_failure_report(&self->failure, self->link, RAIL, self->pair)) {
+            mesh_link_notify_lanes(self->link);
+            return 0;
+        }
+    } else if (self->failed_call) {
+        mesh_rdma_fail_rail(self->link, RAIL, self->failed_call, strerror(self->error));
+    }
+    return self->error ? -self->error : total;
 }
 
 static void post_receive(struct rdma_pipe *self, uint32_t slot)
 {
     struct ibv_sge buffer = {(uintptr_t)buffer_at(self, slot), self->message_bytes, self->mr->lkey};
     struct ibv_recv_wr *refused, request = {.wr_id = slot, .sg_list = &buffer, .num_sge = 1};
-    note(self, ibv_post_recv(self->pair->qp, &request, &refused));
+    note(self, "ibv_post_recv failed", ibv_post_recv(self->pair->qp, &request, &refused));
 }
 
 static void post_send(struct rdma_pipe *self, char *bytes, uint32_t length)
@@ -63,22 +86,23 @@ static void post_send(struct rdma_pipe *self, char *bytes, uint32_t length)
                                      .opcode = IBV_WR_SEND,
                                      .send_flags = IBV_SEND_SIGNALED,
                                  };
-    note(self, ibv_post_send(self->pair->qp, &request, &refused));
+    note(self, "ibv_post_send failed", ibv_post_send(self->pair->qp, &request, &refused));
 }
 
 static void take_completion(struct rdma_pipe *self, const struct ibv_wc *done)
 {
     uint32_t slot = (uint32_t)done->wr_id;
     if (done->status != IBV_WC_SUCCESS) {
-        note(self, EIO);
+        mesh_rdma_failure_note(&self->failure, done);
+        note(self, NULL, EIO);
     } else if (slot >= RECEIVES) {
         self->sends_done += slot == BYTES_ID;
     } else if (!done->byte_len) {
         post_receive(self, slot);
         if ((self->credit += CREDIT_LUMP) > WINDOW)
-            note(self, EPROTO);
+            note(self, NULL, EPROTO);
     } else if (self->arrived - self->emptied == WINDOW) {
-        note(self, EPROTO);
+        note(self, NULL, EPROTO);
     } else {
         self->pending[self->arrived % WINDOW].slot = slot;
         self->pending[self->arrived % WINDOW].start = 0;
@@ -91,7 +115,7 @@ static void reap(struct rdma_pipe *self)
     struct ibv_wc completions[4 * RECEIVES]; /* more than can be outstanding */
     int count = ibv_poll_cq(self->pair->cq, MESH_COUNT(completions), completions);
     if (count < 0)
-        note(self, EIO);
+        note(self, "ibv_poll_cq failed", EIO);
     for (int i = 0; i < count; i++)
         take_completion(self, &completions[i]);
 }
@@ -135,7 +159,7 @@ static ssize_t send_parts(struct mesh_pipe *pipe, struct iovec *parts, unsigned 
         self->credit--;
         total += length;
     }
-    return self->error ? -self->error : total;
+    return conclude(self, total);
 }
 
 static ssize_t receive_parts(struct mesh_pipe *pipe, struct iovec *parts, unsigned count)
@@ -156,13 +180,13 @@ static ssize_t receive_parts(struct mesh_pipe *pipe, struct iovec *parts, unsign
         if (++self->emptied % CREDIT_LUMP == 0)
             post_send(self, NULL, 0);
     }
-    return self->error ? -self->error : total;
+    return conclude(self, total);
 }
 
 static void arm(struct mesh_pipe *pipe)
 {
     struct rdma_pipe *self = (struct rdma_pipe *)pipe;
-    note(self, mesh_rdma_queue_pair_arm(self->pair));
+    note(self, "ibv_req_notify_cq failed", mesh_rdma_queue_pair_arm(self->pair));
 }
 
 static void close_pipe(struct mesh_pipe *pipe)
@@ -202,12 +226,13 @@ static void pin_buffers(struct rdma_pipe *self, struct mesh_error *error)
         mesh_rdma_fail_to_register(error, device, "staging buffers", bytes, errno);
 }
 
-struct mesh_pipe *mesh_rdma_pipe(struct mesh_rdma_queue_pair *pair, uint32_t message_bytes,
-                                 struct mesh_error *error)
+struct mesh_pipe *mesh_rdma_pipe(struct mesh_link *link, struct mesh_rdma_queue_pair *pair,
+                                 uint32_t message_bytes, struct mesh_error *error)
 {
     static const struct mesh_pipe_ops ops = {send_parts, receive_parts, arm, close_pipe};
     struct rdma_pipe *self = mesh_alloc_zeroed(sizeof *self);
     self->pipe = (struct mesh_pipe){.ops = &ops, .fd = pair->channel->fd, .read_ahead = MESH_KIB};
+    self->link = link;
     self->pair = pair;
     self->credit = WINDOW;
     /* The buffers are one MR, and both ends must arrive at the same size. */

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "bytestream/pipe.h"
+#include "link/link.h"
 #include "transports/rdma/queue_pair.h"
 
 enum { MESH_RDMA_LEAST_MESSAGE = 512, MESH_RDMA_LARGEST_MESSAGE = 128 * MESH_KIB };
@@ -14,5 +15,5 @@ uint32_t mesh_rdma_pipe_message_bytes(void);
 
 /* Takes over the queue pair in any case. Both ends must give the same `message_bytes`. The other
  * end must not send until this has returned. */
-struct mesh_pipe *mesh_rdma_pipe(struct mesh_rdma_queue_pair *pair, uint32_t message_bytes,
-                                 struct mesh_error *error);
+struct mesh_pipe *mesh_rdma_pipe(struct mesh_link *link, struct mesh_rdma_queue_pair *pair,
+                                 uint32_t message_bytes, struct mesh_error *error);

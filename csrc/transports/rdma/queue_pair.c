@@ -8,11 +8,15 @@
 #include <sys/random.h>
 
 #include "base/fork.h"
+#include "transports/rdma/memlock.h"
 
 enum {
     SEND_SLOTS = 1024,
+    FEW_SEND_SLOTS = 32, /* However little locked memory there is, a queue pair asks for these. */
     MIN_SEND_SLOTS = 8,
-    MIN_SPAN = 4096, /* the least that we accept as a peer's largest message or MR */
+    SLOT_BYTES = 512,     /* the most that a ConnectX pins for a slot and its completion */
+    MEMLOCK_SHARES = 256, /* A queue pair takes at most this fraction of the locked memory left. */
+    MIN_SPAN = 4096,      /* the least that we accept as a peer's largest message or MR */
     INLINE_BYTES = 128,
     RETRIES = 6, /* the most that is finite everywhere, since soft-RoCE takes 7 to mean for ever */
     RNR_TIMER = 12, /* 0.64 ms */
@@ -30,11 +34,22 @@ static int modify(struct ibv_qp *qp, struct ibv_qp_attr *attributes, int mask)
     return code;
 }
 
+/* The queues of a real NIC are pinned, and count against RLIMIT_MEMLOCK. At their full depth, those
+ * of one link over eight NICs would take more than Docker's default of 8 MiB. */
+static int affordable_slots(int most)
+{
+    uint64_t affordable = mesh_rdma_memlock_left() / MEMLOCK_SHARES / SLOT_BYTES;
+    unsigned slots = SEND_SLOTS;
+    while (slots > affordable && slots > FEW_SEND_SLOTS)
+        slots /= 2;
+    return MESH_MIN((int)slots, most);
+}
+
 static bool create_queues(struct mesh_rdma_queue_pair *pair, struct mesh_error *error)
 {
     struct mesh_rdma_device *device = pair->device;
-    int slots =
-        MESH_MIN(SEND_SLOTS, MESH_MIN(device->limits.max_qp_wr, device->limits.max_cqe - 1));
+    int most = MESH_MIN(device->limits.max_qp_wr, device->limits.max_cqe - MESH_RDMA_RECEIVES);
+    int slots = affordable_slots(most);
     if (!(pair->channel = ibv_create_comp_channel(device->context)))
         return mesh_rdma_fail(error, device, "ibv_create_comp_channel", errno);
     if (fcntl(mesh_fd_own(pair->channel->fd), F_SETFL, O_NONBLOCK))

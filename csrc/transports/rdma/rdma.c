@@ -209,7 +209,7 @@ bool mesh_rdma_link_add(struct mesh_link *base, struct mesh_rdma_queue_pair *pai
 bool mesh_rdma_link_add_pipe(struct mesh_link *link, struct mesh_rdma_queue_pair *pair,
                              bool is_client, uint32_t message_bytes, struct mesh_error *error)
 {
-    struct mesh_pipe *pipe = mesh_rdma_pipe(pair, message_bytes, error);
+    struct mesh_pipe *pipe = mesh_rdma_pipe(link, pair, message_bytes, error);
     if (!pipe)
         return false;
     struct mesh_lane *lane = is_client ? mesh_bytestream_client(pipe, STAGED_SLICE_PIECES, error)

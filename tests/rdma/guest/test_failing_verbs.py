@@ -1,6 +1,9 @@
 """Each verbs call fails in turn. That raises or the link heals, with no crash and no leak."""
 
 import contextlib
+import logging.handlers
+import os
+import re
 
 import numpy as np
 import pytest
@@ -8,6 +11,7 @@ import pytest
 import meshrdma
 from tests.rdma import shim
 from tests.rdma.guest import resources
+from tests.rdma.guest.network import FIRST
 from tests.rdma.guest.traffic import KIB, read_from, read_whole
 from tests.support.mesh import Mesh, Target, random_bytes
 from tests.support.waiting import DEADLINE, eventually
@@ -39,8 +43,9 @@ def victim(owner):
         yield victim
         assert victim.run(lambda it: it.shim.seen().faults), "the call was never made"
         victim.run(lambda it: it.agent.shutdown())
-        assert resources.count("rxe0") == before
-        assert resources.verbs_descriptors(victim.pid) == []
+        # A worker that was probing for the next link keeps its queue pairs until the probe ends.
+        eventually(lambda: resources.count("rxe0") == before, "the victim's clean-up")
+        eventually(lambda: not resources.verbs_descriptors(victim.pid), "the closing of its files")
         eventually(lambda: resources.count("rxe1")["qp"] == before["qp"], "the owner's clean-up")
     finally:
         victim.kill()
@@ -157,6 +162,49 @@ def test_a_flushed_transfer_gives_the_fault_of_its_queue_pair(victim, start, own
 
     with pytest.raises(meshrdma.PeerUnavailable, match=r"flushed.*access violation"):
         assert_can_read(victim, owner)
+
+
+def start_staging(victim, owner):
+    """Return a function that reads through a pipe, as the NIC has refused the destination."""
+    victim.run(connect, owner.alias)
+    victim.run(lambda it: it.shim.fail("ibv_reg_mr", times=1))
+    assert_can_read(victim, owner)
+    pieces, peer = [("landing", "data", 0, 0, SIZE)], owner.alias
+    return lambda: victim.run(lambda it: it.agent.read(peer, pieces).wait(DEADLINE))
+
+
+def test_a_pipe_on_a_silent_path_names_the_rail_and_the_remedy(victim, start, owner, network):
+    victim.run(lambda it: os.environ.update(MESHRDMA_ACK_TIMEOUT="16"))
+    start()
+    read = start_staging(victim, owner)
+    network.lose(FIRST, 100)
+
+    with pytest.raises(meshrdma.PeerUnavailable, match=r"rxe0 to rxe1.*MESHRDMA_ACK_TIMEOUT"):
+        read()
+
+
+def test_a_flushed_pipe_gives_the_fault_of_its_queue_pair(victim, start, owner, network):
+    def record_log(it):
+        it.log = logging.handlers.BufferingHandler(1000)
+        logging.getLogger("meshrdma").addHandler(it.log)
+        logging.getLogger("meshrdma").setLevel(logging.INFO)
+
+    def losses(it):
+        return [text for line in it.log.buffer if "lost the link" in (text := line.getMessage())]
+
+    start()
+    read = start_staging(victim, owner)
+    victim.run(record_log)
+    victim.run(lambda it: it.shim.fail("last queue pair", times=1))
+    network.add_address("rxe0", "203.0.113.9/32")
+
+    def has_lost_the_link():
+        with contextlib.suppress(meshrdma.PeerUnavailable):
+            read()  # Which of the two pipes was made last depends on who dialled.
+        return victim.run(losses)
+
+    eventually(has_lost_the_link, "the loss of the link")
+    assert re.search("rxe0 to rxe1.*access violation", victim.run(losses)[0])
 
 
 def test_failures_in_tearing_down_do_not_stop_the_rest(victim, start, owner):

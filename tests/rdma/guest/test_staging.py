@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import meshrdma
+from tests.rdma import shim
 from tests.rdma.guest.accounts import as_nobody
 from tests.rdma.guest.traffic import KIB, MIB, assert_round_trip, read_whole
 from tests.support.mesh import random_bytes
@@ -21,6 +22,21 @@ def test_many_peers_stage_from_an_owner_that_has_pinned_all_that_it_may(mesh):
     reads = [it.remote(owner.alias, "large")[: 64 * KIB].read() for it in readers]
 
     assert np.array_equal([it.wait(DEADLINE) for it in reads], [expected] * len(readers))
+
+
+def test_under_dockers_limit_the_queues_of_eight_nics_leave_room_for_the_pipes(mesh):
+    become_nobody = as_nobody(mesh.url, 8 * MIB)
+
+    def prepare(it):
+        shim.install()(it)
+        become_nobody(it)
+
+    agent, target = mesh.agent(), mesh.target(prepare=prepare)
+
+    assert_round_trip(agent, target)
+
+    queue_pairs = 8 * (4 + 2)  # At 400 Gb/s, set-up makes four lanes and two pipes on each rail.
+    assert 0 < queue_pairs * target.run(lambda it: it.shim.seen().queue_bytes) <= 2 * MIB
 
 
 def test_a_large_message_survives_the_change_of_link(mesh):
