@@ -42,6 +42,8 @@ struct mesh_context *mesh_engine_start(unsigned thread_count, uint64_t timeout, 
     mesh_deliveries_init(&context->deliveries);
     pthread_mutex_init(&context->dialogue.lock, NULL);
     mesh_leases_init(&context->leases);
+    pthread_mutex_init(&context->pinnings.lock, NULL);
+    mesh_list_init(&context->pinnings.all);
     mesh_join_queue_init(&context->join_queue);
     pthread_mutex_init(&context->join_lock, NULL);
     context->thread_count = MESH_MIN(MESH_MAX(thread_count, 1), MESH_MAX_PROGRESS_THREADS);

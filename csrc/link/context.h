@@ -8,6 +8,7 @@
 #include "link/dialogue.h"
 #include "link/join_queue.h"
 #include "link/leases.h"
+#include "link/pinning.h"
 #include "memory/region.h"
 #include "progress/events.h"
 #include "progress/thread.h"
@@ -25,6 +26,7 @@ struct mesh_context {
     struct mesh_deliveries deliveries;
     struct mesh_dialogue dialogue;
     struct mesh_leases leases;
+    struct mesh_pinnings pinnings;
     struct mesh_join_queue join_queue;
     bool polls_busily; /* Threads that wait or serve poll without sleeping. */
     unsigned thread_count;

@@ -175,8 +175,12 @@ bool mesh_link_pack_rkey(struct mesh_link *link, struct mesh_region *region, voi
         !atomic_load(&region->withdrawn) ||
         mesh_fail(error, MESH_STALE_REGION, "region '%s' has been unregistered", region->name);
     /* A region that peers may not access has no packed rkey, since its key must not leave here. */
-    if (ok && region->access && transport->register_memory)
+    if (ok && region->access && transport->register_memory) {
+        struct mesh_pinning pinning = {.peer = link->peer, .region = region};
+        mesh_pinning_begin(&pinning);
         ok = transport->register_memory(link, region, error);
+        mesh_pinning_end(&pinning);
+    }
     if (ok && region->access && transport->pack_rkey)
         *packed = transport->pack_rkey(link, region, length);
     mesh_region_release(region);

@@ -25,7 +25,8 @@
  * 3. The inbox's lock.
  * 4. The peer's lock, and then the dialogue's.
  * 5. One leaf lock: that of a control socket, a progress thread, the region table, the events,
- *    the deadlines, the deliveries, the leases, the join queue or the monitor's doorbell.
+ *    the deadlines, the deliveries, the leases, the pinnings, the join queue or the
+ *    monitor's doorbell.
  *
  * The monitor's own lock comes after `lifecycle` and before its doorbell's. A region's `memh_lock`
  * is held while memory is registered, which is slow, so none of these locks may be held with it. */

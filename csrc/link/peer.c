@@ -187,8 +187,13 @@ static bool prepare_memory(struct mesh_link *link, const struct mesh_plan *plan,
 static void place_prepared(struct mesh_link *link, struct mesh_transfer *transfer)
 {
     struct mesh_peer *peer = link->peer;
-    if (peer->link == link && !link->is_draining && transfer->plan.piece_count &&
-        link->transport->needs_staging && link->transport->needs_staging(link, &transfer->plan)) {
+    if (peer->link != link) {
+        /* The link was replaced meanwhile, and the caller wakes only the lanes of this one. */
+        mesh_peer_park(peer, transfer);
+        return;
+    }
+    if (!link->is_draining && transfer->plan.piece_count && link->transport->needs_staging &&
+        link->transport->needs_staging(link, &transfer->plan)) {
         link->is_draining = true;
         mesh_events_post(&peer->context->events, MESH_EVENT_NEEDS_STAGING, link->id, 0, NULL, 0);
     }

@@ -22,18 +22,24 @@ static void drop_rkey(struct mesh_remote *remote)
     atomic_store(&remote->is_current, false);
 }
 
-/* Once a revoked region has no users, drops its rkey, tells its owner, and frees it if no reference
- * is left. */
+void mesh_remote_answer_revocation(struct mesh_remote *remote)
+{
+    if (!remote->release_due || (remote->users && remote->users > mesh_pinning_count_users(remote)))
+        return;
+    remote->release_due = false;
+    if (remote->peer->newest_link)
+        mesh_fence_release(remote->peer->newest_link, remote->id);
+}
+
+/* Once a revoked region has no users, drops its rkey, and frees it if no reference is left. */
 static void try_release(struct mesh_remote *remote)
 {
-    if (remote->users || !remote->revoked)
+    if (!remote->revoked)
         return;
-    drop_rkey(remote);
-    struct mesh_link *link = remote->peer->newest_link;
-    if (remote->release_due && link)
-        mesh_fence_release(link, remote->id);
-    remote->release_due = false;
-    if (!remote->refs) {
+    if (!remote->users)
+        drop_rkey(remote); /* This comes first, as it may hold back the answer. */
+    mesh_remote_answer_revocation(remote);
+    if (!remote->users && !remote->refs) {
         free(remote->elements);
         free(remote->name);
         free(remote);

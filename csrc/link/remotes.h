@@ -24,5 +24,7 @@ void mesh_remote_forget(struct mesh_peer *peer, uint64_t id);
 
 /* These need the peer's lock. */
 void mesh_remote_release(struct mesh_remote *remote);
+/* Answers a revocation, if one waits and no transfer can reach the region any more. */
+void mesh_remote_answer_revocation(struct mesh_remote *remote);
 void mesh_remotes_drop_rkeys(struct mesh_peer *peer);
 void mesh_remotes_forget(struct mesh_peer *peer);

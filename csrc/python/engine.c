@@ -133,6 +133,14 @@ static PyGetSetDef fields[] = {
     {0},
 };
 
+static PyObject *engine_is_pinning(EngineObject *self, PyObject *arguments)
+{
+    LocalRegionObject *handle;
+    if (!PyArg_ParseTuple(arguments, "O!", local_region_type, &handle))
+        return NULL;
+    return PyBool_FromLong(mesh_pinning_holds(self->context, handle->region));
+}
+
 static PyMethodDef methods[] = {
     MESH_METHOD("submit", engine_submit, METH_FASTCALL),
     MESH_METHOD("submit_arrays", engine_submit_arrays, METH_FASTCALL),
@@ -157,6 +165,7 @@ static PyMethodDef methods[] = {
     MESH_METHOD("withdraw", engine_withdraw, METH_FASTCALL),
     MESH_METHOD("name_regions", engine_name_regions, METH_FASTCALL),
     MESH_METHOD("named_bytes", engine_named_bytes, METH_NOARGS),
+    MESH_METHOD("is_pinning", engine_is_pinning, METH_VARARGS),
     MESH_METHOD("retire", engine_retire, METH_VARARGS),
     MESH_METHOD("new_peer", engine_new_peer, METH_O),
     MESH_METHOD("fileno", engine_fileno, METH_NOARGS),

@@ -1,5 +1,6 @@
 #include "python/peer.h"
 
+#include "link/pinning.h"
 #include "link/remotes.h"
 #include "python/errors.h"
 #include "python/regions.h"
@@ -151,7 +152,7 @@ static PyObject *peer_is_busy(PeerObject *self, void *unused)
     struct mesh_link *link = self->peer->link;
     bool is_busy = link && (link->slices_in_flight || atomic_load(&self->peer->waiting));
     pthread_mutex_unlock(&self->peer->lock);
-    return PyBool_FromLong(is_busy);
+    return PyBool_FromLong(is_busy || mesh_pinning_is_for(self->peer));
 }
 
 static PyMethodDef methods[] = {

@@ -15,6 +15,7 @@ from meshrdma._wireup.protocol import PeerGone
 _log = logging.getLogger("meshrdma")
 
 _FETCH_TRIES = 3
+_BUSY_SECONDS = 4.0  # An end that is busy says so at least twice in this time.
 
 
 async def link_for_use(reconciler: Reconciler) -> Link:
@@ -58,8 +59,7 @@ async def link_for_use(reconciler: Reconciler) -> Link:
                 return await _await_link(reconciler, context.settings.timeout, give_up)
             except ConnectTimeout:
                 # A link that is being replaced first finishes its transfers, however long they are.
-                busy_at = reconciler.peer.busy_at if reconciler.peer else 0.0
-                if not busy_at or time.monotonic() - busy_at > context.settings.timeout:
+                if not _was_busy_within(reconciler, context.settings.timeout):
                     raise
     finally:
         refreshed.cancel()
@@ -78,6 +78,11 @@ async def link_as_declared(reconciler: Reconciler, timeout: float | None) -> Lin
         return contact_loss() or (reconciler.error if reconciler.has_lasting_error else None)
 
     return await _await_link(reconciler, timeout, give_up)
+
+
+def _was_busy_within(reconciler: Reconciler, seconds: float) -> bool:
+    busy_at = reconciler.peer.busy_at if reconciler.peer else 0.0
+    return bool(busy_at) and time.monotonic() - busy_at <= seconds
 
 
 def _use_contact(reconciler: Reconciler) -> Callable[[], MeshError | None]:
@@ -158,6 +163,10 @@ def _timed_out(reconciler: Reconciler, timeout: float | None) -> MeshError:
     context = reconciler.context
     waited = f"no link to peer {reconciler.alias!r} after {timeout:g} s"
     if reconciler.record is not None:
+        if _was_busy_within(reconciler, min(context.settings.timeout, _BUSY_SECONDS)):
+            return ConnectTimeout(
+                f"{waited}; one end is still pinning memory or finishing transfers"
+            )
         return ConnectTimeout(
             f"{waited}; {reconciler.error or 'it does not answer, and may be frozen'}"
         )

@@ -228,9 +228,8 @@ class Registry:
 
         async def finish() -> None:
             await answers
-            deadline = time.monotonic() + self._timeout
             for entry in entries:
-                await poll(lambda it=entry: self._has_retired(it, deadline))  # type: ignore[misc]
+                await self._retire(entry)
 
         return finish()
 
@@ -263,7 +262,7 @@ class Registry:
         self._closed = True
         for entry in self.entries():
             self._withdraw(entry)
-            if not (peers_are_quiesced and self._try_to_release(entry, self._timeout)):
+            if not (peers_are_quiesced and self._wait_to_release(entry)):
                 _leaked_spans.append(entry.span)
 
     def _listed_as(self, name: str) -> Region | None:
@@ -356,7 +355,7 @@ class Registry:
 
         self._event_loop.call(revoke())
         for entry in entries:
-            if not self._try_to_release(entry, self._timeout):
+            if not self._wait_to_release(entry):
                 raise _still_in_use(entry)
 
     def _start_revoking(
@@ -365,10 +364,27 @@ class Registry:
         are_named = bool(entries and entries[0].description.name)
         return self._revoke_at_peers([entry.id for entry in entries], are_named, expires)
 
-    def _has_retired(self, entry: Registration, deadline: float) -> bool:
-        if not (is_released := self._try_to_release(entry, 0)) and time.monotonic() > deadline:
-            raise _still_in_use(entry)
-        return is_released
+    async def _retire(self, entry: Registration) -> None:
+        deadline = time.monotonic() + self._timeout
+
+        def has_retired() -> bool:
+            nonlocal deadline
+            if self._engine.is_pinning(entry.handle):
+                deadline = time.monotonic() + self._timeout
+            if not (is_released := self._try_to_release(entry, 0)) and time.monotonic() > deadline:
+                raise _still_in_use(entry)
+            return is_released
+
+        await poll(has_retired)
+
+    def _wait_to_release(self, entry: Registration) -> bool:
+        """The time that this agent spends on pinning does not count against a peer."""
+        while True:
+            was_pinning = self._engine.is_pinning(entry.handle)
+            if self._try_to_release(entry, self._timeout):
+                return True
+            if not was_pinning and not self._engine.is_pinning(entry.handle):
+                return False
 
     def _try_to_release(self, entry: Registration, timeout: float) -> bool:
         """Retire a region and release its memory, unless it is still in use after `timeout`."""

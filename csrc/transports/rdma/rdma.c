@@ -6,6 +6,7 @@
 #include "bytestream/client.h"
 #include "bytestream/server.h"
 #include "link/peer.h"
+#include "link/pinning.h"
 #include "transports/rdma/bounce.h"
 #include "transports/rdma/gpu_route.h"
 #include "transports/rdma/lane.h"
@@ -101,7 +102,7 @@ static int route(struct mesh_link *base, const struct mesh_plan *plan)
     return is_express ? MESH_RDMA_QUEUE_STAGED_EXPRESS : MESH_RDMA_QUEUE_STAGED_BULK;
 }
 
-static bool prepare(struct mesh_link *base, const struct mesh_plan *plan, struct mesh_error *error)
+static bool pin(struct mesh_link *base, const struct mesh_plan *plan, struct mesh_error *error)
 {
     if (plan->involves_gpu)
         return mesh_rdma_gpu_prepare((struct mesh_rdma_link *)base, plan, error);
@@ -111,6 +112,15 @@ static bool prepare(struct mesh_link *base, const struct mesh_plan *plan, struct
         if (!mesh_rdma_register(base, plan->pairs[i].local, error))
             return false;
     return true;
+}
+
+static bool prepare(struct mesh_link *link, const struct mesh_plan *plan, struct mesh_error *error)
+{
+    struct mesh_pinning pinning = {.peer = link->peer, .plan = plan};
+    mesh_pinning_begin(&pinning);
+    bool ok = pin(link, plan, error);
+    mesh_pinning_end(&pinning);
+    return ok;
 }
 
 static bool is_prepared(struct mesh_rdma_link *link, const struct mesh_plan *plan)
