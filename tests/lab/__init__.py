@@ -8,6 +8,9 @@ the host's files through an overlay that is thrown away, and has two cables:
 
 `ip link` and `tc ... netem` on netN act on rxeN's traffic. Inside, MESHRDMA_LAB is 1, locked memory
 is unlimited, and $LAB_OUT is the one folder whose files reach the host.
+
+MESHRDMA_LAB_KERNEL names another Debian suite to take the kernel from. With trixie-backports,
+soft-RoCE has on-demand paging.
 """
 
 from ._guest import run, stream

@@ -15,8 +15,9 @@ _INIT = Path(__file__).with_name("init.sh")
 _MODULES = (
     *("virtio_pci", "9pnet_virtio", "9p", "overlay"),  # the root file system
     *("veth", "sch_netem", "sch_tbf"),  # the cables
-    *("crc32_generic", "rdma_rxe", "rdma_ucm"),  # rxe asks for crc32 at run time, not as a symbol
+    *("rdma_rxe", "rdma_ucm"),
 )
+_CRC32 = "crc32_generic"  # Older kernels have it, and their rxe asks for it only at run time.
 
 
 class Image(NamedTuple):
@@ -36,7 +37,8 @@ def prepare() -> Image:
     if lacking := missing():
         raise LabError(f"the lab cannot run; first do: apt-get install {' '.join(lacking)}")
     cache = cache_folder()
-    recipe = _INIT.read_bytes() + " ".join(_MODULES).encode()
+    suite = os.environ.get("MESHRDMA_LAB_KERNEL", "")
+    recipe = _INIT.read_bytes() + " ".join([*_MODULES, suite]).encode()
     folder = cache / hashlib.sha256(recipe).hexdigest()[:16]
     if not folder.exists():
         with (cache / "lock").open("w") as lock:
@@ -44,28 +46,49 @@ def prepare() -> Image:
             if not folder.exists():
                 # One rename publishes it, so an interrupted build is never taken for an image.
                 with tempfile.TemporaryDirectory(dir=cache, prefix="building-") as scratch:
-                    _build(Path(scratch)).rename(folder)
+                    _build(Path(scratch), suite).rename(folder)
     return Image(folder / "kernel", folder / "initramfs")
 
 
-def _build(scratch: Path) -> Path:
+def _build(scratch: Path, suite: str) -> Path:
     unpacked, image = scratch / "unpacked", scratch / "image"
-    release = _fetch_kernel(scratch, unpacked)
+    release = _fetch_kernel(scratch, unpacked, _apt_options(scratch, suite) if suite else [])
     image.mkdir()
-    shutil.copy(unpacked / "boot" / f"vmlinuz-{release}", image / "kernel")
+    (kernel,) = unpacked.rglob("vmlinuz*")
+    shutil.copy(kernel, image / "kernel")
     _pack_initramfs(scratch / "tree", _modules_in_load_order(unpacked, release), image)
     return image
 
 
-def _fetch_kernel(scratch: Path, unpacked: Path) -> str:
-    """Unpack Debian's current kernel without installing it, and return its release."""
-    depends = call("apt-cache", "depends", "linux-image-amd64")
+def _apt_options(scratch: Path, suite: str) -> list[str]:
+    """Point apt at another suite of the host's Debian mirror, and leave its own lists alone."""
+    mirrors = call("apt-get", "indextargets", "--format=$(REPO_URI)", "Label: Debian").split()
+    if not mirrors:
+        raise LabError("apt lists no Debian mirror; run apt-get update on Debian")
+    (scratch / "sources.list").write_text(f"deb {mirrors[0]} {suite} main\n")
+    (scratch / "lists").mkdir()
+    options = [
+        f"-oDir::Etc::SourceList={scratch}/sources.list",
+        "-oDir::Etc::SourceParts=-",
+        f"-oDir::State::Lists={scratch}/lists",
+        f"-oDir::Cache={scratch}",
+    ]
+    call("apt-get", *options, "update")
+    return options
+
+
+def _fetch_kernel(scratch: Path, unpacked: Path, apt_options: list[str]) -> str:
+    """Unpack the suite's current kernel without installing it, and return its release."""
+    depends = call("apt-cache", *apt_options, "depends", "linux-image-amd64")
     found = re.search(r"Depends: linux-image-(\S+)", depends)
     if found is None:
         raise LabError("apt lists no kernel behind linux-image-amd64; run apt-get update on Debian")
-    call("apt-get", "download", f"linux-image-{found[1]}", cwd=scratch)
-    (archive,) = scratch.glob("*.deb")
-    call("dpkg-deb", "--extract", archive, unpacked)
+    package = f"linux-image-{found[1]}"
+    depends = call("apt-cache", *apt_options, "depends", package)  # Newer ones come in parts.
+    parts = re.findall(rf"Depends: (linux-\w+-{re.escape(found[1])})", depends)
+    call("apt-get", *apt_options, "download", package, *parts, cwd=scratch)
+    for archive in scratch.glob("*.deb"):
+        call("dpkg-deb", "--extract", archive, unpacked)
     if not (unpacked / "lib").exists():  # newer packages ship /usr/lib, where kmod does not look
         (unpacked / "lib").symlink_to("usr/lib")
     return found[1]
@@ -74,7 +97,8 @@ def _fetch_kernel(scratch: Path, unpacked: Path) -> str:
 def _modules_in_load_order(unpacked: Path, release: str) -> list[Path]:
     call("depmod", "--basedir", unpacked, release)
     where = (f"--dirname={unpacked}", f"--set-version={release}")
-    plan = call("modprobe", *where, "--show-depends", "--all", *_MODULES)
+    crc32 = [_CRC32] if any(unpacked.rglob(f"{_CRC32}.ko*")) else []
+    plan = call("modprobe", *where, "--show-depends", "--all", *crc32, *_MODULES)
     return [Path(path) for path in dict.fromkeys(re.findall(r"^insmod (\S+)", plan, re.MULTILINE))]
 
 
