@@ -8,6 +8,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include "base/mappings.h"
 #include "base/system.h"
 
 enum {
@@ -118,8 +119,11 @@ static int add_user(size_t index)
     struct segment *segment = table.segments + index;
     size_t length = segment[1].start - segment->start;
     set_users(index, segment->users + 1);
-    if (segment->users > 1)
-        return segment->state == LOST ? EBUSY : 0;
+    if (segment->users > 1) { /* The pages may have been replaced since the last audit. */
+        bool is_lost = segment->state == LOCKED ? !is_any_locked(segment->start, length)
+                                                : segment->state == LOST;
+        return is_lost ? EBUSY : 0;
+    }
     segment->was_locked = is_any_locked(segment->start, length);
     int code = syscall(SYS_mlock2, segment->start, length, MLOCK_ONFAULT) ? errno : 0;
     segment->state = code || is_any_locked(segment->start, length) ? LOCKED : IGNORED;
@@ -170,16 +174,6 @@ static bool change(uintptr_t start, uintptr_t end, bool adds, struct mesh_error 
                      MAX_EDGES / 2);
 }
 
-static uintptr_t page_of(uintptr_t address)
-{
-    return address - address % (uintptr_t)sysconf(_SC_PAGESIZE);
-}
-
-static uintptr_t end_of(const void *base, uint64_t length)
-{
-    return length ? page_of((uintptr_t)base + length - 1) + (uintptr_t)sysconf(_SC_PAGESIZE) : 0;
-}
-
 static void unlock_steps(uintptr_t start, uintptr_t end)
 {
     for (uintptr_t at = start; at < end; at += STEP_BYTES)
@@ -188,10 +182,10 @@ static void unlock_steps(uintptr_t start, uintptr_t end)
 
 bool mesh_pages_lock(const void *base, uint64_t length, struct mesh_error *error)
 {
-    uintptr_t start = page_of((uintptr_t)base), end = end_of(base, length);
-    for (uintptr_t at = start; at < end; at += STEP_BYTES) {
-        if (!change(at, MESH_MIN(at + STEP_BYTES, end), true, error)) {
-            unlock_steps(start, at);
+    struct mesh_pages pages = mesh_pages_of(base, length);
+    for (uintptr_t at = pages.start; at < pages.end; at += STEP_BYTES) {
+        if (!change(at, MESH_MIN(at + STEP_BYTES, pages.end), true, error)) {
+            unlock_steps(pages.start, at);
             return false;
         }
     }
@@ -200,7 +194,8 @@ bool mesh_pages_lock(const void *base, uint64_t length, struct mesh_error *error
 
 void mesh_pages_unlock(const void *base, uint64_t length)
 {
-    unlock_steps(page_of((uintptr_t)base), end_of(base, length));
+    struct mesh_pages pages = mesh_pages_of(base, length);
+    unlock_steps(pages.start, pages.end);
 }
 
 /* Needs the lock. */
@@ -224,9 +219,10 @@ static bool has_lost_segment(uintptr_t start, uintptr_t end)
 
 bool mesh_pages_are_locked(const void *base, uint64_t length)
 {
-    uintptr_t start = page_of((uintptr_t)base), end = end_of(base, length);
-    return is_any_locked(start, 1) && is_any_locked(page_of(end - 1), 1) &&
-           !(table.bytes[LOST] && has_lost_segment(start, end));
+    struct mesh_pages pages = mesh_pages_of(base, length);
+    return is_any_locked(pages.start, 1) &&
+           is_any_locked(mesh_pages_of((void *)(pages.end - 1), 1).start, 1) &&
+           !(table.bytes[LOST] && has_lost_segment(pages.start, pages.end));
 }
 
 /* The range is one mapping or one gap, so its pages are all locked or all not. */
@@ -248,15 +244,14 @@ static void audit_range(uintptr_t start, uintptr_t end)
 
 static bool audit_mappings(void)
 {
-    FILE *maps = fopen("/proc/self/maps", "re");
-    if (!maps)
+    struct mesh_mappings mapping;
+    if (!mesh_mappings_open(&mapping, NULL))
         return false;
-    for (uintptr_t from, to, checked = 0;
-         fscanf(maps, "%" SCNxPTR "-%" SCNxPTR "%*[^\n]", &from, &to) == 2; checked = to) {
-        audit_range(checked, from);
-        audit_range(from, to);
+    for (uintptr_t checked = 0; mesh_mappings_next(&mapping); checked = mapping.end) {
+        audit_range(checked, mapping.start);
+        audit_range(mapping.start, mapping.end);
     }
-    fclose(maps);
+    mesh_mappings_close(&mapping);
     return true;
 }
 

@@ -14,6 +14,7 @@ typedef unsigned cu_enum; /* also the result of every call, where 0 is success *
 #define MESH_CUDA_CONSTANTS(X)                                                                     \
     X(CUDA_ERROR_INVALID_CONTEXT, 201)                                                             \
     X(CUDA_ERROR_NOT_READY, 600)                                                                   \
+    X(CU_MEMORYTYPE_HOST, 1)                                                                       \
     X(CU_MEMORYTYPE_DEVICE, 2)                                                                     \
     X(CU_MEMORYTYPE_UNIFIED, 4)                                                                    \
     X(CU_POINTER_ATTRIBUTE_MEMORY_TYPE, 2)                                                         \

@@ -202,3 +202,20 @@ bool mesh_gpu_locate(const char *base, uint64_t length, unsigned *gpu, struct me
                                        "memory; check the pointer and the length",
                                        length, (const void *)base);
 }
+
+/* A GPU may also reach pageable memory, but the driver keeps no buffer for that. */
+static bool has_pinned_byte(uintptr_t address)
+{
+    cu_enum attributes[] = {MESH_CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
+                            MESH_CU_POINTER_ATTRIBUTE_BUFFER_ID};
+    unsigned type = 0;
+    unsigned long long buffer = 0;
+    return !mesh_cuda.cuPointerGetAttributes(2, attributes, (void *[]){&type, &buffer}, address) &&
+           type == MESH_CU_MEMORYTYPE_HOST && buffer;
+}
+
+bool mesh_cuda_has_pinned(const char *base, uint64_t length)
+{
+    return mesh_cuda_is_in_process() && mesh_cuda_load(NULL) && has_pinned_byte((uintptr_t)base) &&
+           has_pinned_byte((uintptr_t)base + length - 1);
+}

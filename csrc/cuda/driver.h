@@ -39,3 +39,5 @@ void mesh_cuda_pop(void);
 
 /* Finds the GPU that holds the range, or 0 for the host. Fails if only a part is on a device. */
 bool mesh_gpu_locate(const char *base, uint64_t length, unsigned *gpu, struct mesh_error *error);
+/* Whether a host range that is not empty comes from cudaHostAlloc or cudaHostRegister. */
+bool mesh_cuda_has_pinned(const char *base, uint64_t length);

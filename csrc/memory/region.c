@@ -48,6 +48,7 @@ struct mesh_region *mesh_region_add(struct mesh_regions *table, const struct mes
     struct mesh_region *region = mesh_alloc_copy(model, sizeof *model);
     region->name = mesh_alloc_copy(model->name, strlen(model->name) + 1);
     region->table = table;
+    region->added_at = mesh_now();
     region->backing =
         region->gpu ? mesh_gpu_backing_new(region->gpu, region->base, region->length) : NULL;
     pthread_mutex_init(&region->memh_lock, NULL);

@@ -31,6 +31,7 @@ struct mesh_region {
     unsigned gpu;    /* As in cuda/driver.h. If it is not 0, the CPU must never touch `base`. */
     struct mesh_gpu_backing *backing; /* owned; null unless it is registered and remappable */
     int64_t arena_offset; /* its offset in the file that same-host peers can map, or -1 */
+    uint64_t added_at;
     char *name;
     struct mesh_elements *elements; /* null unless it has gaps */
 

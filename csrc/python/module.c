@@ -97,9 +97,9 @@ static PyObject *prefer_huge_pages(PyObject *module, PyObject *arguments)
     unsigned long long address, length;
     if (!PyArg_ParseTuple(arguments, "KK", &address, &length))
         return NULL;
-    uintptr_t skipped = address % (uintptr_t)sysconf(_SC_PAGESIZE);
+    struct mesh_pages pages = mesh_pages_of((void *)(uintptr_t)address, length);
     /* This is only a hint, and may be refused. */
-    madvise((void *)(uintptr_t)(address - skipped), length + skipped, MADV_HUGEPAGE);
+    madvise((void *)pages.start, pages.end - pages.start, MADV_HUGEPAGE);
     Py_RETURN_NONE;
 }
 

@@ -75,6 +75,14 @@ def environment_integer(variable: str, least: int, most: int) -> int | None:
     return check_integer(variable, int(text), least, most)
 
 
+def environment_choice(variable: str, choices: tuple[str, ...]) -> str:
+    """The first choice is the default."""
+    text = os.environ.get(variable, "").strip() or choices[0]
+    if text not in choices:
+        raise ValueError(f"{variable} must be one of {', '.join(choices)}, but is {text!r}")
+    return text
+
+
 def progress_threads() -> int:
     chosen = environment_integer("MESHRDMA_PROGRESS_THREADS", 1, _core.MAX_THREADS)
     return chosen or min(max(_core.usable_cores() // _CORES_PER_THREAD, 1), _MOST_DEFAULT_THREADS)

@@ -33,6 +33,7 @@ _SETTINGS = (
     "has_crashed",
     "refused_nics",
     "stalls_exports",
+    "registered_host",
 )
 _COUNTERS = (
     "pinned_bytes allocations imports events copy_calls flushes sync_memops_calls "

@@ -89,6 +89,7 @@ def test_an_end_that_has_been_mapped_anew_is_noticed(page):
     assert engine.mesh_pages_are_locked(base, len(memory))
     map_anew(base + page * PAGE, PAGE)
     assert not engine.mesh_pages_are_locked(base, len(memory))
+    assert not engine.mesh_pages_lock(base + page * PAGE, PAGE, None)
     engine.mesh_pages_unlock(base, len(memory))
 
 

@@ -21,6 +21,7 @@ enum { QUEUES = 64, MOST_SIGNALLED = 1024 };
 /* Zero leaves the device's own limit. */
 struct {
     uint64_t reads_served, reads_initiated, inline_bytes, send_slots, message_bytes, region_bytes;
+    uint64_t vendor_id;
 } shim_limits;
 
 struct {
@@ -162,6 +163,8 @@ int ibv_query_device(struct ibv_context *context, struct ibv_device_attr *device
         CLAMP(device->max_qp_init_rd_atom, shim_limits.reads_initiated);
         CLAMP(device->max_qp_wr, shim_limits.send_slots);
         CLAMP(device->max_mr_size, shim_limits.region_bytes);
+        if (shim_limits.vendor_id)
+            device->vendor_id = (uint32_t)shim_limits.vendor_id;
     }
     return code;
 }

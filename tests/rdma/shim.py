@@ -14,7 +14,7 @@ def _counters(names):
 
 # The fields are in the order of shim.c's structures.
 _Limits = _counters(
-    "reads_served reads_initiated inline_bytes send_slots message_bytes region_bytes"
+    "reads_served reads_initiated inline_bytes send_slots message_bytes region_bytes vendor_id"
 )
 _Seen = _counters(
     "faults excesses longest_message "

@@ -101,6 +101,19 @@ static struct ibv_context *open_by_name(const char *name, struct mesh_error *err
     return context;
 }
 
+/* Of the hardware drivers only mlx5 has it. Soft-RoCE claims it too, but as of Linux 7.3 it copies
+ * from and to the start of a page, whatever the offset. */
+static bool has_odp(const struct mesh_rdma_device *device)
+{
+    const uint32_t mellanox = 0x02c9;
+    const uint32_t needed = IBV_ODP_SUPPORT_READ | IBV_ODP_SUPPORT_WRITE;
+    struct ibv_device_attr_ex extended = {0};
+    return device->limits.vendor_id == mellanox &&
+           !ibv_query_device_ex(device->context, NULL, &extended) &&
+           extended.odp_caps.general_caps & IBV_ODP_SUPPORT &&
+           (extended.odp_caps.per_transport_caps.rc_odp_caps & needed) == needed;
+}
+
 static bool set_up(struct mesh_rdma_device *device, struct mesh_error *error)
 {
     if (fcntl(device->context->async_fd, F_SETFL, O_NONBLOCK))
@@ -108,6 +121,7 @@ static bool set_up(struct mesh_rdma_device *device, struct mesh_error *error)
     int code = ibv_query_device(device->context, &device->limits);
     if (code)
         return mesh_rdma_fail(error, device, "ibv_query_device", code);
+    device->has_odp = has_odp(device);
     if (!(device->pd = ibv_alloc_pd(device->context)))
         return mesh_rdma_fail(error, device, "ibv_alloc_pd", errno);
 
@@ -122,7 +136,8 @@ static bool set_up(struct mesh_rdma_device *device, struct mesh_error *error)
     return device->scratch_mr || mesh_rdma_fail(error, device, "ibv_reg_mr", errno);
 }
 
-struct mesh_rdma_device *mesh_rdma_device_open(const char *name, struct mesh_error *error)
+struct mesh_rdma_device *mesh_rdma_device_open(const char *name, enum mesh_rdma_pins pins,
+                                               struct mesh_error *error)
 {
     struct ibv_context *context = open_by_name(name, error);
     if (!context)
@@ -130,6 +145,7 @@ struct mesh_rdma_device *mesh_rdma_device_open(const char *name, struct mesh_err
     struct mesh_rdma_device *device = mesh_alloc_zeroed(sizeof *device);
     atomic_init(&device->refs, 1);
     device->context = context;
+    device->pins = pins;
     mesh_fd_own(context->cmd_fd);
     mesh_fd_own(context->async_fd);
     if (set_up(device, error))

@@ -14,11 +14,16 @@ struct mesh_rdma_scratch {
     uint8_t sink[MESH_RDMA_LARGEST_MTU];
 };
 
+/* Which registered host memory a NIC may pin. These are the values of MESHRDMA_PIN. */
+enum mesh_rdma_pins { MESH_RDMA_PINS_PRIVATE, MESH_RDMA_PINS_ALL, MESH_RDMA_PINS_NONE };
+
 struct mesh_rdma_device {
     atomic_uint refs;
     struct ibv_context *context;
     struct ibv_pd *pd;
     struct ibv_device_attr limits;
+    bool has_odp; /* on-demand paging, for reads and writes on reliable connections */
+    enum mesh_rdma_pins pins;
     struct mesh_rdma_scratch *scratch;
     struct ibv_mr *scratch_mr;
 };
@@ -26,7 +31,8 @@ struct mesh_rdma_device {
 /* Free the result with ibv_free_device_list. It is null on a kernel without RDMA. */
 struct ibv_device **mesh_rdma_list_devices(int *count);
 
-struct mesh_rdma_device *mesh_rdma_device_open(const char *name, struct mesh_error *error);
+struct mesh_rdma_device *mesh_rdma_device_open(const char *name, enum mesh_rdma_pins pins,
+                                               struct mesh_error *error);
 void mesh_rdma_device_unref(struct mesh_rdma_device *device);
 
 static inline struct mesh_rdma_device *mesh_rdma_device_ref(struct mesh_rdma_device *device)

@@ -1,4 +1,8 @@
-/* Registers host memory with a NIC. */
+/* Registers host memory with a NIC.
+ *
+ * A NIC goes on using the pages that it has pinned, even if the process is given others in their
+ * place. So it pins only memory that mlock can keep in place. It reaches other memory by on-demand
+ * paging, which follows the process's page tables, or else the CPU stages it. */
 #pragma once
 
 #include "transports/rdma/memh.h"

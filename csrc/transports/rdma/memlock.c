@@ -6,6 +6,8 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include "base/mappings.h"
+
 /* The reserve is half of the limit, up to this. */
 #define LARGEST_RESERVE (UINT64_C(256) * MESH_MIB)
 
@@ -41,8 +43,8 @@ static uint64_t current_limit(void)
 
 uint64_t mesh_rdma_memlock_cost(const void *base, uint64_t length)
 {
-    uint64_t page = (uint64_t)sysconf(_SC_PAGESIZE);
-    return length ? ((uintptr_t)base % page + length + page - 1) / page * page : 0;
+    struct mesh_pages pages = mesh_pages_of(base, length);
+    return pages.end - pages.start;
 }
 
 bool mesh_rdma_memlock_take(uint64_t cost)

@@ -22,11 +22,12 @@ PyObject *list_devices(PyObject *module, PyObject *unused)
 static PyObject *device_new(PyTypeObject *type, PyObject *arguments, PyObject *keywords)
 {
     const char *name;
-    if (!PyArg_ParseTuple(arguments, "s", &name))
+    unsigned pins;
+    if (!PyArg_ParseTuple(arguments, "sI", &name, &pins))
         return NULL;
     struct mesh_error error;
     struct mesh_rdma_device *device;
-    MESH_WITHOUT_GIL(device = mesh_rdma_device_open(name, &error));
+    MESH_WITHOUT_GIL(device = mesh_rdma_device_open(name, (enum mesh_rdma_pins)pins, &error));
     return device ? mesh_python_own(type, device, (mesh_python_release)mesh_rdma_device_unref)
                   : api->raise(&error);
 }

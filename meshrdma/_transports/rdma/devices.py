@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from msgspec import structs
 
 from ctrlplane._schema.models import Nic, Port
-from meshrdma._base.settings import environment_integer
+from meshrdma._base.settings import environment_choice, environment_integer
 from meshrdma._errors import TransportUnavailable
 from meshrdma._transports.rdma import gids, tuning
 
@@ -23,6 +23,7 @@ _log = logging.getLogger("meshrdma")
 SYSFS = Path("/sys/class/infiniband")
 
 _PORT_STATES = ("NOP", "DOWN", "INIT", "ARMED", "ACTIVE", "ACTIVE_DEFER")
+_PINS = ("private", "all", "none")  # The order is that of `enum mesh_rdma_pins`.
 
 
 @dataclass
@@ -70,6 +71,7 @@ def discover(wanted: list[str] | None) -> list[Device]:
         return [_unavailable(name, str(error)) for name in names if not wanted or name in wanted]
     speaks_infiniband = dict(verbs.list_devices())
     interfaces, devices = gids.own_interfaces(), []
+    pins = _PINS.index(environment_choice("MESHRDMA_PIN", _PINS))
     for name in names if wanted is None else [name for name in wanted if name in names]:
         if name not in speaks_infiniband:
             why = "libibverbs cannot use it; install ibverbs-providers, and expose /dev/infiniband"
@@ -79,7 +81,7 @@ def discover(wanted: list[str] | None) -> list[Device]:
             devices.append(_unavailable(name, why))
         else:
             try:
-                devices.append(describe(name, verbs.Device(name), interfaces))
+                devices.append(describe(name, verbs.Device(name, pins), interfaces))
             except TransportUnavailable as error:
                 devices.append(_unavailable(name, str(error)))
     return devices

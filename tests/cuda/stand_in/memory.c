@@ -228,10 +228,13 @@ CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute *attributes,
                                 CUdeviceptr address)
 {
     struct allocation found = find(address);
+    uint64_t host = stand_in_settings.registered_host;
+    CUmemorytype other_type = host && address - host < 1 << 20 ? CU_MEMORYTYPE_HOST : 0;
+    found.id = other_type ? host : found.id;
     stand_in_counters.pointer_queries++;
     for (unsigned i = 0; i < count; i++)
         if (attributes[i] == CU_POINTER_ATTRIBUTE_MEMORY_TYPE)
-            *(unsigned *)values[i] = found.length ? CU_MEMORYTYPE_DEVICE : 0;
+            *(unsigned *)values[i] = found.length ? CU_MEMORYTYPE_DEVICE : other_type;
         else if (attributes[i] == CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL)
             *(int *)values[i] = found.length ? found.device : CU_DEVICE_INVALID;
         else if (attributes[i] == CU_POINTER_ATTRIBUTE_IS_MANAGED)

@@ -28,8 +28,9 @@ extern struct settings {
     _Atomic uint64_t cannot_pin;        /* cuMemHostAlloc finds no memory. */
     _Atomic uint64_t stalls_ipc_closes; /* cuIpcCloseMemHandle waits until this is cleared. */
     _Atomic uint64_t has_crashed;       /* as after a kernel's fault: all queued work fails */
-    _Atomic uint64_t refused_nics;   /* Bit n keeps dma-bufs from the NIC whose name ends in n. */
-    _Atomic uint64_t stalls_exports; /* Exporting a dma-buf waits until this is cleared. */
+    _Atomic uint64_t refused_nics;    /* Bit n keeps dma-bufs from the NIC whose name ends in n. */
+    _Atomic uint64_t stalls_exports;  /* Exporting a dma-buf waits until this is cleared. */
+    _Atomic uint64_t registered_host; /* cudaHostRegister has pinned the MiB at this address. */
 } stand_in_settings;
 
 extern struct counters {

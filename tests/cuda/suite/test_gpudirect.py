@@ -1,5 +1,6 @@
 """The choice among dma-buf, peer memory and staging, and what the first two require."""
 
+import mmap
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -195,3 +196,14 @@ def test_a_small_tensor_is_exported_only_if_it_is_registered(mesh):
 
 def test_a_small_unregistered_host_tensor_reaches_a_gpu_through_the_bounce_buffer(mesh):
     assert Ends(mesh, has_dma_buf=True).round_trip(3, here=None) == {"dma-buf"}
+
+
+def test_a_nic_pins_shared_memory_that_cuda_has_pinned(mesh):
+    reader, owner = mesh.agent(), mesh.agent()
+    pool = np.frombuffer(mmap.mmap(-1, 2**20), np.uint8)
+    driver.configure(registered_host=pool.ctypes.data)
+    owner.register_tensors({"pinned": pool, "other": np.frombuffer(mmap.mmap(-1, 8), np.uint8)})
+    reader.remote(owner.alias, "pinned")
+    assert reader.query_connection(owner.alias).note is None
+    reader.remote(owner.alias, "other")
+    assert "'other' maps a file" in reader.query_connection(owner.alias).note
