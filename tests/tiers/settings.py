@@ -19,8 +19,9 @@ from tests.cuda import building
 from tests.native.building import ROOT
 from tests.rdma import building as verbs_wrappers
 from tests.rdma import shim, witness
+from tests.support.needs import IS_THOROUGH
 
-_GUEST_TIMEOUT = 1500  # This is several times what an idle machine takes.
+_GUEST_TIMEOUT = 4500 if IS_THOROUGH else 1500  # This is several times what an idle machine takes.
 _SANITIZERS = "-O1 -fsanitize=address,undefined -fno-sanitize-recover=all"
 
 
