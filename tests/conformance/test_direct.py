@@ -58,6 +58,7 @@ def test_a_killed_peer_fails_at_once_and_its_next_run_gets_another_alias(mesh):
     expected = second.register("data", 1000, seed=2)
     peer = agent.connect_to(second.contact).peer_alias
     new = agent.remote(peer, "data")
+    new.read().wait(DEADLINE)  # On rdma, the first staged transfer replaces the link.
     link = Hooks(agent).peers()[peer].link
     with pytest.raises(PeerUnavailable, match="nothing listens"):
         agent.remote(agent.connect_to(old_contact).peer_alias, "data")

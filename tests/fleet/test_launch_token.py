@@ -96,11 +96,12 @@ def test_a_second_process_that_asks_as_one_rank_fails_the_start(mesh, tmp_path):
     zero, first, two = ranks_with(mesh, tmp_path, "", "", "")
     zero.begin(start)
     first.run(start)
-    question = folder_in(tmp_path) / "question-1"
-    asked = question.read_bytes()
+    store = PrivateFolder(folder_in(tmp_path))
+    asked = store.read(["question-1"])
     second = rank_in(mesh, slurm(1, 3, tmp_path))
     second.begin(start)
-    eventually(lambda: question.read_bytes() != asked, "the second question")
+    # If rank 0 has yet to see the first one's confirmation, it gives up now and clears the folder.
+    eventually(lambda: store.read(["question-1"]) != asked, "the second question")
     two.begin(start)
     with pytest.raises(meshrdma.AuthError, match=r"two processes .* as rank 1.*MESHRDMA_TOKEN"):
         zero.finish()
