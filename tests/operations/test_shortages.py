@@ -147,9 +147,10 @@ def test_a_link_that_is_up_lists_and_resolves_without_threads(mesh, no_threads):
     # The owner may start its end of the link, and that end's threads, later than this one.
     target.run(lambda it, alias: it.agent.query_connection(alias).wait(DEADLINE).state, agent.alias)
     target.run(no_threads)
-    contents = target.register("kv", 3)
+    # Random bytes would import numpy.random, for which there may be no memory now.
+    target.run(lambda it: it.agent.register_tensor("kv", np.arange(3)).name)
     assert "kv" in agent.list_mem_keys("owner")
-    assert (agent.remote("owner", "kv").read().wait() == contents).all()
+    assert agent.remote("owner", "kv").read().wait().tolist() == [0, 1, 2]
 
 
 @pytest.mark.parametrize("end", ["dialler", "acceptor"])
