@@ -115,8 +115,9 @@ class Sleeper:
         self._call("stand_in_map", tags or self._by_tag)
 
     def _call(self, name, tags):
-        for tag in tags:
-            driver.call(0, name, ctypes.c_uint64(self._by_tag[tag].data_ptr()))
+        for tensor in map(self._by_tag.get, tags):
+            length = ctypes.c_size_t(tensor.untyped_storage().nbytes())
+            driver.call(0, name, ctypes.c_uint64(tensor.data_ptr()), length)
 
 
 @needs_stand_in
