@@ -5,6 +5,7 @@
 #include <strings.h>
 #include <unistd.h>
 
+#include "base/mappings.h"
 #include "cuda/driver.h"
 
 /* Without this, the program's own "synchronous" copies could return before they land, and race with
@@ -31,25 +32,19 @@ static bool is_managed(const struct mesh_region *region)
            answer;
 }
 
-static uint64_t page_bytes(void)
-{
-    return (uint64_t)sysconf(_SC_PAGESIZE);
-}
-
 static bool export_once(struct mesh_rdma_export *export, const struct mesh_gpu *gpu,
                         const struct mesh_region *region)
 {
     if (export->is_tried)
         return export->is_open;
-    uint64_t page = page_bytes(), skipped = (uintptr_t)region->base % page;
-    uint64_t rounded = (skipped + region->length + page - 1) / page * page;
+    struct mesh_pages pages = mesh_pages_of(region->base, region->length);
     export->is_tried = true;
-    export->is_open = gpu->has_dma_buf
-                          ? MESH_CUDA(&export->failure, cuMemGetHandleForAddressRange, &export->fd,
-                                      (uintptr_t)region->base - skipped, rounded,
-                                      MESH_CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD, 0)
-                          : mesh_fail(&export->failure, MESH_REGISTRATION_FAILED,
-                                      "it needs NVIDIA's open kernel modules");
+    export->is_open =
+        gpu->has_dma_buf
+            ? MESH_CUDA(&export->failure, cuMemGetHandleForAddressRange, &export->fd, pages.start,
+                        pages.end - pages.start, MESH_CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD, 0)
+            : mesh_fail(&export->failure, MESH_REGISTRATION_FAILED,
+                        "it needs NVIDIA's open kernel modules");
     return export->is_open;
 }
 
@@ -64,7 +59,7 @@ static int register_chunks(struct mesh_rdma_memh *memh, const struct mesh_region
                            unsigned access, const struct mesh_rdma_export *export)
 {
     struct ibv_pd *pd = memh->device->pd;
-    uint64_t skipped = (uintptr_t)region->base % page_bytes();
+    uint64_t skipped = (uintptr_t)region->base - mesh_pages_of(region->base, region->length).start;
     for (uint64_t at = 0; at < region->length; at += memh->chunk_bytes) {
         uint64_t length = MESH_MIN(memh->chunk_bytes, region->length - at);
         char *start = region->base + at;
